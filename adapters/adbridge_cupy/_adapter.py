@@ -1,0 +1,108 @@
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from adbridge import ArgumentError, ConversionError, Op, Spec, namespace
+from adbridge.adapter import (
+    Adapter,
+    Array,
+    Buffers,
+    Call,
+    DType,
+    Record,
+    as_dtype,
+    device_of,
+    on_device_of,
+)
+from adbridge.tape import Variable, extend
+
+
+class TapeAdapter(Adapter):
+    name = "numpy"
+
+    def owns(self, kind: type) -> bool:
+        if kind.__module__.partition(".")[0] == "cupy":
+            return kind.__name__ == "ndarray"
+        return issubclass(kind, np.ndarray | Variable)
+
+    def describe(self, x: Array) -> tuple[tuple[int, ...], DType, str]:
+        if isinstance(x, np.ma.MaskedArray):
+            raise ConversionError(
+                "its mask would be ignored. Use .filled(), and pass the mask too."
+            )
+        dtype = x.dtype if x.dtype.isnative else as_dtype(x.dtype)
+        return x.shape, dtype, device_of(extend.plain(x))
+
+    def scalar(self, value: complex, dtype: DType, like: Array) -> Array:
+        with on_device_of(array := extend.plain(like)):
+            return namespace(array).full((), value, dtype)
+
+    def default_float(self) -> DType:
+        return np.dtype(np.float64)
+
+    def zeros(self, spec: Spec, like: Array) -> Array:
+        with on_device_of(array := extend.plain(like)):
+            return namespace(array).zeros(spec.shape, spec.dtype)
+
+    def apply(self, call: Call, args: Sequence[Array]) -> Sequence[Array]:
+        return extend.apply(_OnTape(call), args)
+
+    def lend(self, x: Array) -> Array:
+        if extend.is_traced(x):
+            raise ConversionError("it is on the tape, and would lose its derivative. Use .value.")
+        return _native(extend.plain(x))
+
+    def lend_obstacle(self, x: Array) -> str | None:
+        return None if x.dtype.isnative else "its bytes are swapped"
+
+    def adopt(self, array: Array) -> Array:
+        return array
+
+    def duplicate(self, x: Array, copy: bool) -> Array:
+        return self.lend(x).copy() if copy else self.lend(x)
+
+
+adapter = TapeAdapter()
+
+
+def _native(x: Array) -> Array:
+    """An array of the base class, in this machine's byte order."""
+    if isinstance(x, np.ndarray | np.generic):
+        return np.asarray(x, None if x.dtype.isnative else as_dtype(x.dtype))
+    return x
+
+
+@dataclass(frozen=True, slots=True)
+class _OnTape:
+    call: Call
+
+    def evaluate(self, args: Sequence[Array]) -> Sequence[Array]:
+        with on_device_of(args[0]):
+            return self.call.run([_native(x) for x in args], Buffers.plain(namespace(args[0])))
+
+    def pullback(
+        self, args: Sequence[Array], results: Sequence[Array], active: tuple[bool, ...]
+    ) -> extend.Pull:
+        record = self.call.record(args, results, _outline)
+        return lambda cotangents: self.call.pullback(adapter, record, cotangents, active)
+
+    def pushforward(
+        self, args: Sequence[Array], results: Sequence[Array], tangents: Sequence[Array | None]
+    ) -> Sequence[Array | None]:
+        return self.call.pushforward(adapter, Record(args, (True,) * len(args), results), tangents)
+
+
+def _outline(x: Array) -> Array:
+    return x[..., None][..., np.empty(0, int)]  # by an index array: a view would keep the memory
+
+
+def tape_op(op: Op, /, **static: Any) -> Callable[..., Any]:
+    """The op as a function of Variables and plain arrays, with its static arguments fixed."""
+    if not isinstance(op, Op):
+        raise ArgumentError(f"adbridge_cupy.tape_op takes an op, got {op!r}.")
+    return functools.partial(op, **static)

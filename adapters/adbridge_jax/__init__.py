@@ -1,0 +1,9 @@
+"""adbridge's JAX adapter."""
+
+from adbridge.adapter import require
+
+require("jax", "adbridge_jax")
+
+from ._adapter import adapter, custom_vjp  # noqa: E402
+
+__all__ = ["adapter", "custom_vjp"]

@@ -1,0 +1,137 @@
+"""One JAX primitive for every call. Its derivatives and batched forms are the same primitive."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax._src.dispatch import prim_requires_devices_during_lowering
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from adbridge import RuleError, Spec
+from adbridge.adapter import Array, Buffers, Call, Record, aligned_empty, mapped, spec_of
+
+from ._callback import callback_for, emit
+from ._sharding import apply_on_explicit_mesh, lower_sharded, vary_together
+
+call_p = Primitive("adbridge")
+call_p.multiple_results = True
+
+
+class JaxTracer:
+    def apply(self, call: Call, args: Sequence[Array]) -> Sequence[Array]:
+        types = [jax.typeof(x) for x in args]
+        if all(t.sharding.mesh.empty for t in types):
+            return call_p.bind(*args, call=call)
+        return apply_on_explicit_mesh(
+            lambda *shards: call_p.bind(*vary_together(shards), call=call), call, args
+        )
+
+    def spec(self, x: Array) -> Spec:
+        return spec_of(x.aval if ad.is_undefined_primal(x) else x)
+
+    def zeros(self, spec: Spec, like: Array) -> Array:
+        return jnp.zeros(spec.shape, spec.dtype)
+
+
+tracer = JaxTracer()
+
+
+def _result_specs(call: Call, inputs: Sequence[Any]) -> Sequence[Spec]:
+    specs = call.specs([spec_of(x) for x in inputs])
+    for spec in specs:
+        if jax.dtypes.canonicalize_dtype(spec.dtype) != spec.dtype:
+            raise RuleError(
+                f"{call.op.name}: it declares the result {spec}, which JAX would narrow. Declare "
+                "32 bits, or call jax.config.update('jax_enable_x64', True)."
+            )
+    return specs
+
+
+@call_p.def_abstract_eval
+def _abstract_eval(*inputs: Any, call: Call) -> list[Any]:
+    like = inputs[0]  # `vary_together` gave all inputs the same manual axes
+    return [
+        like.update(
+            shape=y.shape,
+            dtype=y.dtype,
+            weak_type=False,
+            sharding=like.sharding.update(spec=jax.P(*[None] * y.ndim)),
+        )
+        for y in _result_specs(call, inputs)
+    ]
+
+
+@call_p.def_impl
+def _eager(*args: Any, call: Call) -> Sequence[Any]:
+    """On one CPU device nothing needs compiling, and errors keep their type."""
+    arrays = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in args]
+    devices = {d for x in arrays if x.committed for d in x.devices()}
+    device, *others = devices or arrays[0].devices()
+    if others or device.platform != "cpu":
+        compiled = call.related("jit", lambda: jax.jit(partial(call_p.bind, call=call)))
+        with jax.disable_jit(False):
+            return compiled(*arrays)
+    call.require("cpu")
+    if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+        _result_specs(call, arrays)
+    results = call.run([np.asarray(x) for x in arrays], Buffers(lambda _, y: aligned_empty(y)))
+    return jax.device_put(results, device if devices else None, may_alias=True)
+
+
+def _lower(ctx: Any, *operands: Any, call: Call) -> Any:
+    platform = (ctx.platforms or ctx.module_context.platforms)[0]
+    call.require(platform)
+    callback = callback_for(call, platform)
+    if (sharded := lower_sharded(ctx, operands, call, callback)) is not None:
+        return sharded
+    return mlir.lower_fun(lambda *args: emit(callback, call, args))(ctx, *operands)
+
+
+def _outline(x: Array) -> Array:
+    return jnp.expand_dims(x, -1)[..., :0]
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any:
+    results = call_p.bind(*primals, call=call)
+    record = call.record(primals, results, _outline, pushforward=True)
+    given = [None if type(t) is ad.Zero or t.dtype == jax.float0 else t for t in tangents]
+    return results, [
+        ad.Zero(jax.typeof(y).to_tangent_aval()) if t is None else t
+        for y, t in zip(results, call.pushforward(tracer, record, given), strict=True)
+    ]
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, call: Call) -> list[Any]:
+    """Reverse mode transposes the pushforward, so that rule never has to run, or to exist."""
+    linear = tuple(map(ad.is_undefined_primal, args))
+    inputs = [
+        jnp.zeros((*x.aval.shape, 0), x.aval.dtype) if unknown else x
+        for x, unknown in zip(args, linear, strict=True)
+    ]
+    record = Record(inputs, tuple(not unknown for unknown in linear), [None] * len(cotangents))
+    given = [None if type(g) is ad.Zero else g for g in cotangents]
+    return call.transpose(tracer, record, given, linear)
+
+
+def _batch(args: Sequence[Any], dims: Sequence[int | None], *, call: Call) -> Any:
+    moved = [
+        jnp.expand_dims(x, 0) if dim is None else jnp.moveaxis(x, dim, 0)
+        for x, dim in zip(args, dims, strict=True)
+    ]
+    results = tracer.apply(mapped(call), moved)
+    return results, [0] * len(results)
+
+
+# Not cached: a cached lowering is built without the module that will own the callback.
+mlir.register_lowering(call_p, _lower, cacheable=False)
+# Without this, for which there is no public name, the lowering is not told the mesh.
+prim_requires_devices_during_lowering.add(call_p)
+ad.primitive_jvps[call_p] = _jvp
+ad.primitive_transposes[call_p] = _transpose
+batching.primitive_batchers[call_p] = _batch

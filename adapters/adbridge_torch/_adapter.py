@@ -1,0 +1,87 @@
+"""The adapter object, and ops as `torch.autograd.Function` classes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from adbridge import ArgumentError, ConversionError, Op
+from adbridge.adapter import Adapter, Array, DType, read_only
+
+from ._autograd import TorchTracer
+from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, lazy_state, tensor_on, view_of
+
+
+class TorchAdapter(TorchTracer, Adapter):
+    name = "torch"
+
+    def owns(self, kind: type) -> bool:
+        return issubclass(kind, Tensor)
+
+    def describe(self, x: Tensor) -> tuple[tuple[int, ...], DType, str]:
+        if x.layout is not torch.strided or x.is_nested:
+            raise ConversionError("it is a sparse or nested tensor. Pass a dense one.")
+        if x.dtype not in NUMPY_DTYPE:
+            raise ConversionError(f"NumPy has no dtype like {x.dtype}. Cast it to another.")
+        return x.shape, NUMPY_DTYPE[x.dtype], "cpu" if x.is_cpu else str(x.device)
+
+    def scalar(self, value: complex, dtype: DType, like: Tensor) -> Tensor:
+        return torch.full((), value, dtype=TORCH_DTYPE[dtype], device=like.device)
+
+    def default_float(self) -> DType:
+        return NUMPY_DTYPE[torch.get_default_dtype()]
+
+    def lend(self, x: Tensor) -> Array:
+        try:
+            array = view_of(x)
+        except (RuntimeError, TypeError) as error:
+            raise ConversionError(
+                f"this {type(x).__name__} has no memory of its own ({error}). Convert outside "
+                "torch.func and tracing, and gather a DTensor first."
+            ) from None
+        # A write from outside would not bump the version that autograd checks, and in an
+        # expanded tensor it would hit many elements.
+        expanded = any(s == 0 and n > 1 for s, n in zip(x.stride(), x.shape, strict=True))
+        return read_only(array) if x.requires_grad or expanded else array
+
+    def lend_obstacle(self, x: Tensor) -> str | None:
+        return lazy_state(x)
+
+    def adopt(self, array: Array) -> Tensor:
+        return tensor_on(array)
+
+    def adopt_obstacle(self, array: Array) -> str | None:
+        if any(stride < 0 for stride in array.strides):  # PyTorch would abort the process
+            return "PyTorch has no negative strides"
+        if isinstance(array, np.ndarray) and not array.flags.writeable:
+            return "it is read-only, and PyTorch has no read-only tensors"
+        if any(stride % array.itemsize for stride in array.strides) or (
+            isinstance(array, np.ndarray) and array.ctypes.data % array.itemsize
+        ):
+            return "its elements are misaligned"
+        return None
+
+    def duplicate(self, x: Tensor, copy: bool) -> Tensor:
+        return x.detach().clone() if copy else x.detach()
+
+    def result_obstacle(self, args: Sequence[Tensor]) -> str | None:
+        return "PyTorch must own a result on the GPU" if args[0].is_cuda else None
+
+
+adapter = TorchAdapter()
+
+
+def function(op: Op, /, **static: Any) -> type[torch.autograd.Function]:
+    """The op as a `torch.autograd.Function` subclass, with its static arguments fixed."""
+    if not isinstance(op, Op):
+        raise ArgumentError(f"adbridge_torch.function takes an op, got {op!r}.")
+
+    def apply(cls: type, *args: Any) -> Any:
+        return op(*args, **static)
+
+    name = op.name.rpartition(".")[2]
+    return type(name, (torch.autograd.Function,), {"apply": classmethod(apply)})

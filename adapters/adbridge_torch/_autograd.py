@@ -1,0 +1,188 @@
+"""A call as a differentiable PyTorch op.
+
+No one mechanism serves every transform, so `apply` takes the cheapest that is right:
+a bare kernel run, a classic `Function`, or a `Function` for `torch.func` around the operator.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from adbridge import Spec
+from adbridge.adapter import Call, Record, mapped, pick, spread
+
+from . import _operator
+from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, execute
+
+# PyTorch has no public way to ask for these states.
+_in_torch_func = torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class TorchTracer:
+    def _may_have_tangents(self) -> bool:
+        return forward_ad._current_level >= 0
+
+    def apply(self, call: Call, args: Sequence[Tensor]) -> Sequence[Tensor]:
+        plain = all([type(x) in _PLAIN for x in args])
+        if not plain and (results := _apply_to_dtensors(self, call, args)) is not None:
+            return results
+        if _in_torch_func():
+            return Transformable.apply(call, *args, *_outlines(call, args))
+        if any(map(_is_legacy_batched, args)):
+            return _apply_legacy_batched(call, args)
+        needs_grad = torch.is_grad_enabled() and any([x.requires_grad for x in args])
+        if needs_grad or self._may_have_tangents():
+            return Classic.apply(call, *args, *_outlines(call, args))
+        return _run(call, args)
+
+    def spec(self, x: Tensor) -> Spec:
+        return Spec(x.shape, NUMPY_DTYPE[x.dtype])
+
+    def zeros(self, spec: Spec, like: Tensor) -> Tensor:
+        return torch.zeros(spec.shape, dtype=TORCH_DTYPE[spec.dtype], device=like.device)
+
+
+class GraphTracer(TorchTracer):
+    """A compiled graph enters forward mode without telling `forward_ad`."""
+
+    def _may_have_tangents(self) -> bool:
+        return torch._C._is_fwd_grad_enabled()
+
+
+tracer, graph_tracer = TorchTracer(), GraphTracer()
+
+
+def _run(call: Call, args: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The kernel directly, unless something may be recording or faking the tensors."""
+    if (
+        _dispatch_modes()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        or not all([type(x) in _PLAIN and not x.is_meta for x in args])
+    ):
+        return _operator.below_autograd(call, args)
+    return execute(call, args)
+
+
+def _outlines(call: Call, args: Sequence[Tensor]) -> list[Tensor]:
+    """Made outside the Function, where they join the graph. The clone lets go of the storage."""
+    held = call.keeps()[0]
+    if all(held):
+        return []
+    return [
+        x.unsqueeze(-1).expand(*x.shape, 0).clone()
+        for x, keep in zip(args, held, strict=True)
+        if not keep
+    ]
+
+
+def remember(ctx: Any, call: Call, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    """`tensors` are the call's arguments, then the outlines of those that it does not keep."""
+    held, kept = call.keeps()
+    inputs, outlines = tensors[: len(held)], iter(tensors[len(held) :])
+    ctx.call, ctx.held, ctx.kept, ctx.extra = call, held, kept, len(tensors) - len(held)
+    ctx.set_materialize_grads(False)
+    if not all(call.differentiable):
+        ctx.mark_non_differentiable(*pick(results, [not d for d in call.differentiable]))
+    ctx.save_for_backward(
+        *[x if keep else next(outlines) for x, keep in zip(inputs, held, strict=True)],
+        *pick(results, kept),
+    )
+    ctx.save_for_forward(*inputs, *results)
+
+
+def pull_back(ctx: Any, cotangents: Sequence[Tensor | None], active: Sequence[bool]) -> list[Any]:
+    if torch.compiler.is_dynamo_compiling():  # backward() was called in compiled code
+        return torch.compiler.disable(pull_back)(ctx, cotangents, active)
+    saved, count = ctx.saved_tensors, len(ctx.held)
+    record = Record(saved[:count], ctx.held, spread(saved[count:], ctx.kept))
+    return ctx.call.pullback(tracer, record, cotangents, tuple(active[:count]))
+
+
+def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    return None, *pull_back(ctx, cotangents, ctx.needs_input_grad[1:]), *[None] * ctx.extra
+
+
+def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    # PyTorch turns forward mode off in here: a native op on a value would drop the tangent of an
+    # enclosing jvp. So this makes no outlines, and all that it runs is calls.
+    saved, count = ctx.saved_tensors, len(ctx.held)
+    record = Record(saved[:count], (True,) * count, saved[count:])
+    found = ctx.call.pushforward(tracer, record, tangents[:count])
+    return tuple(
+        torch.zeros_like(y) if t is None and differentiable else t
+        for t, y, differentiable in zip(found, saved[count:], ctx.call.differentiable, strict=True)
+    )
+
+
+def _forward(call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+    return tuple(_run(call, tensors[: len(call.keeps()[0])]))
+
+
+class Classic(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = _forward(call, *tensors)
+        remember(ctx, call, tensors, results)
+        return results
+
+    backward = staticmethod(_backward)
+    jvp = staticmethod(_jvp)
+
+
+class Transformable(torch.autograd.Function):
+    """The form that `torch.func` needs. It costs more per call than `Classic`."""
+
+    @staticmethod
+    def forward(call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return _forward(call, *tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        remember(ctx, inputs[0], inputs[1:], output)
+
+    backward = staticmethod(_backward)
+    jvp = staticmethod(_jvp)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[int | None], call: Call, *tensors: Tensor) -> Any:
+        args = [
+            x.unsqueeze(0) if dim is None else x.movedim(dim, 0)
+            for x, dim, _ in zip(tensors, in_dims[1:], call.keeps()[0], strict=False)
+        ]
+        results = tuple(tracer.apply(mapped(call), args))
+        return results, (0,) * len(results)
+
+
+def _apply_legacy_batched(call: Call, args: Sequence[Tensor]) -> Sequence[Tensor]:
+    """`is_grads_batched` and `vectorize=True` use an older vmap that has no extension point."""
+    level = 0
+    while any(map(_is_legacy_batched, args)):
+        level += 1
+        args = [torch._remove_batch_dim(x, level, 1, 0) for x in args]
+    results = tracer.apply(mapped(call, level), args)
+    for axis_level in range(level, 0, -1):
+        results = [
+            y[0] if y.shape[0] == 1 else torch._add_batch_dim(y, 0, axis_level) for y in results
+        ]
+    return results
+
+
+def _apply_to_dtensors(
+    tracer: TorchTracer, call: Call, args: Sequence[Tensor]
+) -> Sequence[Tensor] | None:
+    if not any(hasattr(x, "device_mesh") for x in args):
+        return None
+    from ._dtensor import apply_to_shards
+
+    return apply_to_shards(tracer, call, args)
+
+
+_operator.define(graph_tracer)

@@ -1,0 +1,49 @@
+"""Calls on DTensors: each rank runs the kernel on what it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from adbridge import ArgumentError
+from adbridge.adapter import Call, Rows, Tracer
+
+
+def apply_to_shards(tracer: Tracer, call: Call, args: Sequence[Any]) -> list[DTensor]:
+    """Rows stay where they are. Any other sharding is gathered for the kernel."""
+    mesh = next(x.device_mesh for x in args if isinstance(x, DTensor))
+    if not all(x.device_mesh == mesh if isinstance(x, DTensor) else x.ndim == 0 for x in args):
+        raise ArgumentError(
+            f"{call.op.name}: the inputs must all be DTensors on one device mesh. "
+            "Use torch.distributed.tensor.distribute_tensor on the others."
+        )
+    whole = [Replicate()] * mesh.ndim
+    args = [x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, whole) for x in args]
+    specs = [tracer.spec(x) for x in args]
+    results = call.specs(specs)
+    rows = call.rows(specs) or Rows((False,) * len(args), (False,) * len(results))
+    split = [
+        any(r and x.placements[axis] == Shard(0) for x, r in zip(args, rows.inputs, strict=True))
+        for axis in range(mesh.ndim)
+    ]
+
+    def placed(has_rows: bool, otherwise: Placement) -> list[Placement]:
+        return [(Shard(0) if has_rows else otherwise) if s else Replicate() for s in split]
+
+    local = [
+        x.redistribute(mesh, placed(r, Replicate())).to_local(grad_placements=placed(r, Partial()))
+        for x, r in zip(args, rows.inputs, strict=True)
+    ]
+    return [
+        DTensor.from_local(
+            y,
+            mesh,
+            placed(r, Partial()),
+            shape=torch.Size(spec.shape),  # shards may be uneven
+            stride=torch.empty(spec.shape, device="meta").stride(),
+        )
+        for y, spec, r in zip(tracer.apply(call, local), results, rows.outputs, strict=True)
+    ]

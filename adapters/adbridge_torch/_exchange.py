@@ -1,0 +1,77 @@
+"""Lending tensors' memory to NumPy and CuPy, and running a call on it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
+
+from adbridge import ConversionError, Spec
+from adbridge.adapter import Array, Buffers, Call, DType, bfloat16, is_bfloat16, on_gpu, require
+
+_NAMES = (
+    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
+    "float16 float32 float64 complex64 complex128"
+).split()
+NUMPY_DTYPE: dict[torch.dtype, DType] = {getattr(torch, n): np.dtype(n) for n in _NAMES}
+NUMPY_DTYPE[torch.bfloat16] = bfloat16()
+TORCH_DTYPE = {theirs: ours for ours, theirs in NUMPY_DTYPE.items()}
+
+
+def lazy_state(x: Tensor) -> str | None:
+    """Why the tensor's memory does not hold its values."""
+    if x.is_conj():
+        return "PyTorch has conjugated it lazily"
+    if x.is_neg():
+        return "PyTorch has negated it lazily"
+    if x._is_zerotensor():
+        return "it is one of PyTorch's zero tensors, which have no memory"
+    return None
+
+
+def view_of(x: Tensor) -> Array:
+    """The values as a NumPy or CuPy array: the same memory, unless `lazy_state` says otherwise."""
+    if lazy_state(x):
+        x = torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x.detach())
+    if x.dtype is torch.bfloat16:  # NumPy has no such DLPack type
+        return view_of(x.detach().view(torch.int16)).view(bfloat16())
+    if x.is_cpu:
+        return x.numpy(force=True)
+    if not x.is_cuda:
+        raise ConversionError(f"it is on {x.device}. Move it to the CPU or a CUDA device.")
+    with torch.cuda.device(x.device):
+        return require("cupy", "A CUDA tensor").from_dlpack(x.detach())
+
+
+def tensor_on(array: Array) -> Tensor:
+    if is_bfloat16(array.dtype):
+        return tensor_on(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array) if isinstance(array, np.ndarray) else from_dlpack(array)
+
+
+def callers_stream(device: torch.device) -> AbstractContextManager[None]:
+    if device.type != "cuda":
+        return nullcontext()
+    return on_gpu(device.index, torch.cuda.current_stream(device).cuda_stream)
+
+
+def execute(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Run the kernel, outside autograd."""
+    device = tensors[0].device
+    owned: dict[int, Tensor] = {}
+
+    def allocate(index: int, spec: Spec) -> Array:
+        owned[index] = torch.empty(spec.shape, dtype=TORCH_DTYPE[spec.dtype], device=device)
+        return view_of(owned[index])
+
+    if tensors[0].is_cpu:
+        results = call.run([view_of(x) for x in tensors], Buffers(allocate, adopts=True))
+    else:
+        # No adoption: PyTorch orders the reuse of GPU memory only for what it allocated.
+        with callers_stream(device):
+            results = call.run([view_of(x) for x in tensors], Buffers(allocate))
+    return [owned[i] if i in owned else tensor_on(y) for i, y in enumerate(results)]

@@ -1,0 +1,164 @@
+"""The unit that adapters work with: an op with all but its arrays fixed."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+from ._errors import ArgumentError
+from ._results import Buffers
+from ._spec import Array, Spec
+
+if TYPE_CHECKING:
+    from ._op import Op
+
+Mask: TypeAlias = tuple[bool, ...]
+T = TypeVar("T")
+CACHE_LIMIT = 1024
+
+
+class Tracer(Protocol):
+    """What the derivative of a call needs from a framework. All of it is differentiable."""
+
+    def apply(self, call: Call, args: Sequence[Array]) -> Sequence[Array]:
+        """Run `call` as an op of the framework."""
+
+    def spec(self, x: Array) -> Spec: ...
+
+    def zeros(self, spec: Spec, like: Array) -> Array:
+        """Zeros on the device of `like`."""
+
+
+class Record(NamedTuple):
+    """What is kept of a call for its derivatives.
+
+    An input that is not `held` is replaced by its *outline*: an empty array of shape
+    `(*shape, 0)` that the framework derived from it. That keeps the input's shape, and its place
+    in the graph, without its memory. An output that is not kept is `None`.
+    """
+
+    inputs: Sequence[Array]
+    held: Mask
+    outputs: Sequence[Array | None]
+
+
+class Rows(NamedTuple):
+    """Which arrays have a leading axis of independent rows.
+
+    Other inputs are shared by all rows, and other outputs are sums over the rows.
+    """
+
+    inputs: Mask
+    outputs: Mask
+
+
+class Call(ABC):
+    """A function from arrays to arrays, whose derivatives and batched forms are calls too.
+
+    A call knows no shapes, so it serves dynamic shapes and shards alike. It hashes by identity,
+    and asking twice for the same call gives the same object.
+    """
+
+    op: Op
+    differentiable: Mask
+    """Which results have derivatives."""
+
+    def __init__(self) -> None:
+        self._related: dict[Hashable, Any] = {}
+
+    def related(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Something derived from this call, made once."""
+        found: T | None = self._related.get(key)
+        if found is None:
+            found = self._related.setdefault(key, make())
+        return found
+
+    @abstractmethod
+    def specs(self, inputs: Sequence[Spec]) -> Sequence[Spec]:
+        """The results' shapes and dtypes."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Array], buffers: Buffers) -> list[Array]:
+        """Run the kernel on NumPy or CuPy arrays, on the current device and stream."""
+
+    def run_batch(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
+        """Run the op's batching rule, if it has one."""
+        return False
+
+    def require(self, platform: str) -> None:
+        """Raise what `run` would raise for want of a rule, before anything is compiled."""
+        if platform not in self.op.devices:
+            raise ArgumentError(
+                f"{self.op.name}: the arrays are on {platform}, but the op runs only on "
+                f"{' or '.join(self.op.devices)}. Move them there."
+            )
+
+    @abstractmethod
+    def rows(self, inputs: Sequence[Spec]) -> Rows | None:
+        """How the call can be split along the leading axis, if it can."""
+
+    @abstractmethod
+    def keeps(self, pushforward: bool = False) -> tuple[Mask, Mask]:
+        """The inputs and results that the pullback (and the pushforward, if asked) needs."""
+
+    @abstractmethod
+    def pullback(
+        self, tracer: Tracer, record: Record, cotangents: Sequence[Array | None], active: Mask
+    ) -> list[Array | None]:
+        """The gradient of each `active` input, in PyTorch's convention. `None` is zero."""
+
+    @abstractmethod
+    def pushforward(
+        self, tracer: Tracer, record: Record, tangents: Sequence[Array | None]
+    ) -> list[Array | None]:
+        """The tangent of each result. `None` is zero."""
+
+    def transpose(
+        self, tracer: Tracer, record: Record, cotangents: Sequence[Array | None], active: Mask
+    ) -> list[Array | None]:
+        """`pullback` in JAX's complex convention: the transpose, not the conjugate transpose."""
+
+        def conjugated(arrays: Sequence[Array | None]) -> list[Array | None]:
+            return [
+                x.conj() if x is not None and tracer.spec(x).dtype.kind == "c" else x
+                for x in arrays
+            ]
+
+        return conjugated(self.pullback(tracer, record, conjugated(cotangents), active))
+
+    def record(
+        self,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        outline: Callable[[Array], Array],
+        pushforward: bool = False,
+    ) -> Record:
+        held, kept = self.keeps(pushforward)
+        return Record(
+            [x if keep else outline(x) for x, keep in zip(inputs, held, strict=True)],
+            held,
+            [y if keep else None for y, keep in zip(outputs, kept, strict=True)],
+        )
+
+
+def mask_of(items: Sequence[object]) -> Mask:
+    return tuple([item is not None for item in items])
+
+
+def pick(items: Sequence[T], mask: Sequence[bool]) -> list[T]:
+    return [item for item, chosen in zip(items, mask, strict=True) if chosen]
+
+
+def spread(items: Sequence[T], mask: Sequence[bool]) -> list[T | None]:
+    """The inverse of `pick`, with `None` in the gaps."""
+    supply = iter(items)
+    return [next(supply) if chosen else None for chosen in mask]
+
+
+def remember(cache: dict[Any, T], key: Hashable, value: T) -> T:
+    """Store in a cache that stays bounded when every call has new shapes."""
+    if len(cache) >= CACHE_LIMIT:
+        cache.clear()
+    cache[key] = value
+    return value

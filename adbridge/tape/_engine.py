@@ -1,0 +1,167 @@
+"""Tracing in both modes, nested to any depth, and the backward pass. No rules live here."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol, TypeAlias
+
+from .._errors import ArgumentError
+from .._spec import Array, DType, is_inexact
+
+Pull: TypeAlias = Callable[[Sequence[Array | None]], Sequence[Array | None]]
+_clock = itertools.count(1)
+
+
+class Primitive(Protocol):
+    """Its derivative methods get values of the enclosing traces, so they must be traceable."""
+
+    def evaluate(self, args: Sequence[Any]) -> Sequence[Array]: ...
+
+    def pullback(
+        self, args: Sequence[Any], results: Sequence[Array], active: tuple[bool, ...]
+    ) -> Pull:
+        """A function from cotangents to gradients that holds only what it needs."""
+
+    def pushforward(
+        self, args: Sequence[Any], results: Sequence[Array], tangents: Sequence[Array | None]
+    ) -> Sequence[Array | None]: ...
+
+
+class Trace:
+    """One differentiation. A later one is nested inside an earlier, and has a higher level."""
+
+    __slots__ = ("forward", "level", "live")
+
+    def __init__(self, forward: bool, level: int | None = None) -> None:
+        self.forward = forward
+        self.level = next(_clock) if level is None else level
+        self.live = True
+
+    def __enter__(self) -> Trace:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.live = False
+
+
+CONSTANT = Trace(forward=True, level=0)
+
+
+class Node:
+    """A recorded operation. An edge is a node and the index of one of its results."""
+
+    __slots__ = ("edges", "pull", "time", "width")
+
+    def __init__(self, pull: Pull | None, edges: Sequence[Edge | None], width: int) -> None:
+        self.pull, self.edges, self.width, self.time = pull, edges, width, next(_clock)
+
+
+Edge: TypeAlias = tuple[Node, int]
+
+
+class Box:
+    """A value in a trace. `_link` is its tangent or its edge; `None` if it is constant there."""
+
+    __slots__ = ("__weakref__", "_inner", "_link", "_trace")
+    _made_as: ClassVar[type[Box]]
+    _inner: Any
+    _link: Any
+    _trace: Trace
+
+    def __init_subclass__(cls) -> None:
+        if not hasattr(Box, "_made_as"):
+            Box._made_as = cls
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._inner.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._inner.dtype
+
+
+def box(inner: Any, trace: Trace, link: Any) -> Any:
+    made = object.__new__(Box._made_as)
+    made._inner, made._trace, made._link = inner, trace, link
+    return made
+
+
+def plain(x: Any) -> Any:
+    """The array under all traces."""
+    while isinstance(x, Box):
+        x = x._inner
+    return x
+
+
+def is_traced(x: Any) -> bool:
+    while isinstance(x, Box):
+        if x._trace is not CONSTANT:
+            return True
+        x = x._inner
+    return False
+
+
+def require_live(trace: Trace) -> None:
+    if not trace.live:
+        raise ArgumentError(
+            "adbridge.tape: a Variable was used after the grad, vjp or jvp that made it had "
+            "returned. Pass it out with has_aux=True, or keep its .value."
+        )
+
+
+def apply(primitive: Primitive, args: Sequence[Any]) -> Sequence[Array]:
+    trace: Trace | None = None
+    for x in args:
+        if isinstance(x, Box) and (trace is None or x._trace.level > trace.level):
+            trace = x._trace
+    if trace is None:
+        return primitive.evaluate(args)
+    require_live(trace)
+    inner, links = list(args), [None] * len(args)
+    for i, x in enumerate(args):
+        if isinstance(x, Box) and x._trace is trace:
+            inner[i], links[i] = x._inner, x._link
+    results = apply(primitive, inner)
+    active = tuple([link is not None for link in links])
+    varies = [is_inexact(y.dtype) for y in results]
+    if not (any(active) and any(varies)):
+        return [box(y, trace, None) for y in results]
+    if trace.forward:
+        tangents = primitive.pushforward(inner, results, links)
+        return [box(y, trace, t) for y, t in zip(results, tangents, strict=True)]
+    node = Node(primitive.pullback(inner, results, active), links, len(results))
+    return [box(y, trace, (node, i) if varies[i] else None) for i, y in enumerate(results)]
+
+
+def backward(
+    seeds: Sequence[tuple[Edge, Array]], source: Node, release: bool
+) -> Sequence[Array | None]:
+    """The cotangents that reach `source`. With `release`, each node frees its values once used."""
+    pending: dict[Node, list[Array | None]] = {}
+    latest_first: list[tuple[int, Node]] = []
+
+    def send(edge: Edge, cotangent: Array) -> None:
+        node, index = edge
+        slots = pending.get(node)
+        if slots is None:
+            slots = pending[node] = [None] * node.width
+            heapq.heappush(latest_first, (-node.time, node))
+        earlier = slots[index]
+        slots[index] = cotangent if earlier is None else earlier + cotangent
+
+    for edge, cotangent in seeds:
+        send(edge, cotangent)
+    while latest_first:
+        node = heapq.heappop(latest_first)[1]
+        if node is source:
+            return pending[node]
+        assert node.pull is not None
+        for parent, grad in zip(node.edges, node.pull(pending.pop(node)), strict=True):
+            if parent is not None and grad is not None:
+                send(parent, grad)
+        if release:
+            node.pull, node.edges = None, ()
+    return [None] * source.width

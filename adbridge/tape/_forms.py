@@ -1,0 +1,133 @@
+"""The forms that the tape's rules take. The tables give the data; this gives the mechanism."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from .._memory import is_kernel_array, namespace
+from .._spec import Array, DType, Spec
+from ._engine import Pull, apply, plain
+
+
+def xp_of(*args: Any) -> ModuleType:
+    """CuPy if any argument is on a GPU, else NumPy."""
+    for x in map(plain, args):
+        if not isinstance(x, np.ndarray | np.generic | float | int) and is_kernel_array(x):
+            return namespace(x)
+    return np
+
+
+def conj(x: Any) -> Any:
+    return np.conjugate(x) if getattr(x, "dtype", np.dtype(type(x))).kind == "c" else x
+
+
+def to_dtype(g: Array, dtype: DType) -> Array:
+    if g.dtype == dtype:
+        return g
+    return (g.real if g.dtype.kind == "c" and dtype.kind != "c" else g).astype(dtype)
+
+
+def sum_to(g: Array, shape: tuple[int, ...], dtype: DType) -> Array:
+    """The adjoint of broadcasting and of type promotion."""
+    if g.shape != shape:
+        extra = len(g.shape) - len(shape)
+        stretched = (extra + i for i, n in enumerate(shape) if n != g.shape[extra + i])
+        g = g.sum(axis=(*range(extra), *stretched), keepdims=True).reshape(shape)
+    return to_dtype(g, dtype)
+
+
+def stretch_to(t: Array, like: Array) -> Array:
+    return to_dtype(t if t.shape == like.shape else np.broadcast_to(t, like.shape), like.dtype)
+
+
+class Elementwise:
+    """A holomorphic function of each element, with one partial derivative per argument.
+
+    A partial is a constant, or a function whose parameters name the values that it reads, out of
+    `x`, `y` and `out`; only those are kept. Where it is `None`, the function is locally constant.
+    """
+
+    def __init__(self, name: str, *partials: Any) -> None:
+        self.name, self.partials = name, partials
+        self.reads = [
+            [("x", "y", "out").index(n) for n in p.__code__.co_varnames[: p.__code__.co_argcount]]
+            if callable(p)
+            else []
+            for p in partials
+        ]
+
+    def __call__(self, *args: Any) -> Any:
+        return apply(self, args)[0]
+
+    def evaluate(self, args: Sequence[Any]) -> Sequence[Array]:
+        return (getattr(xp_of(*args), self.name)(*args),)
+
+    def _terms(
+        self, args: Sequence[Any], out: Array, active: Sequence[bool]
+    ) -> list[tuple[int, Any, list[Any]]]:
+        values = args[0], args[-1], out
+        return [
+            (i, partial, [values[j] for j in self.reads[i]])
+            for i, partial in enumerate(self.partials)
+            if active[i] and partial is not None
+        ]
+
+    def pullback(
+        self, args: Sequence[Any], results: Sequence[Array], active: tuple[bool, ...]
+    ) -> Pull:
+        terms = [
+            (i, partial, values, args[i].shape, args[i].dtype)
+            for i, partial, values in self._terms(args, results[0], active)
+        ]
+
+        def pull(cotangents: Sequence[Any]) -> list[Array | None]:
+            grads: list[Array | None] = [None] * len(active)
+            for i, partial, values, shape, dtype in terms:
+                factor = conj(partial(*values)) if values else partial
+                grads[i] = sum_to(_times(cotangents[0], factor), shape, dtype)
+            return grads
+
+        return pull
+
+    def pushforward(
+        self, args: Sequence[Any], results: Sequence[Array], tangents: Sequence[Array | None]
+    ) -> Sequence[Array | None]:
+        total = None
+        for i, partial, values in self._terms(args, results[0], [t is not None for t in tangents]):
+            term = _times(tangents[i], partial(*values) if values else partial)
+            total = term if total is None else total + term
+        return (None if total is None else stretch_to(total, results[0]),)
+
+
+def _times(derivative: Any, factor: Any) -> Any:
+    return derivative if type(factor) is int and factor == 1 else derivative * factor
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    """A real-linear function of one array. `adjoint(g, spec)` gets that array's Spec."""
+
+    function: Callable[[Array], Array]
+    adjoint: Callable[[Array, Spec], Array]
+
+    def __call__(self, x: Array) -> Any:
+        return apply(self, (x,))[0]
+
+    def evaluate(self, args: Sequence[Any]) -> Sequence[Array]:
+        return (self.function(args[0]),)
+
+    def pullback(
+        self, args: Sequence[Any], results: Sequence[Array], active: tuple[bool, ...]
+    ) -> Pull:
+        spec = Spec(args[0].shape, args[0].dtype)
+        return lambda cotangents: (to_dtype(self.adjoint(cotangents[0], spec), spec.dtype),)
+
+    def pushforward(
+        self, args: Sequence[Any], results: Sequence[Array], tangents: Sequence[Array | None]
+    ) -> Sequence[Array | None]:
+        return (self(tangents[0]),)

@@ -1,0 +1,29 @@
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # three libraries share one GPU
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_enable_x64", True)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_generate_tests(metafunc):
+    """`fw` is every framework on every device; `device` is every device."""
+    from frameworks import DEVICES, FRAMEWORKS
+
+    if "fw" in metafunc.fixturenames:
+        rows = [
+            pytest.param(kind(device), id=f"{kind.name}-{device}", marks=marks)
+            for kind in FRAMEWORKS
+            for device, marks in DEVICES.items()
+        ]
+        metafunc.parametrize("fw", rows)
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", [pytest.param(d, marks=m) for d, m in DEVICES.items()])
