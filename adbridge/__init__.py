@@ -7,11 +7,13 @@ from . import registry
 from ._convert import convert
 from ._errors import (
     ArgumentError,
+    CompileError,
     ConversionError,
     DuplicateError,
     Error,
     MissingDependencyError,
     NoRuleError,
+    OutOfBoundsError,
     RuleError,
     UnknownOpError,
 )
@@ -22,22 +24,28 @@ from ._op import Op, op
 from ._spec import Spec
 
 if TYPE_CHECKING:
-    from . import tape
+    from . import compiler, tape
+    from .compiler import cuda_kernel, kernel
 
 __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
+    "CompileError",
     "ConversionError",
     "DuplicateError",
     "Error",
     "MissingDependencyError",
     "NoRuleError",
     "Op",
+    "OutOfBoundsError",
     "RuleError",
     "Spec",
     "UnknownOpError",
+    "compiler",
     "convert",
+    "cuda_kernel",
     "explain",
+    "kernel",
     "linear",
     "namespace",
     "op",
@@ -48,6 +56,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Subpackages load on first use, which keeps `import adbridge` light."""
-    if name in ("tape",):
+    if name in ("cuda_kernel", "kernel"):
+        return getattr(import_module(".compiler", __name__), name)
+    if name in ("compiler", "tape"):
         return import_module(f".{name}", __name__)
     raise AttributeError(f"module 'adbridge' has no attribute {name!r}")

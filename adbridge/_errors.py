@@ -33,3 +33,11 @@ class UnknownOpError(Error, KeyError):
 
 class MissingDependencyError(Error, ImportError):
     """An optional package is needed and not installed."""
+
+
+class CompileError(Error, RuntimeError):
+    """A kernel's source cannot be compiled, or cannot run on this device."""
+
+
+class OutOfBoundsError(Error, IndexError):
+    """In checked mode, a kernel reached outside one of its arrays."""

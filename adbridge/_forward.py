@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from ._call import Rows, mask_of, spread
 from ._errors import ArgumentError, RuleError
 from ._primal import Layout, Primal
-from ._results import Buffers, blame
-from ._signature import Signature
+from ._results import Buffers
+from ._signature import SpecFunction
 from ._spec import Array, Spec, is_inexact, is_supported
 
 if TYPE_CHECKING:
@@ -25,27 +25,18 @@ class Shapes:
                 f"{owner}: {option}= must be a function from the inputs' Specs to a Spec, "
                 f"such as `{option}=lambda x: x`; got {function!r}."
             )
-        self._function = function
-        self._who = f"the {option}= function of {owner}"
-        self._signature = Signature.of(function, self._who)
+        self._function = SpecFunction(function, option, owner)
 
     def __call__(
         self, inputs: Sequence[Spec | None], static: Mapping[str, Any]
     ) -> tuple[list[Spec], bool]:
         """The declared Specs, and whether they came as a tuple."""
-        signature = self._signature
-        # `lambda x, n: ...` is how one is apt to write `lambda x, *, n: ...`.
-        named = {k: static[k] for k in list(signature.inputs)[len(inputs) :] if k in static}
-        try:
-            declared = self._function(*inputs, **named | signature.select(static))
-        except Exception as error:
-            blame(error, f"{self._who}, called with {list(inputs)}", (), "")
-            raise
+        declared = self._function(inputs, static)
         is_tuple = isinstance(declared, tuple | list)
         specs = list(declared) if is_tuple else [declared]
         if not all(isinstance(spec, Spec) and is_supported(spec.dtype) for spec in specs):
             raise RuleError(
-                f"{self._who} returned {declared!r}. Return adbridge.Spec(shape, dtype) with a "
+                f"{self._function.who} returned {declared!r}. Return adbridge.Spec(shape, dtype) with a "
                 "numeric dtype, or a tuple of them."
             )
         return specs, is_tuple

@@ -16,7 +16,7 @@ from ._errors import ArgumentError, MissingDependencyError
 from ._spec import Array, Spec
 
 XLA_ALIGNMENT = 64
-_EXTRAS = {"cupy": "cuda12"}
+_EXTRAS = {"cupy": "cuda12", "llvmlite": "compile"}
 
 
 def require(module: str, purpose: str) -> Any:
@@ -24,6 +24,7 @@ def require(module: str, purpose: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
+        module = module.partition(".")[0]
         if error.name != module:
             raise
         other = " (or .[cuda13], for CUDA 13)" if module == "cupy" else ""

@@ -189,7 +189,8 @@ class Op(ABC):
 class KernelOp(Op):
     def __init__(
         self,
-        function: Callable[..., Any],
+        kernel: Rule,
+        home: tuple[str, str],
         *,
         out: Callable[..., Any],
         saved: Callable[..., Any] | None = None,
@@ -201,16 +202,13 @@ class KernelOp(Op):
         override: bool = False,
         samples: Callable[[], Iterable[Any]] | None = None,
     ) -> None:
-        inner = getattr(function, "func", function)  # a functools.partial has no name of its own
-        self.__module__ = getattr(inner, "__module__", None) or "__main__"
-        self.__name__ = getattr(inner, "__name__", type(inner).__name__)
-        self.__qualname__ = getattr(inner, "__qualname__", self.__name__)
-        self.__doc__ = inner.__doc__
-        self.name = name or f"{self.__module__}.{self.__qualname__}"
+        self.__module__, self.__qualname__ = home
+        self.__name__ = self.__qualname__.rpartition(".")[2]
+        self.name = name or ".".join(home)
         self.zeroed, self.strides, self.samples = zeroed, strides, samples
-        self.devices = _names(devices)
-        self.batched = batched if isinstance(batched, bool) else _names(batched)
-        self._kernel = Rule.of(function, self.name)
+        self.devices = as_names(devices)
+        self.batched = batched if isinstance(batched, bool) else as_names(batched)
+        self._kernel = kernel
         self._out = Shapes(out, "out", self.name)
         self._saved = None if saved is None else Shapes(saved, "saved", self.name)
         self._start(self._kernel.signature)
@@ -312,7 +310,7 @@ class DerivativeOp(Op):
         return lift(parent._specialise(inputs[: len(parent._signature.inputs)], static), self._kind)
 
 
-def _names(names: Iterable[str]) -> tuple[str, ...]:
+def as_names(names: Iterable[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
@@ -335,15 +333,25 @@ def op(
         raise RuleError(
             "adbridge.op needs the result's shape and dtype, as in @adbridge.op(out=lambda x: x)."
         )
-    return lambda kernel: KernelOp(
-        kernel,
-        out=out,
-        saved=saved,
-        zeroed=zeroed,
-        strides=strides,
-        devices=devices,
-        batched=batched,
-        name=name,
-        override=override,
-        samples=samples,
-    )
+
+    def make(kernel: Callable[..., Any]) -> Op:
+        inner = getattr(kernel, "func", kernel)  # a functools.partial has no name of its own
+        module = getattr(inner, "__module__", None) or "__main__"
+        qualname = getattr(inner, "__qualname__", type(inner).__name__)
+        made = KernelOp(
+            Rule.of(kernel, name or qualname),
+            (module, qualname),
+            out=out,
+            saved=saved,
+            zeroed=zeroed,
+            strides=strides,
+            devices=devices,
+            batched=batched,
+            name=name,
+            override=override,
+            samples=samples,
+        )
+        made.__doc__ = inner.__doc__
+        return made
+
+    return make

@@ -112,3 +112,24 @@ class Signature:
         rest = [f"*{self.rest}"] if self.rest else []
         usage = ", ".join([*self.inputs, *rest, *(f"{name}=..." for name in self.static)])
         return ArgumentError(f"{owner}: {problem}. Call it as {owner}({usage}).")
+
+
+class SpecFunction:
+    """An option such as `out=`: a function of the inputs' Specs and the static values it names."""
+
+    def __init__(self, function: Callable[..., Any], option: str, owner: str) -> None:
+        self.who = f"the {option}= function of {owner}"
+        self._function, self._signature = function, Signature.of(function, self.who)
+
+    def static(self, inputs: int) -> dict[str, Any]:
+        """Its static parameters. One is apt to write `lambda x, n:` for `lambda x, *, n:`."""
+        return dict(list(self._signature.inputs.items())[inputs:]) | dict(self._signature.static)
+
+    def __call__(self, inputs: Sequence[Any], static: Mapping[str, Any]) -> Any:
+        named = self.static(len(inputs))
+        given = {k: v for k, v in static.items() if k in named or self._signature.any_static}
+        try:
+            return self._function(*inputs, **given)
+        except Exception as error:
+            error.add_note(f"Raised in {self.who}, called with {list(inputs)}.")
+            raise

@@ -25,7 +25,7 @@ def read(path: Path) -> Any:
         with Image.open(path) as stored:
             image = ImageOps.exif_transpose(stored)
             if image.mode.startswith(("I", "F")):  # more than 8 bits, which convert would clip
-                grey = np.asarray(image, np.float32)
+                grey: Any = np.asarray(image, np.float32)
                 alpha = np.isfinite(grey).astype(np.float32)
             else:
                 rgba = image.convert("RGBA")

@@ -1,0 +1,237 @@
+"""A `__global__` function as an op: which parameter is what, and how a call becomes a launch."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from .._errors import ArgumentError, RuleError
+from .._forward import declare
+from .._op import KernelOp, Op, as_names
+from .._primal import Primal
+from .._rule import Rule
+from .._signature import REQUIRED, Signature, SpecFunction
+from .._spec import Array, Spec, spec_of
+from .._static import static_key
+from .._call import remember
+from ._derived import derived_rules
+from ._plan import Plan
+from ._launch import Launch
+from ._program import Program
+from ._source import Folder, Source
+
+Sizes = int | Sequence[int] | Callable[..., int | Sequence[int]]
+
+
+def cuda_kernel(
+    source: str | os.PathLike[str],
+    entry: str,
+    *,
+    out: Callable[..., Any],
+    grid: Sizes,
+    block: Sizes,
+    shared: int | Callable[..., int] = 0,
+    values: Mapping[str, Any] | Callable[..., Mapping[str, Any]] | None = None,
+    outputs: Iterable[str] | None = None,
+    inout: Iterable[str] = (),
+    nondiff: Iterable[str] = (),
+    dynamic: Iterable[str] = (),
+    defines: Mapping[str, Any] | None = None,
+    template: Mapping[str, Any] | Sequence[Any] | str | None = None,
+    include_dirs: Iterable[Folder] | Folder = (),
+    rules: Mapping[str, Sequence[str]] | None = None,
+    checked: bool = False,
+    **options: Any,
+) -> Op:
+    """An op from a `__global__` function, with derivatives from Enzyme. See docs/cuda.md.
+
+    `options` are those of `adbridge.op`.
+    """
+    parsed = Source(source, entry, defines, template, include_dirs, rules)
+    roles = Roles.of(
+        parsed,
+        None if outputs is None else as_names(outputs),
+        as_names(inout),
+        as_names(nondiff),
+        as_names(dynamic),
+    )
+    sizes = {"grid": grid, "block": block, "shared": shared, "values": values or {}}
+    module = sys._getframe(1).f_globals.get("__name__", "__main__")
+    return CudaOp(parsed, roles, sizes, checked, module, out=out, **options)
+
+
+@dataclasses.dataclass(frozen=True)
+class Roles:
+    """The leaves' names by role, each in the kernel's order. An `inout` is an input and an output."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    scalars: tuple[str, ...]
+    dynamic: tuple[str, ...]
+    nondiff: tuple[str, ...]
+
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        outputs: tuple[str, ...] | None,
+        inout: tuple[str, ...],
+        nondiff: tuple[str, ...],
+        dynamic: tuple[str, ...],
+    ) -> Roles:
+        names = [leaf.name for leaf in source.leaves]
+        pointers = [leaf.name for leaf in source.leaves if leaf.width]
+        writable = [leaf.name for leaf in source.leaves if leaf.width and not leaf.const]
+        numbers = [name for name in names if name not in pointers]
+        for option, given, allowed in [
+            ("outputs", outputs or (), writable),
+            ("inout", inout, writable),
+            ("nondiff", nondiff, [*pointers, *dynamic]),
+            ("dynamic", dynamic, numbers),
+        ]:
+            if unknown := [name for name in given if name not in allowed]:
+                raise RuleError(
+                    f"{source.entry}: {option}= names {unknown}; choose from {allowed}."
+                )
+        written = [n for n in writable if outputs is None or n in outputs or n in inout]
+        read = [
+            n for n in names if n in inout or n in dynamic or (n in pointers and n not in written)
+        ]
+        if not read or not written:
+            raise RuleError(
+                f"{source.entry}: an op needs an input and an output among {pointers}. `const T*` "
+                "are inputs and `T*` outputs, unless outputs= or inout= names them."
+            )
+        if outputs and set(outputs) == set(written):
+            written = list(outputs)  # the results come in the order asked for
+        return cls(
+            tuple(read),
+            tuple(written),
+            tuple(n for n in numbers if n not in dynamic),
+            dynamic,
+            nondiff,
+        )
+
+
+class CudaOp(KernelOp):
+    def __init__(
+        self,
+        source: Source,
+        roles: Roles,
+        sizes: Mapping[str, Any],
+        checked: bool,
+        module: str,
+        **options: Any,
+    ) -> None:
+        if options.get("strides", "contiguous") != "contiguous":
+            raise RuleError(
+                f"{source.entry}: a kernel gets pointers, so strides= must be 'contiguous'."
+            )
+        self._roles, self._checked = roles, checked
+        self._sizes = {
+            option: SpecFunction(given, option, source.entry) if callable(given) else given
+            for option, given in sizes.items()
+        }
+        static: dict[str, Any] = dict.fromkeys(roles.scalars, None)
+        for function in (*sizes.values(), options["out"], options.get("saved")):
+            if callable(function):
+                static |= SpecFunction(function, "a", source.entry).static(len(roles.inputs))
+        buffers = ("out", "saved") if options.get("saved") else ("out",)
+        signature = Signature(dict.fromkeys(roles.inputs, REQUIRED), static, buffers)
+        forward = Rule(self._forward, signature, source.place)
+        self._plans: dict[Any, Plan] = {}
+        super().__init__(forward, (module, source.entry), **options)
+        self._program = Program(source, self.name, roles.outputs, roles.dynamic, roles.nondiff)
+        self._derived = derived_rules(
+            self._plan_for, signature, f"derived by Enzyme from {source.place}"
+        )
+
+    def _rule_at(self, key: tuple[str, ...]) -> Rule | None:
+        """A hand-written rule may differ from the true derivative, so none is derived above it."""
+        first = ("pullback",) if key[0] == "vjp_op" else ("pushforward",)
+        derived = self._derived.get(key) if len(key) == 1 or first not in self._rules else None
+        return self._rules.get(key) or derived
+
+    def _has_higher_rules(self) -> bool:
+        return ("pullback",) not in self._rules or super()._has_higher_rules()
+
+    def _specialise(self, inputs: Sequence[Spec | None], static: Mapping[str, Any]) -> Primal:
+        if all(isinstance(n, int) for x in inputs if x for n in x.shape):
+            self._plan_for(inputs, static)  # so that a bad call is refused before JAX compiles it
+        return super()._specialise(inputs, static)
+
+    def _forward(self, *inputs: Array, out: Any, saved: Any = (), **static: Any) -> None:
+        plan = self._plan_for(inputs, static)
+        outputs = [
+            y for group in (out, saved) for y in (group if isinstance(group, tuple) else [group])
+        ]
+        values = plan.slots(inputs, outputs)
+        if self._checked:
+            self._program.check_bounds(plan.types, values, plan.launch)
+        self._program.run(plan.types, (), values, plan.launch)
+
+    def _plan_for(self, inputs: Sequence[Any], static: Mapping[str, Any]) -> Plan:
+        key = (
+            tuple([None if x is None else (x.shape, x.dtype) for x in inputs]),
+            static_key(self.name, static),
+        )
+        plan = self._plans.get(key)
+        return plan or remember(
+            self._plans,
+            key,
+            self._plan([None if x is None else spec_of(x) for x in inputs], static),
+        )
+
+    def _plan(self, inputs: Sequence[Spec | None], static: Mapping[str, Any]) -> Plan:
+        roles, program = self._roles, self._program
+        sizes = {
+            k: f(inputs, static) if isinstance(f, SpecFunction) else f
+            for k, f in self._sizes.items()
+        }
+        numbers = self._numbers(sizes.pop("values"), static)
+        layout, results = declare(self, inputs, static)
+        if len(results) != len(roles.outputs):
+            raise RuleError(
+                f"{self.name}: out= declares {len(results)} results, but the kernel writes "
+                f"{list(roles.outputs)}. Declare each, or name the real outputs in outputs=."
+            )
+        arrays = dict(zip(roles.inputs, inputs, strict=True))
+        for name, result in zip(roles.outputs, results, strict=True):
+            if arrays.setdefault(name, result) != result:
+                raise ArgumentError(
+                    f"{self.name}: inout '{name}' is {arrays[name]}, but out= declares {result}."
+                )
+        for name in roles.dynamic:
+            if arrays[name] is None:
+                raise ArgumentError(f"{self.name}: '{name}' is a C scalar, and cannot be absent.")
+        types = program.types(arrays)
+        return Plan(
+            program,
+            types,
+            Launch.of(self.name, **sizes),
+            roles.inputs,
+            roles.outputs,
+            results,
+            layout.outputs,
+            numbers,
+        )
+
+    def _numbers(self, supplied: Any, static: Mapping[str, Any]) -> dict[str, Any]:
+        scalars = self._roles.scalars
+        if not isinstance(supplied, Mapping) or not supplied.keys() <= set(scalars):
+            raise RuleError(
+                f"{self.name}: values= must give a dict with keys among {list(scalars)}, not {supplied!r}."
+            )
+        for name in scalars:
+            if name not in supplied and static[name] is None:
+                raise ArgumentError(
+                    f"{self.name}: the C scalar '{name}' is missing. Pass {name}=..., or supply it in values=."
+                )
+            if name in supplied and static[name] is not None and static[name] != supplied[name]:
+                raise ArgumentError(
+                    f"{self.name}: '{name}' is {static[name]!r}, but values= gives {supplied[name]!r}. Leave it out."
+                )
+        return {name: supplied.get(name, static[name]) for name in scalars}

@@ -1,0 +1,72 @@
+"""Setting the compiler up, and filling the cache ahead of time."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from .._binding import bind
+from .._call import spread
+from .._errors import ArgumentError, MissingDependencyError
+from .._op import Op
+from .._spec import Spec
+from ._cuda_op import CudaOp
+from ._derived import STEPS
+from ._jobs import toolchain_folder
+from ._kernel import Kernel
+from ._worker import toolchain
+
+
+def warm(
+    target: Op | Kernel, /, *args: Any, arch: str, order: int = 1, **static: Any
+) -> list[bytes]:
+    """Compile into the cache what a call like this needs on `arch`: "cpu", or a GPU like "sm_90".
+
+    Only the arguments' dtypes matter. For an op, this includes the derived rules up to `order`.
+    No GPU is needed. The result is the code: for a GPU, a cubin and each derivative's PTX.
+    """
+    number = re.fullmatch(r"sm_(\d+)", arch)
+    if arch != "cpu" and not (number and int(number[1]) >= toolchain.OLDEST_GPU):
+        raise ArgumentError(
+            f"warm: arch is 'cpu', or 'sm_{toolchain.OLDEST_GPU}' or later; not {arch!r}."
+        )
+    if isinstance(target, Kernel):
+        program, types = target._instance(target._bind(args, static))
+        return [program.compile(types, (), arch)[1]]
+    if not isinstance(target, CudaOp):
+        raise ArgumentError(f"warm takes the result of cuda_kernel or kernel, not {target!r}.")
+    adapter, call, arrays = bind(target, args, static)
+    specs: list[Spec | None] = spread([adapter.spec(x) for x in arrays], call.layout.present)
+    plan = target._plan_for(specs, call.static)
+    derived = [
+        s
+        for key, s in STEPS.items()
+        if len(s) <= order and target._rule_at(key) is target._derived[key]
+    ]
+    return [
+        plan.program.compile(plan.types, steps, arch, plan.variant(steps))[1]
+        for steps in [(), *derived]
+    ]
+
+
+def set_up(python: str | None) -> Path:
+    """Install the pinned toolchain into an environment of its own."""
+    wanted = f"python{toolchain.PYTHON}"
+    found = shutil.which(python or wanted)
+    probe = found and subprocess.run([found, "--version"], capture_output=True, text=True)
+    if not (found and probe and probe.stdout.startswith(f"Python {toolchain.PYTHON}.")):
+        raise MissingDependencyError(
+            f"Enzyme needs Python {toolchain.PYTHON}, and {python or wanted} is not that. Install it, "
+            f"as with `uv python install {toolchain.PYTHON}`, and give its path with --python."
+        )
+    folder = toolchain_folder()
+    pins = [f"{name}=={version}" for name, version in toolchain.PINS.items()]
+    subprocess.run([found, "-m", "venv", folder], check=True)
+    # --no-deps: Enzyme's wheel asks for JAX, which the compiler does not use.
+    subprocess.run(
+        [folder / "bin" / "python", "-m", "pip", "install", "--no-deps", *pins], check=True
+    )
+    return folder

@@ -1,0 +1,213 @@
+"""A kernel with a role for each parameter: checks its arguments, compiles it and runs it."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._errors import ArgumentError, OutOfBoundsError
+from .._memory import device_of, namespace
+from .._spec import Array, DType, Spec
+from ._jobs import cached
+from ._launch import CpuCode, GpuCode, Launch, host
+from ._source import Leaf, Source
+from ._worker.wrapper import C_TYPES
+
+Steps = tuple[str, ...]
+"""The differentiations to apply, innermost first: each is "vjp" or "jvp"."""
+
+
+@dataclass(frozen=True)
+class Types:
+    """The dtypes of one instance of a kernel."""
+
+    template: tuple[tuple[str, str], ...]
+    leaves: tuple[str, ...]
+
+
+class Program:
+    def __init__(
+        self,
+        source: Source,
+        owner: str,
+        written: Iterable[str],
+        dynamic: Iterable[str] = (),
+        nondiff: Iterable[str] = (),
+    ) -> None:
+        self.source, self.owner, self.leaves = source, owner, source.leaves
+        self._written, self._dynamic, self._nondiff = set(written), set(dynamic), set(nondiff)
+        self._codes: dict[Any, Any] = {}
+
+    def is_array(self, leaf: Leaf) -> bool:
+        return leaf.width > 0 or leaf.name in self._dynamic
+
+    def varies(self, leaf: Leaf, dtype: str) -> bool:
+        return self.is_array(leaf) and dtype.startswith("float") and leaf.name not in self._nondiff
+
+    def types(self, arrays: Mapping[str, Spec | Array | None]) -> Types:
+        """Settle the template's open types by the arrays, and check those against the kernel."""
+        settled: dict[str, tuple[str, str]] = {}
+        for leaf in sorted(self.leaves, key=lambda leaf: not leaf.width):
+            if (x := arrays.get(leaf.name)) is None:
+                continue
+            dtype = x.dtype.name
+            if dtype not in C_TYPES:
+                raise self._unfit(leaf, x, "must be boolean, integer, float16, float32 or float64")
+            needed, by = (
+                settled.setdefault(leaf.type, (dtype, leaf.name)) if leaf.open else (leaf.type, "")
+            )
+            if not leaf.width and x.shape != ():
+                raise self._unfit(leaf, x, "is a C scalar. Pass a number or a 0-d array")
+            if leaf.width and dtype != needed:
+                raise self._unfit(leaf, x, f"must be {needed}{by and f', as {by!r} is'}. Cast it")
+            if leaf.width > 1 and x.shape[-1:] != (leaf.width,):
+                raise self._unfit(leaf, x, f"needs a last axis of {leaf.width}")
+        for name in self.source.parsed["free"]:
+            if name not in settled:
+                raise ArgumentError(
+                    f"{self.owner}: no array settles the type '{name}'. Give it in template=."
+                )
+        template = {name: dtype for name, (dtype, _) in settled.items()}
+
+        def dtype_of(leaf: Leaf) -> str:
+            x = arrays.get(leaf.name)
+            return (
+                x.dtype.name if x is not None else template[leaf.type] if leaf.open else leaf.type
+            )
+
+        return Types(tuple(sorted(template.items())), tuple(map(dtype_of, self.leaves)))
+
+    def _unfit(self, leaf: Leaf, x: Any, problem: str) -> ArgumentError:
+        return ArgumentError(
+            f"{self.owner}: '{leaf.name}' is {Spec(x.shape, x.dtype)}, but {problem}."
+        )
+
+    def number(self, leaf: Leaf, dtype_name: str, value: Any) -> np.generic:
+        dtype: DType = np.dtype(dtype_name)
+        if dtype.kind == "f":
+            fits = isinstance(value, numbers.Real)
+        else:
+            low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            fits = isinstance(value, numbers.Integral | np.bool_) and low <= int(value) <= high
+        if not fits:
+            raise ArgumentError(
+                f"{self.owner}: '{leaf.name}' must be a number that fits {dtype}, not {value!r}."
+            )
+        return dtype.type(value)
+
+    def compile(
+        self, types: Types, steps: Steps, target: str, variant: str = ""
+    ) -> tuple[int, bytes]:
+        """The size of the static shared memory, and the code for "cpu" or a GPU such as "sm_90".
+
+        The CPU has two variants: "checked", and "atomic", which adds gradients up as a GPU does.
+        """
+        leaves = [
+            {
+                "name": leaf.name,
+                "parameter": leaf.parameter,
+                "path": leaf.path,
+                "dtype": dtype,
+                "pointer": leaf.width > 0,
+                "array": self.is_array(leaf),
+                "written": leaf.name in self._written,
+                "varies": self.varies(leaf, dtype),
+            }
+            for leaf, dtype in zip(self.leaves, types.leaves, strict=True)
+        ]
+        job = {
+            key: self.source.parsed[key]
+            for key in ("source", "name", "arguments", "rules", "parameters")
+        }
+        job |= {
+            "types": dict(types.template),
+            "leaves": leaves,
+            "steps": list(steps),
+            "checked": variant == "checked",
+        }
+        job["atomic"] = variant == "atomic" or target != "cpu"
+        job |= {"task": "build" if target == "cpu" or steps else "nvrtc", "target": target}
+        answer, code = cached(self.owner, job | (host() if target == "cpu" else {}))
+        return answer["static_shared"], code
+
+    def _code(self, types: Types, steps: Steps, device: str, variant: str = "") -> Any:
+        key = types, steps, device, variant
+        if key not in self._codes:
+            copies = 2 ** len(steps)
+            if device == "cpu":
+                static, code = self.compile(types, steps, "cpu", variant)
+                self._codes[key] = CpuCode(code, static, copies)
+            else:
+                import cupy
+
+                static, code = self.compile(
+                    types, steps, f"sm_{cupy.cuda.Device().compute_capability}"
+                )
+                self._codes[key] = GpuCode(self.owner, code, static, copies)
+        return self._codes[key]
+
+    def run(
+        self,
+        types: Types,
+        steps: Steps,
+        values: Sequence[Any],
+        launch: Launch,
+        sums: Sequence[int] = (),
+        variant: str = "",
+    ) -> None:
+        """`values` has an array, a number or None for each leaf, and again for each set of shadows."""
+        device = next(device_of(x) for x in values if not isinstance(x, np.generic | None))
+        code = self._code(types, steps, device, variant)
+        if launch.blocks:
+            if device != "cpu" and not steps:
+                values = [
+                    self._aligned(leaf, x) for leaf, x in zip(self.leaves, values, strict=True)
+                ]
+            code(values, launch, sums)
+
+    def _aligned(self, leaf: Leaf, x: Any) -> Any:
+        """A GPU faults on a float4 that straddles 16 bytes, as one in a view of a flat array can."""
+        if (
+            leaf.width < 2
+            or x is None
+            or x.data.ptr % min(leaf.align, leaf.width * x.itemsize) == 0
+        ):
+            return x
+        if leaf.name in self._written:
+            raise self._unfit(leaf, x, "its memory is not aligned for vectors. Pass a new array")
+        return x.copy()
+
+    def check_bounds(self, types: Types, values: Sequence[Any], launch: Launch) -> None:
+        """Run the kernel on host copies, with every access to an array or shared memory checked."""
+        code: CpuCode = self._code(types, (), "cpu", "checked")
+        copies = [
+            x
+            if x is None or isinstance(x, np.generic)
+            else x.copy()
+            if namespace(x) is np
+            else x.get()
+            for x in values
+        ]
+        shared, scratch = np.empty(code.static_shared + launch.shared, np.uint8), np.zeros(1024)
+        arrays = [x if isinstance(x, np.ndarray) else None for x in (*copies, shared)]
+        regions = [(0, 0) if x is None else (x.ctypes.data, x.nbytes) for x in arrays]
+        table = np.array([len(regions), 0, 0, 0, scratch.ctypes.data, *np.ravel(regions)], np.int64)
+        code.run_blocks([*copies, table], launch, range(launch.blocks), shared)
+        region, offset, size = map(int, table[1:4])
+        if size:
+            x = arrays[region]
+            name = f"'{self.leaves[region].name}'" if region < len(copies) else "shared memory"
+            extent = (
+                "is absent"
+                if x is None
+                else f"has {x.size} {'bytes' if x is shared else 'elements'}"
+            )
+            first = offset // (x.itemsize if x is not None else size)
+            raise OutOfBoundsError(
+                f"{self.owner}: an access of {size} bytes at index {first} of {name}, which {extent}. "
+                "Check the kernel's bounds test, and the sizes that it is given."
+            )

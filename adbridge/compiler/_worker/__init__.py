@@ -1,0 +1,22 @@
+"""The compiler's subprocess. It may run under another interpreter, so it imports nothing of
+adbridge or NumPy from outside this folder.
+
+    parse   CUDA source ─libclang─> the device code alone, and the kernel's parameters
+    build   device code ─clang─> IR ─Enzyme─> IR ─llvmlite─> a host object, or PTX
+    nvrtc   device code ─NVRTC─> a cubin
+"""
+
+from pathlib import Path
+
+
+class Refusal(Exception):
+    """The user's source cannot be compiled; the message is for them."""
+
+
+class NoDerivative(Refusal):
+    """The kernel runs, but this derivative of it cannot be derived."""
+
+
+def header(name: str) -> str:
+    text = (Path(__file__).parent / "include" / name).read_text(encoding="utf-8")
+    return f'#line 1 "<adbridge>/{name}"\n{text}\n'

@@ -1,0 +1,125 @@
+"""What Enzyme derives, against PyTorch's own differentiation of the same functions."""
+
+import importlib.metadata
+import subprocess
+
+import jax
+import numpy as np
+import pytest
+import torch
+from frameworks import Torch, assert_close
+from kernels import CASES, functor
+from torch import func
+
+import adbridge
+from adbridge.compiler import _plan
+
+cases = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+
+def both_sides(case, device):
+    """The op and its twin, as functions from the float inputs to the float outputs."""
+
+    def restrict(f, device):
+        given = Torch(device).arrays(*case.inputs())
+
+        def restricted(*floats):
+            supply = iter(floats)
+            results = f(*(next(supply) if x.is_floating_point() else x for x in given))
+            return tuple(y for y in jax.tree.leaves(results) if y.is_floating_point())
+
+        return restricted, tuple(x for x in given if x.is_floating_point())
+
+    return restrict(lambda *x: case.op(*x, **case.static), device), restrict(case.native, "cpu")
+
+
+def noise(arrays, seed):
+    rng = np.random.default_rng(seed)
+    return tuple(torch.tensor(rng.normal(size=x.shape), device=x.device) for x in arrays)
+
+
+def pull(f):
+    def gradients(*x):
+        value, back = func.vjp(f, *x)
+        return (*value, *back(tuple(y * n for y, n in zip(value, noise(value, 1), strict=True))))
+
+    return gradients
+
+
+def push(f):
+    return lambda *x: func.jvp(f, x, tuple(a * n for a, n in zip(x, noise(x, 2), strict=True)))[1]
+
+
+def compare(case, device, *transforms):
+    results = []
+    for f, x in both_sides(case, device):
+        for transform in transforms:
+            f = transform(f)
+        results.append(f(*x))
+    assert_close(*results, tol=1e-8)
+
+
+@cases
+def test_first_order(case, device):
+    compare(case, device, pull)
+    compare(case, device, push)
+
+
+@cases
+def test_second_order(case, device):
+    for inner in pull, push:
+        for outer in pull, push:
+            compare(case, device, inner, outer)
+
+
+@cases
+def test_the_gpus_atomic_derivative_on_the_cpu(case, monkeypatch):
+    """The code that becomes PTX, with all cores adding into the same gradients."""
+    monkeypatch.setattr(_plan.Plan, "variant", lambda self, steps: "atomic")
+    compare(case, "cpu", pull)
+    compare(case, "cpu", pull, pull)
+
+
+def assemble(codes, folder):
+    files = importlib.metadata.distribution("nvidia-cuda-nvcc-cu12")
+    cubin, *derivatives = codes
+    assert cubin.startswith(b"\x7fELF")
+    for ptx in derivatives:
+        (folder / "kernel.ptx").write_bytes(ptx)
+        ptxas = files.locate_file("nvidia/cuda_nvcc/bin/ptxas")
+        subprocess.run([ptxas, "-arch=sm_90", "kernel.ptx"], cwd=folder, check=True)
+    return derivatives
+
+
+@cases
+def test_compiles_for_a_gpu(case, tmp_path):
+    codes = adbridge.compiler.warm(case.op, *case.inputs(), arch="sm_90", order=2, **case.static)
+    pullback, *others = assemble(codes, tmp_path)
+    assert len(others) == 3
+    assert b"atom." in pullback or b"red." in pullback
+    assert b"atom.cas" not in pullback
+
+
+@pytest.mark.parametrize("slope", [None, 6], ids=["derived", "custom rule"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_functor(fw, slope, dtype):
+    op, ones = functor(slope), fw.array(np.ones(16, dtype))
+    cells = np.arange(16, dtype=dtype)
+    for a, b, da in (
+        (0 * cells + 12, 0 * cells + 437, 0 * cells + 72),
+        (cells, 3 * cells**2 + 5, 6 * cells),
+    ):
+        value, back = fw.vjp(op, fw.array(a))
+        assert_close((value, *back(ones)), (b, da))
+        assert_close(fw.jvp(op, (fw.array(a),), (ones,)), (b, da))
+
+
+def test_custom_rule_is_the_one_that_runs_and_keeps_a_tape_for_each_call(device, tmp_path):
+    fw, a = Torch(device), np.arange(100.0)  # each thread calls the function four or five times
+    op, ones = functor(slope=7), fw.array(np.ones(100))
+    assert_close(fw.vjp(op, fw.array(a))[1](ones)[0], 7 * a)
+    assert_close(fw.jvp(op, (fw.array(a),), (ones,))[1], 7 * a)
+    assert_close(
+        func.grad(lambda x: func.grad(lambda z: op(z).sum())(x).sum())(fw.array(a)), 7 * ones
+    )
+    assemble(adbridge.compiler.warm(op, a, arch="sm_90", order=2), tmp_path)
