@@ -36,8 +36,8 @@ class Shapes:
         specs = list(declared) if is_tuple else [declared]
         if not all(isinstance(spec, Spec) and is_supported(spec.dtype) for spec in specs):
             raise RuleError(
-                f"{self._function.who} returned {declared!r}. Return adbridge.Spec(shape, dtype) with a "
-                "numeric dtype, or a tuple of them."
+                f"{self._function.who} returned {declared!r}. Return "
+                "adbridge.Spec(shape, dtype) with a numeric dtype, or a tuple of them."
             )
         return specs, is_tuple
 

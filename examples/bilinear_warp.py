@@ -1,6 +1,7 @@
 """A bilinear warp and its pullback, written once for every framework and device."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import adbridge
@@ -25,9 +26,11 @@ def corners(coords: Any, height: int, width: int) -> Iterator[tuple[Any, Any, An
             yield row * width + column, row_weight * weight, row_sign * weight, row_weight * sign
 
 
-@adbridge.op(
-    out=lambda image, coords: adbridge.Spec((image.shape[0], *coords.shape[1:]), image.dtype)
-)
+def warped(image: adbridge.Spec, coords: adbridge.Spec) -> adbridge.Spec:
+    return adbridge.Spec((image.shape[0], *coords.shape[1:]), image.dtype)
+
+
+@adbridge.op(out=warped)
 def warp(image: Any, coords: Any, out: Any) -> None:
     """Sample `image` (channels, height, width) at `coords` (2, ...): rows, then columns.
 
@@ -50,3 +53,19 @@ def _(image: Any, coords: Any, out: Any) -> None:
             pull = (out.grad * pixels.take(index, axis=1)).sum(axis=0)
             coords.grad[0] += by_row * pull
             coords.grad[1] += by_column * pull
+
+
+def cuda_warp() -> adbridge.Op:
+    """The same op from CUDA C++, with no pullback. It needs adbridge's `compile` extra."""
+    return adbridge.cuda_kernel(
+        Path(__file__).with_suffix(".cu"),
+        "warp",
+        out=warped,
+        values=lambda image, coords: {
+            **dict(zip(("channels", "height", "width"), image.shape, strict=True)),
+            "points": coords.size // 2,
+        },
+        grid=lambda image, coords: -(-coords.size // 2 // 256),
+        block=256,
+        zeroed=False,
+    )

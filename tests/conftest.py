@@ -1,4 +1,5 @@
 import os
+import sys
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # three libraries share one GPU
 
@@ -12,6 +13,22 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """An empty one, unless a warmed cache is named, as for a GPU machine that has no Enzyme."""
+    os.environ.setdefault("ADBRIDGE_CACHE", str(tmp_path_factory.mktemp("kernels")))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ImportError as error:
+        if sys.version_info[:2] != (3, 11) and "enzyme-ad" in str(error):
+            pytest.skip("needs Enzyme: python -m adbridge setup-compiler")
+        raise
 
 
 def pytest_generate_tests(metafunc):

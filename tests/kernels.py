@@ -206,11 +206,22 @@ CASES = [
         {"grid": 1, "block": 2},
     ),
     Case(
+        "every thread stores the same value",
+        """__global__ void k(const double* x, double* y) {
+          y[blockIdx.x] = x[blockIdx.x] * x[blockIdx.x];
+        }""",
+        lambda x: x * x,
+        [3],
+        {},
+    ),
+    Case(
         "tiled matrix product",
         """#define TILE 4
-        template <class T> __global__ void k(const T* __restrict__ a, const T* __restrict__ b, T* c, int n) {
+        template <class T>
+        __global__ void k(const T* __restrict__ a, const T* __restrict__ b, T* c, int n) {
           __shared__ T ta[TILE][TILE], tb[TILE][TILE];
-          int tx = threadIdx.x, ty = threadIdx.y, row = blockIdx.y * TILE + ty, col = blockIdx.x * TILE + tx;
+          int tx = threadIdx.x, ty = threadIdx.y;
+          int row = blockIdx.y * TILE + ty, col = blockIdx.x * TILE + tx;
           T sum = 0;
           for (int t = 0; t < n; t += TILE) {
             ta[ty][tx] = a[row * n + t + tx], tb[ty][tx] = b[(t + ty) * n + col];
@@ -247,7 +258,8 @@ CASES = [
         "recurrence through its own output",
         f"""__global__ void k(const double* x, double* h, double decay, int n) {{
           {THREAD}
-          for (int t = 0; t < n; t++) h[t * 24 + i] = tanh(decay * (t ? h[t * 24 - 24 + i] : 0) + x[t * 24 + i]);
+          for (int t = 0; t < n; t++)
+            h[t * 24 + i] = tanh(decay * (t ? h[t * 24 - 24 + i] : 0) + x[t * 24 + i]);
         }}""",
         recurrence,
         [(7, 24), ()],
@@ -268,7 +280,8 @@ CASES = [
         "several outputs, 3-d grid, copies of structs",
         """struct Pair { double a, b; };
         __global__ void k(const Pair* x, Pair* same, int* rank, double* product) {
-          int i = ((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * 2 + threadIdx.z;
+          int i = ((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * 2;
+          i += threadIdx.z;
           double local[2] = {x[i].a, x[i].b};
           same[i] = x[i], rank[i] = x[i].a > x[i].b;
           product[i] = local[rank[i]] * local[0] * local[1];

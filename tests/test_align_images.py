@@ -6,7 +6,7 @@ from jax.scipy.ndimage import map_coordinates
 from PIL import Image
 
 import photos
-from bilinear_warp import warp
+from bilinear_warp import cuda_warp, warp
 from frameworks import ROOT, assert_close, python
 
 SCRIPT = ROOT / "examples/align_images.py"
@@ -34,9 +34,11 @@ def by_map_coordinates(image, coords, cotangent):
 
 
 @pytest.mark.parametrize("reference", [by_grid_sample, by_map_coordinates])
-def test_warp_matches_the_frameworks_own(fw, reference):
+@pytest.mark.parametrize("language", ["python", "cuda"])
+def test_warp_matches_the_frameworks_own(fw, reference, language):
+    op = warp if language == "python" else cuda_warp()
     image, coords, cotangent = inputs = warp_inputs(0)
-    value, pull = fw.vjp(warp, *fw.arrays(image, coords))
+    value, pull = fw.vjp(op, *fw.arrays(image, coords))
     assert_close((value, pull(fw.array(cotangent))), reference(*inputs))
 
 

@@ -1,18 +1,19 @@
 """What Enzyme derives, against PyTorch's own differentiation of the same functions."""
 
 import importlib.metadata
+import re
 import subprocess
 
 import jax
 import numpy as np
 import pytest
 import torch
-from frameworks import Torch, assert_close
-from kernels import CASES, functor
 from torch import func
 
 import adbridge
 from adbridge.compiler import _plan
+from frameworks import Torch, assert_close
+from kernels import CASES, functor
 
 cases = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
@@ -98,6 +99,8 @@ def test_compiles_for_a_gpu(case, tmp_path):
     assert len(others) == 3
     assert b"atom." in pullback or b"red." in pullback
     assert b"atom.cas" not in pullback
+    if "atomicAdd" not in case.source:  # the reverse of a store is one step
+        assert re.search(rb"atom\.\S*exch", pullback)
 
 
 @pytest.mark.parametrize("slope", [None, 6], ids=["derived", "custom rule"])

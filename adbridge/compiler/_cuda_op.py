@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from .._call import remember
 from .._errors import ArgumentError, RuleError
 from .._forward import declare
 from .._op import KernelOp, Op, as_names
@@ -16,10 +18,9 @@ from .._rule import Rule
 from .._signature import REQUIRED, Signature, SpecFunction
 from .._spec import Array, Spec, spec_of
 from .._static import static_key
-from .._call import remember
 from ._derived import derived_rules
-from ._plan import Plan
 from ._launch import Launch
+from ._plan import Plan
 from ._program import Program
 from ._source import Folder, Source
 
@@ -65,7 +66,7 @@ def cuda_kernel(
 
 @dataclasses.dataclass(frozen=True)
 class Roles:
-    """The leaves' names by role, each in the kernel's order. An `inout` is an input and an output."""
+    """The leaves' names by role. An `inout` is both an input and an output."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -135,7 +136,7 @@ class CudaOp(KernelOp):
             option: SpecFunction(given, option, source.entry) if callable(given) else given
             for option, given in sizes.items()
         }
-        static: dict[str, Any] = dict.fromkeys(roles.scalars, None)
+        static: dict[str, Any] = dict.fromkeys([*roles.scalars, *map(_struct_of, roles.scalars)])
         for function in (*sizes.values(), options["out"], options.get("saved")):
             if callable(function):
                 static |= SpecFunction(function, "a", source.entry).static(len(roles.inputs))
@@ -220,18 +221,35 @@ class CudaOp(KernelOp):
         )
 
     def _numbers(self, supplied: Any, static: Mapping[str, Any]) -> dict[str, Any]:
+        """The C scalars, from `values=` and from the call."""
         scalars = self._roles.scalars
-        if not isinstance(supplied, Mapping) or not supplied.keys() <= set(scalars):
+        known = {*scalars, *map(_struct_of, scalars)}
+        if not isinstance(supplied, Mapping) or not supplied.keys() <= known:
             raise RuleError(
-                f"{self.name}: values= must give a dict with keys among {list(scalars)}, not {supplied!r}."
+                f"{self.name}: values= must give a dict with keys among {list(scalars)}, "
+                f"not {supplied!r}."
             )
-        for name in scalars:
-            if name not in supplied and static[name] is None:
-                raise ArgumentError(
-                    f"{self.name}: the C scalar '{name}' is missing. Pass {name}=..., or supply it in values=."
-                )
-            if name in supplied and static[name] is not None and static[name] != supplied[name]:
-                raise ArgumentError(
-                    f"{self.name}: '{name}' is {static[name]!r}, but values= gives {supplied[name]!r}. Leave it out."
-                )
-        return {name: supplied.get(name, static[name]) for name in scalars}
+        found: dict[str, Any] = {}
+        for name, value in [*supplied.items(), *((k, static[k]) for k in static if k in known)]:
+            if value is None:
+                continue
+            fields = [name] if name in scalars else [f for f in scalars if _struct_of(f) == name]
+            parts = (value,) if name in scalars else value
+            if not isinstance(parts, tuple | list) or len(parts) != len(fields):
+                raise ArgumentError(f"{self.name}: '{name}' takes a tuple for {fields}.")
+            for field, part in zip(fields, parts, strict=True):
+                if found.setdefault(field, part) is not part and found[field] != part:
+                    raise ArgumentError(
+                        f"{self.name}: '{field}' is given as both {found[field]!r} and {part!r}. "
+                        "Leave one out."
+                    )
+        if missing := [name for name in scalars if name not in found]:
+            raise ArgumentError(
+                f"{self.name}: the C scalar '{missing[0]}' is missing. Pass it as a keyword, or "
+                "supply it in values=."
+            )
+        return found
+
+
+def _struct_of(name: str) -> str:
+    return re.split(r"[.\[]", name)[0]

@@ -25,8 +25,9 @@ def warm(
 ) -> list[bytes]:
     """Compile into the cache what a call like this needs on `arch`: "cpu", or a GPU like "sm_90".
 
-    Only the arguments' dtypes matter. For an op, this includes the derived rules up to `order`.
-    No GPU is needed. The result is the code: for a GPU, a cubin and each derivative's PTX.
+    Only the arguments' dtypes matter. For an op with no hand-written pullback, this includes the
+    derivatives up to `order`. No GPU is needed. The result is the code: for a GPU, a cubin and
+    each derivative's PTX.
     """
     number = re.fullmatch(r"sm_(\d+)", arch)
     if arch != "cpu" and not (number and int(number[1]) >= toolchain.OLDEST_GPU):
@@ -41,6 +42,8 @@ def warm(
     adapter, call, arrays = bind(target, args, static)
     specs: list[Spec | None] = spread([adapter.spec(x) for x in arrays], call.layout.present)
     plan = target._plan_for(specs, call.static)
+    if ("pullback",) in target._rules:
+        order = 0  # its author may have no Enzyme, or a kernel that Enzyme cannot take
     derived = [
         s
         for key, s in STEPS.items()
@@ -59,8 +62,8 @@ def set_up(python: str | None) -> Path:
     probe = found and subprocess.run([found, "--version"], capture_output=True, text=True)
     if not (found and probe and probe.stdout.startswith(f"Python {toolchain.PYTHON}.")):
         raise MissingDependencyError(
-            f"Enzyme needs Python {toolchain.PYTHON}, and {python or wanted} is not that. Install it, "
-            f"as with `uv python install {toolchain.PYTHON}`, and give its path with --python."
+            f"Enzyme needs Python {toolchain.PYTHON}, and {python or wanted} is not that. "
+            "Install it, and give its path with --python."
         )
     folder = toolchain_folder()
     pins = [f"{name}=={version}" for name, version in toolchain.PINS.items()]

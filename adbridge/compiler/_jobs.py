@@ -19,6 +19,7 @@ from .._errors import CompileError, MissingDependencyError, NoRuleError
 from ._worker import toolchain
 
 _WORKER = Path(__file__).parent / "_worker"
+_BY_HAND = "Write the derivative with @op.pullback or @op.pushforward, or a part of it with rules=."
 _NEEDS = {"parse": "clang", "build": "enzyme_ad", "nvrtc": "cupy"}
 
 
@@ -102,9 +103,9 @@ def _run(owner: str, job: dict[str, Any]) -> tuple[dict[str, Any], bytes]:
             ) from None
         if not (folder / "answer.json").exists():
             printed = done.stderr + b"".join(log.read_bytes() for log in folder.glob("*.log"))
-            cure = " Write this derivative by hand." if job.get("steps") else ""
-            raise CompileError(
-                f"{owner}: the compiler crashed (status {done.returncode}).{cure}\n"
+            kind, cure = (NoRuleError, _BY_HAND) if job.get("steps") else (CompileError, "")
+            raise kind(
+                f"{owner}: the compiler crashed (status {done.returncode}). {cure}\n"
                 + printed.decode(errors="replace")[-2000:]
             )
         answer = json.loads((folder / "answer.json").read_bytes())
@@ -117,8 +118,7 @@ def _run(owner: str, job: dict[str, Any]) -> tuple[dict[str, Any], bytes]:
         )
     if answer.get("kind") == "NoDerivative":
         raise NoRuleError(
-            f"{owner}: no derivative can be derived: {answer['refusal'].rstrip('.')}. Write one "
-            "with @op.pullback or @op.pushforward, or for one function with rules=."
+            f"{owner}: no derivative can be derived: {answer['refusal'].rstrip('.')}. {_BY_HAND}"
         )
     if "refusal" in answer:
         raise CompileError(f"{owner}: {answer['refusal']}")

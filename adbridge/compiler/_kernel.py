@@ -16,7 +16,7 @@ from ._source import Folder, Leaf, Source
 
 
 class Kernel:
-    """A `__global__` function that can be launched on NumPy or CuPy arrays. It has no derivative."""
+    """A `__global__` function to launch on NumPy or CuPy arrays. It has no derivative."""
 
     def __init__(self, source: Source, checked: bool) -> None:
         self._source, self._checked = source, checked

@@ -172,8 +172,8 @@ class GpuCode:
         size = launch.shared_bytes(self._static_shared, self._copies)
         if size > self._most_shared:
             raise ArgumentError(
-                f"{self._owner}: this launch needs {size} bytes of shared memory, shadows included, "
-                f"and the GPU has {self._most_shared}. Use smaller tiles."
+                f"{self._owner}: this launch needs {size} bytes of shared memory with its "
+                f"shadows, and the GPU has {self._most_shared}. Use smaller tiles."
             )
         if size > _DEFAULT_SHARED // 2:  # with the kernel's static arrays, it may pass the default
             attribute = self._driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

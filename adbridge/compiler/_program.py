@@ -159,7 +159,7 @@ class Program:
         sums: Sequence[int] = (),
         variant: str = "",
     ) -> None:
-        """`values` has an array, a number or None for each leaf, and again for each set of shadows."""
+        """`values` has an array, a number or None for each leaf; then each set of shadows."""
         device = next(device_of(x) for x in values if not isinstance(x, np.generic | None))
         code = self._code(types, steps, device, variant)
         if launch.blocks:
@@ -170,7 +170,7 @@ class Program:
             code(values, launch, sums)
 
     def _aligned(self, leaf: Leaf, x: Any) -> Any:
-        """A GPU faults on a float4 that straddles 16 bytes, as one in a view of a flat array can."""
+        """A GPU faults on a misaligned float4, as in a view of a flat array."""
         if (
             leaf.width < 2
             or x is None
@@ -208,6 +208,6 @@ class Program:
             )
             first = offset // (x.itemsize if x is not None else size)
             raise OutOfBoundsError(
-                f"{self.owner}: an access of {size} bytes at index {first} of {name}, which {extent}. "
-                "Check the kernel's bounds test, and the sizes that it is given."
+                f"{self.owner}: an access of {size} bytes at index {first} of {name}, which "
+                f"{extent}. Check the kernel's bounds test, and the sizes that it is given."
             )

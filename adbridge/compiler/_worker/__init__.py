@@ -6,6 +6,7 @@ adbridge or NumPy from outside this folder.
     nvrtc   device code ─NVRTC─> a cubin
 """
 
+import json
 from pathlib import Path
 
 
@@ -20,3 +21,11 @@ class NoDerivative(Refusal):
 def header(name: str) -> str:
     text = (Path(__file__).parent / "include" / name).read_text(encoding="utf-8")
     return f'#line 1 "<adbridge>/{name}"\n{text}\n'
+
+
+def place_of_line(source: str, number: int) -> str:
+    """The file and line that the #line directives assign; neither tool's messages honour them."""
+    lines = source.split("\n")[:number]
+    start = max(i for i, line in enumerate(lines) if line.startswith("#line "))
+    _, first, name = lines[start].split(" ", 2)
+    return f"{json.loads(name)}:{int(first) + number - start - 2}"

@@ -47,8 +47,8 @@ def compile_body(job: dict[str, Any], folder: Path) -> Body:
     barriers = "__kmpc_barrier" in ir.declared(text)
     if barriers and "vjp" in steps:
         text = _translate(job, folder, pad=True)
-    rules = {tuple(re.findall(r"@([\w.$]+)", found)) for found in _REGISTER.findall(text)}
-    roots = ["adbridge_body", *(name for rule in rules for name in rule)]
+    rules = {tuple(re.findall(ir.NAME, found)) for found in _REGISTER.findall(text)}
+    roots = ["adbridge_body", *(name[1:].strip('"') for rule in rules for name in rule)]
     text = ir.flatten(_REGISTER.sub("", text), roots, "sroa")
     for problem in _unsupported(text, roots):
         raise (NoDerivative if steps else Refusal)(
@@ -59,8 +59,8 @@ def compile_body(job: dict[str, Any], folder: Path) -> Body:
     read = _check_accesses(text, job["leaves"])
     text, static_shared = _place_shared(text, f"%adbridge.{count}")
     for number, rule in enumerate(sorted(rules)):
-        table = "gradient" if len(rule) == 3 else "derivative"
-        entries = ", ".join(f"ptr @{name}" for name in rule)
+        table = {2: "derivative", 3: "gradient"}[len(rule)]
+        entries = ", ".join(f"ptr {name}" for name in rule)
         text += f"@__enzyme_register_{table}_{number} = global [{len(rule)} x ptr] [{entries}]\n"
     return Body(text, static_shared, barriers, read)
 
@@ -83,7 +83,7 @@ def _translate(job: dict[str, Any], folder: Path, pad: bool) -> str:
     parameters = ", ".join(f"void* adbridge_p{i}" for i in range(count + 1))
     # A thread that returns early would start its reverse pass while others still run forwards.
     # So it waits at barriers until all have ended, and the reverse pass mirrors those too.
-    padding = "do adbridge_barrier(0); while (adbridge_any_working());" if pad else ""
+    padding = "do __kmpc_barrier(nullptr, 0); while (adbridge_any_working());" if pad else ""
     source = "\n".join(
         [
             "#define ADBRIDGE_PRINTS" if not steps else "",

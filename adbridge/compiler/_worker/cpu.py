@@ -110,7 +110,8 @@ def _bind(function: str, ids: str) -> str:
                 f"  %votes{n} = or i32 %voted{n}, {found[1]}\n"
                 f"  store i32 %votes{n}, ptr %vote\n"
                 f"  %paused{n} = call i8 @llvm.coro.suspend(token none, i1 false)\n"
-                f"  switch i8 %paused{n}, label %coro.pause [ i8 0, label %resumed{n} i8 1, label %coro.free ]\n"
+                f"  switch i8 %paused{n}, label %coro.pause "
+                f"[ i8 0, label %resumed{n} i8 1, label %coro.free ]\n"
                 f"resumed{n}:"
             )
         elif found := re.match(
@@ -143,7 +144,8 @@ def add_checks(text: str, leaves: list[dict[str, Any]]) -> str:
                     region = regions[found.pop()] if len(found) == 1 else -1
                     safe = f"%checked{n}.{k}"
                     lines.append(
-                        f"  {safe} = call ptr @adbridge_check(ptr {access.pointer}, i64 {access.size}, i64 {region}, ptr {table})"
+                        f"  {safe} = call ptr @adbridge_check(ptr {access.pointer}, "
+                        f"i64 {access.size}, i64 {region}, ptr {table})"
                     )
                     line = re.sub(rf"{re.escape(access.pointer)}(?![-\w.$])", safe, line, count=1)
                     if "@llvm.mem" in line:  # the scratch memory is small: skip a bad block copy

@@ -30,7 +30,8 @@ def run(job: dict[str, Any], folder: Path) -> dict[str, Any]:
         + user_source(job)
         + f"struct adbridge_Slots {{ void* at[{len(leaves) + 2}]; }};\n"
         'extern "C" __attribute__((global)) void adbridge_kernel(adbridge_Slots adbridge_slots) {\n'
-        f"void* adbridge_leaves[] = {{{pointers}}};\n{call_kernel(job, 'adbridge_leaves[{}]')}\n}}\n"
+        f"void* adbridge_leaves[] = {{{pointers}}};\n"
+        f"{call_kernel(job, 'adbridge_leaves[{}]')}\n}}\n"
     )
     program = nvrtc.createProgram(source, "kernel.cu", (), ())
     try:

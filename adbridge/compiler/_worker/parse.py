@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 from clang.cindex import CursorKind, TypeKind
 
-from . import Refusal
+from . import Refusal, place_of_line
 from .device_code import DeviceCode, errors_of, is_marked, qualified, translate
 
 # Stand-ins for template parameters that the arrays' dtypes will settle. No array has these types.
@@ -51,15 +50,20 @@ def run(job: dict[str, Any], folder: Path) -> dict[str, Any]:
     source = defines + code.flatten()
     if code.missing:
         raise Refusal(f"{code.missing[0]} was not found. Add its folder to include_dirs=.")
-    found = {"name": qualified(kernel), "arguments": arguments, "free": free, "source": source}
+    found: dict[str, Any] = {
+        "name": qualified(kernel),
+        "arguments": arguments,
+        "free": free,
+        "source": source,
+    }
     found["rules"] = list(rules.values())
     parameters = [c.spelling for c in kernel.get_children() if c.kind == CursorKind.PARM_DECL]
     found |= {"parameters": len(parameters), "line": kernel.location.line}
-    return found | {"headers": code.headers, "leaves": _probe(found, parameters, job["path"])}
+    return found | {"headers": code.headers, "leaves": _probe(found, parameters)}
 
 
-def _report(errors: list[Any], text: str, path: str) -> str:
-    """The messages at the user's lines. The binding ignores #line, so count from the last one."""
+def _report(errors: list[Any], text: str) -> str:
+    """The messages at the user's lines."""
     source, report = text.split("\n"), []
     for error in errors[:5]:
         for entry, level in (
@@ -70,12 +74,7 @@ def _report(errors: list[Any], text: str, path: str) -> str:
             if at.file is None or at.file.name != _PROBE_FILE:
                 report += [f"error: {entry.spelling}"] if entry is error else []
                 continue
-            start = max(i for i in range(at.line) if source[i].startswith("#line "))
-            _, first, quoted = source[start].split(" ", 2)
-            name = json.loads(quoted)
-            place = (
-                f"{path if name == Path(path).name else name}:{int(first) + at.line - start - 2}"
-            )
+            place = place_of_line(text, at.line)
             report += [
                 f"{place}:{at.column}: {level}: {entry.spelling}",
                 f"  {source[at.line - 1].strip()}",
@@ -123,7 +122,7 @@ def _template_arguments(kernel: Any, given: Any) -> tuple[list[str], list[str]]:
     return arguments, free
 
 
-def _probe(found: dict[str, Any], names: list[str], path: str) -> list[dict[str, Any]]:
+def _probe(found: dict[str, Any], names: list[str]) -> list[dict[str, Any]]:
     """Have clang resolve the parameters' types, through typedefs, macros and templates."""
     probes = dict(zip(_PROBES, found["free"], strict=False))
     arguments = f"<{', '.join(found['arguments'])}>" if found["arguments"] else ""
@@ -132,13 +131,14 @@ def _probe(found: dict[str, Any], names: list[str], path: str) -> list[dict[str,
         + f'#line 1 "defines="\n{found["source"]}#line 1 "template="\nnamespace adbridge_probe {{\n'
         + "".join(f"using {name} = {probe};" for probe, name in probes.items())
         + f"\nusing Kernel = decltype(::{found['name']}{arguments});\n"
-        "template <class... A> constexpr int complete(void (*)(A...)) { return (0 + ... + sizeof(A)); }\n"
+        "template <class... A> constexpr int complete(void (*)(A...)) "
+        "{ return (0 + ... + sizeof(A)); }\n"
         "constexpr int size = complete((Kernel*)nullptr);\n}\n"
     )
     unit = translate(_PROBE_FILE, [], {_PROBE_FILE: text})
     # Inline PTX is for the GPU's compiler to judge; the CPU's refuses it later, by name.
     if errors := [e for e in errors_of(unit) if " asm" not in e.spelling]:
-        raise Refusal(f"the source does not compile:\n{_report(errors, text, path)}")
+        raise Refusal(f"the source does not compile:\n{_report(errors, text)}")
     scope = next(c for c in unit.cursor.get_children() if c.spelling == "adbridge_probe")
     alias = next(c for c in scope.get_children() if c.spelling == "Kernel")
     types = alias.underlying_typedef_type.get_canonical().argument_types()

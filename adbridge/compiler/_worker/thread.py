@@ -37,15 +37,9 @@ def call_thread(
 
 
 def tidy(text: str) -> str:
-    """Lift the limits that were set for Enzyme, and take back its promise of no NaN or infinity."""
+    """Lift the limits that were set for Enzyme, and let multiplications fuse with additions."""
     text = re.sub(r" (noimplicitfloat|optsize)\b", "", text)
     text = re.sub(r"^(attributes #\d+ = \{) \}", r"\1 nounwind }", text, flags=re.M)
-    text = re.sub(
-        r"\b(fadd|fsub|fmul|fdiv|frem|fneg|fcmp|call|select|phi|fpext|fptrunc) fast\b",
-        r"\1 reassoc nsz arcp contract",
-        text,
-    )
-    text = re.sub(r" (nnan|ninf)\b", "", text)
     return re.sub(
         r"= (fadd|fsub|fmul) (?=half|float|double)", r"= \1 contract ", text
     )  # as nvcc does

@@ -6,12 +6,15 @@ from __future__ import annotations
 import ctypes
 import importlib.metadata
 import importlib.util
+import mmap
 import os
 import re
 import struct
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from . import place_of_line
 
 PYTHON = "3.11"
 """Enzyme's wheel loads under no other."""
@@ -26,8 +29,12 @@ OLDEST_GPU, NEWEST_TARGET = 70, 90
 """PTX for the newest target runs on later GPUs too."""
 GPU_TRIPLE = "nvptx64-nvidia-cuda"
 _GPU_RECORD = "_ZZN4llvm19getTheNVPTXTarget64EvE16TheNVPTXTarget64"
+_PARSE_OPTIONS = (
+    "_ZN4llvm2cl23ParseCommandLineOptionsEiPKPKcNS_9StringRefEPNS_11raw_ostreamEPNS_3vfs10File"
+    "SystemES2_"
+)
 PTX_FEATURES = "+ptx78"
-_QUIET = '#pragma clang diagnostic ignored "-Weverything"\n'
+_QUIET = '#line 1 "<adbridge>"\n#pragma clang diagnostic ignored "-Weverything"\n'
 _STAND_INS = ("cstdint", "stdint.h", "tuple", "enzyme/tensor", "enzyme/utils")
 
 
@@ -58,35 +65,44 @@ def _enzyme() -> Any:
     return module
 
 
-@cache
-def _admit_gpu_target() -> None:
-    """Enzyme adds gradients up atomically only in a module for a GPU, and the wheel refuses any
-    target whose record does not say "has a JIT", though it runs none. So set that flag.
-
-    The other way to get atomics, an OpenMP region, crashes Enzyme on loops of unknown length.
-    """
+def _addresses(*wanted: str) -> list[int]:
+    """Where the wheel's unexported symbols are loaded."""
     from elftools.elf.elffile import ELFFile
 
     path = _enzyme().__file__
     with open(path, "rb") as file:
-        elf = ELFFile(file)
-        names, symbols = (elf.get_section_by_name(n).data() for n in (".strtab", ".symtab"))
+        sections = {section.name: section.header for section in ELFFile(file).iter_sections()}
+        names, symbols = sections[".strtab"], sections[".symtab"]
+        image = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
 
     def offset(name: str) -> int:
         """pyelftools' own search would build a million objects."""
-        key, at = (
-            struct.pack(
-                "<I", names.index(f"{name}\0".encode(), names.find(f"\0{name}\0".encode()) + 1)
-            ),
-            -1,
-        )
-        while (at := symbols.index(key, at + 1)) % 24:
-            pass
-        return int.from_bytes(symbols[at + 8 : at + 16], "little")
+        index = image.find(f"\0{name}\0".encode(), names["sh_offset"]) + 1 - names["sh_offset"]
+        at = image.find(struct.pack("<I", index), symbols["sh_offset"])
+        while (at - symbols["sh_offset"]) % symbols["sh_entsize"]:
+            at = image.find(struct.pack("<I", index), at + 1)
+            assert at > 0, name
+        return int.from_bytes(image[at + 8 : at + 16], "little")
 
     entry = ctypes.cast(ctypes.CDLL(path).PyInit_enzyme_call, ctypes.c_void_p).value or 0
-    record = entry - offset("PyInit_enzyme_call") + offset(_GPU_RECORD)
-    # llvm::Target starts with five pointers, of which the third is its name; then comes the flag.
+    base = entry - offset("PyInit_enzyme_call")
+    return [base + offset(name) for name in wanted]
+
+
+@cache
+def configure_enzyme() -> None:
+    """Three settings that right gradients depend on, and that the wheel has no argument for."""
+    parse, record = _addresses(_PARSE_OPTIONS, _GPU_RECORD)
+    options = [
+        b"adbridge",
+        b"-enzyme-fast-math=0",  # or a derivative assumes that nothing is NaN or infinite
+        b"-enzyme-inactive-dynamic=0",  # or a loop of nothing but barriers is reversed as one pass
+    ]
+    signature = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int, *[ctypes.c_void_p] * 6)
+    signature(parse)(len(options), (ctypes.c_char_p * len(options))(*options), *[None] * 5)
+    # Enzyme adds gradients up atomically only in a module for a GPU. (An OpenMP region does it too,
+    # but crashes on a loop of unknown length.) The wheel refuses a target that has no JIT, though
+    # it runs none. llvm::Target starts with five pointers, the third to its name, then that flag.
     assert ctypes.c_char_p.from_address(record + 16).value == b"nvptx64"
     ctypes.c_bool.from_address(record + 40).value = True
 
@@ -105,7 +121,6 @@ def clang(source: str, folder: Path, ir: str | None = None, gpu: bool = False) -
     arguments += ["-fno-access-control", "-fno-rtti"]
     arguments += ["-fno-threadsafe-statics", f"-I{folder}", "-include", str(folder / "unit.h")]
     if gpu:
-        _admit_gpu_target()
         arguments += ["-triple", GPU_TRIPLE]
     module, output, log = _enzyme(), folder / "unit.ll", folder / "unit.log"
     language = module.Language.CPP if ir is None else module.Language.LLVM
@@ -126,9 +141,13 @@ def clang(source: str, folder: Path, ir: str | None = None, gpu: bool = False) -
     finally:
         os.dup2(saved, 2)
         os.close(saved)
-    printed = log.read_text(encoding="utf-8", errors="replace")
+    printed = re.sub(
+        rf"{re.escape(str(folder))}/unit\.h:(\d+)",
+        lambda found: place_of_line(_QUIET + source, int(found[1])),
+        log.read_text(encoding="utf-8", errors="replace").partition("Source:\n")[0],
+    )
     # When Enzyme cannot differentiate a call, it says so, returns normally, and leaves no body.
-    return ("" if re.search(r"\berror\b", printed) else downgrade(result)), printed
+    return ("" if re.search(r"\berror:", printed) or not result else downgrade(result)), printed
 
 
 _FORMATS = {"half": "e", "float": "f", "double": "d"}

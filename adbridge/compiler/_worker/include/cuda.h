@@ -71,15 +71,7 @@ __attribute__((nothrow)) void __kmpc_barrier(void*, int working);
 #define blockDim (dim3(adbridge_id(6), adbridge_id(7), adbridge_id(8)))
 #define gridDim (dim3(adbridge_id(9), adbridge_id(10), adbridge_id(11)))
 constexpr int warpSize = 32;
-inline void adbridge_barrier(int working) {
-#ifdef ADBRIDGE_REVERSE
-  // Enzyme reverses a loop with nothing to differentiate as one pass, and barriers would go missing.
-  __shared__ float zero;
-  zero *= 0.5f;
-#endif
-  __kmpc_barrier(nullptr, working);
-}
-inline void __syncthreads() { adbridge_barrier(1); }
+inline void __syncthreads() { __kmpc_barrier(nullptr, 1); }
 inline void __threadfence_block() {}
 
 // These parse, so that a kernel that has them can still run on a GPU. They link nowhere else.
