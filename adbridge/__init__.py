@@ -24,7 +24,7 @@ from ._op import Op, op
 from ._spec import Spec
 
 if TYPE_CHECKING:
-    from . import compiler, tape
+    from . import compiler, rules, tape
     from .compiler import cuda_kernel, kernel
 
 __version__ = "0.1.0"
@@ -50,6 +50,7 @@ __all__ = [
     "namespace",
     "op",
     "registry",
+    "rules",
     "tape",
 ]
 
@@ -58,6 +59,6 @@ def __getattr__(name: str) -> Any:
     """Subpackages load on first use, which keeps `import adbridge` light."""
     if name in ("cuda_kernel", "kernel"):
         return getattr(import_module(".compiler", __name__), name)
-    if name in ("compiler", "tape"):
+    if name in ("compiler", "rules", "tape"):
         return import_module(f".{name}", __name__)
     raise AttributeError(f"module 'adbridge' has no attribute {name!r}")

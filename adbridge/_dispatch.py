@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any, Protocol
 
 from ._call import Tracer
+from ._errors import ConversionError
 from ._spec import Array, DType, Spec
 
 _BUILT_IN = {
@@ -62,6 +63,10 @@ class Adapter(Tracer, Protocol):
 
     def duplicate(self, x: Array, copy: bool) -> Array:
         """The values of `x` in the same framework, with no gradient."""
+
+    def move(self, x: Array, device: Any) -> Array:
+        """`x` on another device, with a gradient that comes back."""
+        raise ConversionError(f"{self.name} arrays cannot be moved by adbridge.")
 
     def result_obstacle(self, args: Sequence[Array]) -> str | None:
         """Why an array that a kernel returns for these inputs has to be copied."""

@@ -42,7 +42,7 @@ class LinearOp(KernelOp):
 
     def __init__(self, forward: KernelOp, adjoint: KernelOp) -> None:
         self._pair = forward, adjoint
-        for name in "name devices batched zeroed strides samples __doc__".split():
+        for name in "name devices batched zeroed strides derive samples __doc__".split():
             setattr(self, name, getattr(forward, name))
         self._kernel, self._out, self._saved = forward._kernel, forward._out, forward._saved
         # Either map may need a static value, such as a size, that the other can do without.

@@ -158,7 +158,15 @@ class Op(ABC):
 
     def _has_higher_rules(self) -> bool:
         depth = len(self._path)
-        return any(k[:depth] == self._path and len(k) > depth + 1 for k in self._root._rules)
+        return self._root.derive or any(
+            k[:depth] == self._path and len(k) > depth + 1 for k in self._root._rules
+        )
+
+    def _derives(self) -> bool:
+        """A hand-written rule may differ from the true derivative, so none is derived above it."""
+        kinds = {"vjp_op": "pullback", "jvp_op": "pushforward"}
+        below = ((*self._path[:i], kinds[step]) for i, step in enumerate(self._path))
+        return not any(key in self._root._rules for key in below)
 
     def _has_batching_rules(self) -> bool:
         return any(key[-1] == "batching" for key in self._root._rules)
@@ -198,6 +206,7 @@ class KernelOp(Op):
         strides: str = "contiguous",
         devices: Iterable[str] = _DEVICES,
         batched: bool | Iterable[str] = False,
+        derive: bool = False,
         name: str | None = None,
         override: bool = False,
         samples: Callable[[], Iterable[Any]] | None = None,
@@ -206,6 +215,7 @@ class KernelOp(Op):
         self.__name__ = self.__qualname__.rpartition(".")[2]
         self.name = name or ".".join(home)
         self.zeroed, self.strides, self.samples = zeroed, strides, samples
+        self.derive = derive
         self.devices = as_names(devices)
         self.batched = batched if isinstance(batched, bool) else as_names(batched)
         self._kernel = kernel
@@ -233,6 +243,8 @@ class KernelOp(Op):
             problem = f"batched= is True, False, or names among {inputs}; not {self.batched}"
         elif (self._saved is not None) != ("saved" in signature.buffers):
             problem = "saved= and a parameter named `saved` go together; add the other"
+        elif self.derive and signature.buffers:
+            problem = "derive=True needs a Python forward that returns its results, with no `out`"
         elif not inputs:
             problem = "the kernel needs at least one input, as a positional parameter"
         else:
@@ -324,6 +336,7 @@ def op(
     strides: str = "contiguous",
     devices: Iterable[str] = _DEVICES,
     batched: bool | Iterable[str] = False,
+    derive: bool = False,
     name: str | None = None,
     override: bool = False,
     samples: Callable[[], Iterable[Any]] | None = None,
@@ -347,6 +360,7 @@ def op(
             strides=strides,
             devices=devices,
             batched=batched,
+            derive=derive,
             name=name,
             override=override,
             samples=samples,

@@ -74,7 +74,12 @@ class Primal(Call):
         )
 
     def find_rule(self, kind: Kind) -> Rule | None:
-        return self.op._rule(kind)
+        rule = self.op._rule(kind)
+        if rule is None and self.op._root.derive and self.op._derives():
+            from .tape._derive import derived_rule
+
+            return self.related(("derived", kind), lambda: derived_rule(self, kind))
+        return rule
 
     def rule(self, kind: Kind) -> Rule:
         rule = self.find_rule(kind)

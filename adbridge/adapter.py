@@ -6,7 +6,7 @@ docs/architecture.md explains how the pieces fit.
 from ._batching import mapped
 from ._binding import bind
 from ._call import Call, Mask, Record, Rows, Tracer, mask_of, pick, spread
-from ._dispatch import Adapter
+from ._dispatch import Adapter, adapter_of
 from ._memory import aligned_empty, device_of, on_device_of, on_gpu, read_only, require
 from ._op import live_ops
 from ._primal import Primal
@@ -25,6 +25,7 @@ __all__ = [
     "Record",
     "Rows",
     "Tracer",
+    "adapter_of",
     "aligned_empty",
     "as_dtype",
     "bfloat16",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from importlib import import_module
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
@@ -16,6 +17,7 @@ __all__ = ["get", "names"]
 _claimed: dict[str, KernelOp] = {}
 # Weak, so that a factory's ops, and what they close over, can be freed.
 _implicit: WeakValueDictionary[str, KernelOp] = WeakValueDictionary()
+_overridden: set[str] = set()
 _lock = threading.Lock()
 
 
@@ -41,6 +43,7 @@ def names() -> list[str]:
 def _load_plugins() -> None:
     from importlib.metadata import entry_points
 
+    import_module("adbridge.rules")  # by name: it is found with nothing installed, too
     for entry in entry_points(group="adbridge.rules"):
         entry.load()
 
@@ -52,12 +55,16 @@ def _register(op: KernelOp, explicit: bool, override: bool) -> None:
             return
         earlier = _claimed.get(op.name)
         if earlier and not override and _home(earlier) != _home(op):
+            if op.name in _overridden:
+                return  # the order of imports must not decide whether override= counts
             raise DuplicateError(
                 f"The name {op.name!r} is claimed by module {earlier.__module__} "
                 f"({earlier._kernel.place}) and by module {op.__module__} ({op._kernel.place}). "
                 "Rename one, or give the second override=True."
             )
         _claimed[op.name] = op
+        if override:
+            _overridden.add(op.name)
 
 
 def _home(op: KernelOp) -> str:

@@ -18,6 +18,8 @@ from adbridge.adapter import (
     as_dtype,
     device_of,
     on_device_of,
+    on_gpu,
+    require,
 )
 from adbridge.tape import Variable, extend
 
@@ -65,6 +67,20 @@ class TapeAdapter(Adapter):
 
     def duplicate(self, x: Array, copy: bool) -> Array:
         return self.lend(x).copy() if copy else self.lend(x)
+
+    def move(self, x: Array, device: Any) -> Array:
+        source = device_of(extend.plain(x))
+        target = device if isinstance(device, str) else f"cuda:{device.id}"
+        return extend.Linear(lambda a: _moved(a, target), lambda g, _: self.move(g, source))(x)
+
+
+def _moved(array: Array, device: str) -> Array:
+    platform, _, index = device.partition(":")
+    if platform == "cpu":
+        return array if device_of(array) == "cpu" else array.get()
+    cupy = require("cupy", "Moving an array to a GPU")
+    with on_gpu(int(index) if index else cupy.cuda.Device().id):
+        return cupy.asarray(array)
 
 
 adapter = TapeAdapter()

@@ -88,8 +88,27 @@ class JaxAdapter(JaxTracer, Adapter):
         _refuse_tracer(x)
         return jnp.array(x, copy=True) if copy else x
 
+    def move(self, x: Array, device: Any) -> Array:
+        if isinstance(device, str):
+            platform, _, index = device.partition(":")
+            try:
+                device = jax.devices(platform)[int(index or 0)]
+            except (RuntimeError, IndexError):
+                raise ConversionError(
+                    f"JAX has no device {device!r}; it has {jax.devices()}."
+                ) from None
+        # Without `src`, the gradient would stay on the new device.
+        return jax.device_put(x, device, src=_sharding_of(x))
+
     def result_obstacle(self, args: Sequence[Array]) -> str | None:
         return "XLA has its own buffer for every result"
+
+
+def _sharding_of(x: Array) -> Any:
+    """Where the values under grad, jvp and vmap lie. Under jit there are none yet."""
+    while isinstance(x, jax.core.Tracer):
+        x = getattr(x, "primal", getattr(x, "val", None))
+    return getattr(x, "sharding", None)
 
 
 def _host_device() -> Any:

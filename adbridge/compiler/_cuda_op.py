@@ -151,10 +151,8 @@ class CudaOp(KernelOp):
         )
 
     def _rule_at(self, key: tuple[str, ...]) -> Rule | None:
-        """A hand-written rule may differ from the true derivative, so none is derived above it."""
-        first = ("pullback",) if key[0] == "vjp_op" else ("pushforward",)
-        derived = self._derived.get(key) if len(key) == 1 or first not in self._rules else None
-        return self._rules.get(key) or derived
+        owner: Op = getattr(self, key[0]) if len(key) > 1 else self
+        return self._rules.get(key) or (self._derived.get(key) if owner._derives() else None)
 
     def _has_higher_rules(self) -> bool:
         return ("pullback",) not in self._rules or super()._has_higher_rules()

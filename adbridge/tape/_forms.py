@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from .._errors import ArgumentError
 from .._memory import is_kernel_array, namespace
 from .._spec import Array, DType, Spec
 from ._engine import Pull, apply, plain
@@ -22,8 +23,21 @@ def xp_of(*args: Any) -> ModuleType:
     return np
 
 
+def is_complex(x: Any) -> bool:
+    return isinstance(x, complex) or (hasattr(x, "dtype") and x.dtype.kind == "c")
+
+
 def conj(x: Any) -> Any:
-    return np.conjugate(x) if getattr(x, "dtype", np.dtype(type(x))).kind == "c" else x
+    return np.conjugate(x) if is_complex(x) else x
+
+
+def operand(x: Any) -> Any:
+    """Numbers stay as they are, to keep NumPy's rules for their dtypes."""
+    if isinstance(x, np.ma.MaskedArray | np.matrix):
+        raise ArgumentError(
+            f"adbridge.tape: a {type(x).__name__} has its own arithmetic. Use a plain array."
+        )
+    return np.asarray(x) if isinstance(x, list | tuple) else x
 
 
 def to_dtype(g: Array, dtype: DType) -> Array:
@@ -62,7 +76,7 @@ class Elementwise:
         ]
 
     def __call__(self, *args: Any) -> Any:
-        return apply(self, args)[0]
+        return apply(self, [operand(x) for x in args])[0]
 
     def evaluate(self, args: Sequence[Any]) -> Sequence[Array]:
         return (getattr(xp_of(*args), self.name)(*args),)
@@ -97,11 +111,13 @@ class Elementwise:
     def pushforward(
         self, args: Sequence[Any], results: Sequence[Array], tangents: Sequence[Array | None]
     ) -> Sequence[Array | None]:
-        total = None
-        for i, partial, values in self._terms(args, results[0], [t is not None for t in tangents]):
-            term = _times(tangents[i], partial(*values) if values else partial)
-            total = term if total is None else total + term
-        return (None if total is None else stretch_to(total, results[0]),)
+        terms = self._terms(args, results[0], [t is not None for t in tangents])
+        parts = [_times(tangents[i], p(*values) if values else p) for i, p, values in terms]
+        return (_total(parts, results[0]),)
+
+
+def _total(parts: Sequence[Array], like: Array) -> Array | None:
+    return stretch_to(sum(parts[1:], parts[0]), like) if parts else None
 
 
 def _times(derivative: Any, factor: Any) -> Any:
@@ -131,3 +147,35 @@ class Linear:
         self, args: Sequence[Any], results: Sequence[Array], tangents: Sequence[Array | None]
     ) -> Sequence[Array | None]:
         return (self(tangents[0]),)
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    """Any other function. `pull(i, g, out, *args)` gives argument i's gradient, and
+    `push(i, t, out, *args)` what its tangent adds to the result's."""
+
+    function: Callable[..., Array]
+    pull: Callable[..., Array]
+    push: Callable[..., Array]
+
+    def __call__(self, *args: Any) -> Any:
+        return apply(self, [operand(x) for x in args])[0]
+
+    def evaluate(self, args: Sequence[Any]) -> Sequence[Array]:
+        return (self.function(*args),)
+
+    def pullback(
+        self, args: Sequence[Any], results: Sequence[Array], active: tuple[bool, ...]
+    ) -> Pull:
+        return lambda cotangents: [
+            to_dtype(self.pull(i, cotangents[0], results[0], *args), args[i].dtype) if on else None
+            for i, on in enumerate(active)
+        ]
+
+    def pushforward(
+        self, args: Sequence[Any], results: Sequence[Array], tangents: Sequence[Array | None]
+    ) -> Sequence[Array | None]:
+        parts = [
+            self.push(i, t, results[0], *args) for i, t in enumerate(tangents) if t is not None
+        ]
+        return (_total(parts, results[0]),)

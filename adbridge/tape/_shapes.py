@@ -1,26 +1,18 @@
-"""Rules for the linear functions: those that move, pick and add up elements."""
+"""Rules for the functions that move, pick and join elements."""
 
 from __future__ import annotations
 
-import math
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 
-from .._spec import Array, DType
-from ._engine import plain
-from ._forms import Linear, sum_to, xp_of
-
-Axes = int | tuple[int, ...] | None
-
-
-def axes_of(x: Array, axis: Axes) -> tuple[int, ...]:
-    return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
-
-
-def kept_shape(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+from .._spec import Array, Spec
+from ._engine import Box, Pull, apply, plain
+from ._forms import Linear, operand, sum_to, to_dtype, xp_of
 
 
 def reshape(x: Array, /, shape: Any, *, copy: bool | None = None) -> Array:
@@ -33,35 +25,19 @@ def broadcast_to(x: Array, /, shape: Any) -> Array:
     )(x)
 
 
+def broadcast_arrays(*arrays: Array) -> list[Array]:
+    shape = np.broadcast_shapes(*(np.shape(x) for x in arrays))
+    return [broadcast_to(x, shape) for x in arrays]
+
+
 def astype(x: Array, dtype: Any, /, *, copy: bool = True) -> Array:
     return Linear(lambda a: a.astype(dtype, copy=False), lambda g, a: g)(x)
 
 
-def real(x: Array, /) -> Array:
-    return Linear(lambda a: a.real, lambda g, a: g)(x)
-
-
-def sum(
-    x: Array, /, axis: Axes = None, dtype: DType | None = None, *, keepdims: bool = False
-) -> Array:
-    axes = axes_of(x, axis)
-    return Linear(
-        lambda a: a.sum(axis=axes, dtype=dtype, keepdims=keepdims),
-        lambda g, a: broadcast_to(reshape(g, kept_shape(a.shape, axes)), a.shape),
-    )(x)
-
-
-def mean(
-    x: Array, /, axis: Axes = None, dtype: DType | None = None, *, keepdims: bool = False
-) -> Array:
-    axes = axes_of(x, axis)
-    count = math.prod(x.shape[a] for a in axes)
-    return Linear(
-        lambda a: a.mean(axis=axes, dtype=dtype, keepdims=keepdims),
-        lambda g, a: broadcast_to(
-            reshape(g, kept_shape(a.shape, axes)) * (1 / (count or 1)), a.shape
-        ),
-    )(x)
+def transpose(x: Array, /, axes: Sequence[int] | None = None) -> Array:
+    order = range(x.ndim)[::-1] if axes is None else [normalize_axis_index(a, x.ndim) for a in axes]
+    back = [int(axis) for axis in np.argsort(order)]
+    return Linear(lambda a: a.transpose(tuple(order)), lambda g, a: transpose(g, back))(x)
 
 
 def getitem(x: Array, index: Any) -> Array:
@@ -81,10 +57,138 @@ def _scatter(x: Array, parts: tuple[Any, ...], shape: tuple[int, ...]) -> Array:
     def scatter(values: Array) -> Array:
         xp = xp_of(values)
         result = xp.zeros(shape, values.dtype)
-        if any(getattr(part, "ndim", 0) or isinstance(part, tuple | range) for part in parts):
-            xp.add.at(result, parts, values)  # an index may repeat
-        else:
+        if not any(getattr(part, "ndim", 0) or isinstance(part, tuple | range) for part in parts):
             result[parts] = values
+        elif values.dtype.kind == "c":  # CuPy adds only real numbers in this way
+            xp.add.at(result.real, parts, values.real)
+            xp.add.at(result.imag, parts, values.imag)
+        else:
+            xp.add.at(result, parts, values)  # an index may repeat
         return result
 
     return Linear(scatter, lambda g, a: getitem(g, parts))(x)
+
+
+def unstack(x: Array, /, *, axis: int = 0) -> tuple[Array, ...]:
+    before = (slice(None),) * normalize_axis_index(axis, x.ndim)
+    return tuple(getitem(x, (*before, i)) for i in range(x.shape[axis]))
+
+
+@dataclass(frozen=True, slots=True)
+class _Join:
+    axis: int
+
+    def evaluate(self, args: Sequence[Any]) -> Sequence[Array]:
+        return (xp_of(*args).concatenate(args, self.axis),)
+
+    def pullback(
+        self, args: Sequence[Any], results: Sequence[Array], active: tuple[bool, ...]
+    ) -> Pull:
+        ends = itertools.accumulate((x.shape[self.axis] for x in args), initial=0)
+        parts = [(*[slice(None)] * self.axis, slice(*span)) for span in itertools.pairwise(ends)]
+        dtypes = [x.dtype for x in args]
+        return lambda cotangents: [
+            to_dtype(getitem(cotangents[0], part), dtype) if on else None
+            for part, dtype, on in zip(parts, dtypes, active, strict=True)
+        ]
+
+    def pushforward(
+        self, args: Sequence[Any], results: Sequence[Array], tangents: Sequence[Array | None]
+    ) -> Sequence[Array | None]:
+        zeros, dtype = xp_of(*args).zeros, results[0].dtype
+        filled = [
+            zeros(x.shape, dtype) if t is None else t for x, t in zip(args, tangents, strict=True)
+        ]
+        return apply(self, filled)
+
+
+def _arrays(items: Sequence[Any]) -> list[Array]:
+    xp = xp_of(*items)
+    return [x if isinstance(x, Box) else xp.asarray(operand(x)) for x in items]
+
+
+def concatenate(arrays: Sequence[Array], /, axis: int | None = 0) -> Array:
+    parts = [reshape(x, -1) if axis is None else x for x in _arrays(arrays)]
+    return apply(_Join(normalize_axis_index(axis or 0, parts[0].ndim)), parts)[0]
+
+
+def stack(arrays: Sequence[Array], /, axis: int = 0) -> Array:
+    return concatenate([np.expand_dims(x, axis) for x in _arrays(arrays)], axis)
+
+
+def _by_shape(name: str) -> Callable[..., Array]:
+    """A reshape. NumPy works out the new shape, on an array that has no memory."""
+
+    def function(x: Array, /, *args: Any, **options: Any) -> Array:
+        return reshape(x, getattr(np, name)(np.broadcast_to(0, x.shape), *args, **options).shape)
+
+    return function
+
+
+def _by_axes(name: str) -> Callable[..., Array]:
+    """A transpose. NumPy works out the order, on an array whose sizes are its axes' numbers."""
+
+    def function(x: Array, /, *args: Any, **options: Any) -> Array:
+        return transpose(x, getattr(np, name)(np.empty(range(x.ndim)), *args, **options).shape)
+
+    return function
+
+
+def _by_picking(name: str) -> Callable[..., Array]:
+    """Each element of the result is one of `x`. Doing the same to their positions says which."""
+
+    def function(x: Array, /, *args: Any, **options: Any) -> Array:
+        args, options = tuple(map(_frozen, args)), {k: _frozen(v) for k, v in options.items()}
+
+        def pick(a: Array) -> Array:
+            return getattr(xp_of(a), name)(a, *args, **options)
+
+        def adjoint(g: Array, a: Spec) -> Array:
+            positions = pick(xp_of(g).arange(a.size).reshape(a.shape))
+            return reshape(_scatter(g, (positions,), (a.size,)), a.shape)
+
+        return Linear(pick, adjoint)(x)
+
+    return function
+
+
+def _self_adjoint(name: str) -> Callable[..., Array]:
+    def function(x: Array, /, *args: Any, **options: Any) -> Array:
+        return Linear(
+            lambda a: getattr(xp_of(a), name)(a, *args, **options),
+            lambda g, a: sum_to(function(g, *args, **options), a.shape, a.dtype),
+        )(x)
+
+    return function
+
+
+def sort(x: Array, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Array:
+    order = xp_of(x).argsort(-plain(x) if descending else plain(x), axis, kind="stable")
+    return FUNCTIONS["take_along_axis"](x, order, axis)
+
+
+def diff(x: Array, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Array:
+    edge = [*x.shape[:axis], 1, *x.shape[axis:][1:]]
+    ends = [
+        e if e is None or np.ndim(e) else e + xp_of(x).zeros(edge, x.dtype)
+        for e in (prepend, append)
+    ]
+    x = concatenate([part for part in (ends[0], x, ends[1]) if part is not None], axis)
+    before = (slice(None),) * normalize_axis_index(axis, x.ndim)
+    for _ in range(n):
+        x = x[(*before, slice(1, None))] - x[(*before, slice(-1))]
+    return x
+
+
+_WRITTEN_OUT = astype, broadcast_arrays, broadcast_to, concatenate, diff, reshape, sort, stack
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{f.__name__: f for f in (*_WRITTEN_OUT, transpose, unstack)},
+    **{name: _by_shape(name) for name in ("expand_dims", "squeeze", "atleast_1d", "atleast_2d")},
+    **{name: _by_axes(name) for name in ("moveaxis", "swapaxes", "matrix_transpose")},
+    **{
+        name: _by_picking(name) for name in "take take_along_axis repeat tile roll diagonal".split()
+    },
+    **{name: _self_adjoint(name) for name in ("flip", "tril", "triu")},
+    "ravel": lambda x: reshape(x, -1),
+    "copy": lambda x: x,
+}

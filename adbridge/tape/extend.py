@@ -1,5 +1,6 @@
 """The door through which an adapter puts its own operations on the tape."""
 
 from ._engine import Primitive, Pull, apply, is_traced, plain
+from ._forms import Linear
 
-__all__ = ["Primitive", "Pull", "apply", "is_traced", "plain"]
+__all__ = ["Linear", "Primitive", "Pull", "apply", "is_traced", "plain"]

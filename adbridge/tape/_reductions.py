@@ -1,0 +1,150 @@
+"""Rules for reductions and running totals."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from .._spec import Array, DType
+from ._engine import plain
+from ._forms import Function, Linear, conj, xp_of
+from ._shapes import broadcast_to, concatenate, reshape
+
+Axes = int | tuple[int, ...] | None
+
+
+def _axes(x: Array, axis: Axes) -> tuple[int, ...]:
+    return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
+
+
+def _kept(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+
+
+def _count(x: Array, axis: Axes) -> int:
+    return math.prod(x.shape[a] for a in _axes(x, axis))
+
+
+def sum(
+    x: Array, /, axis: Axes = None, dtype: DType | None = None, *, keepdims: bool = False
+) -> Array:
+    axes = _axes(x, axis)
+    return Linear(
+        lambda a: a.sum(axis=axes, dtype=dtype, keepdims=keepdims),
+        lambda g, a: broadcast_to(reshape(g, _kept(a.shape, axes)), a.shape),
+    )(x)
+
+
+def mean(
+    x: Array, /, axis: Axes = None, dtype: DType | None = None, *, keepdims: bool = False
+) -> Array:
+    axes, share = _axes(x, axis), 1 / (_count(x, axis) or 1)
+    return Linear(
+        lambda a: a.mean(axis=axes, dtype=dtype, keepdims=keepdims),
+        lambda g, a: broadcast_to(reshape(g, _kept(a.shape, axes)) * share, a.shape),
+    )(x)
+
+
+def squared(x: Array) -> Array:
+    return (x * conj(x)).real
+
+
+def root(x: Array, power: float = 2) -> Array:
+    """At zero its derivative is taken to be zero, which for a norm is a subgradient."""
+    safe = np.where(x == 0, 1, x)
+    return np.where(x == 0, 0, np.sqrt(safe) if power == 2 else safe ** (1 / power))
+
+
+def var(
+    x: Array,
+    /,
+    axis: Axes = None,
+    *,
+    ddof: float = 0,
+    correction: float = 0,
+    keepdims: bool = False,
+) -> Array:
+    total = sum(squared(x - mean(x, axis, keepdims=True)), axis, keepdims=keepdims)
+    return total / (_count(x, axis) - (ddof or correction))
+
+
+def std(x: Array, /, axis: Axes = None, **options: Any) -> Array:
+    return root(var(x, axis, **options))
+
+
+def _extreme(name: str) -> Callable[..., Array]:
+    """Ties share the derivative evenly. If there are NaNs, they are the result, and share it."""
+
+    def function(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+        axes = _axes(x, axis)
+        shape = _kept(x.shape, axes)
+
+        def weights(a: Array, out: Array) -> Array:
+            hits = ((plain(a) == plain(out).reshape(shape)) | np.isnan(plain(a))).astype(a.dtype)
+            return hits / hits.sum(axis=axes, keepdims=True)
+
+        return Function(
+            lambda a: getattr(a, name)(axis=axes, keepdims=keepdims),
+            pull=lambda _, g, out, a: reshape(g, shape) * weights(a, out),
+            push=lambda _, t, out, a: sum(t * weights(a, out), axes, keepdims=keepdims),
+        )(x)
+
+    return function
+
+
+def prod(
+    x: Array, /, axis: Axes = None, dtype: DType | None = None, *, keepdims: bool = False
+) -> Array:
+    """By pairs, with no division, so that zeros are right at every order."""
+    axes = _axes(x, axis)
+    rest = [n for a, n in enumerate(x.shape) if a not in axes]
+    rows = reshape(
+        np.moveaxis(x.astype(dtype or x.dtype), axes, range(len(axes))), (_count(x, axis), *rest)
+    )
+    while len(rows) > 1:
+        half = len(rows) // 2
+        rows = concatenate([rows[:half] * rows[half : 2 * half], rows[2 * half :]])
+    result = rows[0] if len(rows) else sum(rows, 0) + 1
+    return reshape(result, _kept(x.shape, axes)) if keepdims else result
+
+
+def _running_sum(x: Array) -> Array:
+    return Linear(lambda a: a.cumsum(0), lambda g, a: _running_sum(g[::-1])[::-1])(x)
+
+
+def _running_product(x: Array) -> Array:
+    step = 1
+    while step < len(x):
+        x, step = concatenate([x[:step], x[step:] * x[:-step]]), 2 * step
+    return x
+
+
+def _running(along_first: Callable[[Array], Array], initial: int) -> Callable[..., Array]:
+    def function(
+        x: Array,
+        /,
+        axis: int | None = None,
+        dtype: DType | None = None,
+        *,
+        include_initial: bool = False,
+    ) -> Array:
+        x = reshape(x, -1) if axis is None else np.moveaxis(x, axis, 0)
+        x = along_first(x.astype(dtype or x.dtype))
+        if include_initial:
+            x = concatenate([xp_of(x).full((1, *x.shape[1:]), initial, x.dtype), x])
+        return np.moveaxis(x, 0, axis or 0)
+
+    return function
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{f.__name__: f for f in (sum, mean, var, std, prod)},
+    **dict.fromkeys(("max", "amax"), _extreme("max")),
+    **dict.fromkeys(("min", "amin"), _extreme("min")),
+    **dict.fromkeys(("cumsum", "cumulative_sum"), _running(_running_sum, 0)),
+    **dict.fromkeys(("cumprod", "cumulative_prod"), _running(_running_product, 1)),
+}
