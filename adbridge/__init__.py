@@ -24,12 +24,21 @@ from ._op import Op, op
 from ._spec import Spec
 
 if TYPE_CHECKING:
-    from . import compiler, rules, tape
+    from . import compiler, jacobians, rules, tape
     from .compiler import cuda_kernel, kernel
+    from .jacobians import Banded, BlockDiagonal, jacobian, newton, prepare_jacobian
 
+_LAZY = {
+    "compiler": ("cuda_kernel", "kernel"),
+    "jacobians": ("Banded", "BlockDiagonal", "jacobian", "newton", "prepare_jacobian"),
+    "rules": (),
+    "tape": (),
+}
 __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
+    "Banded",
+    "BlockDiagonal",
     "CompileError",
     "ConversionError",
     "DuplicateError",
@@ -45,10 +54,14 @@ __all__ = [
     "convert",
     "cuda_kernel",
     "explain",
+    "jacobian",
+    "jacobians",
     "kernel",
     "linear",
     "namespace",
+    "newton",
     "op",
+    "prepare_jacobian",
     "registry",
     "rules",
     "tape",
@@ -57,8 +70,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Subpackages load on first use, which keeps `import adbridge` light."""
-    if name in ("cuda_kernel", "kernel"):
-        return getattr(import_module(".compiler", __name__), name)
-    if name in ("compiler", "rules", "tape"):
-        return import_module(f".{name}", __name__)
+    for package, names in _LAZY.items():
+        if name == package or name in names:
+            module = import_module(f".{package}", __name__)
+            return module if name == package else getattr(module, name)
     raise AttributeError(f"module 'adbridge' has no attribute {name!r}")

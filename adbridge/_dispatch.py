@@ -7,6 +7,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any, Protocol
 
+from ._calculus import Calculus
 from ._call import Tracer
 from ._errors import ConversionError
 from ._spec import Array, DType, Spec
@@ -26,6 +27,8 @@ class Adapter(Tracer, Protocol):
     """One framework. A method that refuses an array raises `ConversionError` with the reason."""
 
     name: str
+    calculus: Calculus | None = None
+    """Without it, ops work, but Jacobians and `newton` do not."""
     immutable: bool = False
     """The framework's arrays never change, so nobody may write to their memory."""
 

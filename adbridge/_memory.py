@@ -16,7 +16,7 @@ from ._errors import ArgumentError, MissingDependencyError
 from ._spec import Array, Spec
 
 XLA_ALIGNMENT = 64
-_EXTRAS = {"cupy": "cuda12", "llvmlite": "compile"}
+_EXTRAS = {"cupy": "cuda12", "llvmlite": "compile", "scipy": "sparse"}
 
 
 def require(module: str, purpose: str) -> Any:

@@ -5,6 +5,7 @@ docs/architecture.md explains how the pieces fit.
 
 from ._batching import mapped
 from ._binding import bind
+from ._calculus import Calculus
 from ._call import Call, Mask, Record, Rows, Tracer, mask_of, pick, spread
 from ._dispatch import Adapter, adapter_of
 from ._memory import aligned_empty, device_of, on_device_of, on_gpu, read_only, require
@@ -18,6 +19,7 @@ __all__ = [
     "Adapter",
     "Array",
     "Buffers",
+    "Calculus",
     "Call",
     "DType",
     "Mask",

@@ -142,7 +142,10 @@ def test_compile_never_reuses_a_stale_constant(backend, dynamic):
         return x * s * float(getattr(k, "value", k))
 
     x = torch.ones(2)
-    for values in (2, 3, 4), (2.0, 2.5, 3.5), (Mode.ONE, Mode.TWO), (Settings(2), Settings(3)):
+    kinds = [(2, 3, 4), (2.0, 2.5, 3.5), (Mode.ONE, Mode.TWO)]
+    if torch.__version__ >= "2.13":  # an older Dynamo refuses dataclasses
+        kinds.append((Settings(2), Settings(3)))
+    for values in kinds:
         torch.compiler.reset()
         f = torch.compile(
             lambda x, s, k: scaled(x, s, k=k), backend=backend, dynamic=dynamic, fullgraph=True

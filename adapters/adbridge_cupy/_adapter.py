@@ -23,9 +23,12 @@ from adbridge.adapter import (
 )
 from adbridge.tape import Variable, extend
 
+from ._calculus import TapeCalculus
+
 
 class TapeAdapter(Adapter):
     name = "numpy"
+    calculus = TapeCalculus()
 
     def owns(self, kind: type) -> bool:
         if kind.__module__.partition(".")[0] == "cupy":

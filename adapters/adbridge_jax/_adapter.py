@@ -12,6 +12,7 @@ import numpy as np
 from adbridge import ArgumentError, ConversionError, Op, convert
 from adbridge.adapter import Adapter, Array, DType, is_bfloat16, require
 
+from ._calculus import JaxCalculus
 from ._primitive import JaxTracer
 
 _ALIGNMENT = 64
@@ -25,6 +26,7 @@ def _is_dense(array: Array) -> bool:
 
 class JaxAdapter(JaxTracer, Adapter):
     name = "jax"
+    calculus = JaxCalculus()
     immutable = True
 
     def owns(self, kind: type) -> bool:

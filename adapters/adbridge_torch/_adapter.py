@@ -13,11 +13,13 @@ from adbridge import ArgumentError, ConversionError, Op
 from adbridge.adapter import Adapter, Array, DType, read_only
 
 from ._autograd import TorchTracer
+from ._calculus import TorchCalculus
 from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, lazy_state, tensor_on, view_of
 
 
 class TorchAdapter(TorchTracer, Adapter):
     name = "torch"
+    calculus = TorchCalculus()
 
     def owns(self, kind: type) -> bool:
         return issubclass(kind, Tensor)

@@ -20,7 +20,7 @@ from . import _operator
 from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, execute
 
 # PyTorch has no public way to ask for these states.
-_in_torch_func = torch._C._are_functorch_transforms_active
+in_torch_func = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -34,7 +34,7 @@ class TorchTracer:
         plain = all([type(x) in _PLAIN for x in args])
         if not plain and (results := _apply_to_dtensors(self, call, args)) is not None:
             return results
-        if _in_torch_func():
+        if in_torch_func():
             return Transformable.apply(call, *args, *_outlines(call, args))
         if any(map(_is_legacy_batched, args)):
             return _apply_legacy_batched(call, args)

@@ -1,0 +1,69 @@
+"""`torch.func`, as the Jacobian tools use it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, func
+
+from adbridge.adapter import Array, Calculus
+
+from ._autograd import in_torch_func
+
+Function = Callable[[Tensor], Tensor]
+
+
+class TorchCalculus(Calculus):
+    def namespace(self, like: Tensor) -> Any:
+        return torch
+
+    def constant(self, values: Array, like: Tensor) -> Tensor:
+        return torch.tensor(values, device=like.device)
+
+    def pushforwards(self, f: Function, x: Tensor) -> Function:
+        return func.vmap(lambda tangent: func.jvp(f, (x,), (tangent,))[1])
+
+    def pullbacks(self, f: Function, x: Tensor) -> tuple[Tensor, Function]:
+        try:
+            value, pull = func.vjp(f, x)[:2]
+        except RuntimeError as error:
+            if "setup_context" not in str(error):
+                raise
+            return _one_by_one(f, x)
+        return value, func.vmap(lambda cotangent: pull(cotangent)[0])
+
+    def rehearse(self, f: Function, x: Tensor) -> None:
+        """Nothing is compiled later."""
+
+    def stop(self, x: Tensor) -> Tensor:
+        return x.detach()
+
+    def varies(self, x: Tensor) -> bool:
+        dual = torch.autograd.forward_ad.unpack_dual
+        return x.requires_grad or in_torch_func() or dual(x).tangent is not None
+
+    def solve(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.linalg.solve_ex(a, b[..., None])[0][..., 0]
+
+    def sparse(self, pattern: Any, like: Tensor) -> Function:
+        places = self.constant(np.array(pattern.tocoo().coords, np.int64), like)
+        return lambda values: torch.sparse_coo_tensor(
+            places, values, pattern.shape, is_coalesced=True, check_invariants=False
+        )
+
+
+def _one_by_one(f: Function, x: Tensor) -> tuple[Tensor, Function]:
+    """For a classic `autograd.Function`, which `torch.func` refuses."""
+    keep = torch.is_grad_enabled()
+    with torch.enable_grad():
+        leaf = x if x.requires_grad else x.detach().requires_grad_()
+        value = f(leaf)
+
+    def pull(cotangent: Tensor) -> Tensor:
+        options = {"retain_graph": True, "create_graph": keep, "materialize_grads": True}
+        return torch.autograd.grad(value, leaf, cotangent, **options)[0]
+
+    return value, lambda cotangents: torch.stack([pull(g) for g in cotangents])

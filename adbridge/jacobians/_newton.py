@@ -1,0 +1,150 @@
+"""Damped Newton for a batch of small, independent systems."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._calculus import Function
+from .._containers import map_leaves
+from .._dispatch import adapter_of
+from .._errors import ArgumentError
+from .._op import op
+from .._spec import Array
+from ._passes import Passes, modes_for
+
+_WHO = "adbridge.newton"
+_SHORTEST = 2.0**-12
+"""A row gives up when not even this fraction of a Newton step reduces its residual."""
+
+
+class NewtonResult(NamedTuple):
+    x: Array
+    """The root of each row; where there is none, the best point found."""
+    converged: Array
+    steps: Array
+
+
+def newton(
+    f: Callable[..., Array],
+    x0: Array,
+    *params: Any,
+    tol: float | None = None,
+    max_steps: int = 50,
+    mode: str | None = None,
+) -> NewtonResult:
+    """Solve `f(x, *params) = 0` for each row of `x`, until no residual exceeds `tol`.
+
+    The result has first and second derivatives in `params`, by the implicit function theorem.
+    """
+    start = Passes(_WHO, f, x0)
+    calculus, xp = start.calculus, start.xp
+    if start.source.ndim != 2 or not start.source.shape[1]:
+        raise ArgumentError(f"{_WHO}: 'x0' is {start.source}. Give it the shape (rows, n).")
+    tol = (1e-10 if start.source.dtype.itemsize == 8 else 1e-5) if tol is None else tol
+    for name, limit in ("tol", tol), ("max_steps", max_steps):
+        if isinstance(limit, int | float) and not limit >= 0:  # JAX may be tracing it
+            raise ArgumentError(f"{_WHO}: {name}={limit}. Give a number of 0 or more.")
+    fixed = map_leaves(
+        lambda p, _: calculus.stop(p) if adapter_of(p) is start.adapter else p, params
+    )
+    solver = _Solver(Passes(_WHO, lambda x: f(x, *fixed), calculus.stop(x0)), mode)
+    with np.errstate(all="ignore"):  # a row that diverges is reported, not warned about
+        x, residual, steps = solver.iterate(tol, max_steps)
+        converged = xp.amax(abs(residual), 1) <= tol
+        return NewtonResult(solver.attach(lambda x: f(x, *params), x, converged), converged, steps)
+
+
+class _Solver:
+    def __init__(self, start: Passes, mode: str | None) -> None:
+        self.start, self.calculus, self.xp = start, start.calculus, start.xp
+        if start.target != start.source:
+            raise ArgumentError(
+                f"{_WHO}: f(x) is {start.target}, but must be like 'x0', {start.source}."
+            )
+        self.mode = start.first_that_works(modes_for(_WHO, mode, True), start.tried)
+
+    def residual(self, x: Array) -> Array:
+        return self.calculus.stop(self.start.f(x))
+
+    def blocks(self, x: Array) -> Array:
+        """Each row's Jacobian. The rows are independent, so one pass serves a column of all."""
+        rows, n = self.start.source.shape
+        unit = self.calculus.constant(np.eye(n, dtype=self.start.source.dtype), x)
+        seeds = self.xp.broadcast_to(unit[:, None], (n, rows, n))
+        found = Passes(_WHO, self.start.f, x).run(self.mode, seeds).reshape((n, rows, n))
+        return self.xp.moveaxis(self.calculus.stop(found), 0, 2 if self.mode == "forward" else 1)
+
+    def iterate(self, tol: float, max_steps: int) -> tuple[Array, Array, Array]:
+        xp, x = self.xp, self.start.x
+        residual = self.calculus.stop(self.start.value)
+
+        def unsolved(residual: Array) -> Array:
+            return (xp.amax(abs(residual), 1) > tol) & (max_steps > 0)
+
+        def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            x, residual, steps, active = state
+            direction = self.calculus.solve(self.blocks(x), residual)
+            active = active & xp.isfinite(direction).all(1)
+            x, residual, stuck = self.search(x, residual, direction, active)
+            active = active & ~stuck
+            steps = steps + active
+            return x, residual, steps, active & unsolved(residual) & (steps < max_steps)
+
+        state = x, residual, xp.zeros_like(x[:, 0], dtype=xp.int32), unsolved(residual)
+        x, residual, steps, _ = self.calculus.while_loop(lambda s: s[3].any(), step, state)
+        return x, residual, steps
+
+    def search(
+        self, x: Array, residual: Array, direction: Array, active: Array
+    ) -> tuple[Array, ...]:
+        """Halve each row's step until its residual shrinks; and say for which it never did."""
+        xp, before = self.xp, (residual * residual).sum(1)
+
+        def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            x, residual, waiting, length = state
+            trial = xp.where(waiting[:, None], x - length * direction, x)
+            found = self.residual(trial)
+            better = waiting & ((found * found).sum(1) < (1 - 1e-4 * length) * before)
+            x, residual = (
+                xp.where(better[:, None], *pair) for pair in ((trial, x), (found, residual))
+            )
+            return x, residual, waiting & ~better, length / 2
+
+        one = self.calculus.constant(np.ones((), self.start.source.dtype), x)
+        state = attempt((x, residual, active, one))
+        return self.calculus.while_loop(lambda s: s[2].any() & (s[3] >= _SHORTEST), attempt, state)[
+            :3
+        ]
+
+    def attach(self, f: Function, x: Array, converged: Array) -> Array:
+        """Give the root its derivatives, and leave its value.
+
+        Each Newton step from the root, with the Jacobian held fixed, makes one more order right.
+        So there are two steps, through an op that refuses a third derivative.
+        """
+        residual, xp = f(x), self.xp
+        if not self.calculus.varies(residual):
+            return x
+        unit = self.calculus.constant(np.eye(x.shape[1], dtype=self.start.source.dtype), x)
+        blocks = xp.where(converged[:, None, None], self.blocks(x), unit)
+
+        def correction(residual: Array) -> Array:
+            change = self.calculus.solve(blocks, xp.where(converged[:, None], residual, 0))
+            return self.calculus.vanishing(_derivatives_only, change)
+
+        x = x - correction(residual)
+        return x - correction(f(x))
+
+
+@op(out=lambda x: x, batched=True, strides="any", name=_WHO)
+def _derivatives_only(x: Any, out: Any) -> None:
+    """Zero, with the first and second derivatives of the identity."""
+
+
+_derivatives_only.pullback(lambda x, out: out.grad)
+_derivatives_only.pushforward(lambda x, out: x.tangent)
+_derivatives_only.vjp_op.pullback(lambda x, g, out: (None, out.grad))
+_derivatives_only.jvp_op.pushforward(lambda x, v, out: v.tangent)
