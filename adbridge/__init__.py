@@ -24,14 +24,17 @@ from ._op import Op, op
 from ._spec import Spec
 
 if TYPE_CHECKING:
-    from . import compiler, jacobians, rules, tape
+    from . import compiler, foreign, jacobians, rules, tape, testing
     from .compiler import cuda_kernel, kernel
+    from .foreign import from_jax, from_torch, from_warp
     from .jacobians import Banded, BlockDiagonal, jacobian, newton, prepare_jacobian
 
 _LAZY = {
     "compiler": ("cuda_kernel", "kernel"),
     "jacobians": ("Banded", "BlockDiagonal", "jacobian", "newton", "prepare_jacobian"),
+    "foreign": ("from_jax", "from_torch", "from_warp"),
     "rules": (),
+    "testing": (),
     "tape": (),
 }
 __version__ = "0.1.0"
@@ -54,6 +57,10 @@ __all__ = [
     "convert",
     "cuda_kernel",
     "explain",
+    "foreign",
+    "from_jax",
+    "from_torch",
+    "from_warp",
     "jacobian",
     "jacobians",
     "kernel",
@@ -65,6 +72,7 @@ __all__ = [
     "registry",
     "rules",
     "tape",
+    "testing",
 ]
 
 

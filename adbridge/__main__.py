@@ -6,17 +6,27 @@ import sys
 
 from ._errors import Error
 from .compiler._deploy import set_up
+from .testing._commands import check, doctor
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m adbridge")
     commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("check", help="check a module's ops on their samples").add_argument(
+        "module"
+    )
+    commands.add_parser("doctor", help="show what works on this machine")
     setup = commands.add_parser("setup-compiler", help="install Enzyme under Python 3.11")
     setup.add_argument("--python", help="that interpreter, if it is not python3.11 on the PATH")
     options = parser.parse_args()
     try:
-        print(f"The compiler is ready, in {set_up(options.python)}")
-    except (Error, subprocess.CalledProcessError) as error:
+        if options.command == "check":
+            sys.exit(0 if check(options.module) else 1)
+        elif options.command == "doctor":
+            doctor()
+        else:
+            print(f"The compiler is ready, in {set_up(options.python)}")
+    except (Error, ModuleNotFoundError, subprocess.CalledProcessError) as error:
         sys.exit(f"adbridge: {error}")
 
 

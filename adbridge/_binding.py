@@ -23,6 +23,7 @@ def bind(
 ) -> tuple[Adapter, Primal, Sequence[Array]]:
     """Check a call. The arrays are the inputs that are present, all of one framework."""
     signature = op._signature
+    args, keywords = op._flatten(args, keywords)
     static = keywords
     if len(args) != len(signature.inputs) or keywords.keys() != signature.static.keys():
         args, static = signature.bind(op.name, args, keywords)

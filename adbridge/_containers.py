@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,7 +13,9 @@ def map_leaves(function: Callable[[Any, str], Any], tree: Any, path: str = "") -
     if tree is None:
         return None
     if isinstance(tree, dict):
-        result = copy.copy(tree)  # keeps a subclass's type and state
+        result: dict[Any, Any] = (
+            copy.copy(tree) if isinstance(tree, OrderedDict | defaultdict) else {}
+        )
         for key, value in tree.items():
             result[key] = map_leaves(function, value, f"{path}[{key!r}]")
         return result

@@ -101,7 +101,7 @@ class Derivative(Call):
         )
 
     def run_batch(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
-        if not all(self.held) or self.lifted.op._rule("batching") is None:
+        if not all(self.held) or not (self.lifted.op._rule("batching") or self.op._root.derive):
             return False
         xp, size = namespace(inputs[0]), len(outputs[0])
         specs = self._base_specs([Spec(x.shape[1:], x.dtype) for x in inputs])

@@ -50,6 +50,7 @@ def _copies(adapter: Adapter, call: Primal, arrays: Sequence[Array]) -> Iterator
             yield f"{name}: {reason}"
     if "out" not in call.op._root._signature.buffers and (why := adapter.result_obstacle(arrays)):
         yield f"out: the kernel returns it, and {why} (a parameter named `out` avoids this)"
+    yield from call.op._root._more_copies()
     pullback = call.find_rule("pullback")
     if pullback and pullback.consumes:
         yield "out.grad: the pullback has consumes=True"

@@ -15,6 +15,7 @@ from . import registry
 from ._binding import bind
 from ._call import pick
 from ._derivative import lift
+from ._derive import TapeEngine, derived_rule, traceable
 from ._errors import ArgumentError, DuplicateError, RuleError
 from ._forward import Forward, Shapes, declare
 from ._primal import Primal
@@ -48,6 +49,12 @@ class Op(ABC):
         self._bound: dict[Hashable, Any] = {}
         self._token = str(next(_serials))
         live_ops[self._token] = self
+
+    def _flatten(
+        self, args: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """For an op that takes containers: their leaves, and their structure as a static value."""
+        return args, keywords
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         # Dynamo would trace into the binding below, and cannot follow its caches.
@@ -195,6 +202,9 @@ class Op(ABC):
 
 
 class KernelOp(Op):
+    _nondiff: tuple[str, ...] = ()
+    """Float inputs that are declared to have no derivative."""
+
     def __init__(
         self,
         kernel: Rule,
@@ -253,6 +263,18 @@ class KernelOp(Op):
 
     def _rule_at(self, key: tuple[str, ...]) -> Rule | None:
         return self._rules.get(key)
+
+    def _derived_rule(self, call: Primal, kind: Kind) -> Rule:
+        """With `derive`, the rule that nobody wrote."""
+        derivative = traceable(lift(call, kind), TapeEngine())
+        return derived_rule(call, kind, lambda args: derivative(*args), "the tape")
+
+    def _derived_batch(self, call: Primal, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
+        """Run a batch at once without a batching rule, if this kind of op can."""
+        return False
+
+    def _more_copies(self) -> Iterable[str]:
+        return ()
 
     def _new_call(self, *parts: Any) -> Forward:
         return Forward(self, *parts)

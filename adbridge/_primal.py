@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -69,16 +69,15 @@ class Primal(Call):
 
     def specs_for(self, inputs: Sequence[Array]) -> Sequence[Spec]:
         key = tuple([(x.shape, x.dtype) for x in inputs])
-        return self._specs.get(key) or remember(
-            self._specs, key, self.specs([spec_of(x) for x in inputs])
-        )
+        return self.cached_specs(key, lambda: self.specs([spec_of(x) for x in inputs]))
+
+    def cached_specs(self, key: Any, make: Callable[[], Sequence[Spec]]) -> Sequence[Spec]:
+        return self._specs.get(key) or remember(self._specs, key, make())
 
     def find_rule(self, kind: Kind) -> Rule | None:
         rule = self.op._rule(kind)
         if rule is None and self.op._root.derive and self.op._derives():
-            from .tape._derive import derived_rule
-
-            return self.related(("derived", kind), lambda: derived_rule(self, kind))
+            return self.related(("derived", kind), lambda: self.op._root._derived_rule(self, kind))
         return rule
 
     def rule(self, kind: Kind) -> Rule:
@@ -149,10 +148,11 @@ class Primal(Call):
 
     def run_batch(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
         rule = self.op._rule("batching")
-        if rule is not None:
-            specs = [spec_of(y) for y in outputs]
-            self.run_kernel(rule, "batching rule", inputs, specs, Buffers(lambda i, _: outputs[i]))
-        return rule is not None
+        if rule is None:
+            return self.op._root._derived_batch(self, inputs, outputs)
+        specs = [spec_of(y) for y in outputs]
+        self.run_kernel(rule, "batching rule", inputs, specs, Buffers(lambda i, _: outputs[i]))
+        return True
 
     def run_kernel(
         self,

@@ -24,10 +24,12 @@ class Buffers:
 
     allocate: Callable[[int, Spec], Array]
     adopts: bool = False
+    lasting: bool = False
+    """A pullback may follow; until then the inputs, and the very arrays returned, stay alive."""
 
     @classmethod
-    def plain(cls, xp: ModuleType) -> Buffers:
-        return cls(lambda _, spec: xp.empty(spec.shape, spec.dtype), adopts=True)
+    def plain(cls, xp: ModuleType, lasting: bool = False) -> Buffers:
+        return cls(lambda _, spec: xp.empty(spec.shape, spec.dtype), True, lasting)
 
     def take(self, index: int, spec: Spec, items: list[Any], position: int) -> Array:
         """Make `items[position]` result `index`, copying it unless it can be adopted."""

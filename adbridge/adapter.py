@@ -7,6 +7,7 @@ from ._batching import mapped
 from ._binding import bind
 from ._calculus import Calculus
 from ._call import Call, Mask, Record, Rows, Tracer, mask_of, pick, spread
+from ._containers import map_leaves
 from ._dispatch import Adapter, adapter_of
 from ._memory import aligned_empty, device_of, on_device_of, on_gpu, read_only, require
 from ._op import live_ops
@@ -36,6 +37,7 @@ __all__ = [
     "is_bfloat16",
     "is_inexact",
     "live_ops",
+    "map_leaves",
     "mapped",
     "mask_of",
     "on_device_of",

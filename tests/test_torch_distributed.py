@@ -41,8 +41,9 @@ def check_dtensor(data):
         with CommDebugMode() as log:
             y = weighted(x, shared)
             y.backward(y.detach())
-        assert not any("gather" in str(name) for name in log.get_comm_counts())
-        assert y.placements == x.grad.placements == (Shard(0),)
+        if len(rows) > 1:
+            assert not any("gather" in str(name) for name in log.get_comm_counts())
+            assert y.placements == x.grad.placements == (Shard(0),)
         assert_close(y.full_tensor(), rows**2 * w)
         assert_close(x.grad.full_tensor(), 2 * rows**3 * w**2)
         assert_close(shared.grad.full_tensor(), (rows**4 * w).sum(0))

@@ -55,7 +55,7 @@ class TapeAdapter(Adapter):
             return namespace(array).zeros(spec.shape, spec.dtype)
 
     def apply(self, call: Call, args: Sequence[Array]) -> Sequence[Array]:
-        return extend.apply(_OnTape(call), args)
+        return extend.apply(_OnTape(call, any([extend.is_traced(x) for x in args])), args)
 
     def lend(self, x: Array) -> Array:
         if extend.is_traced(x):
@@ -99,10 +99,13 @@ def _native(x: Array) -> Array:
 @dataclass(frozen=True, slots=True)
 class _OnTape:
     call: Call
+    traced: bool
 
     def evaluate(self, args: Sequence[Array]) -> Sequence[Array]:
         with on_device_of(args[0]):
-            return self.call.run([_native(x) for x in args], Buffers.plain(namespace(args[0])))
+            return self.call.run(
+                [_native(x) for x in args], Buffers.plain(namespace(args[0]), self.traced)
+            )
 
     def pullback(
         self, args: Sequence[Array], results: Sequence[Array], active: tuple[bool, ...]

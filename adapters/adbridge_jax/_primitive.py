@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from ._sharding import apply_on_explicit_mesh, lower_sharded, vary_together
 
 call_p = Primitive("adbridge")
 call_p.multiple_results = True
+_differentiating = ContextVar("differentiating", default=False)
 
 
 class JaxTracer:
@@ -80,7 +82,10 @@ def _eager(*args: Any, call: Call) -> Sequence[Any]:
     call.require("cpu")
     if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
         _result_specs(call, arrays)
-    results = call.run([np.asarray(x) for x in arrays], Buffers(lambda _, y: aligned_empty(y)))
+    results = call.run(
+        [np.asarray(x) for x in arrays],
+        Buffers(lambda _, y: aligned_empty(y), lasting=_differentiating.get()),
+    )
     return jax.device_put(results, device if devices else None, may_alias=True)
 
 
@@ -98,7 +103,11 @@ def _outline(x: Array) -> Array:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any:
-    results = call_p.bind(*primals, call=call)
+    token = _differentiating.set(True)
+    try:
+        results = call_p.bind(*primals, call=call)
+    finally:
+        _differentiating.reset(token)
     record = call.record(primals, results, _outline, pushforward=True)
     given = [None if type(t) is ad.Zero or t.dtype == jax.float0 else t for t in tangents]
     return results, [

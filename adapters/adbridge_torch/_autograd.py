@@ -60,7 +60,7 @@ class GraphTracer(TorchTracer):
 tracer, graph_tracer = TorchTracer(), GraphTracer()
 
 
-def _run(call: Call, args: Sequence[Tensor]) -> Sequence[Tensor]:
+def _run(call: Call, args: Sequence[Tensor], lasting: bool = False) -> Sequence[Tensor]:
     """The kernel directly, unless something may be recording or faking the tensors."""
     if (
         _dispatch_modes()
@@ -68,7 +68,7 @@ def _run(call: Call, args: Sequence[Tensor]) -> Sequence[Tensor]:
         or not all([type(x) in _PLAIN and not x.is_meta for x in args])
     ):
         return _operator.below_autograd(call, args)
-    return execute(call, args)
+    return execute(call, args, lasting)
 
 
 def _outlines(call: Call, args: Sequence[Tensor]) -> list[Tensor]:
@@ -123,7 +123,7 @@ def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ..
 
 
 def _forward(call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-    return tuple(_run(call, tensors[: len(call.keeps()[0])]))
+    return tuple(_run(call, tensors[: len(call.keeps()[0])], lasting=True))
 
 
 class Classic(torch.autograd.Function):

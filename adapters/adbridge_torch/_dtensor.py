@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from adbridge import ArgumentError
-from adbridge.adapter import Call, Rows, Tracer
+from adbridge.adapter import Call, Rows, Tracer, pick
 
 
 def apply_to_shards(tracer: Tracer, call: Call, args: Sequence[Any]) -> list[DTensor]:
@@ -29,6 +30,14 @@ def apply_to_shards(tracer: Tracer, call: Call, args: Sequence[Any]) -> list[DTe
         any(r and x.placements[axis] == Shard(0) for x, r in zip(args, rows.inputs, strict=True))
         for axis in range(mesh.ndim)
     ]
+
+    shards = math.prod(size for size, s in zip(mesh.shape, split, strict=True) if s)
+    if (
+        shards > 1
+        and -(-(count := pick(specs, rows.inputs)[0].shape[0]) // shards) * (shards - 1) >= count
+    ):
+        # In PyTorch 2.11, a rank with an empty shard starts a collective that the others do not.
+        split = [False] * mesh.ndim
 
     def placed(has_rows: bool, otherwise: Placement) -> list[Placement]:
         return [(Shard(0) if has_rows else otherwise) if s else Replicate() for s in split]

@@ -59,7 +59,7 @@ def callers_stream(device: torch.device) -> AbstractContextManager[None]:
     return on_gpu(device.index, torch.cuda.current_stream(device).cuda_stream)
 
 
-def execute(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
+def execute(call: Call, tensors: Sequence[Tensor], lasting: bool = False) -> list[Tensor]:
     """Run the kernel, outside autograd."""
     device = tensors[0].device
     owned: dict[int, Tensor] = {}
@@ -69,7 +69,7 @@ def execute(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
         return view_of(owned[index])
 
     if tensors[0].is_cpu:
-        results = call.run([view_of(x) for x in tensors], Buffers(allocate, adopts=True))
+        results = call.run([view_of(x) for x in tensors], Buffers(allocate, True, lasting))
     else:
         # No adoption: PyTorch orders the reuse of GPU memory only for what it allocated.
         with callers_stream(device):

@@ -131,7 +131,7 @@ class CudaOp(KernelOp):
             raise RuleError(
                 f"{source.entry}: a kernel gets pointers, so strides= must be 'contiguous'."
             )
-        self._roles, self._checked = roles, checked
+        self._roles, self._checked, self._nondiff = roles, checked, roles.nondiff
         self._sizes = {
             option: SpecFunction(given, option, source.entry) if callable(given) else given
             for option, given in sizes.items()

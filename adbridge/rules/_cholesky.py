@@ -8,6 +8,7 @@ L P(V), where P(V) = Φ(L⁻¹ V L⁻ᴴ). Differentiating A = L Lᴴ once more 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,12 @@ def _like_input(a: Spec) -> Spec:
     return a
 
 
-@adbridge.op(out=_like_input, strides="any", name="adbridge.rules.cholesky")
+def _samples() -> Iterator[Any]:
+    yield np.array([[4.0, 1], [1, 3]])
+    yield (np.array([[[4, 1j], [-1j, 3]]], np.complex64),), {"upper": True}
+
+
+@adbridge.op(out=_like_input, strides="any", samples=_samples, name="adbridge.rules.cholesky")
 def cholesky(a: Any, *, upper: bool = False, check: bool = True) -> Any:
     """The Cholesky factor of the Hermitian part of each matrix in `a`.
 

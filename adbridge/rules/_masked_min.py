@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,13 @@ def _reduced(x: Spec, mask: Spec, *, axis: Axis) -> Spec:
     return Spec([n for i, n in enumerate(x.shape) if i not in axes], x.dtype)
 
 
-@adbridge.op(out=_reduced, strides="any", zeroed=False, name="adbridge.rules.masked_min")
+def _samples() -> Iterator[Any]:
+    yield (np.array([[3.0, 1, 2], [5, 6, 4]]), np.array([1.0, 0, 1])), {"axis": 1}
+
+
+@adbridge.op(
+    out=_reduced, strides="any", zeroed=False, samples=_samples, name="adbridge.rules.masked_min"
+)
 def masked_min(x: Any, mask: Any, out: Any, *, axis: Axis = None) -> None:
     """The minimum of `x` where `mask` is not zero, over `axis`; infinity where it selects nothing.
 

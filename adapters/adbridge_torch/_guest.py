@@ -1,0 +1,188 @@
+"""PyTorch as the source of a function, for `adbridge.from_torch`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, func
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils.dlpack import from_dlpack
+
+from adbridge import NoRuleError, RuleError, Spec, convert
+from adbridge.adapter import Array, is_bfloat16, map_leaves, pick, read_only
+from adbridge.foreign import Guest
+
+from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, view_of
+
+Flat = Callable[..., Sequence[Tensor]]
+_random = threading.RLock()
+
+
+def host(f: Any, traceable: bool) -> tuple[Guest, Callable[..., Any]]:
+    if not isinstance(f, torch.nn.Module):
+        return TorchGuest(), f
+    known = {name for name, _ in (*f.named_parameters(remove_duplicate=False), *f.named_buffers())}
+
+    def call(*args: Any, params: Any = None, **options: Any) -> Any:
+        if unknown := sorted(set(params or ()) - known):  # PyTorch would ignore them
+            raise RuleError(
+                f"{type(f).__name__} has no parameters {unknown}; it has {sorted(known)}."
+            )
+        return func.functional_call(f, dict(params or {}), args, options)
+
+    return TorchGuest(), call
+
+
+class TorchGuest(Guest):
+    name = "PyTorch"
+    state_bytes = torch.get_rng_state().numel()
+
+    def enter(self, array: Array) -> Tensor:
+        if not isinstance(array, np.ndarray):
+            return convert(array, "torch")
+        if is_bfloat16(array.dtype):
+            return self.enter_shared(array.view(np.int16)).view(torch.bfloat16)
+        # Autograd stops a function from writing to a float input; others get a copy to be safe.
+        return self.enter_shared(array) if array.dtype.kind in "fc" else torch.tensor(array.copy())
+
+    def enter_shared(self, array: Array) -> Tensor:
+        shareable = array.flags.aligned and min(array.strides, default=0) >= 0
+        return from_dlpack(array if shareable else array.copy())
+
+    def leave(self, x: Tensor) -> Array:
+        with _as_at_top_level(x.device):
+            array = view_of(x)
+        # Anything else may be an input, a parameter or a constant of the function.
+        return array if x.grad_fn is not None and x._base is None else read_only(array)
+
+    def infer(self, f: Callable[..., Any], inputs: Sequence[Spec]) -> Any:
+        with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+            result = f(
+                *(torch.empty(tuple(map(int, x.shape)), dtype=TORCH_DTYPE[x.dtype]) for x in inputs)
+            )
+        return map_leaves(
+            lambda y, _: Spec(y.shape, NUMPY_DTYPE[y.dtype]) if isinstance(y, Tensor) else y, result
+        )
+
+    def compiled(self, f: Flat) -> Flat:
+        def run(*args: Tensor) -> Sequence[Tensor]:
+            # With autograd on, a write to an input raises before it happens.
+            inexact = [x.is_floating_point() or x.is_complex() for x in args]
+            return self.recorder(f, inexact, [])(*args)[0]
+
+        return run
+
+    def recorder(
+        self, f: Flat, inexact: Sequence[bool], wanted: Sequence[bool]
+    ) -> Callable[..., Any]:
+        """By classic autograd, which takes more functions than `torch.func` does."""
+
+        def record(*args: Tensor) -> Any:
+            device = args[0].device
+            with torch.inference_mode(False), torch.enable_grad(), _as_at_top_level(device):
+                floats = [x.requires_grad_() for x in pick(args, inexact)]
+                results = f(*args)
+
+            def pull(cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
+                pairs = [
+                    (y, g)
+                    for y, g in zip(pick(results, wanted), cotangents, strict=True)
+                    if y.requires_grad
+                ]
+                if not pairs:
+                    return [torch.zeros_like(x) for x in floats]
+                outputs, seeds = zip(*pairs, strict=True)
+                with _as_at_top_level(device):
+                    return torch.autograd.grad(
+                        outputs, floats, seeds, retain_graph=True, materialize_grads=True
+                    )
+
+            return results, pull
+
+        return record
+
+    def vjp(self, f: Flat, primals: Sequence[Tensor], seeds: Sequence[Tensor]) -> Sequence[Tensor]:
+        return func.vjp(f, *primals)[1](list(seeds))
+
+    def jvp(self, f: Flat, primals: Sequence[Tensor], seeds: Sequence[Tensor]) -> Sequence[Tensor]:
+        # A dual tensor cannot be made of a broadcast one.
+        return func.jvp(f, tuple(x.contiguous() for x in primals), tuple(seeds))[1]
+
+    def batched(
+        self, f: Flat, mapped: Sequence[bool], args: Sequence[Tensor]
+    ) -> Sequence[Tensor] | None:
+        try:
+            with torch.no_grad(), _as_at_top_level(args[0].device):
+                return func.vmap(f, tuple(0 if m else None for m in mapped))(
+                    *(x.clone() for x in args)
+                )
+        except (
+            RuntimeError
+        ):  # it is random, or reads values, or has no vmap rule: the loop is right
+            return None
+
+    def random_state(self, device: str) -> Array:
+        state = torch.get_rng_state() if device == "cpu" else torch.cuda.get_rng_state(device)
+        return np.pad(state.numpy(), (0, self.state_bytes - state.numel()))
+
+    def _restore(self, state: Array, device: str) -> None:
+        if device == "cpu":
+            torch.set_rng_state(torch.tensor(state))
+        else:
+            torch.cuda.set_rng_state(
+                torch.tensor(state[: torch.cuda.get_rng_state(device).numel()]), device
+            )
+
+    @contextmanager
+    def replaying(self, state: Array | None, device: str) -> Iterator[None]:
+        with _random:
+            before = self.random_state(device)
+            try:
+                if state is not None:
+                    self._restore(state, device)
+                yield
+                if state is None and (self.random_state(device) != before).any():
+                    raise NoRuleError(
+                        "A PyTorch function that draws random numbers has only first derivatives "
+                        "here. Pass the noise in as an input."
+                    )
+            finally:
+                self._restore(before, device)
+
+    def copies(self) -> Iterator[str]:
+        yield "integer inputs: PyTorch has no read-only tensors"
+        yield "gradients, and results that are views or constants: PyTorch may still use them"
+
+
+def _dispatch_keys() -> tuple[Any, Any]:
+    return torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+
+with ThreadPoolExecutor(1) as _new_thread:
+    _DEFAULT_KEYS = _new_thread.submit(_dispatch_keys).result()
+
+
+@contextmanager
+def _as_at_top_level(device: torch.device) -> Iterator[None]:
+    """Inside a compiled graph's operator, PyTorch has switched autograd and lazy conjugation off,
+    and a function would give wrong values and no gradient."""
+    with torch._C._ForceDispatchKeyGuard(*_DEFAULT_KEYS), _callers_stream(device):
+        yield
+
+
+def _callers_stream(device: torch.device) -> AbstractContextManager[Any]:
+    if device.type != "cuda":
+        return nullcontext()
+    import cupy
+
+    pointer = cupy.cuda.get_current_stream().ptr
+    stream = (
+        torch.cuda.ExternalStream(pointer, device) if pointer else torch.cuda.default_stream(device)
+    )
+    return torch.cuda.stream(stream)

@@ -1,0 +1,6 @@
+"""Other systems' differentiable functions, as ops. See docs/foreign.md."""
+
+from ._function import Guest, from_jax, from_torch
+from ._warp import from_warp
+
+__all__ = ["Guest", "from_jax", "from_torch", "from_warp"]

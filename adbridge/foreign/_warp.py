@@ -1,0 +1,115 @@
+"""An NVIDIA Warp kernel as an op. Its adjoint launch is a pullback in the passed-in style."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._errors import ArgumentError, RuleError
+from .._memory import device_of, namespace, require
+from .._op import KernelOp, Op
+from .._results import as_list
+from .._rule import Rule
+from .._signature import REQUIRED, Signature, SpecFunction, place_of
+from .._spec import Array, Spec, is_inexact, spec_of
+
+
+def from_warp(
+    kernel: Any, *, out: Callable[..., Any], dim: Any, outputs: int = 1, **options: Any
+) -> Op:
+    """An op from a Warp kernel, whose last `outputs` arrays are its results.
+
+    Its other parameters are keyword arguments. `dim` is a constant, or a function like `out=`.
+    """
+    launcher = _Launcher(kernel, dim, outputs)
+    signature = Signature(
+        dict.fromkeys(launcher.inputs, REQUIRED),
+        dict.fromkeys(launcher.numbers, REQUIRED),
+        ("out",),
+    )
+    home, place = (
+        (sys._getframe(1).f_globals.get("__name__", "__main__"), kernel.key),
+        place_of(kernel.func),
+    )
+    made = KernelOp(Rule(launcher.forward, signature, place), home, out=out, **options)
+    # Without an adjoint, Warp's launch would leave the gradients zero.
+    if (kernel.module.options | kernel.options).get("enable_backward", True):
+        made._rules["pullback",] = Rule(launcher.adjoint, signature, place, consumes=True)
+    return made
+
+
+class _Launcher:
+    def __init__(self, kernel: Any, dim: Any, outputs: int) -> None:
+        self.wp = wp = require("warp", "adbridge.from_warp")
+        if not isinstance(kernel, wp.Kernel):
+            raise ArgumentError(f"adbridge.from_warp takes a @wp.kernel, not {kernel!r}.")
+        self.kernel = kernel
+        self.types = {arg.label: arg.type for arg in kernel.adj.args}
+        arrays = [name for name, kind in self.types.items() if hasattr(kind, "ndim")]
+        if not 0 < outputs < len(arrays):
+            raise RuleError(
+                f"{kernel.key}: outputs={outputs} must leave inputs and outputs among {arrays}."
+            )
+        self.inputs, self.outputs = arrays[:-outputs], arrays[-outputs:]
+        self.numbers = [name for name in self.types if name not in arrays]
+        self.dim = SpecFunction(dim, "dim", kernel.key) if callable(dim) else lambda *_: dim
+
+    def forward(self, *inputs: Array, out: Any, **static: Any) -> None:
+        self._launch([*inputs, *as_list(out)], None, static)
+
+    def adjoint(self, *inputs: Any, out: Any, **static: Any) -> None:
+        duals = [*inputs, *as_list(out)]
+        grads = [x.grad if is_inexact(x.dtype) else None for x in duals]
+        self._launch([x.value for x in duals], grads, static)
+
+    def _launch(
+        self,
+        arrays: Sequence[Array],
+        grads: Sequence[Array | None] | None,
+        static: Mapping[str, Any],
+    ) -> None:
+        names = self.inputs + self.outputs
+        if len(arrays) != len(names):
+            raise RuleError(
+                f"{self.kernel.key}: out= must declare {self.outputs}. Or set outputs=."
+            )
+        device = self.wp.get_device(device_of(arrays[0]))
+
+        def arguments(given: Sequence[Array | None], numbers: Mapping[str, Any]) -> list[Any]:
+            lent = {
+                n: x if x is None else self._lend(n, x, device)
+                for n, x in zip(names, given, strict=True)
+            }
+            return [(lent | dict(numbers))[name] for name in self.types]
+
+        options: dict[str, Any] = {"device": device, "record_tape": False}
+        if device.is_cuda:
+            pointer = namespace(arrays[0]).cuda.get_current_stream().ptr
+            options["stream"] = self.wp.Stream(device, cuda_stream=pointer)
+        if grads is not None:
+            options |= {"adjoint": True, "adj_inputs": arguments(grads, static)}
+        dim = self.dim([spec_of(x) for x in arrays[: len(self.inputs)]], static)
+        self.wp.launch(self.kernel, dim, arguments(arrays, static), **options)
+
+    def _lend(self, name: str, x: Array, device: Any) -> Any:
+        kind = self.types[name]
+        element = tuple(getattr(kind.dtype, "_shape_", ()))
+        scalar = np.dtype(
+            self.wp.dtype_to_numpy(getattr(kind.dtype, "_wp_scalar_type_", kind.dtype))
+        )
+        if (
+            x.dtype != scalar
+            or x.ndim != kind.ndim + len(element)
+            or x.shape[kind.ndim :] != element
+        ):
+            raise ArgumentError(
+                f"{self.kernel.key}: '{name}' is {Spec(x.shape, x.dtype)}. Pass {scalar} with "
+                f"{kind.ndim} axes" + (f", and then {element}." if element else ".")
+            )
+        pointer = x.ctypes.data if isinstance(x, np.ndarray) else x.data.ptr
+        return self.wp.array(
+            ptr=pointer, dtype=kind.dtype, shape=x.shape[: kind.ndim], device=device
+        )

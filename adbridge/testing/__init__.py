@@ -1,0 +1,5 @@
+"""One line that checks an op everywhere. See docs/checking.md."""
+
+from ._check import check_op
+
+__all__ = ["check_op"]

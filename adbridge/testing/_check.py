@@ -1,0 +1,255 @@
+"""The checks, in the order that gives the most telling failure first."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._binding import bind
+from .._convert import convert
+from .._errors import ArgumentError, NoRuleError
+from .._memory import namespace, on_device_of
+from .._op import Op
+from .._results import Buffers
+from .._spec import Array, Spec
+from ._differences import Differences, flat
+from ._frameworks import Place, places
+from ._subject import Subject, noise, output_names, wide
+
+
+def check_op(op: Op, /, *args: Any, **static: Any) -> None:
+    """Raise `AssertionError` unless the op is right, for this call, wherever it can run here."""
+    if not isinstance(op, Op):
+        raise ArgumentError(f"check_op takes an op, not {op!r}.")
+    subject, checked = Subject.of(op, args, static), False
+    reference: _Trial | None = None
+    for place in places(op.devices):
+        with place.context():
+            if place.vmap is None:
+                _check_written(op, subject, place, args, static)
+                trial = _check_rules(subject, place, order=1)
+                reference = reference or trial
+            assert reference is not None
+            _check_agreement(subject, place, reference)
+        checked = True
+    if not checked:
+        raise AssertionError(f"{op.name}: it runs only on {op.devices}, and there is none here.")
+
+
+@dataclasses.dataclass
+class _Trial:
+    """Seeds, and what the rules gave for them. `None` is a rule that the op does not have."""
+
+    outputs: list[Array]
+    cotangents: list[Array]
+    tangents: list[Array]
+    grads: list[Array] | None = None
+    pushed: list[Array] | None = None
+
+
+def _host(arrays: Sequence[Array]) -> list[Array]:
+    return convert(list(arrays), "numpy", copy=True)
+
+
+def _check_written(op: Op, subject: Subject, place: Place, args: Any, static: Any) -> None:
+    """With zeroed=False, results must not depend on what their buffers held."""
+    with subject.step("every output element is written", str(place)) as report:
+        _, call, arrays = bind(op, args, static)
+        inputs = place.put(convert(list(arrays), "numpy"))
+
+        def run(fill: int) -> list[Array]:
+            def allocate(_: int, spec: Spec) -> Array:
+                return namespace(inputs[0]).full(spec.shape, fill, spec.dtype)
+
+            with on_device_of(inputs[0]):
+                return call.run(place.put(_host(inputs)), Buffers(allocate))
+
+        if not op.zeroed:
+            report.same(call.result_names, run(0), run(97), "Write it, or leave zeroed=True.")
+
+
+def _derivatives(
+    subject: Subject,
+    place: Place,
+    trial: _Trial,
+    inputs: Sequence[Array],
+    only: Sequence[int] | None = None,
+) -> tuple[Callable[[], list[Array]], ...]:
+    varying = subject.varying if only is None else only
+    f, floats = subject.of_floats(inputs, varying), [inputs[i] for i in varying]
+    tangents = place.put([trial.tangents[subject.varying.index(i)] for i in varying])
+    return (
+        lambda: _host(place.engine.vjp(f, floats, place.put(trial.cotangents))),
+        lambda: _host(place.engine.jvp(f, floats, tangents)),
+    )
+
+
+def _if_ruled(attempt: Callable[[], list[Array]]) -> list[Array] | None:
+    try:
+        return attempt()
+    except NoRuleError:
+        return None
+
+
+def _check_rules(subject: Subject, place: Place, order: int) -> _Trial:
+    rng, where = np.random.default_rng(order), str(place)
+    inputs, varied = place.put(subject.inputs), [subject.names[i] for i in subject.varying]
+    with subject.step("the forward runs, and leaves its inputs unchanged", where) as report:
+        outputs = _host(subject.function(*inputs))
+        report.same(subject.names, inputs, subject.inputs, "Work on a copy.", exact=True)
+    with subject.step("a repeated call gives the same", where) as report:
+        report.same(output_names(outputs), subject.function(*inputs), outputs, "It keeps state.")
+    floats = [y for y in outputs if y.dtype.kind not in "biu"]
+    trial = _Trial(
+        outputs,
+        [noise(y, rng) for y in floats],
+        [noise(subject.inputs[i], rng) for i in subject.varying],
+    )
+    if not (floats and subject.varying):
+        return trial
+    with subject.step("the rules run, and leave their arguments unchanged", where) as report:
+        f, primals = (
+            subject.of_floats(inputs, subject.varying),
+            [inputs[i] for i in subject.varying],
+        )
+        cotangents, tangents = place.put(trial.cotangents), place.put(trial.tangents)
+        trial.grads = _if_ruled(lambda: _host(place.engine.vjp(f, primals, cotangents)))
+        trial.pushed = _if_ruled(lambda: _host(place.engine.jvp(f, primals, tangents)))
+        names = [
+            *subject.names,
+            *(f"{n}.grad" for n in output_names(floats)),
+            *(f"{n}.tangent" for n in varied),
+        ]
+        hint = "Work on a copy, or say consumes=True."
+        report.same(
+            names,
+            inputs + cotangents + tangents,
+            subject.inputs + trial.cotangents + trial.tangents,
+            hint,
+            exact=True,
+        )
+        if order == 1 and trial.grads is None and trial.pushed is None:
+            place.engine.vjp(f, primals, cotangents)  # for its message
+    if trial.grads is not None or trial.pushed is not None:
+        _check_differences(subject, place, trial, Differences(subject, place.put, rng))
+    for mode in ("vjp", "jvp") if order == 1 else ():
+        if (trial.grads if mode == "vjp" else trial.pushed) is not None:
+            _check_rules(_derivative_of(subject, place, trial, mode), place, order=2)
+    return trial
+
+
+def _check_differences(
+    subject: Subject, place: Place, trial: _Trial, differences: Differences
+) -> None:
+    inputs, where = place.put(subject.inputs), str(place)
+    for k, i in enumerate(subject.varying):
+        pull, push = _derivatives(subject, place, trial, inputs, only=[i])
+        if trial.grads is not None:
+            with subject.step("the pullback matches finite differences", where) as report:
+                differences.check_pullback(report, i, trial.grads[k], trial.cotangents)
+            with subject.step("the pullback is the same for one active input", where) as report:
+                report.same(
+                    [subject.names[i]], pull(), [trial.grads[k]], "Check its use of .active."
+                )
+        if trial.pushed is not None:
+            with subject.step("the pushforward matches finite differences", where) as report:
+                differences.check_pushforward(report, i, trial.tangents[k], push())
+    if trial.grads is not None and trial.pushed is not None:
+        with subject.step("the pullback and pushforward are adjoint", where) as report:
+            pairs = (
+                (flat(trial.cotangents), flat(trial.pushed)),
+                (flat(trial.grads), flat(trial.tangents)),
+            )
+            slack = differences.coarse**0.6 * sum(abs(a) @ abs(b) for a, b in pairs)
+            pushed, pulled = (np.asarray(np.vdot(a, b).real) for a, b in pairs)
+            report.within("all inputs", pushed, pulled, slack)
+
+
+def _derivative_of(subject: Subject, place: Place, trial: _Trial, mode: str) -> Subject:
+    """A first derivative as a function of inputs and seeds, so that the same checks apply to it."""
+    count, seeds = len(subject.inputs), trial.cotangents if mode == "vjp" else trial.tangents
+
+    def function(*args: Array) -> list[Array]:
+        f = subject.of_floats(args[:count], subject.varying)
+        return list(
+            getattr(place.engine, mode)(f, [args[i] for i in subject.varying], list(args[count:]))
+        )
+
+    names = subject.names + [f"seed {i}" for i in range(len(seeds))]
+    varying = [*subject.varying, *range(count, len(names))]
+    return Subject(f"{subject.title}.{mode}_op", function, subject.inputs + seeds, names, varying)
+
+
+def _strided(x: Array) -> Array:
+    """The same values with gaps and reversed axes, where the library has strides."""
+    if x.ndim == 0 or not hasattr(x, "stride" if hasattr(x, "is_cuda") else "strides"):
+        return x
+    if hasattr(x, "is_cuda"):
+        return x.new_zeros((*x.shape, 2))[..., 0].copy_(x)
+    result = namespace(x).zeros((*x.shape[::-1], 2), x.dtype)[..., 0].T
+    result[...] = x
+    return result
+
+
+def _check_agreement(subject: Subject, place: Place, trial: _Trial) -> None:
+    names, varied = output_names(trial.outputs), [subject.names[i] for i in subject.varying]
+    runs = {
+        "values and derivatives agree": (subject, place.put(subject.inputs)),
+        "non-contiguous inputs give the same": (
+            subject,
+            [_strided(x) for x in place.put(subject.inputs)],
+        ),
+    }
+    for label, transform in place.transforms.items():
+        runs[f"it runs under {label}"] = (
+            dataclasses.replace(subject, function=transform(subject.function)),
+            place.put(subject.inputs),
+        )
+    for check, (variant, inputs) in runs.items():
+        with subject.step(check, str(place)) as report:
+            hint = "With strides='any', a kernel must follow the strides." * ("contiguous" in check)
+            report.same(names, variant.function(*inputs), trial.outputs, hint)
+            if "compile" in check:  # torch.func cannot enter compiled code
+                continue
+            pull, push = _derivatives(variant, place, trial, inputs)
+            if trial.grads is not None:
+                report.same(varied, pull(), trial.grads, hint)
+            if trial.pushed is not None:
+                report.same(output_names(trial.pushed), push(), trial.pushed, hint)
+    if place.vmap is not None:
+        with subject.step("vmap equals a loop", str(place)) as report:
+            _check_vmap(subject, place, trial, report)
+
+
+def _check_vmap(subject: Subject, place: Place, trial: _Trial, report: Any) -> None:
+    assert place.vmap is not None
+    count = len(subject.inputs)
+
+    def both(*args: Array) -> list[Array]:
+        results = list(subject.function(*args[:count]))
+        if trial.grads is None:
+            return results
+        f, floats = (
+            subject.of_floats(args[:count], subject.varying),
+            [args[i] for i in subject.varying],
+        )
+        return [*results, *place.engine.vjp(f, floats, list(args[count:]))]
+
+    first = subject.inputs + trial.cotangents
+    varying = [*subject.varying, *range(count, len(first))]
+    second = [
+        np.asarray(wide(x) * 0.9375).astype(x.dtype) if i in varying else x
+        for i, x in enumerate(first)
+    ]
+    looped = [_host(both(*place.put(example))) for example in (first, second)]
+    found = place.vmap(both)(
+        *place.put([np.stack(pair) for pair in zip(first, second, strict=True)])
+    )
+    names = output_names(trial.outputs) + [f"{subject.names[i]}.grad" for i in subject.varying]
+    hint = "Are its rows really independent, as batched= or its batching rule promises?"
+    report.same(
+        names[: len(found)], found, [np.stack(pair) for pair in zip(*looped, strict=True)], hint
+    )

@@ -1,0 +1,143 @@
+"""An op and an example call, as a flat function of arrays; and how results are compared."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .._containers import leaves, with_leaves
+from .._convert import convert
+from .._dispatch import adapter_of
+from .._op import Op
+from .._spec import Array, DType, is_inexact
+
+
+def epsilon(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype).eps) if is_inexact(dtype) else 0.0
+
+
+def wide(x: Array) -> Array:
+    x = convert(x, "numpy")
+    return x.astype(complex if x.dtype.kind == "c" else float)
+
+
+def noise(like: Array, rng: np.random.Generator) -> Array:
+    """Of either sign and never near zero, so that no term of a rule goes untested."""
+    real, imag = rng.uniform(0.5, 1.5, (2, *like.shape)) * rng.choice([-1, 1], (2, *like.shape))
+    return np.asarray(real + 1j * imag if like.dtype.kind == "c" else real).astype(like.dtype)
+
+
+@dataclass(frozen=True)
+class Subject:
+    title: str
+    function: Callable[..., Sequence[Array]]
+    inputs: list[Array]
+    names: list[str]
+    varying: list[int]
+    """The inputs that have derivatives."""
+
+    @classmethod
+    def of(cls, op: Op, args: Sequence[Any], static: Mapping[str, Any]) -> Subject:
+        tree = tuple(args), dict(static)
+        every = leaves(tree)
+        paths = [path for path, x in every.items() if adapter_of(x)]
+        constants = list(every.values())
+        places = [list(every).index(path) for path in paths]
+
+        def function(*arrays: Array) -> list[Array]:
+            given = dict(zip(places, arrays, strict=True))
+            positional, named = with_leaves(
+                tree, [given.get(i, x) for i, x in enumerate(constants)]
+            )
+            return list(leaves(op(*positional, **named)).values())
+
+        labels = {f"[0][{i}]": name for i, name in enumerate(op._signature.names(len(args)))}
+        labels |= {f"[1][{name!r}]": name for name in static}
+        names = [
+            next(name + p[len(key) :] for key, name in labels.items() if p.startswith(key))
+            for p in paths
+        ]
+        inputs = [convert(every[path], "numpy", copy=True) for path in paths]
+        varying = [
+            i
+            for i, x in enumerate(inputs)
+            if is_inexact(x.dtype) and names[i] not in op._root._nondiff
+        ]
+        return cls(op.name, function, inputs, names, varying)
+
+    def of_floats(
+        self, inputs: Sequence[Array], varying: Sequence[int]
+    ) -> Callable[..., list[Array]]:
+        """The outputs that have derivatives, as a function of just these inputs."""
+
+        def restricted(*floats: Array) -> list[Array]:
+            given = dict(zip(varying, floats, strict=True))
+            results = self.function(*[given.get(i, x) for i, x in enumerate(inputs)])
+            return [y for y in results if "float" in str(y.dtype) or "complex" in str(y.dtype)]
+
+        return restricted
+
+    @contextmanager
+    def step(self, check: str, where: str) -> Iterator[Report]:
+        """Whatever goes wrong in here is a failure of that check."""
+        report = Report(f"{self.title}: check '{check}' failed in {where}")
+        try:
+            yield report
+        except AssertionError:
+            raise
+        except Exception as error:
+            raise AssertionError(f"{report.head}: {type(error).__name__}: {error}") from error
+
+
+@dataclass(frozen=True)
+class Report:
+    head: str
+
+    def within(
+        self,
+        name: str,
+        found: Array,
+        expected: Array,
+        slack: Any,
+        hint: Callable[[], str] = lambda: "",
+        index_of: Callable[[int], Any] | None = None,
+    ) -> None:
+        """Where `slack` is not finite, nothing is known, and anything passes."""
+        if found.shape != expected.shape:
+            raise AssertionError(
+                f"{self.head}, for '{name}': shape {found.shape}, expected {expected.shape}."
+            )
+        with np.errstate(all="ignore"):
+            excess = np.nan_to_num(abs(found - expected) - slack, nan=np.inf)
+        same = (found == expected) | (np.isnan(found) & np.isnan(expected))
+        excess = np.where(same | ~np.isfinite(slack), 0, excess).ravel()
+        if (excess > 0).any():
+            worst = int(excess.argmax())
+            index = index_of(worst) if index_of else np.unravel_index(worst, found.shape)
+            raise AssertionError(
+                f"{self.head}, for '{name}' at index {tuple(map(int, index))}: got "
+                f"{found.flat[worst]:.8g}, expected {expected.flat[worst]:.8g}. {hint()}".rstrip()
+            )
+
+    def same(
+        self,
+        names: Sequence[str],
+        found: Sequence[Array],
+        expected: Sequence[Array],
+        hint: str = "",
+        exact: bool = False,
+    ) -> None:
+        """Equal but for rounding, as from another order of summation."""
+        for name, a, e in zip(names, found, expected, strict=True):
+            scale = np.nan_to_num(abs(wide(e)), posinf=0).max(initial=0)
+            slack = 0 if exact else epsilon(convert(e, "numpy").dtype) ** 0.6 * scale
+            self.within(name, wide(a), wide(e), slack, lambda: hint)
+
+
+def output_names(outputs: Sequence[Array]) -> list[str]:
+    return ["out"] if len(outputs) == 1 else [f"out[{i}]" for i in range(len(outputs))]
