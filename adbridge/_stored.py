@@ -12,7 +12,7 @@ from ._call import Call, spread
 from ._derivative import Derivative
 from ._errors import ArgumentError
 from ._linear import LinearOp, linear
-from ._op import Op
+from ._op import Op, live_ops
 from ._primal import Primal
 from ._spec import Spec
 
@@ -40,12 +40,23 @@ def store_call(call: Call) -> dict[str, Any]:
     }
 
 
+def _only_op(name: str) -> Op:
+    found = registry.get(name)
+    namesakes = [op for op in live_ops.values() if op.name == name and not isinstance(op, LinearOp)]
+    if len(namesakes) > 1 and name not in registry._claimed:
+        raise ArgumentError(
+            f"The saved program uses {name}, but {len(namesakes)} ops have that name. "
+            "Give each its own with name=, and export again."
+        )
+    return found
+
+
 def restore_call(stored: Mapping[str, Any], inputs: Sequence[Spec]) -> Call:
     if stored["format"] > FORMAT:
         raise ArgumentError("This program was saved by a later adbridge. Upgrade to run it.")
-    op: Op = registry.get(stored["op"])
+    op = _only_op(stored["op"])
     if stored["adjoint"]:
-        op = linear(op, registry.get(stored["adjoint"]))
+        op = linear(op, _only_op(stored["adjoint"]))
     for step in stored["path"]:
         op = op.vjp_op if step == "vjp_op" else op.jvp_op
     try:

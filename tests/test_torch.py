@@ -15,7 +15,7 @@ import adbridge
 import adbridge_torch
 from adbridge import ArgumentError, NoRuleError, Spec
 from frameworks import assert_close, python
-from styles import difference, gathered, passed_in, ramp, residuals, square, weighted
+from styles import difference, gathered, passed_in, ramp, residuals, several, square, weighted
 
 
 def leaf(*values):
@@ -232,6 +232,30 @@ def test_stored_format_1_still_runs():
     assert_close(torch.ops.adbridge.call([x, x, x], json.dumps(key))[0], [[2, 3]])
     with pytest.raises(ArgumentError, match="later adbridge"):
         torch.ops.adbridge.call([x, x], json.dumps(key | {"format": 2}))
+
+
+def test_saved_program_never_guesses_between_ops_of_one_name():
+    def times(k, **options):
+        return adbridge.from_torch(lambda d: d["x"] * k, **options)
+
+    def run(op):
+        key = {"id": op._token, "format": 1, "mapped": 0, "op": op.name, "adjoint": None}
+        key |= {"path": [], "present": [1], "static": "{'_tree': (({'x': 0},), {})}"}
+        return torch.ops.adbridge.call([torch.ones(1)], json.dumps(key))[0]
+
+    ops = times(2), times(3), times(4, name="quadruple")
+    assert run(ops[2]) == 4
+    with pytest.raises(ArgumentError, match="2 ops have that name"):
+        run(ops[0])
+
+
+def test_ops_with_different_results_in_one_graph():
+    def f(x):
+        product, _, total = several(x, square(x))
+        return square(product) + total
+
+    x = leaf(1, 2)
+    assert_close(torch.compile(f, backend="aot_eager", fullgraph=True)(x), [6, 69])
 
 
 def test_default_device_does_not_move_results():

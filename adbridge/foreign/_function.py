@@ -176,6 +176,8 @@ class ForeignOp(KernelOp):
         return ForeignCall(self, *parts)
 
     def _specialise(self, inputs: Sequence[Spec | None], static: Mapping[str, Any]) -> Primal:
+        if not isinstance(static["_tree"], Tree):  # a saved program has just the containers
+            static = {**static, "_tree": Tree(static["_tree"])}
         call = super()._specialise(inputs, static)
         call.related("tree", lambda: Tree(self._results([x for x in inputs if x], static)))
         return call
