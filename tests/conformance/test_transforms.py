@@ -285,3 +285,16 @@ def test_shapes_without_data(style):
     with torch._subclasses.FakeTensorMode():
         fake = Torch("cpu")
         assert torch_backward(style.pair(fake)[0], *fake.arrays(x, y))[0].shape == x.shape
+
+
+def test_cells_that_the_frameworks_rule_out_raise():
+    (x, y), f = Jax("cpu").arrays(*STYLES[0].values()), STYLES[0].pair(Jax("cpu"))[0]
+    with pytest.raises(ValueError, match="while_loop"):
+        jax_grad(jax_while(f))(x, y)
+    with pytest.raises(NotImplementedError, match="host_callbacks"):
+        jax.export.export(jax.jit(f))(x, y)
+    (x, y), f = Torch("cpu").arrays(*STYLES[0].values()), STYLES[0].pair(Torch("cpu"))[0]
+    with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
+        torch_create_graph(compiled(f), x, y)
+    with pytest.raises(RuntimeError, match="Nested forward mode"), forward_ad.dual_level():
+        torch_forward_ad(f, x, y)
