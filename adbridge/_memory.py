@@ -60,6 +60,10 @@ def device_of(array: Array) -> str:
     return "cpu" if isinstance(array, np.ndarray | np.generic) else f"cuda:{array.device.id}"
 
 
+def address_of(array: Array) -> int:
+    return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+
+
 def read_only(array: Array) -> Array:
     """A view that refuses writes. CuPy has no such flag, so its arrays pass as they are."""
     if isinstance(array, np.ndarray) and array.flags.writeable:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from .._errors import ArgumentError
-from .._memory import require
+from .._memory import address_of, require
 from .._spec import Array
 
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
@@ -79,7 +79,7 @@ def _slot(value: Any) -> int:
         return 0
     if isinstance(value, np.generic):
         return int.from_bytes(value.tobytes(), "little")
-    return value.ctypes.data if isinstance(value, np.ndarray) else value.data.ptr
+    return address_of(value)
 
 
 @cache

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._errors import ArgumentError, RuleError
-from .._memory import device_of, namespace, require
+from .._memory import address_of, device_of, namespace, require
 from .._op import KernelOp, Op
 from .._results import as_list
 from .._rule import Rule
@@ -109,7 +109,6 @@ class _Launcher:
                 f"{self.kernel.key}: '{name}' is {Spec(x.shape, x.dtype)}. Pass {scalar} with "
                 f"{kind.ndim} axes" + (f", and then {element}." if element else ".")
             )
-        pointer = x.ctypes.data if isinstance(x, np.ndarray) else x.data.ptr
         return self.wp.array(
-            ptr=pointer, dtype=kind.dtype, shape=x.shape[: kind.ndim], device=device
+            ptr=address_of(x), dtype=kind.dtype, shape=x.shape[: kind.ndim], device=device
         )

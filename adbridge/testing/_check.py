@@ -58,14 +58,15 @@ def _check_written(op: Op, subject: Subject, place: Place, args: Any, static: An
     """With zeroed=False, results must not depend on what their buffers held."""
     with subject.step("every output element is written", str(place)) as report:
         _, call, arrays = bind(op, args, static)
-        inputs = place.put(convert(list(arrays), "numpy"))
 
         def run(fill: int) -> list[Array]:
+            inputs = place.put(convert(list(arrays), "numpy"))
+
             def allocate(_: int, spec: Spec) -> Array:
                 return namespace(inputs[0]).full(spec.shape, fill, spec.dtype)
 
             with on_device_of(inputs[0]):
-                return call.run(place.put(_host(inputs)), Buffers(allocate))
+                return call.run(inputs, Buffers(allocate))
 
         if not op.zeroed:
             report.same(call.result_names, run(0), run(97), "Write it, or leave zeroed=True.")
