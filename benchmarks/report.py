@@ -1,0 +1,64 @@
+"""Results as a Markdown table and as a plot."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from harness import Result
+
+HEADER = (
+    "| Case | Beside | adbridge | Peer | Ratio (quartiles) | Goal | Peak MB | "
+    "At 10×: ratio | Time | Peak MB |\n" + "|---" * 10 + "|"
+)
+
+
+class Row(NamedTuple):
+    device: str
+    result: Result
+    larger: Result | None
+    """The same at ten times the size."""
+
+    @property
+    def title(self) -> str:
+        return self.result.title + (" (GPU)" if self.device == "cuda" else "")
+
+    @property
+    def missed(self) -> bool:
+        return self.result.goal is not None and self.result.ratio > self.result.goal
+
+
+def _time(seconds: float) -> str:
+    size, unit = next((s, u) for s, u in [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")] if seconds >= s)
+    return f"{seconds / size:.3g} {unit}"
+
+
+def _peaks(result: Result) -> str:
+    return f"{result.our_bytes >> 20} / {result.their_bytes >> 20}"
+
+
+def line(row: Row) -> str:
+    r, larger = row.result, row.larger
+    goal = "" if r.goal is None else f"{r.goal:.2g}: {'**missed**' if row.missed else 'met'}"
+    cells = [row.title, r.peer, _time(r.ours), _time(r.theirs)]
+    cells += [f"{r.ratio:#.3g} ({r.low:#.3g} to {r.high:#.3g})", goal, _peaks(r)]
+    if larger:
+        cells += [f"{larger.ratio:#.3g}", f"{larger.ours / r.ours:.1f}×", _peaks(larger)]
+    return f"| {' | '.join(cells + [''] * (10 - len(cells)))} |"
+
+
+def plot(rows: Sequence[Row], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 1.4 + 0.26 * len(rows)), layout="constrained")
+    axes, at = figure.subplots(), range(len(rows))
+    results = [row.result for row in rows]
+    axes.axvline(1, color="0.7")
+    axes.hlines(at, [r.low for r in results], [r.high for r in results], "C0")
+    axes.plot([r.ratio for r in results], at, "o", label="median and quartiles")
+    axes.plot([row.larger and row.larger.ratio for row in rows], at, "x", label="at 10× the size")
+    axes.plot([r.goal for r in results], at, "k|", markersize=12, label="goal")
+    axes.set_yticks(at, [f"{row.title} / {row.result.peer}" for row in rows])
+    axes.set(xscale="log", xlabel="adbridge's time / the peer's (left is faster)", ylim=(len(rows), -1))
+    figure.legend(loc="outside upper right", ncols=3)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path)

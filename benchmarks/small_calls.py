@@ -1,0 +1,143 @@
+"""What the bridge costs per call: one NumPy kernel and its pullback, on 16 elements."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import adbridge
+from harness import Contest, Peer, kernel_module, random
+
+
+@adbridge.op(out=lambda x: x)
+def sine(x: Any) -> Any:
+    return np.sin(x)
+
+
+@sine.pullback(reads="x")
+def _(x: Any, out: Any) -> Any:
+    return out.grad * np.cos(x.value)
+
+
+@adbridge.op(out=lambda x: x, zeroed=False)
+def sine_in_place(x: Any, out: Any) -> None:
+    np.sin(x, out=out)
+
+
+@sine_in_place.pullback(reads="x")
+def _(x: Any, out: Any) -> None:
+    np.multiply(out.grad, np.cos(x.value), out=x.grad)
+
+
+def in_torch(scale: int, device: str) -> Iterator[Contest]:
+    import torch
+
+    xp = kernel_module(device)
+    lend = torch.Tensor.numpy if device == "cpu" else xp.from_dlpack
+    adopt: Any = torch.from_numpy if device == "cpu" else torch.from_dlpack
+
+    class ByHand(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: Any) -> Any:
+            ctx.save_for_backward(x)
+            return adopt(np.sin(lend(x.detach())))
+
+        @staticmethod
+        def backward(ctx: Any, g: Any) -> Any:
+            (x,) = ctx.saved_tensors
+            return adopt(lend(g) * np.cos(lend(x.detach())))
+
+    x, g = map(adopt, random(device, 16 * scale, 16 * scale))
+    x.requires_grad_()
+
+    def both(f: Any) -> Any:
+        return lambda: (y := f(x), *torch.autograd.grad(y, x, g))
+
+    yield Contest(
+        "PyTorch eager, forward + backward",
+        both(sine),
+        [Peer("autograd.Function", both(ByHand.apply), 1)],
+    )
+
+
+def in_jax(scale: int, device: str) -> Iterator[Contest]:
+    import jax
+    import jaxbind
+
+    @jax.custom_vjp
+    def by_callback(x: Any) -> Any:
+        return jax.pure_callback(np.sin, x, x)
+
+    by_callback.defvjp(
+        lambda x: (by_callback(x), x),
+        lambda x, g: (jax.pure_callback(lambda x, g: np.asarray(g) * np.cos(x), x, x, g),),
+    )
+
+    def forward(out: Any, args: Any, _: Any) -> None:
+        np.sin(args[0], out=out[0])
+
+    def derivative(out: Any, args: Any, _: Any) -> None:
+        np.multiply(args[1], np.cos(args[0]), out=out[0])
+
+    def like(x: Any, *_: Any) -> Any:
+        return ((x.shape, x.dtype),)
+
+    bound = jaxbind.get_nonlinear_call(forward, (derivative, derivative), like, like)
+    x = jax.numpy.asarray(random(device, 16 * scale)[0])
+
+    def gradient(f: Any) -> Any:
+        compiled = jax.jit(jax.grad(lambda x: (f(x) ** 2).sum()))  # it needs the forward too
+        return lambda: (compiled(x).block_until_ready(),)
+
+    peers = [
+        Peer("custom_vjp + pure_callback", gradient(by_callback), 0.2),
+        Peer("JAXbind", gradient(lambda x: bound(x)[0]), 1),
+    ]
+    yield Contest("JAX jit(grad)", gradient(sine_in_place), peers)
+
+
+def in_scan(scale: int, device: str) -> Iterator[Contest]:
+    import jax
+    from jax.experimental.buffer_callback import buffer_callback
+
+    compiled = adbridge.cuda_kernel(
+        "__global__ void k(const float* x, float* y) { y[threadIdx.x] = sinf(x[threadIdx.x]); }",
+        "k",
+        out=lambda x: x,
+        grid=1,
+        block=16,
+    )
+
+    def kernel(context: Any, out: Any, x: Any) -> None:
+        np.sin(np.asarray(x), out=np.asarray(out))
+
+    x = jax.numpy.asarray(random(device, 16)[0])
+
+    def loop(f: Any) -> Any:
+        run = jax.jit(lambda x: jax.lax.scan(lambda x, _: (f(x), None), x, length=1000 * scale)[0])
+        return lambda: (run(x).block_until_ready(),)
+
+    peers = [
+        Peer("buffer_callback", loop(lambda x: buffer_callback(kernel, x)(x)), 0.1),
+        Peer("pure_callback", loop(lambda x: jax.pure_callback(np.sin, x, x)), 0.1),
+    ]
+    yield Contest("JAX scan, 1,000 kernel calls", loop(compiled), peers, 1e-3)
+
+
+def on_the_tape(scale: int, device: str) -> Iterator[Contest]:
+    import autograd
+    import autograd.numpy
+
+    def chain(xp: Any) -> Any:
+        def f(x: Any) -> Any:
+            y = x
+            for _ in range(250 * scale):
+                y = xp.sin(y * x) * 0.5 + x
+            return y.sum()
+
+        return f
+
+    (x,) = random(device, 16)
+    ours, theirs = adbridge.tape.grad(chain(np)), autograd.grad(chain(autograd.numpy))
+    peer = Peer("HIPS autograd", lambda: (theirs(x),), 1 / 1.5)
+    yield Contest("Tape, 1,000 small ops", lambda: (ours(x),), [peer])

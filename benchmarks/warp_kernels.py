@@ -1,0 +1,69 @@
+# mypy: disable-error-code="valid-type, index, misc, operator, call-overload, arg-type, assignment"
+"""The three kernels in Warp, whose annotations are values."""
+
+from typing import Any
+
+import warp as wp
+
+from harness import Run
+
+wp.config.log_level = wp.LOG_WARNING
+wp.init()
+
+
+@wp.func
+def pixel(image: wp.array3d[float], channel: int, row: int, column: int) -> float:
+    if row < 0 or row >= image.shape[1] or column < 0 or column >= image.shape[2]:
+        return 0.0
+    return image[channel, row, column]
+
+
+@wp.kernel(module="unique")
+def bilinear(image: wp.array3d[float], coords: wp.array3d[float], out: wp.array3d[float]) -> None:
+    i, j = wp.tid()
+    top, left = wp.floor(coords[0, i, j]), wp.floor(coords[1, i, j])
+    down, right = coords[0, i, j] - top, coords[1, i, j] - left
+    row, column = int(top), int(left)
+    for c in range(image.shape[0]):
+        above = wp.lerp(pixel(image, c, row, column), pixel(image, c, row, column + 1), right)
+        below = wp.lerp(pixel(image, c, row + 1, column), pixel(image, c, row + 1, column + 1), right)
+        out[c, i, j] = wp.lerp(above, below, down)
+
+
+@wp.kernel(module="unique")
+def stencil(u: wp.array2d[float], v: wp.array2d[float]) -> None:
+    y, x = wp.tid()
+    if x < 1 or y < 1 or x >= u.shape[1] - 1 or y >= u.shape[0] - 1:
+        return
+    c = u[y, x]
+    v[y, x] = c * c + 0.25 * (u[y, x - 1] + u[y, x + 1] + u[y - 1, x] + u[y + 1, x] - 4.0 * c)
+
+
+@wp.kernel(module="unique")
+def all_pairs(p: wp.array[wp.vec3], mass: wp.array[float], force: wp.array[wp.vec3]) -> None:
+    i = wp.tid()
+    mine, total = p[i], wp.vec3()
+    for j in range(p.shape[0]):
+        d = p[j] - mine
+        r = 1.0 / wp.sqrt(wp.dot(d, d) + 0.01)
+        total += d * (mass[j] * r * r * r)
+    force[i] = total
+
+
+def value_and_gradient(name: str, inputs: Any, g: Any) -> Run:
+    """On arrays that are allocated once, as Warp's users do."""
+    kernel = globals()[name]
+    kinds = [argument.type.dtype for argument in kernel.adj.args]
+    *arrays, seed = (wp.from_dlpack(x, kind) for x, kind in zip([*inputs, g], kinds, strict=True))
+    arrays = [wp.clone(x, requires_grad=True) for x in arrays]
+    out = wp.zeros_like(seed, requires_grad=True)
+
+    def run() -> Any:
+        for x in arrays:
+            x.grad.zero_()
+        with wp.Tape() as tape:
+            wp.launch(kernel, out.shape[-2:], arrays, [out], device=out.device)
+        tape.backward(grads={out: seed})
+        return out, *(x.grad for x in arrays)
+
+    return run
