@@ -29,7 +29,7 @@ def bind(
         args, static = signature.bind(op.name, args, keywords)
     adapter = adapter_of(args[0]) if args else None
     arrays = args
-    if adapter is None or any([adapter_of(x) is not adapter for x in args]):
+    if adapter is None or (len(args) > 1 and any([adapter_of(x) is not adapter for x in args])):
         adapter, args = _unify(op, args)
         arrays = [x for x in args if x is not None]
     try:

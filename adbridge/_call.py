@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from itertools import compress, repeat
+from operator import is_not
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from ._errors import ArgumentError
@@ -14,8 +16,10 @@ if TYPE_CHECKING:
     from ._op import Op
 
 Mask: TypeAlias = tuple[bool, ...]
+Runner: TypeAlias = Callable[[Sequence[Array], Buffers], list[Array]]
 T = TypeVar("T")
 CACHE_LIMIT = 1024
+_NONES = repeat(None)
 
 
 class Tracer(Protocol):
@@ -53,6 +57,19 @@ class Rows(NamedTuple):
     outputs: Mask
 
 
+class Native(Protocol):
+    """A call on host arrays of fixed shapes, as machine code. Its buffers are contiguous: the
+    inputs, then the results."""
+
+    target: str
+    handler: int
+    """The name and the address of an XLA FFI handler."""
+    table: Array
+    """The handler's one attribute."""
+
+    def run(self, buffers: Sequence[Array]) -> None: ...
+
+
 class Call(ABC):
     """A function from arrays to arrays, whose derivatives and batched forms are calls too.
 
@@ -85,6 +102,10 @@ class Call(ABC):
     def run_batch(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
         """Run the op's batching rule, if it has one."""
         return False
+
+    def native(self, inputs: Sequence[Spec]) -> Native | None:
+        """The call as machine code for the CPU, if it is a compiled kernel's."""
+        return self.op._root._native(self, inputs)
 
     def require(self, platform: str) -> None:
         """Raise what `run` would raise for want of a rule, before anything is compiled."""
@@ -143,11 +164,13 @@ class Call(ABC):
 
 
 def mask_of(items: Sequence[object]) -> Mask:
-    return tuple([item is not None for item in items])
+    return (*map(is_not, items, _NONES),)
 
 
 def pick(items: Sequence[T], mask: Sequence[bool]) -> list[T]:
-    return [item for item, chosen in zip(items, mask, strict=True) if chosen]
+    if len(items) != len(mask):
+        raise ValueError(f"{len(items)} items, but a mask of {len(mask)}")
+    return [*compress(items, mask)]
 
 
 def spread(items: Sequence[T], mask: Sequence[bool]) -> list[T | None]:

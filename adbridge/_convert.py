@@ -13,6 +13,8 @@ from ._memory import aligned_empty, device_of, on_device_of, require
 from ._spec import Array, is_supported, spec_of
 
 _LIBRARIES = ("torch", "jax", "cupy", "numpy")
+_shortcuts: dict[tuple[type, str], tuple[Any, Adapter]] = {}
+"""The array types and libraries that have shared host memory before."""
 
 
 def convert(x: Any, to: str, *, copy: bool | None = None) -> Any:
@@ -21,6 +23,10 @@ def convert(x: Any, to: str, *, copy: bool | None = None) -> Any:
     `copy=None` shares memory where that is safe, `False` shares or raises with the reason, and
     `True` copies. No gradient flows through a conversion.
     """
+    if (copy is None or copy is False) and isinstance(to, str):
+        lend, adopter = _shortcuts.get((type(x), to), (None, None))
+        if adopter and (array := lend(x)) is not None and not adopter.adopt_obstacle(array):
+            return adopter.adopt(array)
     if to in _LIBRARIES:
         require(to, f"adbridge.convert(x, {to!r})")
     target = adapter_named(to) if isinstance(to, str) else None
@@ -63,6 +69,8 @@ def _convert_array(x: Any, to: str, target: Adapter, copy: bool | None) -> Array
         obstacle = f"{source.name} arrays are immutable, and {to} could write to this one"
     if obstacle:
         _allow_copy(obstacle, copy)
+    elif on_host and hasattr(source, "lend_ordinary"):
+        _shortcuts[type(x), to] = source.lend_ordinary, target
     with on_device_of(array):
         return target.adopt(_fresh_copy(array) if obstacle or copy else array)
 

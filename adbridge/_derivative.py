@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from ._call import Call, Mask, Record, Rows, Tracer, mask_of, pick, remember, spread
+from ._call import Call, Mask, Record, Rows, Runner, Tracer, mask_of, pick, spread
 from ._errors import NoRuleError
 from ._memory import namespace
+from ._prepared import Prepared
 from ._primal import Layout, Primal
 from ._results import Buffers
 from ._rule import Kind, Rule
-from ._rule_run import RuleRun
+from ._rule_run import PreparedRule
 from ._signature import Signature
 from ._spec import Array, Spec
 
@@ -25,7 +26,7 @@ def _number(indices: Sequence[int], start: int = 0) -> dict[int, int]:
     return {index: position for position, index in enumerate(indices, start)}
 
 
-class Derivative(Call):
+class Derivative(Prepared):
     """A rule of `base`, applied to just the arrays at hand.
 
     Its arguments are base's inputs (outlines where not `held`), the `kept` results, and the seeds
@@ -58,7 +59,6 @@ class Derivative(Call):
         self.result_at = _number(pick(self.targets, self.wanted))
         self.active = [i in self.seed_at or i in self.result_at for i in range(results.stop)]
         self.differentiable = (True,) * len(self.result_at)
-        self._all_specs: dict[Any, Sequence[Spec]] = {}
 
     def __repr__(self) -> str:
         return f"{self.kind}({self.base!r})"
@@ -81,10 +81,8 @@ class Derivative(Call):
         specs = self._base_specs(inputs)
         return [specs[i] for i in self.seed_at]
 
-    def run(self, inputs: Sequence[Array], buffers: Buffers) -> list[Array]:
-        key = tuple([(x.shape, x.dtype) for x in inputs])
-        specs = self._all_specs.get(key) or remember(self._all_specs, key, self._base_specs(inputs))
-        return RuleRun(self, inputs, specs, buffers).run()
+    def prepare(self, inputs: Sequence[Spec]) -> Runner:
+        return PreparedRule(self, self._base_specs(inputs)).run
 
     def require(self, platform: str) -> None:
         self.base.rule(self.kind)

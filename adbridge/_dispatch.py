@@ -53,6 +53,11 @@ class Adapter(Tracer, Protocol):
     def lend(self, x: Array) -> Array:
         """The values as a NumPy or CuPy array, which is read-only if a write would do harm."""
 
+    def lend_ordinary(self, x: Array) -> Array | None:
+        """What `lend` gives, if `x` is a host array with nothing to check or to copy. It only saves
+        time, so `None` is always right."""
+        return None
+
     def lend_obstacle(self, x: Array) -> str | None:
         """Why `lend` has to copy."""
         return None

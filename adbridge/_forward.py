@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ._call import Rows, mask_of, spread
+from ._call import Rows, Runner, mask_of, spread
 from ._errors import ArgumentError, RuleError
+from ._kernel_run import KernelRun
+from ._prepared import Prepared
 from ._primal import Layout, Primal
-from ._results import Buffers
 from ._signature import SpecFunction
-from ._spec import Array, Spec, is_inexact, is_supported
+from ._spec import Spec, is_inexact, is_supported
 
 if TYPE_CHECKING:
     from ._op import KernelOp
@@ -60,7 +61,7 @@ def declare(
     return layout, outputs + saved
 
 
-class Forward(Primal):
+class Forward(Primal, Prepared):
     op: KernelOp
 
     def specs(self, inputs: Sequence[Spec]) -> Sequence[Spec]:
@@ -72,8 +73,8 @@ class Forward(Primal):
             )
         return results
 
-    def run(self, inputs: Sequence[Array], buffers: Buffers) -> list[Array]:
-        return self.run_kernel(self.op._kernel, "forward", inputs, self.specs_for(inputs), buffers)
+    def prepare(self, inputs: Sequence[Spec]) -> Runner:
+        return KernelRun(self, self.op._kernel, "forward", self.specs(inputs)).run
 
     def rows(self, inputs: Sequence[Spec]) -> Rows | None:
         batched = self.op.batched

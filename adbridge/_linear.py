@@ -55,6 +55,9 @@ class LinearOp(KernelOp):
     def _rule_at(self, key: tuple[str, ...]) -> Rule | None:
         return self._rules.get(key) or self._pair[0]._rule_at(key)
 
+    def _revision(self) -> int:
+        return super()._revision() + self._pair[0]._revision()
+
     def _has_batching_rules(self) -> bool:
         return super()._has_batching_rules() or self._pair[0]._has_batching_rules()
 

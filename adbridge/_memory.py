@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,6 +18,7 @@ from ._errors import ArgumentError, MissingDependencyError
 from ._spec import Array, Spec
 
 XLA_ALIGNMENT = 64
+_ON_HOST = (np.ndarray, np.generic)
 _EXTRAS = {"cupy": "cuda12", "llvmlite": "compile", "scipy": "sparse"}
 
 
@@ -35,7 +38,7 @@ def require(module: str, purpose: str) -> Any:
 
 
 def is_kernel_array(x: object) -> bool:
-    if isinstance(x, np.ndarray | np.generic):
+    if isinstance(x, _ON_HOST):
         return True
     cupy = sys.modules.get("cupy")
     return cupy is not None and isinstance(x, cupy.ndarray)
@@ -43,7 +46,7 @@ def is_kernel_array(x: object) -> bool:
 
 def namespace(x: Array) -> ModuleType:
     """The module that works on `x`: `cupy` for GPU memory, `numpy` for host memory."""
-    if isinstance(x, np.ndarray | np.generic):
+    if isinstance(x, _ON_HOST):
         return np
     if is_kernel_array(x):
         return sys.modules["cupy"]
@@ -57,7 +60,7 @@ def namespace(x: Array) -> ModuleType:
 
 
 def device_of(array: Array) -> str:
-    return "cpu" if isinstance(array, np.ndarray | np.generic) else f"cuda:{array.device.id}"
+    return "cpu" if isinstance(array, _ON_HOST) else f"cuda:{array.device.id}"
 
 
 def address_of(array: Array) -> int:
@@ -68,7 +71,7 @@ def read_only(array: Array) -> Array:
     """A view that refuses writes. CuPy has no such flag, so its arrays pass as they are."""
     if isinstance(array, np.ndarray) and array.flags.writeable:
         array = array.view()
-        array.setflags(write=False)
+        array.setflags(False)  # `write`; by keyword it takes twice as long
     return array
 
 
@@ -81,8 +84,29 @@ def layout_obstacle(array: Array, contiguous: bool) -> str | None:
     return None
 
 
-def for_kernel(array: Array, contiguous: bool) -> Array:
-    return read_only(array.copy(order="C") if layout_obstacle(array, contiguous) else array)
+def for_kernel(array: Array) -> Array:
+    """As a kernel with strides="contiguous" gets it."""
+    if type(array) is not np.ndarray:
+        return read_only(array.copy(order="C") if layout_obstacle(array, True) else array)
+    flags = array.flags
+    if not (flags.c_contiguous and flags.aligned):
+        array = array.copy(order="C")
+    elif flags.writeable:
+        array = array.view()
+    else:
+        return array
+    array.setflags(False)
+    return array
+
+
+def prefer_huge_pages(array: Array) -> None:
+    """For a new host array, as NumPy does for its own. PyTorch and XLA do not, and faulting in small
+    pages then takes longer than a simple kernel. It is only advice, so a refusal is no error."""
+    if sys.platform == "linux" and isinstance(array, np.ndarray) and array.base is not None:
+        start = array.ctypes.data
+        skip = -start % mmap.PAGESIZE
+        place = ctypes.c_void_p(start + skip), ctypes.c_size_t(array.nbytes - skip)
+        ctypes.CDLL(None).madvise(*place, mmap.MADV_HUGEPAGE)
 
 
 def aligned_empty(spec: Spec) -> Array:
@@ -112,7 +136,8 @@ def is_fresh(items: list[Any], index: int) -> bool:
     if _holders(items, index) > _ONE_HOLDER:
         return False
     array = items[index]
-    if not array.flags.c_contiguous or not getattr(array.flags, "writeable", True):
+    flags = array.flags
+    if not flags.c_contiguous or not getattr(flags, "writeable", True):
         return False
     if array.base is None:
         return True

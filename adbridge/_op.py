@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from . import registry
 from ._binding import bind
-from ._call import pick
+from ._call import Call, Native, pick
 from ._derivative import lift
 from ._derive import TapeEngine, derived_rule, traceable
 from ._errors import ArgumentError, DuplicateError, RuleError
@@ -154,7 +154,7 @@ class Op(ABC):
                 f"is at {rule.place}. To replace it, say @op.{kind}(override=True)."
             )
         root._rules[key] = rule
-        root._revision += 1
+        root._attached += 1
         return function
 
     def _check_rule(self, rule: Rule, kind: str, who: str) -> None:
@@ -238,7 +238,7 @@ class KernelOp(Op):
     def _start(self, signature: Signature) -> None:
         self._root, self._path, self._signature = self, (), signature
         self._rules: dict[tuple[str, ...], Rule] = {}
-        self._revision = 0
+        self._attached = 0
         self._calls: WeakValueDictionary[Hashable, Forward] = WeakValueDictionary()
         super().__init__()
 
@@ -264,6 +264,10 @@ class KernelOp(Op):
     def _rule_at(self, key: tuple[str, ...]) -> Rule | None:
         return self._rules.get(key)
 
+    def _revision(self) -> int:
+        """It changes whenever a rule does."""
+        return self._attached
+
     def _derived_rule(self, call: Primal, kind: Kind) -> Rule:
         """With `derive`, the rule that nobody wrote."""
         derivative = traceable(lift(call, kind), TapeEngine())
@@ -272,6 +276,9 @@ class KernelOp(Op):
     def _derived_batch(self, call: Primal, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
         """Run a batch at once without a batching rule, if this kind of op can."""
         return False
+
+    def _native(self, call: Call, args: Sequence[Spec]) -> Native | None:
+        return None
 
     def _more_copies(self) -> Iterable[str]:
         return ()

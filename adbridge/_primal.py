@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
-from ._call import Call, Mask, Record, Tracer, mask_of, pick, remember, spread
-from ._errors import NoRuleError, RuleError
-from ._memory import for_kernel
-from ._results import Buffers, as_list, blame, checked
+from ._call import Call, Mask, Record, Tracer, mask_of, pick, spread
+from ._errors import NoRuleError
+from ._kernel_run import KernelRun
+from ._results import Buffers
 from ._rule import KINDS, Kind, Rule
-from ._spec import Array, Spec, spec_of
+from ._spec import Array, spec_of
 
 if TYPE_CHECKING:
     from ._op import Op
@@ -42,7 +43,6 @@ class Primal(Call):
         self.differentiable = layout.differentiable
         self.parameters = tuple(names)
         self.input_names = pick(names, layout.present)
-        self._specs: dict[Any, Sequence[Spec]] = {}
 
     def __repr__(self) -> str:
         return self.op.name
@@ -67,13 +67,6 @@ class Primal(Call):
             buffers["saved"] = tuple(saved) if self.layout.saved_is_tuple else saved[0]
         return buffers
 
-    def specs_for(self, inputs: Sequence[Array]) -> Sequence[Spec]:
-        key = tuple([(x.shape, x.dtype) for x in inputs])
-        return self.cached_specs(key, lambda: self.specs([spec_of(x) for x in inputs]))
-
-    def cached_specs(self, key: Any, make: Callable[[], Sequence[Spec]]) -> Sequence[Spec]:
-        return self._specs.get(key) or remember(self._specs, key, make())
-
     def find_rule(self, kind: Kind) -> Rule | None:
         rule = self.op._rule(kind)
         if rule is None and self.op._root.derive and self.op._derives():
@@ -94,9 +87,8 @@ class Primal(Call):
         }
 
     def keeps(self, pushforward: bool = False) -> tuple[Mask, Mask]:
-        return self.related(
-            ("keeps", pushforward, self.op._root._revision), lambda: self._keeps(pushforward)
-        )
+        key = "keeps", pushforward, self.op._root._revision()
+        return self._related.get(key) or self.related(key, lambda: self._keeps(pushforward))
 
     def _keeps(self, pushforward: bool) -> tuple[Mask, Mask]:
         found = self.find_rule("pullback"), self.find_rule("pushforward") if pushforward else None
@@ -133,10 +125,11 @@ class Primal(Call):
         wanted: Mask,
     ) -> list[Array | None]:
         call = self.derivative(kind, record.held, mask_of(record.outputs), mask_of(seeds), wanted)
-        if not (any(call.seeded) and any(call.wanted)):
+        if not (call.seed_at and call.result_at):
             return [None] * len(wanted)
-        args = [*record.inputs, *pick(record.outputs, call.kept), *pick(seeds, call.seeded)]
-        return spread(tracer.apply(call, args), call.wanted)
+        args = [*record.inputs, *compress(record.outputs, call.kept), *compress(seeds, call.seeded)]
+        found = tracer.apply(call, args)
+        return [*found] if len(found) == len(wanted) else spread(found, call.wanted)
 
     def derivative(self, kind: Kind, held: Mask, kept: Mask, seeded: Mask, wanted: Mask) -> Any:
         key = kind, held, kept, seeded, wanted
@@ -151,53 +144,5 @@ class Primal(Call):
         if rule is None:
             return self.op._root._derived_batch(self, inputs, outputs)
         specs = [spec_of(y) for y in outputs]
-        self.run_kernel(rule, "batching rule", inputs, specs, Buffers(lambda i, _: outputs[i]))
+        KernelRun(self, rule, "batching rule", specs).run(inputs, Buffers(lambda i, _: outputs[i]))
         return True
-
-    def run_kernel(
-        self,
-        kernel: Rule,
-        role: str,
-        inputs: Sequence[Array],
-        specs: Sequence[Spec],
-        buffers: Buffers,
-    ) -> list[Array]:
-        """Run a function that has the forward's parameters."""
-        op, signature, count = self.op, kernel.signature, self.layout.outputs
-        passed_in = "out" in signature.buffers
-        results: list[Array] = [None] * len(specs)
-        for i in range(0 if passed_in else count, len(specs)):
-            results[i] = buffers.allocate(i, specs[i])
-            if op.zeroed:
-                results[i].fill(0)
-        try:
-            returned = as_list(
-                signature.invoke(
-                    kernel.function,
-                    spread([for_kernel(x, op._contiguous) for x in inputs], self.layout.present),
-                    self.pack_buffers(results, signature.buffers),
-                    signature.select(self.static),
-                )
-            )
-        except Exception as error:
-            blame(error, f"the {role} of {op.name}", self.input_names, "Work on a copy.")
-            raise
-        if passed_in:
-            if mask_of(returned) != (False,) and [*map(id, returned)] != [
-                *map(id, results[:count])
-            ]:
-                raise RuleError(
-                    f"{op.name}: the {role} takes `out` but returned something else. Write with "
-                    "`out[...] = ...` and return nothing, or drop the `out` parameter."
-                )
-            return results
-        if len(returned) != count or not all(mask_of(returned)):
-            raise RuleError(
-                f"{op.name}: the {role} returned {sum(mask_of(returned))} results, but out= "
-                f"declares {count}. Return them all, or write them to a parameter named `out`."
-            )
-        for i in range(count):
-            what = f"{op.name}: the {role}'s result '{self.result_names[i]}', by out=,"
-            returned[i] = checked(returned[i], specs[i], inputs[0], what)
-            results[i] = buffers.take(i, specs[i], returned, i)
-        return results

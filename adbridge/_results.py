@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from ._errors import Error, RuleError
-from ._memory import device_of, is_fresh, is_kernel_array, namespace
+from ._memory import device_of, is_fresh, is_kernel_array, namespace, prefer_huge_pages
 from ._spec import Array, Spec, spec_of
+
+_LARGE = 4 << 20
 
 
 @dataclass(slots=True)
@@ -31,18 +33,35 @@ class Buffers:
     def plain(cls, xp: ModuleType, lasting: bool = False) -> Buffers:
         return cls(lambda _, spec: xp.empty(spec.shape, spec.dtype), True, lasting)
 
+    def new(self, index: int, spec: Spec, zeroed: bool) -> Array:
+        buffer = self.allocate(index, spec)
+        if buffer.nbytes >= _LARGE:
+            prefer_huge_pages(buffer)
+        if zeroed:
+            buffer.fill(0)
+        return buffer
+
     def take(self, index: int, spec: Spec, items: list[Any], position: int) -> Array:
         """Make `items[position]` result `index`, copying it unless it can be adopted."""
         if self.adopts and is_fresh(items, position):
             return items[position]
-        buffer = self.allocate(index, spec)
+        buffer = self.new(index, spec, False)
         buffer[...] = items[position]
         return buffer
 
 
 def as_list(returned: Any) -> list[Any]:
     """Callers pass the result straight in: one more name for it would make it look shared."""
-    return list(returned) if isinstance(returned, tuple | list) else [returned]
+    return list(returned) if isinstance(returned, (tuple, list)) else [returned]
+
+
+def fits(value: Any, spec: Spec, like: Array) -> bool:
+    """A quick test that spares most host arrays the work of `checked`."""
+    return (
+        type(value) is np.ndarray is type(like)
+        and value.shape == spec.shape
+        and value.dtype is spec.dtype
+    )
 
 
 def checked(value: Any, spec: Spec, like: Array, what: str, cast: bool = False) -> Array:

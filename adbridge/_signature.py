@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ._errors import ArgumentError, RuleError
@@ -65,22 +66,19 @@ class Signature:
         extra = (f"{self.rest}[{i}]" for i in range(count - len(self.inputs)))
         return (*self.inputs, *extra)[:count]
 
-    def select(self, static: Mapping[str, Any]) -> dict[str, Any]:
-        """The static values that this function asks for."""
-        return {k: v for k, v in static.items() if self.any_static or k in self.static}
+    def caller(self, function: Callable[..., Any], static: Mapping[str, Any]) -> Callable[..., Any]:
+        """`function` with the static values that it asks for; it takes the buffers by keyword."""
+        if chosen := {k: v for k, v in static.items() if self.any_static or k in self.static}:
+            function = partial(function, **chosen)
+        if (order := self.order) is None:
+            return function
 
-    def invoke(
-        self,
-        function: Callable[..., Any],
-        inputs: Sequence[Any],
-        buffers: dict[str, Any],
-        static: Mapping[str, Any],
-    ) -> Any:
-        if self.order is None:
-            return function(*inputs, **buffers, **static)
-        supply = iter(inputs)
-        leading = [buffers.pop(n) if n in buffers else next(supply) for n in self.order]
-        return function(*leading, *supply, **buffers, **static)
+        def in_order(*inputs: Any, **buffers: Any) -> Any:
+            supply = iter(inputs)
+            leading = [buffers.pop(n) if n in buffers else next(supply) for n in order]
+            return function(*leading, *supply, **buffers)
+
+        return in_order
 
     def bind(
         self, owner: str, args: Sequence[Any], keywords: Mapping[str, Any]

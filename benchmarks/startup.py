@@ -1,5 +1,6 @@
 """Whole processes: the import, and a kernel's first value and gradient."""
 
+import compileall
 import subprocess
 import sys
 import tempfile
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+import adbridge
 from harness import Contest, Peer, Run, child_environment
 
 _INPUTS = """
@@ -28,7 +30,7 @@ numpy.save(sys.argv[1], warp_kernels.value_and_gradient("all_pairs", [p, mass], 
 
 def _python(*args: Any, **environment: str) -> None:
     command = [sys.executable, "-c", *args]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=child_environment(**environment))
+    subprocess.run(command, check=True, capture_output=True, env=child_environment(**environment))
 
 
 def _first_call(program: str, cache: str | None) -> Run:
@@ -42,6 +44,7 @@ def _first_call(program: str, cache: str | None) -> Run:
 
 
 def contests(scale: int, device: str) -> Iterator[Contest]:
+    compileall.compile_dir(Path(adbridge.__file__).parent, quiet=1)  # as an install does
     peer = Peer("import numpy", lambda: _python("import numpy"), 1.5, comparable=False)
     yield Contest("import adbridge", lambda: _python("import adbridge"), [peer])
     with tempfile.TemporaryDirectory() as kept:

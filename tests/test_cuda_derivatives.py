@@ -11,7 +11,7 @@ import torch
 from torch import func
 
 import adbridge
-from adbridge.compiler import _plan
+from adbridge.compiler import _program
 from frameworks import Torch, assert_close
 from kernels import CASES, functor
 
@@ -76,7 +76,9 @@ def test_second_order(case, device):
 @cases
 def test_the_gpus_atomic_derivative_on_the_cpu(case, monkeypatch):
     """The code that becomes PTX, with all cores adding into the same gradients."""
-    monkeypatch.setattr(_plan.Plan, "variant", lambda self, steps: "atomic")
+    monkeypatch.setattr(
+        _program.Program, "cpu_code", lambda p, types, steps, *_: p._code(types, steps, "cpu", "atomic")
+    )
     compare(case, "cpu", pull)
     compare(case, "cpu", pull, pull)
 

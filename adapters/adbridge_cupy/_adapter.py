@@ -25,6 +25,8 @@ from adbridge.tape import Variable, extend
 
 from ._calculus import TapeCalculus
 
+_ORDINARY = frozenset(map(np.dtype, "?bBhHiIlLefdFD"))
+
 
 class TapeAdapter(Adapter):
     name = "numpy"
@@ -61,6 +63,9 @@ class TapeAdapter(Adapter):
         if extend.is_traced(x):
             raise ConversionError("it is on the tape, and would lose its derivative. Use .value.")
         return _native(extend.plain(x))
+
+    def lend_ordinary(self, x: Array) -> Array | None:
+        return x if type(x) is np.ndarray and x.dtype in _ORDINARY else None
 
     def lend_obstacle(self, x: Array) -> str | None:
         return None if x.dtype.isnative else "its bytes are swapped"

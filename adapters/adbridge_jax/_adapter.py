@@ -20,6 +20,8 @@ _ALIGNMENT = 64
 
 def _is_dense(array: Array) -> bool:
     """Whether the elements fill one block of memory, in some order of the axes."""
+    if array.flags.c_contiguous:
+        return True
     order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
     return bool(array.transpose(order).flags.c_contiguous)
 
@@ -57,6 +59,12 @@ class JaxAdapter(JaxTracer, Adapter):
         if len(x.devices()) > 1 or x.device.platform == "cpu":
             return np.asarray(x)
         return require("cupy", "A JAX array on a GPU").from_dlpack(x)
+
+    def lend_ordinary(self, x: Array) -> Array | None:
+        try:  # only an array on one CPU device, of one of NumPy's own dtypes, has a buffer
+            return np.asarray(memoryview(x))
+        except (BufferError, TypeError, RuntimeError):
+            return None
 
     def lend_obstacle(self, x: Array) -> str | None:
         _refuse_tracer(x)

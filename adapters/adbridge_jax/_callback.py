@@ -16,7 +16,7 @@ def callback_for(call: Call, platform: str) -> Callable[..., None]:
     """The function that XLA calls. It takes the shapes from the buffers, so it serves shards."""
 
     def run(view: Callable[[Any], Array], outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        call.run([view(x) for x in inputs], Buffers(lambda index, _: view(outputs[index])))
+        call.run([*map(view, inputs)], Buffers(lambda index, _: view(outputs[index])))
 
     def on_cpu(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
         run(np.asarray, outputs, inputs)  # from_dlpack would refuse bfloat16

@@ -18,6 +18,7 @@ from adbridge import RuleError, Spec
 from adbridge.adapter import Array, Buffers, Call, Record, aligned_empty, mapped, spec_of
 
 from ._callback import callback_for, emit
+from ._native import emit_native
 from ._sharding import apply_on_explicit_mesh, lower_sharded, vary_together
 
 call_p = Primitive("adbridge")
@@ -95,7 +96,11 @@ def _lower(ctx: Any, *operands: Any, call: Call) -> Any:
     callback = callback_for(call, platform)
     if (sharded := lower_sharded(ctx, operands, call, callback)) is not None:
         return sharded
-    return mlir.lower_fun(lambda *args: emit(callback, call, args))(ctx, *operands)
+
+    def run(*args: Array) -> Sequence[Array]:
+        return (platform == "cpu" and emit_native(call, args)) or emit(callback, call, args)
+
+    return mlir.lower_fun(run)(ctx, *operands)
 
 
 def _outline(x: Array) -> Array:

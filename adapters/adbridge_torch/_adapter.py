@@ -50,6 +50,14 @@ class TorchAdapter(TorchTracer, Adapter):
         expanded = any(s == 0 and n > 1 for s, n in zip(x.stride(), x.shape, strict=True))
         return read_only(array) if x.requires_grad or expanded else array
 
+    def lend_ordinary(self, x: Tensor) -> Array | None:
+        if type(x) is not Tensor or not x.is_cpu or x.requires_grad:
+            return None
+        try:
+            return x.numpy() if x.is_contiguous() and not x._is_zerotensor() else None
+        except (RuntimeError, TypeError):
+            return None
+
     def lend_obstacle(self, x: Tensor) -> str | None:
         return lazy_state(x)
 
@@ -57,6 +65,10 @@ class TorchAdapter(TorchTracer, Adapter):
         return tensor_on(array)
 
     def adopt_obstacle(self, array: Array) -> str | None:
+        # NumPy's flags say nothing of the stride of an axis of size 1, or of a complex alignment.
+        ordinary = isinstance(array, np.ndarray) and array.flags.carray and array.size > 0
+        if ordinary and 1 not in array.shape and array.dtype.kind != "c":
+            return None
         if any(stride < 0 for stride in array.strides):  # PyTorch would abort the process
             return "PyTorch has no negative strides"
         if isinstance(array, np.ndarray) and not array.flags.writeable:

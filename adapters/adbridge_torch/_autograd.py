@@ -7,6 +7,8 @@ a bare kernel run, a classic `Function`, or a `Function` for `torch.func` around
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -23,7 +25,8 @@ from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, execute
 in_torch_func = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = frozenset([Tensor, torch.nn.Parameter])
+_requires_grad, _is_meta = attrgetter("requires_grad"), attrgetter("is_meta")
 
 
 class TorchTracer:
@@ -31,14 +34,14 @@ class TorchTracer:
         return forward_ad._current_level >= 0
 
     def apply(self, call: Call, args: Sequence[Tensor]) -> Sequence[Tensor]:
-        plain = all([type(x) in _PLAIN for x in args])
+        plain = _PLAIN.issuperset(map(type, args))
         if not plain and (results := _apply_to_dtensors(self, call, args)) is not None:
             return results
         if in_torch_func():
             return Transformable.apply(call, *args, *_outlines(call, args))
         if any(map(_is_legacy_batched, args)):
             return _apply_legacy_batched(call, args)
-        needs_grad = torch.is_grad_enabled() and any([x.requires_grad for x in args])
+        needs_grad = torch.is_grad_enabled() and any(map(_requires_grad, args))
         if needs_grad or self._may_have_tangents():
             return Classic.apply(call, *args, *_outlines(call, args))
         return _run(call, args)
@@ -65,7 +68,8 @@ def _run(call: Call, args: Sequence[Tensor], lasting: bool = False) -> Sequence[
     if (
         _dispatch_modes()
         or torch.jit.is_tracing()  # type: ignore[attr-defined]
-        or not all([type(x) in _PLAIN and not x.is_meta for x in args])
+        or not _PLAIN.issuperset(map(type, args))
+        or any(map(_is_meta, args))
     ):
         return _operator.below_autograd(call, args)
     return execute(call, args, lasting)
@@ -86,28 +90,26 @@ def _outlines(call: Call, args: Sequence[Tensor]) -> list[Tensor]:
 def remember(ctx: Any, call: Call, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> None:
     """`tensors` are the call's arguments, then the outlines of those that it does not keep."""
     held, kept = call.keeps()
-    inputs, outlines = tensors[: len(held)], iter(tensors[len(held) :])
-    ctx.call, ctx.held, ctx.kept, ctx.extra = call, held, kept, len(tensors) - len(held)
+    inputs = record = tensors[: len(held)]
+    ctx.call, ctx.held, ctx.kept = call, held, kept
     ctx.set_materialize_grads(False)
     if not all(call.differentiable):
         ctx.mark_non_differentiable(*pick(results, [not d for d in call.differentiable]))
-    ctx.save_for_backward(
-        *[x if keep else next(outlines) for x, keep in zip(inputs, held, strict=True)],
-        *pick(results, kept),
-    )
+    if len(tensors) > len(held):
+        outlines = iter(tensors[len(held) :])
+        record = [x if keep else next(outlines) for x, keep in zip(inputs, held, strict=True)]
+    ctx.save_for_backward(*record, *compress(results, kept))
     ctx.save_for_forward(*inputs, *results)
 
 
-def pull_back(ctx: Any, cotangents: Sequence[Tensor | None], active: Sequence[bool]) -> list[Any]:
-    if torch.compiler.is_dynamo_compiling():  # backward() was called in compiled code
-        return torch.compiler.disable(pull_back)(ctx, cotangents, active)
-    saved, count = ctx.saved_tensors, len(ctx.held)
-    record = Record(saved[:count], ctx.held, spread(saved[count:], ctx.kept))
-    return ctx.call.pullback(tracer, record, cotangents, tuple(active[:count]))
-
-
 def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-    return None, *pull_back(ctx, cotangents, ctx.needs_input_grad[1:]), *[None] * ctx.extra
+    if torch.compiler.is_dynamo_compiling():  # backward() was called in compiled code
+        return torch.compiler.disable(_backward)(ctx, *cotangents)
+    saved, held, active = ctx.saved_tensors, ctx.held, ctx.needs_input_grad[1:]
+    count = len(held)
+    record = Record(saved[:count], held, spread(saved[count:], ctx.kept))
+    grads = ctx.call.pullback(tracer, record, cotangents, active[:count])
+    return None, *grads, *[None] * (len(active) - count)
 
 
 def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:

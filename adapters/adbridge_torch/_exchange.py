@@ -35,12 +35,12 @@ def lazy_state(x: Tensor) -> str | None:
 
 def view_of(x: Tensor) -> Array:
     """The values as a NumPy or CuPy array: the same memory, unless `lazy_state` says otherwise."""
+    if x.is_cpu and x.dtype is not torch.bfloat16 and not x._is_zerotensor():
+        return x.numpy(force=True)  # which resolves the other lazy states
     if lazy_state(x):
-        x = torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x.detach())
+        return view_of(torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x.detach()))
     if x.dtype is torch.bfloat16:  # NumPy has no such DLPack type
         return view_of(x.detach().view(torch.int16)).view(bfloat16())
-    if x.is_cpu:
-        return x.numpy(force=True)
     if not x.is_cuda:
         raise ConversionError(f"it is on {x.device}. Move it to the CPU or a CUDA device.")
     with torch.cuda.device(x.device):
@@ -61,17 +61,18 @@ def callers_stream(device: torch.device) -> AbstractContextManager[None]:
 
 def execute(call: Call, tensors: Sequence[Tensor], lasting: bool = False) -> list[Tensor]:
     """Run the kernel, outside autograd."""
-    device = tensors[0].device
     owned: dict[int, Tensor] = {}
 
     def allocate(index: int, spec: Spec) -> Array:
-        owned[index] = torch.empty(spec.shape, dtype=TORCH_DTYPE[spec.dtype], device=device)
+        owned[index] = torch.empty(spec.shape, dtype=TORCH_DTYPE[spec.dtype], device=tensors[0].device)
         return view_of(owned[index])
 
     if tensors[0].is_cpu:
-        results = call.run([view_of(x) for x in tensors], Buffers(allocate, True, lasting))
+        results = call.run([*map(view_of, tensors)], Buffers(allocate, True, lasting))
     else:
         # No adoption: PyTorch orders the reuse of GPU memory only for what it allocated.
-        with callers_stream(device):
-            results = call.run([view_of(x) for x in tensors], Buffers(allocate))
+        with callers_stream(tensors[0].device):
+            results = call.run([*map(view_of, tensors)], Buffers(allocate))
+    if not owned:
+        return [*map(tensor_on, results)]
     return [owned[i] if i in owned else tensor_on(y) for i, y in enumerate(results)]

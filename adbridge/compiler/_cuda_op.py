@@ -9,15 +9,17 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from .._call import remember
+from .._call import Call, Native, remember, spread
+from .._derivative import Derivative
 from .._errors import ArgumentError, RuleError
-from .._forward import declare
+from .._forward import Forward, declare
 from .._op import KernelOp, Op, as_names
 from .._primal import Primal
 from .._rule import Rule
 from .._signature import REQUIRED, Signature, SpecFunction
 from .._spec import Array, Spec, spec_of
 from .._static import static_key
+from . import _native
 from ._derived import derived_rules
 from ._launch import Launch
 from ._plan import Plan
@@ -145,7 +147,8 @@ class CudaOp(KernelOp):
         forward = Rule(self._forward, signature, source.place)
         self._plans: dict[Any, Plan] = {}
         super().__init__(forward, (module, source.entry), **options)
-        self._program = Program(source, self.name, roles.outputs, roles.dynamic, roles.nondiff)
+        inout = set(roles.inputs) & set(roles.outputs)
+        self._program = Program(source, self.name, roles.outputs, roles.dynamic, roles.nondiff, inout)
         self._derived = derived_rules(
             self._plan_for, signature, f"derived by Enzyme from {source.place}"
         )
@@ -161,6 +164,17 @@ class CudaOp(KernelOp):
         if all(isinstance(n, int) for x in inputs if x for n in x.shape):
             self._plan_for(inputs, static)  # so that a bad call is refused before JAX compiles it
         return super()._specialise(inputs, static)
+
+    def _native(self, call: Call, args: Sequence[Spec]) -> Native | None:
+        if isinstance(call, Forward) and not self._checked:
+            plan = self._plan_for(spread(args, call.layout.present), call.static)
+            return _native.forward(plan, call, args)
+        if isinstance(call, Derivative) and call.op is self and all(call.held):
+            base = call.base
+            if base.rule(call.kind) is self._derived[call.kind,] and not self._checked:
+                inputs = spread(args[: len(call.held)], base.layout.present)
+                return _native.derivative(self._plan_for(inputs, base.static), call, args)
+        return None
 
     def _forward(self, *inputs: Array, out: Any, saved: Any = (), **static: Any) -> None:
         plan = self._plan_for(inputs, static)

@@ -15,8 +15,10 @@ from .._op import Op
 from .._spec import Spec
 from ._cuda_op import CudaOp
 from ._derived import STEPS
+from ._host import cached_runtime
 from ._jobs import toolchain_folder
 from ._kernel import Kernel
+from ._program import Program, Steps, Types
 from ._worker import toolchain
 
 
@@ -36,7 +38,7 @@ def warm(
         )
     if isinstance(target, Kernel):
         program, types = target._instance(target._bind(args, static))
-        return [program.compile(types, (), arch)[1]]
+        return [_compile(program, types, (), arch)]
     if not isinstance(target, CudaOp):
         raise ArgumentError(f"warm takes the result of cuda_kernel or kernel, not {target!r}.")
     adapter, call, arrays = bind(target, args, static)
@@ -49,10 +51,14 @@ def warm(
         for key, s in STEPS.items()
         if len(s) <= order and target._rule_at(key) is target._derived[key]
     ]
-    return [
-        plan.program.compile(plan.types, steps, arch, plan.variant(steps))[1]
-        for steps in [(), *derived]
-    ]
+    return [_compile(plan.program, plan.types, steps, arch) for steps in [(), *derived]]
+
+
+def _compile(program: Program, types: Types, steps: Steps, arch: str) -> bytes:
+    if arch == "cpu":  # with all else that a launch of any size may ask for
+        cached_runtime()
+        program.compile(types, steps, arch, "scalar")
+    return program.compile(types, steps, arch)[1]
 
 
 def set_up(python: str | None) -> Path:

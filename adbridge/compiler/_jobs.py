@@ -20,7 +20,7 @@ from ._worker import toolchain
 
 _WORKER = Path(__file__).parent / "_worker"
 _BY_HAND = "Write the derivative with @op.pullback or @op.pushforward, or a part of it with rules=."
-_NEEDS = {"parse": "clang", "build": "enzyme_ad", "nvrtc": "cupy"}
+_NEEDS = {"parse": "clang", "build": "enzyme_ad", "runtime": "enzyme_ad", "nvrtc": "cupy"}
 
 
 def _folder(variable: str, xdg: str, default: str) -> Path:
@@ -40,7 +40,7 @@ def toolchain_folder() -> Path:
 @cache
 def _version() -> bytes:
     """The compiler's own files, which include the pinned versions of its tools."""
-    files = sorted(p for pattern in ("*.py", "include/*.h") for p in _WORKER.glob(pattern))
+    files = sorted(p for pattern in ("**/*.py", "include/*.h") for p in _WORKER.glob(pattern))
     return hashlib.sha256(b"".join(p.read_bytes() for p in files)).digest()
 
 
@@ -80,7 +80,7 @@ def cached(
 def _interpreter(task: str) -> str:
     other = toolchain_folder() / "bin" / "python"
     runs_here = importlib.util.find_spec(_NEEDS[task]) is not None
-    if task == "build":
+    if _NEEDS[task] == "enzyme_ad":
         runs_here = runs_here and sys.version.startswith(f"{toolchain.PYTHON}.")
     return str(other) if task != "nvrtc" and not runs_here and other.exists() else sys.executable
 

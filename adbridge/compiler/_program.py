@@ -12,13 +12,18 @@ import numpy as np
 from .._errors import ArgumentError, OutOfBoundsError
 from .._memory import device_of, namespace
 from .._spec import Array, DType, Spec
+from ._host import CpuCode, host
 from ._jobs import cached
-from ._launch import CpuCode, GpuCode, Launch, host
+from ._launch import GpuCode, Launch
+from ._recipe import run_on
 from ._source import Leaf, Source
 from ._worker.wrapper import C_TYPES
 
 Steps = tuple[str, ...]
 """The differentiations to apply, innermost first: each is "vjp" or "jvp"."""
+_FEWEST_LANES = 4
+_LANE_REACH = 2**31 - 1024
+"""Lanes address an array with 32 bits."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +42,11 @@ class Program:
         written: Iterable[str],
         dynamic: Iterable[str] = (),
         nondiff: Iterable[str] = (),
+        inout: Iterable[str] = (),
     ) -> None:
         self.source, self.owner, self.leaves = source, owner, source.leaves
         self._written, self._dynamic, self._nondiff = set(written), set(dynamic), set(nondiff)
+        self._inout = set(inout)
         self._codes: dict[Any, Any] = {}
 
     def is_array(self, leaf: Leaf) -> bool:
@@ -101,10 +108,11 @@ class Program:
 
     def compile(
         self, types: Types, steps: Steps, target: str, variant: str = ""
-    ) -> tuple[int, bytes]:
-        """The size of the static shared memory, and the code for "cpu" or a GPU such as "sm_90".
+    ) -> tuple[dict[str, Any], bytes]:
+        """What a launch needs to know, and the code for "cpu" or a GPU such as "sm_90".
 
-        The CPU has two variants: "checked", and "atomic", which adds gradients up as a GPU does.
+        The CPU has variants that run one thread at a time: "scalar"; "checked"; and "atomic", which
+        adds gradients up as a GPU does.
         """
         leaves = [
             {
@@ -115,6 +123,7 @@ class Program:
                 "pointer": leaf.width > 0,
                 "array": self.is_array(leaf),
                 "written": leaf.name in self._written,
+                "given": leaf.name in self._inout or leaf.name not in self._written,
                 "varies": self.varies(leaf, dtype),
             }
             for leaf, dtype in zip(self.leaves, types.leaves, strict=True)
@@ -127,47 +136,45 @@ class Program:
             "types": dict(types.template),
             "leaves": leaves,
             "steps": list(steps),
-            "checked": variant == "checked",
+            "variant": variant,
         }
-        job["atomic"] = variant == "atomic" or target != "cpu"
         job |= {"task": "build" if target == "cpu" or steps else "nvrtc", "target": target}
-        answer, code = cached(self.owner, job | (host() if target == "cpu" else {}))
-        return answer["static_shared"], code
+        return cached(self.owner, job | (host() if target == "cpu" else {}))
 
     def _code(self, types: Types, steps: Steps, device: str, variant: str = "") -> Any:
         key = types, steps, device, variant
         if key not in self._codes:
             copies = 2 ** len(steps)
             if device == "cpu":
-                static, code = self.compile(types, steps, "cpu", variant)
-                self._codes[key] = CpuCode(code, static, copies)
+                facts, code = self.compile(types, steps, "cpu", variant)
+                self._codes[key] = CpuCode(code, facts, copies)
             else:
                 import cupy
 
-                static, code = self.compile(
+                facts, code = self.compile(
                     types, steps, f"sm_{cupy.cuda.Device().compute_capability}"
                 )
-                self._codes[key] = GpuCode(self.owner, code, static, copies)
+                self._codes[key] = GpuCode(self.owner, code, facts["static_shared"], copies)
         return self._codes[key]
 
-    def run(
-        self,
-        types: Types,
-        steps: Steps,
-        values: Sequence[Any],
-        launch: Launch,
-        sums: Sequence[int] = (),
-        variant: str = "",
-    ) -> None:
+    def cpu_code(self, types: Types, steps: Steps, launch: Launch, largest: int) -> CpuCode:
+        """The code for a launch whose largest array has that many bytes."""
+        in_lanes = launch.block[0] >= _FEWEST_LANES and largest < _LANE_REACH
+        return self._code(types, steps, "cpu", "" if in_lanes else "scalar")
+
+    def run(self, types: Types, steps: Steps, values: Sequence[Any], launch: Launch) -> None:
         """`values` has an array, a number or None for each leaf; then each set of shadows."""
-        device = next(device_of(x) for x in values if not isinstance(x, np.generic | None))
-        code = self._code(types, steps, device, variant)
+        arrays = [x for x in values if not isinstance(x, np.generic | None)]
+        if (device := device_of(arrays[0])) == "cpu":
+            largest = max(x.nbytes for x in arrays)
+            return run_on(self.cpu_code(types, steps, launch, largest), values, launch)
+        code = self._code(types, steps, device)
         if launch.blocks:
-            if device != "cpu" and not steps:
+            if not steps:
                 values = [
                     self._aligned(leaf, x) for leaf, x in zip(self.leaves, values, strict=True)
                 ]
-            code(values, launch, sums)
+            code(values, launch)
 
     def _aligned(self, leaf: Leaf, x: Any) -> Any:
         """A GPU faults on a misaligned float4, as in a view of a flat array."""
@@ -196,7 +203,7 @@ class Program:
         arrays = [x if isinstance(x, np.ndarray) else None for x in (*copies, shared)]
         regions = [(0, 0) if x is None else (x.ctypes.data, x.nbytes) for x in arrays]
         table = np.array([len(regions), 0, 0, 0, scratch.ctypes.data, *np.ravel(regions)], np.int64)
-        code.run_blocks([*copies, table], launch, range(launch.blocks), shared)
+        code.run_alone([*copies, table], launch, shared)
         region, offset, size = map(int, table[1:4])
         if size:
             x = arrays[region]

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from .._call import remember
 from .._containers import leaves, map_leaves, with_leaves
 from .._derivative import Lifted, lift
 from .._derive import Engine, Flat, derived_rule, traceable
@@ -28,7 +29,7 @@ from .._primal import Primal
 from .._results import Buffers, checked
 from .._rule import Kind, Rule
 from .._signature import Signature, place_of
-from .._spec import Array, Spec
+from .._spec import Array, Spec, spec_of
 
 _graphs: dict[int, Callable[..., Sequence[Array]]] = {}
 _numbers = itertools.count(1)
@@ -246,7 +247,8 @@ class ForeignCall(Forward):
 
     def specs(self, inputs: Sequence[Spec]) -> Sequence[Spec]:
         key = tuple((tuple(map(int, x.shape)), x.dtype) for x in inputs)
-        return self.cached_specs(key, lambda: Forward.specs(self, inputs))
+        known: dict[Any, Sequence[Spec]] = self.related("specs", dict)
+        return known.get(key) or remember(known, key, super().specs(inputs))
 
     def recorded(self, inputs: Sequence[Array]) -> Any:
         guest, wanted = self.op._guest, self.differentiable[:-1]
@@ -256,7 +258,7 @@ class ForeignCall(Forward):
         return record(*map(guest.enter, inputs))
 
     def run(self, inputs: Sequence[Array], buffers: Buffers) -> list[Array]:
-        op, specs = self.op, self.specs_for(inputs)
+        op, specs = self.op, self.specs([spec_of(x) for x in inputs])
         number = next(_numbers) if buffers.lasting else 0
         ticket = namespace(inputs[0]).asarray(op._ticket(number, device_of(inputs[0])))
         if number:
@@ -273,7 +275,7 @@ class ForeignCall(Forward):
             y = checked(y, spec, inputs[0], f"{op.name}: result {i}")
             own = getattr(y.flags, "writeable", False) and y.flags.c_contiguous
             if not (buffers.adopts and own) or any(np.may_share_memory(y, z) for z in results):
-                y, values = buffers.allocate(i, spec), y
+                y, values = buffers.new(i, spec, False), y
                 y[...] = values
             results.append(y)
         if number:

@@ -119,20 +119,24 @@ def apply(primitive: Primitive, args: Sequence[Any]) -> Sequence[Array]:
             trace = x._trace
     if trace is None:
         return primitive.evaluate(args)
-    require_live(trace)
-    inner, links = list(args), [None] * len(args)
+    if not trace.live:
+        require_live(trace)
+    inner, links, active, nested = [*args], [None] * len(args), [False] * len(args), False
     for i, x in enumerate(args):
-        if isinstance(x, Box) and x._trace is trace:
-            inner[i], links[i] = x._inner, x._link
-    results = apply(primitive, inner)
-    active = tuple([link is not None for link in links])
+        if isinstance(x, Box):
+            if x._trace is trace:
+                inner[i], links[i], active[i] = x._inner, x._link, x._link is not None
+            nested = nested or isinstance(inner[i], Box)
+    results = apply(primitive, inner) if nested else primitive.evaluate(inner)
     varies = [is_inexact(y.dtype) for y in results]
-    if not (any(active) and any(varies)):
+    if True not in active or True not in varies:
         return [box(y, trace, None) for y in results]
     if trace.forward:
         tangents = primitive.pushforward(inner, results, links)
         return [box(y, trace, t) for y, t in zip(results, tangents, strict=True)]
-    node = Node(primitive.pullback(inner, results, active), links, len(results))
+    node = Node(primitive.pullback(inner, results, tuple(active)), links, len(results))
+    if len(results) == 1:
+        return (box(results[0], trace, (node, 0)),)
     return [box(y, trace, (node, i) if varies[i] else None) for i, y in enumerate(results)]
 
 

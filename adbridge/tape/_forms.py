@@ -12,13 +12,18 @@ import numpy as np
 from .._errors import ArgumentError
 from .._memory import is_kernel_array, namespace
 from .._spec import Array, DType, Spec
-from ._engine import Pull, apply, plain
+from ._engine import Box, Pull, apply, plain
+
+_ON_HOST = (np.ndarray, np.generic, float, int)
+_USUAL = (Box, float, int)
 
 
 def xp_of(*args: Any) -> ModuleType:
     """CuPy if any argument is on a GPU, else NumPy."""
-    for x in map(plain, args):
-        if not isinstance(x, np.ndarray | np.generic | float | int) and is_kernel_array(x):
+    for x in args:
+        if isinstance(x, Box):
+            x = plain(x)
+        if not isinstance(x, _ON_HOST) and is_kernel_array(x):
             return namespace(x)
     return np
 
@@ -33,6 +38,8 @@ def conj(x: Any) -> Any:
 
 def operand(x: Any) -> Any:
     """Numbers stay as they are, to keep NumPy's rules for their dtypes."""
+    if isinstance(x, _USUAL):
+        return x
     if isinstance(x, np.ma.MaskedArray | np.matrix):
         raise ArgumentError(
             f"adbridge.tape: a {type(x).__name__} has its own arithmetic. Use a plain array."
@@ -52,7 +59,7 @@ def sum_to(g: Array, shape: tuple[int, ...], dtype: DType) -> Array:
         extra = len(g.shape) - len(shape)
         stretched = (extra + i for i, n in enumerate(shape) if n != g.shape[extra + i])
         g = g.sum(axis=(*range(extra), *stretched), keepdims=True).reshape(shape)
-    return to_dtype(g, dtype)
+    return g if g.dtype is dtype else to_dtype(g, dtype)
 
 
 def stretch_to(t: Array, like: Array) -> Array:
@@ -76,7 +83,7 @@ class Elementwise:
         ]
 
     def __call__(self, *args: Any) -> Any:
-        return apply(self, [operand(x) for x in args])[0]
+        return apply(self, [*map(operand, args)])[0]
 
     def evaluate(self, args: Sequence[Any]) -> Sequence[Array]:
         return (getattr(xp_of(*args), self.name)(*args),)
@@ -86,7 +93,7 @@ class Elementwise:
     ) -> list[tuple[int, Any, list[Any]]]:
         values = args[0], args[-1], out
         return [
-            (i, partial, [values[j] for j in self.reads[i]])
+            (i, partial, [*map(values.__getitem__, self.reads[i])])
             for i, partial in enumerate(self.partials)
             if active[i] and partial is not None
         ]
@@ -159,7 +166,7 @@ class Function:
     push: Callable[..., Array]
 
     def __call__(self, *args: Any) -> Any:
-        return apply(self, [operand(x) for x in args])[0]
+        return apply(self, [*map(operand, args)])[0]
 
     def evaluate(self, args: Sequence[Any]) -> Sequence[Array]:
         return (self.function(*args),)

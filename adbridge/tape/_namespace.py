@@ -60,7 +60,8 @@ def call(name: str, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
             f"adbridge.tape has no rule for {name}. Build it from functions that have one, or "
             "make it an adbridge.op."
         )
-    options = {key: value for key, value in options.items() if key != "out"}
+    if "out" in options:
+        options = {key: value for key, value in options.items() if key != "out"}
     try:
         return FUNCTIONS[name](*args, **options)
     except TypeError:

@@ -17,14 +17,14 @@ from ._engine import CONSTANT, Box, plain
 from ._forms import operand, xp_of
 from ._namespace import FUNCTIONS, call, canonical, namespace_for, refuse_in_place
 
+_OPERANDS = (Box, int, float, complex, list, tuple)
+
 
 def _operator(name: str, swap: bool = False) -> Callable[..., Any]:
     function = FUNCTIONS[name]
 
     def method(self: Variable, other: Any) -> Any:
-        if not (
-            isinstance(other, Box | int | float | complex | list | tuple) or is_kernel_array(other)
-        ):
+        if not (isinstance(other, _OPERANDS) or is_kernel_array(other)):
             return NotImplemented
         return function(other, self) if swap else function(self, other)
 

@@ -3,6 +3,7 @@ adbridge or NumPy from outside this folder.
 
     parse   CUDA source ─libclang─> the device code alone, and the kernel's parameters
     build   device code ─clang─> IR ─Enzyme─> IR ─llvmlite─> a host object, or PTX
+    runtime include/runtime.h ─clang─> the host object that launches those
     nvrtc   device code ─NVRTC─> a cubin
 """
 

@@ -5,21 +5,50 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from . import cpu, gpu
-from .body import compile_body
+from . import NoDerivative, cpu, gpu
+from .body import Body, compile_body
 from .derive import differentiate
+from .lanes import Unfit, convert, listing
 
 
 def run(job: dict[str, Any], folder: Path) -> dict[str, Any]:
     body = compile_body(job, folder)
-    uses_shared = f"ptr %adbridge.{len(job['leaves'])}," in body.function
-    text, name = differentiate(body, job, folder)
-    if job["checked"]:
-        text = cpu.add_checks(text, job["leaves"])
-        job["leaves"].append({"array": True})
+    answer: dict[str, Any] = {}
     if job["target"] == "cpu":
-        code = cpu.emit(text, name, job, body.barriers, folder)
+        code, answer = _for_host(body, job, folder)
     else:
-        code = gpu.emit(text, name, job, uses_shared)
+        uses_shared = f"ptr %adbridge.{len(job['leaves'])}," in body.function
+        code = gpu.emit(*differentiate(body, job, folder, atomic=True), job, uses_shared)
     (folder / "code").write_bytes(code)
-    return {"static_shared": body.static_shared}
+    return answer | {"static_shared": body.static_shared}
+
+
+def _for_host(body: Body, job: dict[str, Any], folder: Path) -> tuple[bytes, dict[str, Any]]:
+    leaves, steps, variant = job["leaves"], job["steps"], job["variant"]
+    reason = f"the variant is {variant}"
+    if not variant:
+        try:
+            listing.read(body.text, "adbridge_body")  # what fails here need not be derived twice
+            # Lanes collide as a GPU's threads do, so they start from the GPU's derivative.
+            text, answer = convert.to_lanes(*differentiate(body, job, folder, atomic=True), job)
+            return cpu.emit(text, convert.NAME, job, False, folder, answer["lanes"]), answer
+        except (Unfit, NoDerivative) as error:
+            reason = "it has barriers" if body.barriers else str(error)
+    # An inout's shadow is both read and added to, so cores cannot each have their own.
+    inout = any(leaf["given"] and leaf["written"] for leaf in leaves)
+    atomic = variant == "atomic" or (inout and "vjp" in steps)
+    text, name = differentiate(body, job, folder, atomic)
+    slots = dict(enumerate(leaves * 2 ** len(steps)))
+    # The first step is the innermost, so its shadows are the sets with odd numbers.
+    adjoints = [slot for slot in slots if "vjp" in steps and slot // len(leaves) % 2]
+    answer = {
+        "lanes": 1,
+        "loops": True,
+        "used": [*slots],
+        "written": [slot for slot, leaf in slots.items() if leaf["written"] or slot in adjoints],
+        "sums": [slot for slot in adjoints if not (atomic or slots[slot]["written"])],
+    }
+    if variant == "checked":
+        text = cpu.add_checks(text, leaves)
+        leaves.append({"array": True})
+    return cpu.emit(text, name, job, body.barriers, folder), answer | {"why_not_lanes": reason}

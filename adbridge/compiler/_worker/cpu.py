@@ -13,13 +13,13 @@ from .thread import BARRIER, ID, WORKING, call_thread, tidy
 from .toolchain import clang
 
 _PLAIN = """
-define ptr @adbridge_step(ptr %ids, ptr %slots, ptr %vote) {{
+define ptr @adbridge_step(ptr %ids, ptr %slots, ptr %vote, ptr %touched) {{
 {call}
   ret ptr null
 }}
 """
 _COROUTINE = """
-define ptr @adbridge_step(ptr %ids, ptr %slots, ptr %vote) presplitcoroutine {{
+define ptr @adbridge_step(ptr %ids, ptr %slots, ptr %vote, ptr %touched) presplitcoroutine {{
 begin:
   %coro.id = call token @llvm.coro.id(i32 16, ptr null, ptr null, ptr null)
   %coro.size = call i64 @llvm.coro.size.i64()
@@ -57,8 +57,12 @@ end:
 """
 
 
-def emit(text: str, name: str, job: dict[str, Any], barriers: bool, folder: Path) -> bytes:
-    call, shared_slot = call_thread(name, job, "%slots", "ptr %shared", "i64 %stride")
+def emit(
+    text: str, name: str, job: dict[str, Any], barriers: bool, folder: Path, lanes: int = 1
+) -> bytes:
+    """With `lanes`, the function runs that many threads, and takes the table of touched pages."""
+    more = ["ptr %touched"] if lanes > 1 else []
+    call, shared_slot = call_thread(name, job, "%slots", "ptr %shared", "i64 %stride", *more)
     prologue = (
         f"  %shared.at = getelementptr ptr, ptr %slots, i64 {shared_slot}\n"
         "  %shared = load ptr, ptr %shared.at\n"
@@ -67,23 +71,32 @@ def emit(text: str, name: str, job: dict[str, Any], barriers: bool, folder: Path
         f"  %stride = udiv i64 %bytes, {2 ** len(job['steps'])}\n"
     )
     text = tidy(text) + (_COROUTINE if barriers else _PLAIN).format(call=prologue + call)
+    outlined = re.findall(r"^define internal .* @(lanes\S+)\(.* noinline", text, re.M)
     for function, declaration in ("malloc", "ptr @malloc(i64)"), ("free", "void @free(ptr)"):
         if not re.search(rf"^declare .*@{function}\(", text, re.M):
             text += f"declare {declaration}\n"
-    text = ir.flatten(text, ["adbridge_step"])
+    text = ir.flatten(text, ["adbridge_step", *outlined])
     text = ir.edit(text, "adbridge_step", lambda f: _bind(f, "%own.ids" if barriers else "%ids"))
     settings = (
         f"#define ADBRIDGE_BARRIERS {barriers:d}\n#define ADBRIDGE_SHARED_SLOT {shared_slot}\n"
+        f"#define ADBRIDGE_LANES {lanes}\n"
     )
     driver, printed = clang(settings + header("cpu_driver.h"), folder)
     assert driver, printed
-    module = llvm.parse_assembly(
-        tidy(ir.flatten(driver, ["adbridge_run", "adbridge_check"])).replace(" noinline", "")
-    )
-    for part in text.replace(" noinline", "" if barriers else " alwaysinline"), _CONTROL:
-        module.link_in(llvm.parse_assembly(part))
+    entries = ["adbridge_run", "adbridge_xla"]
+    driver = tidy(ir.flatten(driver, [*entries, "adbridge_check"])).replace(" noinline", "")
+    if not barriers:
+        text = re.sub(r"(define ptr @adbridge_step\(.*\)).*\{", r"\1 alwaysinline {", text)
+    return link([driver, text.replace(" noinline", "") if barriers else text, _CONTROL], entries, job)
+
+
+def link(parts: list[str], entries: list[str], job: dict[str, Any]) -> bytes:
+    """An optimised object file for the job's processor, which exports only the `entries`."""
+    module, *others = map(llvm.parse_assembly, parts)
+    for other in others:
+        module.link_in(other)
     for function in module.functions:
-        if not function.is_declaration and function.name != "adbridge_run":
+        if not function.is_declaration and function.name not in entries:
             function.linkage = "internal"
     machine = ir.host_machine(job["cpu"], job["features"])
     module.triple, module.data_layout = machine.triple, str(machine.target_data)

@@ -25,8 +25,11 @@ _REASON = re.compile(r"(?:[Cc]annot (?:handle|deduce)|No \w+ (?:pass|mode)|Illeg
 _INACTIVE = 'nofree "enzyme_inactive" "enzyme_no_escaping_allocation"'
 
 
-def differentiate(body: Body, job: dict[str, Any], folder: Path) -> tuple[str, str]:
-    """The IR, and the name of the function that has every step applied."""
+def differentiate(body: Body, job: dict[str, Any], folder: Path, atomic: bool) -> tuple[str, str]:
+    """The IR, and the name of the function that has every step applied.
+
+    With `atomic`, threads that run at once may add to the same gradient.
+    """
     name, leaves, steps = "adbridge_body", job["leaves"], job["steps"]
 
     def activity(i: int, leaf: dict[str, Any]) -> str:
@@ -42,7 +45,7 @@ def differentiate(body: Body, job: dict[str, Any], folder: Path) -> tuple[str, s
     alone = [not (body.barriers and leaf["written"]) for leaf in leaves] + [False]
     types = [_TYPES.get(leaf["dtype"], "") if leaf["varies"] else "" for leaf in leaves] + [""]
     text = _declare(body.text, name, alone, types)
-    exchange = job["atomic"] and "vjp" in steps
+    exchange = atomic and "vjp" in steps
     if exchange:
         text = ir.edit(text, name, _mark_stores)
     for number, step in enumerate(steps):
@@ -53,7 +56,7 @@ def differentiate(body: Body, job: dict[str, Any], folder: Path) -> tuple[str, s
         text = re.sub(
             r"^declare .*@adbridge_(id|any_working)\(.*", rf"\g<0> {_INACTIVE}", text, flags=re.M
         )
-        text, printed = clang(source, folder, text, gpu=job["atomic"])
+        text, printed = clang(source, folder, text, gpu=atomic)
         if not text:
             reasons = _REASON.findall(printed) or printed.strip().splitlines()[-1:]
             raise NoDerivative(f"Enzyme says: {'; '.join(reasons[:2])[:400]}")
@@ -85,7 +88,8 @@ def _exchange_marked(function: str) -> str:
     )
     while pair.search(function):
         function = pair.sub(r"= atomicrmw xchg ptr \2, \1 \5 monotonic, \3\n\4", function)
-    assert "load volatile" not in function
+    if "load volatile" in function:
+        raise NoDerivative("the reverse of one of its stores cannot be made atomic")
     return function.replace("store volatile", "store")
 
 

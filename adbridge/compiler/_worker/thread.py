@@ -17,7 +17,7 @@ BARRIER = re.compile(r" +(?:tail )?call .*@__kmpc_barrier\(.* (\S+)\)")
 
 
 def call_thread(
-    name: str, job: dict[str, Any], slots: str, shared: str, stride: str
+    name: str, job: dict[str, Any], slots: str, shared: str, stride: str, *more: str
 ) -> tuple[str, int]:
     """IR that calls the function, and the number of slots that it reads."""
     leaves, lines, arguments = job["leaves"], [], []
@@ -32,7 +32,7 @@ def call_thread(
         lines.append(f"  %offset{copy} = mul {stride}, {copy}")
         lines.append(f"  %shared{copy} = getelementptr i8, {shared}, i64 %offset{copy}")
         arguments.append(f"ptr %shared{copy}")
-    lines.append(f"  call void @{name}({', '.join(arguments)})")
+    lines.append(f"  call void @{name}({', '.join([*arguments, *more])})")
     return "\n".join(lines), copies * len(leaves)
 
 

@@ -1,0 +1,102 @@
+"""Loading compiled code into this process. It stays loaded, as XLA may hold on to it."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from .._memory import require
+from .._spec import Array
+from ._jobs import cached
+from ._launch import Launch, slot_of
+
+_LIBMVEC = "libmvec.so.1"
+_UNARY = "acos acosh asin asinh atan atanh cbrt cos cosh erf erfc exp exp10 exp2 expm1 log log10 "
+_UNARY += "log1p log2 sin sinh tan tanh"
+_loading = threading.Lock()
+_loaded: dict[bytes, list[int]] = {}
+
+
+def _llvm() -> Any:
+    return require("llvmlite.binding", "Running a kernel on the CPU")
+
+
+@cache
+def host() -> dict[str, Any]:
+    """What code for this processor may use."""
+    features = _llvm().get_host_cpu_features()
+    return {
+        "cpu": _llvm().get_host_cpu_name(),
+        "features": features.flatten(),
+        "vector_maths": _vector_maths() if features.get("avx2") else [],
+    }
+
+
+def _vector_maths() -> list[str]:
+    """glibc's AVX2 mathematics. How much of it there is depends on the release."""
+    try:
+        library = ctypes.CDLL(_LIBMVEC)
+    except OSError:
+        return []
+    names = [*(f"v_{n}" for n in _UNARY.split()), "vv_atan2", "vv_hypot", "vv_pow"]
+    symbols = [symbol for name in names for symbol in (f"_ZGVdN4{name}", f"_ZGVdN8{name}f")]
+    return [symbol for symbol in symbols if hasattr(library, symbol)]
+
+
+def _load(code: bytes, *functions: str) -> list[int]:
+    llvm = _llvm()
+    with _loading:
+        if code not in _loaded:
+            llvm.initialize_native_target()
+            llvm.initialize_native_asmprinter()
+            libraries = ["libm.so.6", "libpthread.so.0", "libgcc_s.so.1"]  # the last for float16
+            for library in libraries + [_LIBMVEC] * bool(host()["vector_maths"]):
+                llvm.load_library_permanently(library)
+            machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            _loaded[code] = [engine.get_function_address(name) for name in functions]
+            engine.detach()  # so it is not freed, even at exit, when helper threads are still in it
+        return _loaded[code]
+
+
+def cached_runtime() -> bytes:
+    return cached("adbridge's launcher", {"task": "runtime"} | host())[1]
+
+
+class Runtime:
+    def __init__(self) -> None:
+        launch, forked, handle = _load(cached_runtime(), "adbridge_launch", "adbridge_forked", "adbridge_handle")
+        self.launch = ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_void_p] * 3)(launch)
+        os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(forked))
+        _llvm().add_symbol("adbridge_handle", handle)
+
+
+@cache
+def runtime() -> Runtime:
+    return Runtime()
+
+
+class CpuCode:
+    """The slots in `sums` are only added to, and each core gets its own copy of them."""
+
+    def __init__(self, code: bytes, facts: Mapping[str, Any], copies: int) -> None:
+        self.copies, self.static_shared = copies, facts["static_shared"]
+        self.lanes, self.loops = facts["lanes"], facts["loops"]
+        self.sums, self.used, self.written = (set(facts[k]) for k in ("sums", "used", "written"))
+        self.name = f"adbridge_{hashlib.sha256(code).hexdigest()[:32]}"
+        runtime()
+        self.address, self.xla_handler = _load(code, "adbridge_run", "adbridge_xla")
+
+    def run_alone(self, values: Sequence[Any], launch: Launch, shared: Array) -> None:
+        """All blocks on this thread, in the shared memory given."""
+        slots = (ctypes.c_uint64 * (len(values) + 2))(*map(slot_of, [*values, shared]), shared.size)
+        pointer, index = ctypes.c_void_p, ctypes.c_int64
+        run = ctypes.CFUNCTYPE(None, pointer, pointer, index, index, pointer)(self.address)
+        run(slots, (ctypes.c_uint32 * 6)(*launch.block, *launch.grid), 0, launch.blocks, None)

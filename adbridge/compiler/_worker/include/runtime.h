@@ -1,0 +1,250 @@
+// Launches on the host: it prepares the arrays, shares the blocks out among the cores, and adds up
+// their sums. Python and XLA both call it, with a recipe that compiler/_recipe.py writes.
+// No compiler here has the system's headers, so what Linux and glibc provide is declared.
+typedef unsigned long size_t;
+struct Semaphore { long opaque[8]; };
+struct Mutex { long opaque[8]; };
+struct FloatEnvironment { long opaque[8]; };
+
+extern "C" {
+void* aligned_alloc(size_t, size_t);
+void free(void*);
+void* mmap(void*, size_t, int protection, int flags, int file, long offset);
+int munmap(void*, size_t);
+int madvise(void*, size_t, int);
+int sched_getaffinity(int, size_t, unsigned long*);
+int sched_yield();
+int pthread_create(unsigned long*, const void*, void* (*)(void*), void*);
+int pthread_mutex_lock(Mutex*);
+int pthread_mutex_unlock(Mutex*);
+int sem_init(Semaphore*, int, unsigned);
+int sem_post(Semaphore*);
+int sem_trywait(Semaphore*);
+int sem_wait(Semaphore*);
+int fegetenv(FloatEnvironment*);
+int fesetenv(const FloatEnvironment*);
+}
+
+enum : long { NUMBER, BUFFER, SCRATCH };  // Entry::source
+enum : long { KEEP = -2, ZERO = -1 };     // Entry::fill; from 0 on, the buffer to copy
+
+struct Entry { long source, value, bytes, fill, summand_bytes; };
+struct Recipe {
+  long block[3], grid[3], shared_bytes, most_cores, marks_pages, slots, count;
+  Entry entries[];  // the kernel's slots, then results that are only filled
+};
+typedef void Kernel(char** slots, const unsigned* sizes, long first, long last, char* touched);
+
+namespace {
+constexpr long MOST_CORES = 1024, PAGE = 1L << ADBRIDGE_PAGE_BITS, MARKS = ADBRIDGE_PAGE_MARKS;
+
+constexpr long HUGE_PAGE = 2 << 20, MOST_KEPT = 256 << 20;
+constexpr int READ_WRITE = 3, PRIVATE_ANONYMOUS = 0x22, USE_HUGE_PAGES = 14;
+long round_up(long bytes, long unit) { return (bytes + unit - 1) / unit * unit; }
+
+// For new memory. Faulting in small pages takes longer than a simple kernel.
+void prefer_huge_pages(char* memory, long bytes) {
+  const long skip = round_up((long)memory, PAGE) - (long)memory;
+  if (bytes >= HUGE_PAGE) madvise(memory + skip, bytes - skip, USE_HUGE_PAGES);
+}
+
+char* new_memory(long bytes) {
+  const long unit = bytes < HUGE_PAGE ? 64 : HUGE_PAGE;
+  char* memory = (char*)aligned_alloc(unit, bytes = round_up(bytes + 1, unit));
+  if (memory) prefer_huge_pages(memory, bytes);
+  return memory;
+}
+
+// A helper's page marks and its own copies of the sums. Between launches it is all zeros, and
+// only the pages that were ever added to take up memory.
+struct Zeros {
+  char* memory;
+  long bytes;
+
+  bool reserve(long needed) {
+    if (needed <= bytes) return true;
+    release();
+    if (needed > HUGE_PAGE) needed = round_up(needed, HUGE_PAGE);
+    memory = (char*)mmap(nullptr, needed, READ_WRITE, PRIVATE_ANONYMOUS, -1, 0);
+    if (memory == (char*)-1) return false;
+    prefer_huge_pages(memory, bytes = needed);
+    return true;
+  }
+  void release() {
+    if (bytes) munmap(memory, bytes);
+    bytes = 0;
+  }
+};
+
+struct Launch;
+typedef void Phase(Launch&, long core);
+
+// The helper threads. A launch that uses them holds `busy`.
+struct {
+  Mutex busy;
+  long helpers;
+  Semaphore done, start[MOST_CORES];
+  Zeros zeros[MOST_CORES];
+  Phase* phase;
+  Launch* launch;
+  FloatEnvironment environment;  // XLA flushes tiny numbers to zero; all cores follow the caller
+} pool;
+
+void await(Semaphore& semaphore) {
+  for (int spin = 0; spin < 200; spin++) {  // the next phase often comes sooner than a wake-up
+    if (!sem_trywait(&semaphore)) return;
+    sched_yield();
+  }
+  while (sem_wait(&semaphore)) {}  // a signal interrupted it
+}
+
+void* help(void* core) {
+  for (;;) {
+    await(pool.start[(long)core]);
+    fesetenv(&pool.environment);
+    pool.phase(*pool.launch, (long)core);
+    sem_post(&pool.done);
+  }
+}
+
+long start_helpers(long wanted) {
+  unsigned long allowed[MOST_CORES / 64] = {}, thread;
+  long cores = 0;
+  if (sched_getaffinity(0, sizeof allowed, allowed)) cores = MOST_CORES;
+  for (unsigned long bits : allowed) cores += __builtin_popcountl(bits);
+  if (cores < wanted) wanted = cores;
+  if (!pool.helpers) sem_init(&pool.done, 0, 0);
+  for (long core = pool.helpers + 1; core < wanted; pool.helpers = core++) {
+    sem_init(&pool.start[core], 0, 0);
+    if (pthread_create(&thread, nullptr, help, (void*)core)) return core;
+  }
+  return wanted;
+}
+
+struct Launch {
+  Kernel* kernel;
+  const Recipe& recipe;
+  char* const* buffers;
+  long cores;
+  char** tables;  // for each core: an address for each entry, its shared memory, its page marks
+
+  char** table(long core) { return tables + core * (recipe.count + 2); }
+  long share(long total, long core) { return total / cores * core + total % cores * core / cores; }
+
+  void everywhere(Phase* phase) {
+    if (cores > 1) pool.phase = phase, pool.launch = this, fegetenv(&pool.environment);
+    for (long core = 1; core < cores; core++) sem_post(&pool.start[core]);
+    phase(*this, 0);
+    for (long core = 1; core < cores; core++) await(pool.done);
+  }
+
+  bool allocate() {
+    bool enough = true;
+    long sums = 0;
+    for (long i = 0; i < recipe.count; i++) {
+      const Entry& entry = recipe.entries[i];
+      if (entry.source == SCRATCH) enough &= !!(tables[i] = new_memory(entry.bytes));
+      else tables[i] = entry.source == BUFFER ? buffers[entry.value] : (char*)entry.value;
+      if (entry.summand_bytes) sums += round_up(entry.bytes, PAGE);
+    }
+    for (long core = 0; core < cores; core++) {
+      char** own = table(core);
+      if (recipe.shared_bytes) enough &= !!(own[recipe.count] = new_memory(recipe.shared_bytes));
+      if (!core) continue;
+      __builtin_memcpy(own, tables, recipe.count * sizeof(char*));
+      if (!sums) continue;
+      if (!pool.zeros[core].reserve(MARKS + sums)) return false;
+      char* unused = own[recipe.count + 1] = pool.zeros[core].memory;
+      __builtin_memset(unused, !recipe.marks_pages, MARKS), unused += MARKS;
+      for (long i = 0; i < recipe.count; i++)
+        if (recipe.entries[i].summand_bytes)
+          own[i] = unused, unused += round_up(recipe.entries[i].bytes, PAGE);
+    }
+    return enough;
+  }
+
+  void release() {
+    for (long i = 0; i < recipe.count; i++)
+      if (recipe.entries[i].source == SCRATCH) free(tables[i]);
+    for (long core = 0; core < cores; core++) {
+      free(table(core)[recipe.count]);
+      if (core && pool.zeros[core].bytes > MOST_KEPT / (cores - 1)) pool.zeros[core].release();
+    }
+  }
+};
+
+void fill(Launch& launch, long core) {
+  for (long i = 0; i < launch.recipe.count; i++) {
+    const Entry& entry = launch.recipe.entries[i];
+    const long from = launch.share(entry.bytes, core), to = launch.share(entry.bytes, core + 1);
+    if (from == to) continue;
+    if (entry.fill >= 0)
+      __builtin_memcpy(launch.tables[i] + from, launch.buffers[entry.fill] + from, to - from);
+    else if (entry.fill == ZERO)
+      __builtin_memset(launch.tables[i] + from, 0, to - from);
+  }
+}
+
+void run(Launch& launch, long core) {
+  const Recipe& recipe = launch.recipe;
+  char **own = launch.table(core), *slots[recipe.slots + 2], ignored[MARKS];
+  __builtin_memcpy(slots, own, recipe.slots * sizeof(char*));
+  slots[recipe.slots] = own[recipe.count], slots[recipe.slots + 1] = (char*)recipe.shared_bytes;
+  unsigned sizes[6];
+  for (int axis = 0; axis < 3; axis++)
+    sizes[axis] = recipe.block[axis], sizes[3 + axis] = recipe.grid[axis];
+  const long blocks = recipe.grid[0] * recipe.grid[1] * recipe.grid[2];
+  const long first = launch.share(blocks, core), last = launch.share(blocks, core + 1);
+  if (first < last) launch.kernel(slots, sizes, first, last, own[recipe.count + 1] ?: ignored);
+}
+
+template <class T> void add(char* __restrict total, char* __restrict part, long bytes) {
+  for (long i = 0; i < bytes / (long)sizeof(T); i++) ((T*)total)[i] += ((T*)part)[i];
+  __builtin_memset(part, 0, bytes);
+}
+
+// Always in the cores' order, so a result does not change from run to run.
+void add_up(Launch& launch, long core) {
+  const Recipe& recipe = launch.recipe;
+  for (long i = 0; i < recipe.count; i++) {
+    const long size = recipe.entries[i].summand_bytes, bytes = recipe.entries[i].bytes;
+    if (!size) continue;
+    const auto adder = size == 8 ? add<double> : size == 4 ? add<float> : add<_Float16>;
+    const long pages = round_up(bytes, PAGE) / PAGE;
+    for (long at = launch.share(pages, core) * PAGE; at < launch.share(pages, core + 1) * PAGE; at += PAGE)
+      for (long helper = 1; helper < launch.cores; helper++) {
+        char* part = launch.table(helper)[i] + at;
+        if (launch.table(helper)[recipe.count + 1][(size_t)part / PAGE % MARKS])
+          adder(launch.tables[i] + at, part, bytes - at < PAGE ? bytes - at : PAGE);
+      }
+  }
+}
+}  // namespace
+
+// False if there was not enough memory; nothing has been written then.
+extern "C" __attribute__((used)) bool adbridge_launch(Kernel* kernel, const Recipe* recipe,
+                                                      char* const* buffers) {
+  const bool pooled = recipe->most_cores > 1;
+  if (pooled) pthread_mutex_lock(&pool.busy);
+  Launch launch{kernel, *recipe, buffers, pooled ? start_helpers(recipe->most_cores) : 1};
+  char* tables[launch.cores * (recipe->count + 2)];
+  __builtin_memset(launch.tables = tables, 0, sizeof tables);
+  const bool enough = launch.allocate();
+  if (enough) {
+    bool fills = false, sums = false;
+    for (long i = 0; i < recipe->count; i++)
+      fills |= recipe->entries[i].fill != KEEP, sums |= recipe->entries[i].summand_bytes > 0;
+    if (fills) launch.everywhere(fill);
+    launch.everywhere(run);
+    if (sums && launch.cores > 1) launch.everywhere(add_up);
+  }
+  launch.release();
+  if (pooled) pthread_mutex_unlock(&pool.busy);
+  return enough;
+}
+
+// A forked child has none of its parent's threads, and one of those may have been adding.
+extern "C" __attribute__((used)) void adbridge_forked() {
+  for (; pool.helpers; pool.helpers--) pool.zeros[pool.helpers].release();
+  pool.busy = {};
+}

@@ -1,0 +1,45 @@
+// A launch as an XLA custom call. These are the parts of XLA's stable C interface for handlers
+// (its FFI, version 0.3) that are used. Every structure there starts with its size and extensions.
+namespace xla {
+struct Extension;
+struct Header { size_t size; Extension* extensions; };
+struct Version { Header header; int major, minor; };
+struct Metadata { size_t size; Version version; unsigned traits; };
+struct Extension { size_t size; int kind; Extension* next; Metadata* metadata; };
+struct Failure { Header header; const char* message; int code; };
+struct Api { Header header; Version version; void* internal; void* (*new_error)(Failure*); };
+struct Buffer { Header header; int dtype; char* data; };
+struct Buffers { Header header; long count; int* kinds; Buffer** items; };
+struct Array { int dtype; size_t count; const void* data; };
+struct Attributes { Header header; long count; int* kinds; void* names; Array** items; };
+struct Frame {
+  Header header;
+  const Api* api;
+  void* context;
+  int stage;
+  Buffers arguments, results;
+  Attributes attributes;
+};
+constexpr int ASKS_FOR_METADATA = 1, RESOURCE_EXHAUSTED = 8;
+}  // namespace xla
+
+// The call's one attribute is its recipe, whose buffers are the arguments and then the results.
+extern "C" __attribute__((used)) void* adbridge_handle(xla::Frame* frame, Kernel* kernel) {
+  if (auto* question = frame->header.extensions; question && question->kind == xla::ASKS_FOR_METADATA) {
+    question->metadata->version = {{sizeof(xla::Version)}, 0, 3};
+    question->metadata->traits = 0;
+    return nullptr;
+  }
+  const long given = frame->arguments.count, count = given + frame->results.count;
+  char* buffers[count];
+  for (long i = 0; i < count; i++)
+    buffers[i] = (i < given ? frame->arguments.items[i] : frame->results.items[i - given])->data;
+  const auto* recipe = (const Recipe*)frame->attributes.items[0]->data;
+  for (long i = 0; i < recipe->count; i++)
+    if (const Entry& entry = recipe->entries[i]; entry.source == BUFFER && entry.value >= given)
+      prefer_huge_pages(buffers[entry.value], entry.bytes);
+  if (adbridge_launch(kernel, recipe, buffers)) return nullptr;
+  xla::Failure failure{{sizeof failure}, "adbridge: a kernel's launch ran out of memory.",
+                       xla::RESOURCE_EXHAUSTED};
+  return frame->api->new_error(&failure);
+}

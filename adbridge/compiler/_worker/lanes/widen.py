@@ -1,0 +1,182 @@
+"""A thread's function for all lanes at once, under a mask of those that are at work.
+
+What passes between blocks goes through stack variables, which LLVM turns back into registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from .flow import Flow
+from .helpers import Helpers, Write
+from .listing import CASTS, Instruction, Operand
+
+_DIVISIONS = ("udiv", "sdiv", "urem", "srem")
+
+
+class Widener:
+    def __init__(
+        self, flow: Flow, helpers: Helpers, writes: Mapping[str, Write], unread: Collection[str]
+    ) -> None:
+        """`writes` says how each array's atomics are done. Writes to the `unread` are left out."""
+        self.flow, self.helpers, self.writes, self.unread = flow, helpers, writes, unread
+        self.wide, self.masks = helpers.wide, helpers.wide("i1")
+        self.lines: list[str] = []
+        self.variables: dict[str, tuple[str, str]] = {}
+        self.labels = {block: f"%block{i}" for i, block in enumerate(flow.order)}
+        self.defined = {x.name for code in flow.blocks.values() for x in code if x.name}
+        self.mask = ""
+
+    def function(self, name: str, parameters: Sequence[str]) -> str:
+        for block in self.flow.order:
+            self._block(block)
+        body, self.lines = self.lines, []
+        for block in self.flow.guarded:
+            self._set(f"mask {block}", self.masks, "zeroinitializer")
+        size = self._splat(Operand("i32", self._emit("call i32 @adbridge_id(i32 6)")))
+        inside = self._emit(f"icmp ult {self.wide('i32')} {self._thread_index()}, {size}")
+        self._set(f"mask {self.flow.order[0]}", self.masks, inside)
+        typed = ", ".join(f"ptr {p}" for p in [*parameters, "%touched"])
+        return "\n".join(
+            [
+                f"define void @{name}({typed}) {{\nstart:",
+                *(f"  {at} = alloca {kind}" for at, kind in self.variables.values()),
+                *self.lines,
+                "  br label %block0",
+                *body,
+                "end:\n  ret void\n}\n",
+            ]
+        )
+
+    def _emit(self, operation: str) -> str:
+        self.lines.append(f"  {(name := self.helpers.fresh())} = {operation}")
+        return name
+
+    def _variable(self, key: str, kind: str) -> str:
+        return self.variables.setdefault(key, (self.helpers.fresh(), kind))[0]
+
+    def _get(self, key: str, kind: str) -> str:
+        return self._emit(f"load {kind}, ptr {self._variable(key, kind)}")
+
+    def _set(self, key: str, kind: str, value: str) -> None:
+        self.lines.append(f"  store {kind} {value}, ptr {self._variable(key, kind)}")
+
+    def _type(self, name: str, kind: str) -> str:
+        return self.wide(kind) if name in self.flow.varying else kind
+
+    def _use(self, x: Operand, wide: bool = False) -> Operand:
+        kind = self._type(x.value, x.type)
+        value = "zeroinitializer" if x.value in ("undef", "poison") else x.value
+        if value in self.defined:
+            value = self._get(value, kind)
+        if wide and kind == x.type:
+            return Operand(self.wide(kind), self._splat(Operand(kind, value)))
+        return Operand(kind, value)
+
+    def _splat(self, x: Operand) -> str:
+        if x.value[0] != "%":
+            return f"splat ({x})"
+        first = self._emit(f"insertelement {self.wide(x.type)} poison, {x}, i32 0")
+        kind, zeros = self.wide(x.type), f"{self.wide('i32')} zeroinitializer"
+        return self._emit(f"shufflevector {kind} {first}, {kind} poison, {zeros}")
+
+    def _thread_index(self) -> str:
+        first = self._splat(Operand("i32", self._emit("call i32 @adbridge_id(i32 0)")))
+        return self._emit(f"add {self.wide('i32')} {first}, {self.helpers.ramp(1)}")
+
+    def _label(self, block: str | None) -> str:
+        return f"label {self.labels[block] if block else '%end'}"
+
+    def _block(self, block: str) -> None:
+        flow, label = self.flow, self.labels[block]
+        self.lines.append(f"{label[1:]}:")
+        self.mask = self._get(f"mask {block}", self.masks)
+        if block in flow.guarded:
+            self._set(f"mask {block}", self.masks, "zeroinitializer")
+            some = self._emit(self.helpers.some(self.mask))
+            skip = self._label(flow.next(block, []))
+            self.lines += [f"  br i1 {some}, label {label}.run, {skip}", f"{label[1:]}.run:"]
+        *code, branch = flow.blocks[block]
+        for x in code:
+            if (value := self._instruction(x)) and x.name:
+                self._set(x.name, self._type(x.name, x.type), value)
+        if flow.varies(branch.operands):
+            condition, none = self._use(branch.operands[0]), f"{self.masks} zeroinitializer"
+            # A select, as an `and` would pass on the poison of idle lanes.
+            taken = self._emit(f"select {self.masks} {self.mask}, {condition}, {none}")
+            self._send(block, branch.labels[0], taken)
+            self._send(block, branch.labels[1], self._emit(f"xor {self.masks} {self.mask}, {taken}"))
+        elif branch.operands:
+            condition = self._use(branch.operands[0])
+            self.lines.append(f"  br {condition}, label {label}.0, label {label}.1")
+            for side, target in enumerate(branch.labels):
+                self.lines.append(f"{label[1:]}.{side}:")
+                self._send(block, target, self.mask)
+                self.lines.append(f"  br {self._label(flow.next(block, [target]))}")
+            return
+        elif branch.labels:
+            self._send(block, branch.labels[0], self.mask)
+        self.lines.append(f"  br {self._label(flow.next(block, branch.labels))}")
+
+    def _send(self, block: str, target: str, mask: str) -> None:
+        """The lanes in `mask` take an edge: they fill the target's phis, and wait for their turn."""
+        flow = self.flow
+        for phi in flow.blocks[target]:
+            if phi.opcode == "phi" and block in phi.labels:
+                given = phi.operands[phi.labels.index(block)]
+                kind, value = self._use(given, phi.name in flow.varying)
+                if target in flow.joins:
+                    others = self._get(f"phi {phi.name}", kind)
+                    value = self._emit(f"select {self.masks} {mask}, {kind} {value}, {kind} {others}")
+                self._set(f"phi {phi.name}", kind, value)
+        stop = flow.stop(block, target)
+        if stop in flow.waiting[block]:
+            mask = self._emit(f"or {self.masks} {mask}, {self._get(f'mask {stop}', self.masks)}")
+        self._set(f"mask {stop}", self.masks, mask)
+
+    def _instruction(self, x: Instruction) -> str | None:
+        wide, kind = x.name in self.flow.varying, self._type(x.name, x.type)
+        if x.opcode == "phi":
+            return self._get(f"phi {x.name}", kind)
+        if x.array:
+            return self._access(x)
+        if wide and x.detail == "adbridge_id":
+            return self._thread_index()
+        if wide and x.opcode in ("call", "frem"):
+            callee = x.detail or "frem"
+            given = [self._use(operand, operand.value[0] == "%") for operand in x.operands]
+            return self._emit(self.helpers.mathematics(callee, x.type, given, self.mask))
+        given = [self._use(operand, wide) for operand in x.operands]
+        listed = ", ".join(map(str, given))
+        if x.opcode == "call":
+            return self._emit(f"call {kind} @{x.detail}({listed})")
+        if x.opcode in CASTS:
+            return self._emit(f"{x.opcode} {listed} to {kind}")
+        if x.opcode in ("fneg", "freeze", "select"):
+            return self._emit(f"{x.opcode} {listed}")
+        right = given[1].value
+        if wide and x.opcode in _DIVISIONS and x.operands[1].value[0] == "%":
+            # Dividing by zero gives some number on a GPU; here it would end the process.
+            fit = self._emit(f"icmp ne {given[1]}, zeroinitializer")
+            fit = self._emit(f"select {self.masks} {self.mask}, {self.masks} {fit}, {self.masks} zeroinitializer")
+            right = self._emit(f"select {self.masks} {fit}, {given[1]}, {kind} splat ({x.type} 1)")
+        flag = "contract" if x.opcode in ("fadd", "fsub", "fmul") else x.detail
+        return self._emit(" ".join(filter(None, [x.opcode, flag, f"{given[0]}, {right}"])))
+
+    def _access(self, x: Instruction) -> str | None:
+        helpers, offset = self.helpers, x.operands[0]
+        one_place = not self.flow.varies([offset])
+        if x.opcode == "load" and one_place:
+            at = self._emit(f"getelementptr i8, ptr {x.array}, {self._use(offset)}")
+            return self._emit(f"load {x.type}, ptr {at}, align 1")
+        if x.array in self.unread:
+            return None
+        write = self.writes.get(x.array)
+        if write is Write.SUMMED and one_place:
+            helper, offset = helpers.total(x.detail, x.type), self._use(offset)
+        else:
+            helper = helpers.access(x.detail or x.opcode, x.type, write if x.detail else None)
+            offset = self._use(offset, True)
+        value = self._use(x.operands[1], True) if x.operands[1:] else f"{self.wide(x.type)} poison"
+        given = f"ptr {x.array}, {offset}, {value}, {self.masks} {self.mask}, ptr %touched"
+        return self._emit(f"call {self.wide(x.type)} @{helper}({given})")
