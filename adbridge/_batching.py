@@ -28,6 +28,7 @@ class Mapped(Call):
         super().__init__()
         self.base, self.depth = base, depth
         self.op, self.differentiable = base.op, base.differentiable
+        self.repeatable = base.repeatable
 
     def __repr__(self) -> str:
         return f"{'vmap(' * self.depth}{self.base!r}{')' * self.depth}"

@@ -80,6 +80,8 @@ class Call(ABC):
     op: Op
     differentiable: Mask
     """Which results have derivatives."""
+    repeatable = True
+    """A second run gives the same results, so a checkpoint may drop them."""
 
     def __init__(self) -> None:
         self._related: dict[Hashable, Any] = {}

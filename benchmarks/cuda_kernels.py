@@ -34,14 +34,14 @@ def op(name: str) -> adbridge.Op:
 
 def inputs(name: str, scale: float, device: str) -> list[Any]:
     """The inputs, then a cotangent. The work is in proportion to `scale`."""
-    n = round(1024 * scale**0.5)
+    n = round(1000 * scale**0.5)
     if name == "stencil":
         return random(device, (n, n), (n, n))
     if name == "all_pairs":
         return random(device, (2 * n, 3), 2 * n, (2 * n, 3))
     xp = kernel_module(device)
     image, jitter, g = random(device, (3, n, n), (2, n, n), (3, n, n))
-    # A slight shear. No point is close to a pixel's edge, where the gradient jumps.
-    rows, columns = xp.indices((n, n), xp.float32)
-    coords = xp.stack([rows + columns // 32 - 9, columns - rows // 32 + 9]) + 0.1 + 0.8 * jitter
-    return [image, coords, g]
+    # A turn by 3 degrees. No point is close to a pixel's edge, where the gradient jumps.
+    rows, columns = xp.indices((n, n), xp.float32) - n // 2
+    turned = xp.stack([0.9986 * rows + 0.0523 * columns, 0.9986 * columns - 0.0523 * rows])
+    return [image, xp.floor(turned) + (n // 2 + 0.1) + 0.8 * jitter, g]

@@ -115,6 +115,24 @@ def test_dropout_gives_the_gradient_of_the_value_returned(fw):
         host(fw.grad(lambda x: fw.grad(lambda z: (op(z) ** 2).sum())(x).sum())(ones))
 
 
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "inner",
+    [lambda f: f, jax.jit, jax.vmap, jax.checkpoint, lambda f: lambda x: jax.lax.map(f, x)],
+    ids=["plain", "jit", "vmap", "checkpoint", "scan"],
+)
+def test_dropout_under_checkpoint_is_not_drawn_again(outer, inner):
+    op, ones = from_torch(lambda x: torch.nn.functional.dropout(x, 0.5)), jnp.ones((2, 200))
+
+    def run(x):  # the second factor has no derivative, but is needed for the first's
+        value, pull = jax.vjp(jax.checkpoint(inner(lambda x: op(x) ** 2 * op(ones[0]))), x)
+        return value, pull(ones)[0]
+
+    value, grad = outer(run)(ones)
+    assert set(np.unique(value)) == {0, 8}
+    assert_close(grad, 2 * value)
+
+
 def test_dropout_under_vmap():
     op = from_torch(lambda x: torch.nn.functional.dropout(x, 0.5))
     value, pull = jax.vjp(jax.vmap(op), jnp.ones((2, 200)))

@@ -10,8 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src import effects
 from jax._src.dispatch import prim_requires_devices_during_lowering
-from jax.extend.core import Primitive
+from jax._src.interpreters.partial_eval import dceable_effects
+from jax.extend.core import Effect, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from adbridge import RuleError, Spec
@@ -56,10 +58,25 @@ def _result_specs(call: Call, inputs: Sequence[Any]) -> Sequence[Spec]:
     return specs
 
 
-@call_p.def_abstract_eval
-def _abstract_eval(*inputs: Any, call: Call) -> list[Any]:
+class MayDrawRandomNumbers(Effect):
+    """`jax.checkpoint` keeps the results of what has an effect, and does not run it again."""
+
+
+_ONCE = frozenset([MayDrawRandomNumbers()])
+for _allowed in (  # no public names; with them, the effect forbids nothing else
+    effects.lowerable_effects,
+    effects.control_flow_allowed_effects,
+    effects.custom_derivatives_allowed_effects,
+    effects.remat_allowed_effects,
+    dceable_effects,
+):
+    _allowed.add_type(MayDrawRandomNumbers)
+
+
+@call_p.def_effectful_abstract_eval
+def _abstract_eval(*inputs: Any, call: Call) -> tuple[list[Any], frozenset[Effect]]:
     like = inputs[0]  # `vary_together` gave all inputs the same manual axes
-    return [
+    results = [
         like.update(
             shape=y.shape,
             dtype=y.dtype,
@@ -68,6 +85,7 @@ def _abstract_eval(*inputs: Any, call: Call) -> list[Any]:
         )
         for y in _result_specs(call, inputs)
     ]
+    return results, frozenset() if call.repeatable else _ONCE
 
 
 @call_p.def_impl

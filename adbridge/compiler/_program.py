@@ -111,8 +111,8 @@ class Program:
     ) -> tuple[dict[str, Any], bytes]:
         """What a launch needs to know, and the code for "cpu" or a GPU such as "sm_90".
 
-        The CPU has variants that run one thread at a time: "scalar"; "checked"; and "atomic", which
-        adds gradients up as a GPU does.
+        The CPU has variants. "lanes" uses vector lanes even where they are slower. The others run one
+        thread at a time: "scalar"; "checked"; and "atomic", which adds gradients up as a GPU does.
         """
         leaves = [
             {

@@ -174,7 +174,9 @@ class ForeignOp(KernelOp):
             raise
 
     def _new_call(self, *parts: Any) -> Forward:
-        return ForeignCall(self, *parts)
+        call = ForeignCall(self, *parts)
+        call.repeatable = not self._guest.state_bytes  # it may draw from a global generator
+        return call
 
     def _specialise(self, inputs: Sequence[Spec | None], static: Mapping[str, Any]) -> Primal:
         if not isinstance(static["_tree"], Tree):  # a saved program has just the containers

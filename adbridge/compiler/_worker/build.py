@@ -26,7 +26,7 @@ def run(job: dict[str, Any], folder: Path) -> dict[str, Any]:
 def _for_host(body: Body, job: dict[str, Any], folder: Path) -> tuple[bytes, dict[str, Any]]:
     leaves, steps, variant = job["leaves"], job["steps"], job["variant"]
     reason = f"the variant is {variant}"
-    if not variant:
+    if variant in ("", "lanes"):
         try:
             listing.read(body.text, "adbridge_body")  # what fails here need not be derived twice
             # Lanes collide as a GPU's threads do, so they start from the GPU's derivative.

@@ -41,6 +41,7 @@ constexpr long MOST_CORES = 1024, PAGE = 1L << ADBRIDGE_PAGE_BITS, MARKS = ADBRI
 constexpr long HUGE_PAGE = 2 << 20, MOST_KEPT = 256 << 20;
 constexpr int READ_WRITE = 3, PRIVATE_ANONYMOUS = 0x22, USE_HUGE_PAGES = 14;
 long round_up(long bytes, long unit) { return (bytes + unit - 1) / unit * unit; }
+long spaced(long bytes) { return round_up(bytes + 1, 64); }
 
 // For new memory. Faulting in small pages takes longer than a simple kernel.
 void prefer_huge_pages(char* memory, long bytes) {
@@ -48,16 +49,9 @@ void prefer_huge_pages(char* memory, long bytes) {
   if (bytes >= HUGE_PAGE) madvise(memory + skip, bytes - skip, USE_HUGE_PAGES);
 }
 
-char* new_memory(long bytes) {
-  const long unit = bytes < HUGE_PAGE ? 64 : HUGE_PAGE;
-  char* memory = (char*)aligned_alloc(unit, bytes = round_up(bytes + 1, unit));
-  if (memory) prefer_huge_pages(memory, bytes);
-  return memory;
-}
-
-// A helper's page marks and its own copies of the sums. Between launches it is all zeros, and
-// only the pages that were ever added to take up memory.
-struct Zeros {
+// Memory that a core keeps between launches. The caller's has the scratch arrays. A helper's has its
+// page marks and its own copies of the sums, which are left zero; pages never added to take no room.
+struct Arena {
   char* memory;
   long bytes;
 
@@ -84,7 +78,7 @@ struct {
   Mutex busy;
   long helpers;
   Semaphore done, start[MOST_CORES];
-  Zeros zeros[MOST_CORES];
+  Arena arenas[MOST_CORES];
   Phase* phase;
   Launch* launch;
   FloatEnvironment environment;  // XLA flushes tiny numbers to zero; all cores follow the caller
@@ -125,7 +119,9 @@ struct Launch {
   Kernel* kernel;
   const Recipe& recipe;
   char* const* buffers;
+  bool pooled;
   long cores;
+  char* scratch;
   char** tables;  // for each core: an address for each entry, its shared memory, its page marks
 
   char** table(long core) { return tables + core * (recipe.count + 2); }
@@ -140,21 +136,29 @@ struct Launch {
 
   bool allocate() {
     bool enough = true;
-    long sums = 0;
+    long sums = 0, scratch_bytes = 0;
+    for (long i = 0; i < recipe.count; i++)
+      if (recipe.entries[i].source == SCRATCH) scratch_bytes += spaced(recipe.entries[i].bytes);
+    if (scratch_bytes) {
+      if (!pooled) scratch = (char*)aligned_alloc(64, scratch_bytes);
+      else if (pool.arenas[0].reserve(scratch_bytes)) scratch = pool.arenas[0].memory;
+      if (!scratch) return false;
+    }
+    char* next = scratch;
     for (long i = 0; i < recipe.count; i++) {
       const Entry& entry = recipe.entries[i];
-      if (entry.source == SCRATCH) enough &= !!(tables[i] = new_memory(entry.bytes));
+      if (entry.source == SCRATCH) tables[i] = next, next += spaced(entry.bytes);
       else tables[i] = entry.source == BUFFER ? buffers[entry.value] : (char*)entry.value;
       if (entry.summand_bytes) sums += round_up(entry.bytes, PAGE);
     }
     for (long core = 0; core < cores; core++) {
       char** own = table(core);
-      if (recipe.shared_bytes) enough &= !!(own[recipe.count] = new_memory(recipe.shared_bytes));
+      if (recipe.shared_bytes) enough &= !!(own[recipe.count] = (char*)aligned_alloc(64, spaced(recipe.shared_bytes)));
       if (!core) continue;
       __builtin_memcpy(own, tables, recipe.count * sizeof(char*));
       if (!sums) continue;
-      if (!pool.zeros[core].reserve(MARKS + sums)) return false;
-      char* unused = own[recipe.count + 1] = pool.zeros[core].memory;
+      if (!pool.arenas[core].reserve(MARKS + sums)) return false;
+      char* unused = own[recipe.count + 1] = pool.arenas[core].memory;
       __builtin_memset(unused, !recipe.marks_pages, MARKS), unused += MARKS;
       for (long i = 0; i < recipe.count; i++)
         if (recipe.entries[i].summand_bytes)
@@ -164,11 +168,10 @@ struct Launch {
   }
 
   void release() {
-    for (long i = 0; i < recipe.count; i++)
-      if (recipe.entries[i].source == SCRATCH) free(tables[i]);
+    if (!pooled) free(scratch);
     for (long core = 0; core < cores; core++) {
       free(table(core)[recipe.count]);
-      if (core && pool.zeros[core].bytes > MOST_KEPT / (cores - 1)) pool.zeros[core].release();
+      if (pooled && pool.arenas[core].bytes > MOST_KEPT / cores) pool.arenas[core].release();
     }
   }
 };
@@ -226,7 +229,7 @@ extern "C" __attribute__((used)) bool adbridge_launch(Kernel* kernel, const Reci
                                                       char* const* buffers) {
   const bool pooled = recipe->most_cores > 1;
   if (pooled) pthread_mutex_lock(&pool.busy);
-  Launch launch{kernel, *recipe, buffers, pooled ? start_helpers(recipe->most_cores) : 1};
+  Launch launch{kernel, *recipe, buffers, pooled, pooled ? start_helpers(recipe->most_cores) : 1};
   char* tables[launch.cores * (recipe->count + 2)];
   __builtin_memset(launch.tables = tables, 0, sizeof tables);
   const bool enough = launch.allocate();
@@ -245,6 +248,6 @@ extern "C" __attribute__((used)) bool adbridge_launch(Kernel* kernel, const Reci
 
 // A forked child has none of its parent's threads, and one of those may have been adding.
 extern "C" __attribute__((used)) void adbridge_forked() {
-  for (; pool.helpers; pool.helpers--) pool.zeros[pool.helpers].release();
+  for (; pool.helpers; pool.helpers--) pool.arenas[pool.helpers].release();
   pool.busy = {};
 }

@@ -3,6 +3,8 @@
     convert   the entry: how lanes may write to each array
     listing   a thread's function as plain instructions, where a pointer is an array and an offset
     flow      which values differ between lanes, and the order in which divided lanes take turns
+    strides   which offsets are known to be consecutive
+    cost      whether it pays
     widen     the same function for all lanes at once
     helpers   what the wide function calls: memory accesses and mathematics
 

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from operator import attrgetter
 from typing import Any
 
 from . import Unfit, listing
+from .cost import gain
 from .flow import AGAIN, Flow
 from .helpers import Helpers, Write
+from .strides import add_firsts
 from .widen import Widener
 
 NAME = "adbridge_lanes"
+_LEAST_GAIN = 1.1
 _SUMS = {"fadd", "fsub"}
 
 
@@ -20,9 +24,16 @@ def to_lanes(text: str, name: str, job: dict[str, Any]) -> tuple[str, dict[str, 
     leaves, steps = job["leaves"], job["steps"]
     code = [x for block in blocks.values() for x in block]
     used = {operand.value for x in code for operand in x.operands}
-    uses, read = defaultdict(set), set()
-    for x in code:
+    flow = Flow(blocks)
+    strides = add_firsts(flow)
+    # The first step is the innermost, so its shadows are the sets with odd numbers.
+    adjoints = [p for i, p in enumerate(parameters) if "vjp" in steps and i // (len(leaves) + 1) % 2]
+    if not job["variant"] and gain(flow, strides, adjoints) < _LEAST_GAIN:
+        raise Unfit("its accesses are too scattered to gain")
+    uses, offsets, read = defaultdict(set), defaultdict(set), set()
+    for x in filter(attrgetter("array"), code):
         uses[x.array].add(x.detail or x.opcode)
+        offsets[x.array].add(x.operands[0].value)
         if x.opcode == "load" or x.name in used:
             read.add(x.array)
     writes, unread = {}, set()
@@ -34,9 +45,9 @@ def to_lanes(text: str, name: str, job: dict[str, Any]) -> tuple[str, dict[str, 
             if kinds:
                 raise Unfit("it uses shared memory")
             continue
-        leaf, adjoint = leaves[at], steps[:1] == ["vjp"] and copy % 2
+        leaf, adjoint = leaves[at], array in adjoints
         # In step, two threads' `+=` on one element would lose a term. In turn, they do not.
-        if "load" in kinds and len(kinds) > 1:
+        if "load" in kinds and len(kinds) > 1 and not _own_elements(offsets[array], strides):
             raise Unfit(f"it reads back what it writes to {leaf['name']}")
         if steps and not copy and leaf["written"] and array not in read:
             unread.add(array)
@@ -51,15 +62,20 @@ def to_lanes(text: str, name: str, job: dict[str, Any]) -> tuple[str, dict[str, 
         facts = {"sums": writes[array] is Write.SUMMED, "used": kinds, "written": kinds - {"load"}}
         for fact in filter(facts.get, facts):
             slots[fact].append(copy * len(leaves) + at)
-    flow, helpers = Flow(blocks), Helpers(_width(job), job["vector_maths"])
-    wide = Widener(flow, helpers, writes, unread).function(NAME, parameters)
+    helpers = Helpers(_width(job), job["vector_maths"])
+    wide = Widener(flow, strides, helpers, writes, unread).function(NAME, parameters)
+    if "@adbridge_id(" not in text:
+        text += "declare i32 @adbridge_id(i32)\n"
     loops = any(block.startswith(AGAIN) for block in flow.order)
     answer = {"lanes": helpers.width, "loops": loops, **slots}
     return "".join([text, wide, *helpers.definitions.values()]), answer
 
 
+def _own_elements(offsets: set[str], strides: dict[str, int]) -> bool:
+    """Whether all accesses are at one offset, which differs from lane to lane."""
+    return len(offsets) == 1 and 0 < strides.get(min(offsets), 0) < 2**24
+
+
 def _width(job: dict[str, Any]) -> int:
     """Two registers for each value hide the latency of one."""
-    import os
-    if "W" in os.environ: return int(os.environ["W"])
     return 8 if any(leaf["dtype"] == "float64" for leaf in job["leaves"]) else 16

@@ -17,11 +17,17 @@ from .listing import Operand
 
 PAGE_BITS, PAGE_MARKS = 12, 1 << 14
 """A sum marks its page in the table `touched`, modulo the table's size. runtime.h reads it."""
+_LIKELY = '!prof !{!"branch_weights", i32 100, i32 1}'
 _SUFFIX = {"half": "f16", "float": "f32", "double": "f64"}
 _INSTRUCTIONS = re.compile(
     r"llvm\.(fabs|sqrt|floor|ceil|trunc|round|roundeven|rint|nearbyint|copysign|fma|fmuladd|abs"
     r"|(?:min|max)(?:num|imum|imumnum)|[su](?:min|max)|is\.fpclass)\.\w+"
 )
+
+
+def is_instruction(callee: str) -> bool:
+    """Whether processors have this function as a vector instruction."""
+    return bool(_INSTRUCTIONS.fullmatch(callee))
 
 
 class Write(enum.Enum):
@@ -99,48 +105,61 @@ class Helpers:
             ]
         )
 
+    def _passing_on(self, kind: str, offset: str) -> str:
+        return f"ptr %array, {offset}, {self.wide(kind)} %new, {self._masks} %mask, ptr %touched"
+
+    def _finish(self, name: str, kind: str, offset: str) -> str:
+        values, result = self.wide(kind), self.fresh()
+        return f"{result} = call {values} @{name}({self._passing_on(kind, offset)})\nret {values} {result}"
+
+    def row(self, operation: str, kind: str, write: Write | None) -> str:
+        """At consecutive elements. `operation` is "load", "store", or an atomic's."""
+        name, values = f"lanes.row.{operation}.{kind}.{write and write.name}", self.wide(kind)
+        parameters, summed = self._passing_on(kind, "i32 %first"), write is Write.SUMMED
+        marks = _mark(0) + _mark(self.width * size_of(kind) - 1) if summed else ""
+
+        def update(masked: bool) -> str:
+            return f"""%at = getelementptr i8, ptr %array, i32 %first
+                {self._update(operation, kind, values, masked)}{marks}
+                ret {values} %result"""
+
+        self._define(f"{name}.masked", values, parameters, False, update(masked=True))
+        # Masked stores are slow on some processors, so whole vectors go without.
+        body = f"""{_unless_null(values) if summed else ""}
+            %whole = call i1 {self._intrinsic("vector.reduce.and", "i1")}({self._masks} %mask)
+            br i1 %whole, label %plain, label %masked, {_LIKELY}
+            plain:
+            {update(masked=False)}
+            masked:
+            {self._finish(f"{name}.masked", kind, "i32 %first")}"""
+        return self._define(name, values, parameters, True, body)
+
     def access(self, operation: str, kind: str, write: Write | None) -> str:
-        """`operation` is "load", "store", or an atomic's."""
-        name = f"lanes.{operation}.{kind}.{write and write.name}"
-        values, offsets, masks = self.wide(kind), self._offsets, self._masks
-        parameters = f"ptr %array, {offsets} %given, {values} %new, {masks} %mask, ptr %touched"
-        summed = write is Write.SUMMED
-
-        def call(part: str) -> str:
-            return f"%{part} = call {values} @{name}.{part}({parameters})\nret {values} %{part}"
-
-        self._define(f"{name}.apart", values, parameters, False, self._apart(operation, kind, write))
-        if write is Write.ATOMIC:
-            return f"{name}.apart"
-        for part, otherwise in ("", "masked"), (".masked", "apart"):
-            # Inline, only whole vectors: masked stores are slow on some processors.
-            body = f"""{_unless_null(values) if summed and not part else ""}
-                {self._consecutive(kind, masked=bool(part))}
-                br i1 %in_a_row, label %row, label %otherwise, !prof !{{!"branch_weights", i32 9, i32 1}}
-                row:
-                %at = getelementptr i8, ptr %array, i32 %first
-                {self._update(operation, kind, values, masked=bool(part))}
-                {_mark(0) + _mark(self.width * size_of(kind) - 1) if summed else ""}
-                ret {values} %result
-                otherwise:
-                {call(otherwise)}"""
-            self._define(name + part, values, parameters, not part, body)
-        return name
-
-    def _consecutive(self, kind: str, masked: bool) -> str:
-        """Defines %in_a_row, and %first, the offset that lane 0 then has."""
+        """At any offsets."""
+        name, values = f"lanes.{operation}.{kind}.{write and write.name}", self.wide(kind)
         offsets, masks, bits = self._offsets, self._masks, self._bits
-        lead = f"""%lanes = bitcast {masks} %mask to {bits}
-            %lead = call {bits} @llvm.cttz.{bits}({bits} %lanes, i1 true)"""
-        return f"""%offsets = freeze {offsets} %given
+        parameters = self._passing_on(kind, f"{offsets} %given")
+        apart = self._apart(operation, kind, write)
+        if write is Write.ATOMIC:
+            return self._define(name, values, parameters, False, apart)
+        self._define(f"{name}.apart", values, parameters, True, apart)
+        body = f"""{_unless_null(values) if write is Write.SUMMED else ""}
+            %offsets = freeze {offsets} %given
             %starts = sub {offsets} %offsets, {self.ramp(size_of(kind))}
-            {lead if masked else ""}
-            %first = extractelement {offsets} %starts, {f"{bits} %lead" if masked else "i32 0"}
+            %lanes = bitcast {masks} %mask to {bits}
+            %lead = call {bits} @llvm.cttz.{bits}({bits} %lanes, i1 true)
+            %first = extractelement {offsets} %starts, {bits} %lead
             %one = insertelement {offsets} poison, i32 %first, i32 0
             %all = shufflevector {offsets} %one, {offsets} poison, {offsets} zeroinitializer
             %same = icmp eq {offsets} %starts, %all
-            %fine = select {masks} %mask, {masks} %same, {masks} splat (i1 {str(masked).lower()})
-            %in_a_row = call i1 {self._intrinsic("vector.reduce.and", "i1")}({masks} %fine)"""
+            %fine = select {masks} %mask, {masks} %same, {masks} splat (i1 true)
+            %in_a_row = call i1 {self._intrinsic("vector.reduce.and", "i1")}({masks} %fine)
+            br i1 %in_a_row, label %row, label %apart
+            row:
+            {self._finish(self.row(operation, kind, write), kind, "i32 %first")}
+            apart:
+            {self._finish(f"{name}.apart", kind, f"{offsets} %given")}"""
+        return self._define(name, values, parameters, False, body)
 
     def _update(self, operation: str, kind: str, of: str, masked: bool = False, new: str = "%new") -> str:
         """Plain code for `operation` on the value of type `of` at %at. It defines %result."""
@@ -183,7 +202,7 @@ class Helpers:
             %at = getelementptr i8, ptr %array, i32 %offset
             {self._update(operation, kind, kind, new="%total")}{_mark(0)}
             ret {values} poison"""
-        parameters = f"ptr %array, i32 %offset, {values} %new, {masks} %mask, ptr %touched"
+        parameters = self._passing_on(kind, "i32 %offset")
         return self._define(f"lanes.total.{operation}.{kind}", values, parameters, True, body)
 
     def mathematics(self, callee: str, kind: str, given: Sequence[Operand], mask: str) -> str:

@@ -24,7 +24,7 @@ _VALUE = r"[%@][-\w.$]+|[-+\w.]+"
 _OPERAND = re.compile(rf"({_TYPE}) ({_VALUE})")
 _NOISE = re.compile(
     r", (align \d+|!.*)| #\d+| +;.*| range\([^)]*\)| nofpclass\([^)]*\)| (tail|nsw|nuw|nusw|exact"
-    r"|disjoint|nneg|samesign|inbounds|noundef|zeroext|signext|nnan|ninf|nsz|arcp|contract|afn"
+    r"|nneg|samesign|inbounds|noundef|zeroext|signext|nnan|ninf|nsz|arcp|contract|afn"
     r"|reassoc|fast|monotonic)(?= |,|$)"
 )
 _BINARY = "add sub mul shl lshr ashr and or xor udiv sdiv urem srem fadd fsub fmul fdiv frem".split()
@@ -63,8 +63,8 @@ Blocks = dict[str, list[Instruction]]
 
 def read(text: str, name: str) -> tuple[list[str], Blocks]:
     """The parameters and the blocks. A value leaves a loop only through a phi."""
-    module = llvm.parse_assembly(text)
-    passes = "lower_switch", "loop_simplify", "lcssa", "instruction_namer"
+    module = llvm.parse_assembly(ir.edit(text, name, _split_sincos))
+    passes = "dead_code_elimination", "lower_switch", "loop_simplify", "lcssa", "instruction_namer"
     ir.run_passes(module, ir.host_machine(), *passes)
     function = ir.definition(str(module), name)[0]
     function = re.sub(r'(?<=[%\n])"([^"]*)"', lambda m: f"q{m[1].encode().hex()}", function)
@@ -85,8 +85,20 @@ def read(text: str, name: str) -> tuple[list[str], Blocks]:
         if line[0] != " ":
             block = blocks["%" + line.partition(":")[0]] = []
         elif "@llvm.assume(" not in line:
-            block += _with_offsets(_parse(_NOISE.sub("", line).strip()), array_of)
+            block += _with_offsets(_parse(_NOISE.sub("", line.replace("or disjoint", "add")).strip()), array_of)
     return parameters, blocks
+
+
+def _split_sincos(function: str) -> str:
+    """The optimiser joins a sine and a cosine in one call, whose result is a pair."""
+    calls = re.findall(rf"({ir.NAME}) = .*@llvm\.sincos\.(f\d+)\((\w+) (.*)\)", function)
+    for pair, suffix, kind, angle in calls:
+        for part, name in enumerate(["sin", "cos"]):
+            function = function.replace(
+                f"extractvalue {{ {kind}, {kind} }} {pair}, {part}",
+                f"call {kind} @llvm.{name}.{suffix}({kind} {angle})",
+            )
+    return function
 
 
 def _parse(line: str) -> Instruction:
@@ -130,8 +142,8 @@ def _parse(line: str) -> Instruction:
     if opcode == "getelementptr":
         element, given = match(rf"((?:\[\d+ x )*(?:{_TYPE})\]*), (.*)").groups()
         return Instruction(name, opcode, "ptr", operands(given), element)
-    if opcode == "load":
-        kind, given = match(rf"({_TYPE}), (.*)").groups()
+    if opcode == "load":  # Enzyme's atomic ones read a cotangent that nothing writes
+        kind, given = match(rf"(?:atomic )?({_TYPE}), (.*)").groups()
         return Instruction(name, opcode, kind, operands(given))
     if opcode == "store":
         value, pointer = operands(rest)

@@ -7,19 +7,22 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
+from ..ir import size_of
 from .flow import Flow
 from .helpers import Helpers, Write
 from .listing import CASTS, Instruction, Operand
+from .strides import FIRST
 
 _DIVISIONS = ("udiv", "sdiv", "urem", "srem")
 
 
 class Widener:
     def __init__(
-        self, flow: Flow, helpers: Helpers, writes: Mapping[str, Write], unread: Collection[str]
+        self, flow: Flow, strides: Mapping[str, int], helpers: Helpers, writes: Mapping[str, Write], unread: Collection[str]
     ) -> None:
         """`writes` says how each array's atomics are done. Writes to the `unread` are left out."""
         self.flow, self.helpers, self.writes, self.unread = flow, helpers, writes, unread
+        self.strides = strides
         self.wide, self.masks = helpers.wide, helpers.wide("i1")
         self.lines: list[str] = []
         self.variables: dict[str, tuple[str, str]] = {}
@@ -174,6 +177,9 @@ class Widener:
         write = self.writes.get(x.array)
         if write is Write.SUMMED and one_place:
             helper, offset = helpers.total(x.detail, x.type), self._use(offset)
+        elif self.strides.get(offset.value) == size_of(x.type) and not (x.detail and write is Write.ATOMIC):
+            helper = helpers.row(x.detail or x.opcode, x.type, write if x.detail else None)
+            offset = self._use(Operand("i32", offset.value + FIRST))
         else:
             helper = helpers.access(x.detail or x.opcode, x.type, write if x.detail else None)
             offset = self._use(offset, True)
