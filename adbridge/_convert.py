@@ -23,9 +23,9 @@ def convert(x: Any, to: str, *, copy: bool | None = None) -> Any:
     `copy=None` shares memory where that is safe, `False` shares or raises with the reason, and
     `True` copies. No gradient flows through a conversion.
     """
-    if (copy is None or copy is False) and isinstance(to, str):
-        lend, adopter = _shortcuts.get((type(x), to), (None, None))
-        if adopter and (array := lend(x)) is not None and not adopter.adopt_obstacle(array):
+    if (copy is None or copy is False) and isinstance(to, str) and (type(x), to) in _shortcuts:
+        lend, adopter = _shortcuts[type(x), to]
+        if (array := lend(x)) is not None and not adopter.adopt_obstacle(array):
             return adopter.adopt(array)
     if to in _LIBRARIES:
         require(to, f"adbridge.convert(x, {to!r})")

@@ -83,8 +83,10 @@ class RuleRun:
     def value(self, index: int) -> Array:
         if index not in self.values:
             at, prepared = self.call.value_at.get(index), self.prepared
-            given = at is not None and prepared.readable[index]
-            self.values[index] = prepared.lend(self.args[at] if given else self._recompute(index))
+            if at is not None and prepared.readable[index]:
+                self.values[index] = prepared.lend(self.args[at])
+            else:
+                self.values[index] = prepared.lend(self._recompute(index))
         return self.values[index]
 
     def _recompute(self, index: int) -> Array:
@@ -172,7 +174,10 @@ class RuleRun:
 
     def refuse_silence(self) -> None:
         call = self.call
-        if all(any(self.prepared.specs[i].size for i in side) for side in (call.seed_at, call.result_at)):
+        if all(
+            any(self.prepared.specs[i].size for i in side)
+            for side in (call.seed_at, call.result_at)
+        ):
             name = self._name(next(iter(call.result_at)))
             raise RuleError(
                 f"{self._who()} neither wrote nor returned a derivative. Use `{name} += ...`, or "

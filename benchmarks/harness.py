@@ -58,14 +58,16 @@ def on_host(x: Any) -> np.ndarray:
     return np.asarray(x.numpy() if hasattr(x, "numpy") else x.get() if hasattr(x, "get") else x)
 
 
-def require_agreement(ours: Sequence[Any], theirs: Sequence[Any], tolerance: float) -> None:
+def require_agreement(
+    who: str, ours: Sequence[Any], theirs: Sequence[Any], tolerance: float
+) -> None:
     for a, b in zip(map(on_host, ours), map(on_host, theirs), strict=True):
         if a.shape != b.shape:
-            raise AssertionError(f"the shapes differ: {a.shape} and {b.shape}")
+            raise AssertionError(f"{who}: the shapes differ: {a.shape} and {b.shape}")
         limit = tolerance * max(b.max(), -b.min())
         pieces = (np.array_split(x.ravel(), 1 + x.size // 10**7) for x in (a, b))
         if not all(np.abs(p - q).max() <= limit for p, q in zip(*pieces, strict=True)):
-            raise AssertionError(f"the results differ by more than {limit:g}")
+            raise AssertionError(f"{who}: the results differ by more than {limit:g}")
 
 
 def _memory(field: str) -> int:
@@ -98,7 +100,9 @@ def measure(contest: Contest, rounds: int, sample: float, wait: Callable[[], Any
         theirs, peak = with_peak(peer.run)
         peaks.append(peak)
         if peer.comparable:
-            require_agreement(ours, theirs, contest.tolerance)
+            require_agreement(
+                f"{contest.title}, beside {peer.name}", ours, theirs, contest.tolerance
+            )
         del theirs
     del ours
     calls = [math.ceil(sample / min(seconds(run, 1) for _ in range(2))) for run in runs]

@@ -69,7 +69,9 @@ def contests(library: str, scale: int, device: str) -> Iterator[Contest]:
     xp, size = kernel_module(device), ELEMENTS * scale
     target = xp.__name__ if library == "tape" else library
     x, g = adbridge.convert(random(device, size, size), target)
-    plain_x, plain_g = adbridge.convert((x, g), "numpy") if device == "cpu" else map(xp.asarray, (x, g))
+    plain_x, plain_g = (
+        adbridge.convert((x, g), "numpy") if device == "cpu" else map(xp.asarray, (x, g))
+    )
     ours = value_and_gradient(library, square, [x], g)
     _seen.clear()
     if {*map(_address, (x, g, *ours()))} != _seen:
@@ -82,7 +84,9 @@ def contests(library: str, scale: int, device: str) -> Iterator[Contest]:
         return y, dx
 
     title = f"256 MB, {library}"
-    fresh = Peer("bare kernels, new arrays", lambda: bare(xp.empty_like(plain_x), xp.empty_like(plain_x)))
+    fresh = Peer(
+        "bare kernels, new arrays", lambda: bare(xp.empty_like(plain_x), xp.empty_like(plain_x))
+    )
     yield Contest(title, ours, [fresh])
     _keep_freed_memory()
     y, dx = xp.empty_like(plain_x), xp.empty_like(plain_x)
@@ -97,9 +101,9 @@ def conversions(scale: int, device: str) -> Iterator[Contest]:
     xp = kernel_module(device)
     for size, label in (16, "64 B"), (ELEMENTS, "256 MB"):
         (array,) = random(device, size * scale)
-        tensor = torch.from_dlpack(array).clone()  # aligned, so that JAX can share it
+        tensor = torch.utils.dlpack.from_dlpack(array).clone()  # aligned, so that JAX can share it
         routes = [
-            (array, "torch", torch.from_dlpack),
+            (array, "torch", torch.utils.dlpack.from_dlpack),
             (tensor, xp.__name__, xp.from_dlpack),
             (tensor, "jax", jax.numpy.from_dlpack),
             (jax.numpy.from_dlpack(tensor), xp.__name__, xp.from_dlpack),

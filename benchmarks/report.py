@@ -1,6 +1,7 @@
 """Results as a Markdown table and as a plot."""
 
 from collections.abc import Sequence
+from math import nan
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +29,9 @@ class Row(NamedTuple):
 
 
 def _time(seconds: float) -> str:
-    size, unit = next((s, u) for s, u in [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")] if seconds >= s)
+    size, unit = next(
+        (s, u) for s, u in [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")] if seconds >= s
+    )
     return f"{seconds / size:.3g} {unit}"
 
 
@@ -55,10 +58,14 @@ def plot(rows: Sequence[Row], path: Path) -> None:
     axes.axvline(1, color="0.7")
     axes.hlines(at, [r.low for r in results], [r.high for r in results], "C0")
     axes.plot([r.ratio for r in results], at, "o", label="median and quartiles")
-    axes.plot([row.larger and row.larger.ratio for row in rows], at, "x", label="at 10× the size")
-    axes.plot([r.goal for r in results], at, "k|", markersize=12, label="goal")
+    axes.plot(
+        [row.larger.ratio if row.larger else nan for row in rows], at, "x", label="at 10× the size"
+    )
+    axes.plot([r.goal or nan for r in results], at, "k|", markersize=12, label="goal")
     axes.set_yticks(at, [f"{row.title} / {row.result.peer}" for row in rows])
-    axes.set(xscale="log", xlabel="adbridge's time / the peer's (left is faster)", ylim=(len(rows), -1))
+    axes.set(
+        xscale="log", xlabel="adbridge's time / the peer's (left is faster)", ylim=(len(rows), -1)
+    )
     figure.legend(loc="outside upper right", ncols=3)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)

@@ -27,7 +27,9 @@ CASES = {
     "jax": Case("small_calls", "in_jax"),
     "scan": Case("small_calls", "in_scan"),
     "tape": Case("small_calls", "on_the_tape"),
-    **{f"large-{n}": Case("large_arrays", "contests", (n,), True) for n in ("torch", "jax", "tape")},
+    **{
+        f"large-{n}": Case("large_arrays", "contests", (n,), True) for n in ("torch", "jax", "tape")
+    },
     **{n: Case("compiled", "contests", (n,), True) for n in ("bilinear", "stencil", "all_pairs")},
     "convert": Case("large_arrays", "conversions", gpu=True),
     "startup": Case("startup", "contests", scales=False),
@@ -62,7 +64,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     sys.path[:0] = child_environment()["PYTHONPATH"].split(os.pathsep)
     rows = []
     print(report.HEADER)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
         for device in ["cpu", "cuda"] if has_gpu() else ["cpu"]:
             for case in (CASES[name] for name in options.cases or CASES):
                 if device == "cuda" and not case.gpu:
@@ -70,7 +74,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 results = pool.submit(run_case, case, 1, device, options.rounds).result()
                 larger: Sequence[Result | None] = [None] * len(results)
                 if case.scales and not options.quick:
-                    larger = pool.submit(run_case, case, 10, device, -(-options.rounds // 3)).result()
+                    larger = pool.submit(
+                        run_case, case, 10, device, -(-options.rounds // 3)
+                    ).result()
                 for pair in zip(results, larger, strict=True):
                     rows.append(report.Row(device, *pair))
                     print(report.line(rows[-1]), flush=True)

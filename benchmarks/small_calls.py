@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 import adbridge
+from adbridge.adapter import Buffers, bind
 from harness import Contest, Peer, kernel_module, random
 
 
@@ -34,7 +35,7 @@ def in_torch(scale: int, device: str) -> Iterator[Contest]:
 
     xp = kernel_module(device)
     lend = torch.Tensor.numpy if device == "cpu" else xp.from_dlpack
-    adopt: Any = torch.from_numpy if device == "cpu" else torch.from_dlpack
+    adopt: Any = torch.from_numpy if device == "cpu" else torch.utils.dlpack.from_dlpack
 
     class ByHand(torch.autograd.Function):
         @staticmethod
@@ -50,19 +51,40 @@ def in_torch(scale: int, device: str) -> Iterator[Contest]:
     x, g = map(adopt, random(device, 16 * scale, 16 * scale))
     x.requires_grad_()
 
+    _, call, _ = bind(sine, [x], {})
+    pullback = call.derivative("pullback", (True,), (False,), (True,), (True,))
+    buffers = Buffers.plain(xp)
+
+    class AroundTheCore(torch.autograd.Function):
+        """A step of the profile: adbridge's rule runner, without its PyTorch adapter."""
+
+        @staticmethod
+        def forward(ctx: Any, x: Any) -> Any:
+            ctx.save_for_backward(x)
+            return adopt(call.run([lend(x.detach())], buffers)[0])
+
+        @staticmethod
+        def backward(ctx: Any, g: Any) -> Any:
+            (x,) = ctx.saved_tensors
+            return adopt(pullback.run([lend(x.detach()), lend(g)], buffers)[0])
+
     def both(f: Any) -> Any:
         return lambda: (y := f(x), *torch.autograd.grad(y, x, g))
 
     yield Contest(
         "PyTorch eager, forward + backward",
         both(sine),
-        [Peer("autograd.Function", both(ByHand.apply), 1)],
+        [
+            Peer("autograd.Function", both(ByHand.apply), 1),
+            Peer("the same, around the rule runner", both(AroundTheCore.apply)),
+        ],
     )
 
 
 def in_jax(scale: int, device: str) -> Iterator[Contest]:
     import jax
     import jaxbind
+    from jax.experimental.buffer_callback import buffer_callback
 
     @jax.custom_vjp
     def by_callback(x: Any) -> Any:
@@ -82,6 +104,14 @@ def in_jax(scale: int, device: str) -> Iterator[Contest]:
     def like(x: Any, *_: Any) -> Any:
         return ((x.shape, x.dtype),)
 
+    def lent(kernel: Any, *args: Any) -> Any:
+        def callback(context: Any, out: Any, *args: Any) -> None:
+            kernel([np.asarray(out)], [*map(np.asarray, args)], None)
+
+        return buffer_callback(callback, args[0])(*args)
+
+    by_buffers: Any = jax.custom_vjp(lambda x: lent(forward, x))
+    by_buffers.defvjp(lambda x: (by_buffers(x), x), lambda x, g: (lent(derivative, x, g),))
     bound = jaxbind.get_nonlinear_call(forward, (derivative, derivative), like, like)
     x = jax.numpy.asarray(random(device, 16 * scale)[0])
 
@@ -92,6 +122,7 @@ def in_jax(scale: int, device: str) -> Iterator[Contest]:
     peers = [
         Peer("custom_vjp + pure_callback", gradient(by_callback), 0.2),
         Peer("JAXbind", gradient(lambda x: bound(x)[0]), 1),
+        Peer("custom_vjp + buffer_callback", gradient(by_buffers)),
     ]
     yield Contest("JAX jit(grad)", gradient(sine_in_place), peers)
 

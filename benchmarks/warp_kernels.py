@@ -1,4 +1,4 @@
-# mypy: disable-error-code="valid-type, index, misc, operator, call-overload, arg-type, assignment"
+# mypy: disable-error-code="attr-defined, index, misc, operator, call-overload, arg-type, assignment"
 """The three kernels in Warp, whose annotations are values."""
 
 from typing import Any
@@ -26,7 +26,9 @@ def bilinear(image: wp.array3d[float], coords: wp.array3d[float], out: wp.array3
     row, column = int(top), int(left)
     for c in range(image.shape[0]):
         above = wp.lerp(pixel(image, c, row, column), pixel(image, c, row, column + 1), right)
-        below = wp.lerp(pixel(image, c, row + 1, column), pixel(image, c, row + 1, column + 1), right)
+        below = wp.lerp(
+            pixel(image, c, row + 1, column), pixel(image, c, row + 1, column + 1), right
+        )
         out[c, i, j] = wp.lerp(above, below, down)
 
 

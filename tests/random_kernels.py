@@ -73,9 +73,14 @@ class RandomKernel:
         kind = pick(["float"] * 3 + ["integer", "sum"] + ["if", "if", "for", "leave"] * (depth < 3))
         if kind == "float":
             term = f"{pick('ab')} * x[{self.element(counters)}]"
-            add(pick([f"a = sin({term}) + 0.3 * b", f"b = 0.5 * b + sin({term})", f"b += {term} / 9"]))
+            add(
+                pick(
+                    [f"a = sin({term}) + 0.3 * b", f"b = 0.5 * b + sin({term})", f"b += {term} / 9"]
+                )
+            )
         elif kind == "integer":
-            c = f"{pick('km')} = ({self.integer(counters)} + {pick(['1', 'm', 'n / (k + 1)'])}) % 50"
+            target, first = pick("km"), self.integer(counters)
+            c = f"{target} = ({first} + {pick(['1', 'm', 'n / (k + 1)'])}) % 50"
             add(f"{c};", c.replace("/", "//"))
         elif kind == "sum":
             at, value = self.element(counters), f"{pick('ab')} * a"
@@ -85,7 +90,10 @@ class RandomKernel:
             add(f"for (int {j} = 0, end = {end}; {j} < end; {j}++) {{", f"for {j} in range({end}):")
             body([*counters, j])
         elif kind == "leave":
-            (c, python), word = self.condition(counters), pick(["return", *["break", "continue"] * len(counters)])
+            (c, python), word = (
+                self.condition(counters),
+                pick(["return", *["break", "continue"] * len(counters)]),
+            )
             add(f"if ({c}) {word};", f"if {python}: {word}")
         else:
             c, python = self.condition(counters)

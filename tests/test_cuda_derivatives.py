@@ -1,5 +1,6 @@
 """What Enzyme derives, against PyTorch's own differentiation of the same functions."""
 
+import dataclasses
 import importlib.metadata
 import re
 import subprocess
@@ -11,7 +12,7 @@ import torch
 from torch import func
 
 import adbridge
-from adbridge.compiler import _program
+from adbridge.compiler import _cuda_op, _program
 from frameworks import Torch, assert_close
 from kernels import CASES, functor
 
@@ -75,9 +76,14 @@ def test_second_order(case, device):
 
 @cases
 def test_the_gpus_atomic_derivative_on_the_cpu(case, monkeypatch):
-    """The code that becomes PTX, with all cores adding into the same gradients."""
+    """The code that becomes PTX, with all cores adding into the same gradients, through the
+    Python rules that a GPU's launches take."""
+    monkeypatch.setattr(_cuda_op.CudaOp, "_native", lambda *_: None)
+    case = dataclasses.replace(case)  # a new op, which has prepared no launch
     monkeypatch.setattr(
-        _program.Program, "cpu_code", lambda p, types, steps, *_: p._code(types, steps, "cpu", "atomic")
+        _program.Program,
+        "cpu_code",
+        lambda p, types, steps, *_: p._code(types, steps, "cpu", "atomic"),
     )
     compare(case, "cpu", pull)
     compare(case, "cpu", pull, pull)

@@ -21,15 +21,21 @@ def in_lanes(op):
 @pytest.fixture(scope="class")
 def always_lanes():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Program, "cpu_code", lambda p, t, steps, *_: p._code(t, steps, "cpu", "lanes"))
+        original = Program._code
+        patch.setattr(Program, "_code", lambda *args, width: original(*args, "lanes", width))
         yield
 
 
 def check_random_kernel(seed):
     kernel, rng = RandomKernel(seed), np.random.default_rng(seed)
-    block = int(rng.choice([5, 16, 32]))
+    block = int(rng.choice([9, 16, 32]))
     op = adbridge.cuda_kernel(
-        kernel.source, "k", out=lambda x, _: (x, x), values={"n": N}, grid=-(-N // block), block=block
+        kernel.source,
+        "k",
+        out=lambda x, _: (x, x),
+        values={"n": N},
+        grid=-(-N // block),
+        block=block,
     )
     (x, v), g, index = rng.random((2, N)), rng.random((2, N)), rng.integers(0, N, N, np.int32)
     jacobian = np.stack([kernel.run(x + 1e-30j * e, index).imag * 1e30 for e in np.eye(N)], -1)
@@ -75,7 +81,8 @@ class TestForced:
         op = adbridge.cuda_kernel(
             """__global__ void k(const float* x, const int* d, const float* w, float* y) {
               unsigned i = threadIdx.x;
-              if (i > 0 && d[i] != 0 && x[i - 1] > 0) y[i - 1] = w[0] * sqrtf(x[i - 1]) * (60 / d[i]);
+              if (i > 0 && d[i] != 0 && x[i - 1] > 0)
+                y[i - 1] = w[0] * sqrtf(x[i - 1]) * (60 / d[i]);
             }""",
             "k",
             out=lambda x, *_: x,
@@ -93,7 +100,9 @@ class TestForced:
 
     def test_an_index_that_wraps_in_a_narrow_type_is_no_row(self):
         op = adbridge.cuda_kernel(
-            f"__global__ void k(const float* x, float* y) {{ {THREAD} y[i] = x[(uint8_t)(i + 5)]; }}",
+            f"""__global__ void k(const float* x, float* y) {{
+              {THREAD} y[i] = x[(uint8_t)(i + 5)];
+            }}""",
             "k",
             out=lambda x: x,
             grid=10,
@@ -132,6 +141,18 @@ def test_an_optional_output_that_a_derivative_never_writes_is_still_there():
     assert_close(tape.grad(lambda x: op(x, None).sum())(x), 2 * x)
     assert_close(tape.grad(lambda b: op(x, b).sum())(x[:1]), np.float32([32]))
     assert in_lanes(op) == {(): True, ("vjp",): True}
+
+
+def test_a_bare_launch_on_overlapping_arrays():
+    add = adbridge.kernel(
+        f"""__global__ void k(float* a, int* n, float* b) {{
+          {THREAD} atomicAdd(a + i % 8, 1), n[i] = atomicAdd(b + i % 8, 1) >= 0;
+        }}""",
+        "k",
+    )
+    x = np.zeros(9, np.float32)
+    add(x[:-1], np.empty(2**20, np.int32), x[1:], grid=2**12, block=2**8)
+    assert list(x / 2**17) == [1, *[2] * 7, 1]
 
 
 def test_an_array_beyond_32_bit_offsets():

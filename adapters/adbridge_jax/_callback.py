@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any
 
 import jax
-import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from adbridge.adapter import Array, Buffers, Call, on_gpu, require, spec_of
+from adbridge.adapter import Buffers, Call, on_gpu, require, spec_of
+
+_host_view = methodcaller("__array__")  # from_dlpack would refuse bfloat16
 
 
 def callback_for(call: Call, platform: str) -> Callable[..., None]:
     """The function that XLA calls. It takes the shapes from the buffers, so it serves shards."""
 
-    def run(view: Callable[[Any], Array], outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        call.run([*map(view, inputs)], Buffers(lambda index, _: view(outputs[index])))
-
     def on_cpu(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
-        run(np.asarray, outputs, inputs)  # from_dlpack would refuse bfloat16
+        call.run([*map(_host_view, inputs)], Buffers(lambda i, _: _host_view(outputs[i])))
 
     def on_cuda(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
+        view = require("cupy", "JAX on a GPU").from_dlpack
         with on_gpu(outputs[0].__dlpack_device__()[1], context.stream):
-            run(require("cupy", "JAX on a GPU").from_dlpack, outputs, inputs)
+            call.run([*map(view, inputs)], Buffers(lambda i, _: view(outputs[i])))
 
     return on_cpu if platform == "cpu" else on_cuda
 

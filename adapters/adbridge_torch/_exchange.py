@@ -64,7 +64,9 @@ def execute(call: Call, tensors: Sequence[Tensor], lasting: bool = False) -> lis
     owned: dict[int, Tensor] = {}
 
     def allocate(index: int, spec: Spec) -> Array:
-        owned[index] = torch.empty(spec.shape, dtype=TORCH_DTYPE[spec.dtype], device=tensors[0].device)
+        owned[index] = torch.empty(
+            spec.shape, dtype=TORCH_DTYPE[spec.dtype], device=tensors[0].device
+        )
         return view_of(owned[index])
 
     if tensors[0].is_cpu:

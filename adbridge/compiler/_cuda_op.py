@@ -148,7 +148,9 @@ class CudaOp(KernelOp):
         self._plans: dict[Any, Plan] = {}
         super().__init__(forward, (module, source.entry), **options)
         inout = set(roles.inputs) & set(roles.outputs)
-        self._program = Program(source, self.name, roles.outputs, roles.dynamic, roles.nondiff, inout)
+        self._program = Program(
+            source, self.name, roles.outputs, roles.dynamic, roles.nondiff, inout
+        )
         self._derived = derived_rules(
             self._plan_for, signature, f"derived by Enzyme from {source.place}"
         )

@@ -18,7 +18,7 @@ from ._derived import STEPS
 from ._host import cached_runtime
 from ._jobs import toolchain_folder
 from ._kernel import Kernel
-from ._program import Program, Steps, Types
+from ._program import WIDTHS, Program, Steps, Types
 from ._worker import toolchain
 
 
@@ -57,7 +57,8 @@ def warm(
 def _compile(program: Program, types: Types, steps: Steps, arch: str) -> bytes:
     if arch == "cpu":  # with all else that a launch of any size may ask for
         cached_runtime()
-        program.compile(types, steps, arch, "scalar")
+        for width in WIDTHS:
+            program.compile(types, steps, arch, width=width)
     return program.compile(types, steps, arch)[1]
 
 

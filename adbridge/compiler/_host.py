@@ -6,10 +6,12 @@ import ctypes
 import hashlib
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
+from .._errors import Error
 from .._memory import require
 from .._spec import Array
 from ._jobs import cached
@@ -72,7 +74,9 @@ def cached_runtime() -> bytes:
 
 class Runtime:
     def __init__(self) -> None:
-        launch, forked, handle = _load(cached_runtime(), "adbridge_launch", "adbridge_forked", "adbridge_handle")
+        launch, forked, handle = _load(
+            cached_runtime(), "adbridge_launch", "adbridge_forked", "adbridge_handle"
+        )
         self.launch = ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_void_p] * 3)(launch)
         os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(forked))
         _llvm().add_symbol("adbridge_handle", handle)
@@ -83,11 +87,27 @@ def runtime() -> Runtime:
     return Runtime()
 
 
+@contextmanager
+def loading_runtime() -> Iterator[None]:
+    """With an empty cache, it compiles on another core while the first kernel does."""
+
+    def load() -> None:
+        with suppress(Error):  # the launch asks again, and raises in the caller's thread
+            runtime()
+
+    thread = threading.Thread(target=load)
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
+
+
 class CpuCode:
     """The slots in `sums` are only added to, and each core gets its own copy of them."""
 
-    def __init__(self, code: bytes, facts: Mapping[str, Any], copies: int) -> None:
-        self.copies, self.static_shared = copies, facts["static_shared"]
+    def __init__(self, owner: str, code: bytes, facts: Mapping[str, Any], copies: int) -> None:
+        self.owner, self.copies, self.static_shared = owner, copies, facts["static_shared"]
         self.lanes, self.loops = facts["lanes"], facts["loops"]
         self.sums, self.used, self.written = (set(facts[k]) for k in ("sums", "used", "written"))
         self.name = f"adbridge_{hashlib.sha256(code).hexdigest()[:32]}"

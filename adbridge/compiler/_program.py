@@ -12,7 +12,7 @@ import numpy as np
 from .._errors import ArgumentError, OutOfBoundsError
 from .._memory import device_of, namespace
 from .._spec import Array, DType, Spec
-from ._host import CpuCode, host
+from ._host import CpuCode, host, loading_runtime
 from ._jobs import cached
 from ._launch import GpuCode, Launch
 from ._recipe import run_on
@@ -21,7 +21,8 @@ from ._worker.wrapper import C_TYPES
 
 Steps = tuple[str, ...]
 """The differentiations to apply, innermost first: each is "vjp" or "jvp"."""
-_FEWEST_LANES = 4
+WIDTHS = (32, 16, 8, 1)
+"""How many threads CPU code may run at once, in vector lanes."""
 _LANE_REACH = 2**31 - 1024
 """Lanes address an array with 32 bits."""
 
@@ -32,6 +33,17 @@ class Types:
 
     template: tuple[tuple[str, str], ...]
     leaves: tuple[str, ...]
+
+
+def _overlap(values: Sequence[Any], written: Iterable[int]) -> bool:
+    """Lanes count on each parameter having an array of its own; a bare launch need not give it."""
+    arrays = {i: x for i, x in enumerate(values) if isinstance(x, np.ndarray)}
+    return any(
+        np.may_share_memory(arrays[i], x)
+        for i in arrays.keys() & written
+        for j, x in arrays.items()
+        if j != i
+    )
 
 
 class Program:
@@ -107,12 +119,12 @@ class Program:
         return dtype.type(value)
 
     def compile(
-        self, types: Types, steps: Steps, target: str, variant: str = ""
+        self, types: Types, steps: Steps, target: str, variant: str = "", width: int = 1
     ) -> tuple[dict[str, Any], bytes]:
         """What a launch needs to know, and the code for "cpu" or a GPU such as "sm_90".
 
-        The CPU has variants. "lanes" uses vector lanes even where they are slower. The others run one
-        thread at a time: "scalar"; "checked"; and "atomic", which adds gradients up as a GPU does.
+        The CPU has variants: "checked"; "atomic", which adds gradients up as a GPU does; and
+        "lanes", which uses `width` lanes even where that is slower.
         """
         leaves = [
             {
@@ -137,17 +149,21 @@ class Program:
             "leaves": leaves,
             "steps": list(steps),
             "variant": variant,
+            "width": width,
         }
         job |= {"task": "build" if target == "cpu" or steps else "nvrtc", "target": target}
         return cached(self.owner, job | (host() if target == "cpu" else {}))
 
-    def _code(self, types: Types, steps: Steps, device: str, variant: str = "") -> Any:
-        key = types, steps, device, variant
+    def _code(
+        self, types: Types, steps: Steps, device: str, variant: str = "", width: int = 1
+    ) -> Any:
+        key = types, steps, device, variant, width
         if key not in self._codes:
             copies = 2 ** len(steps)
             if device == "cpu":
-                facts, code = self.compile(types, steps, "cpu", variant)
-                self._codes[key] = CpuCode(code, facts, copies)
+                with loading_runtime():
+                    facts, code = self.compile(types, steps, "cpu", variant, width)
+                self._codes[key] = CpuCode(self.owner, code, facts, copies)
             else:
                 import cupy
 
@@ -159,15 +175,19 @@ class Program:
 
     def cpu_code(self, types: Types, steps: Steps, launch: Launch, largest: int) -> CpuCode:
         """The code for a launch whose largest array has that many bytes."""
-        in_lanes = launch.block[0] >= _FEWEST_LANES and largest < _LANE_REACH
-        return self._code(types, steps, "cpu", "" if in_lanes else "scalar")
+        most = 1 if largest >= _LANE_REACH else 16 if "float64" in types.leaves else 32
+        fitting = [n for n in WIDTHS if n <= min(most, launch.block[0])]
+        width = next((n for n in fitting[:-1] if launch.block[0] % n == 0), fitting[0])
+        return self._code(types, steps, "cpu", width=width)
 
     def run(self, types: Types, steps: Steps, values: Sequence[Any], launch: Launch) -> None:
         """`values` has an array, a number or None for each leaf; then each set of shadows."""
         arrays = [x for x in values if not isinstance(x, np.generic | None)]
         if (device := device_of(arrays[0])) == "cpu":
-            largest = max(x.nbytes for x in arrays)
-            return run_on(self.cpu_code(types, steps, launch, largest), values, launch)
+            code = self.cpu_code(types, steps, launch, max(x.nbytes for x in arrays))
+            if not steps and code.lanes > 1 and _overlap(values, code.written):
+                code = self._code(types, steps, "cpu")
+            return run_on(code, values, launch)
         code = self._code(types, steps, device)
         if launch.blocks:
             if not steps:

@@ -42,7 +42,7 @@ class Entry(NamedTuple):
 
 
 class Recipe:
-    """Entries beyond the kernel's `slots` are results that it does not write, and are only filled."""
+    """Entries beyond the kernel's `slots` are results that are only filled."""
 
     def __init__(self, code: CpuCode, launch: Launch, entries: Sequence[Entry], slots: int) -> None:
         self.code, self.target, self.handler = code, code.name, code.xla_handler
@@ -72,12 +72,15 @@ class Recipe:
         """On contiguous NumPy arrays. Other Python threads run meanwhile."""
         addresses = (ctypes.c_void_p * len(buffers))(*[x.ctypes.data for x in buffers])
         if not runtime().launch(self.code.address, self._address, addresses):
-            raise MemoryError("adbridge: a kernel's launch ran out of memory.")
+            raise MemoryError(
+                f"{self.code.owner}: the launch ran out of memory. Use smaller arrays."
+            )
 
 
 def run_on(code: CpuCode, values: Sequence[Any], launch: Launch) -> None:
     """Launch on an array, a number or None for each slot, as they are."""
-    entries, buffers = [], []
+    entries: list[Entry] = []
+    buffers: list[Array] = []
     for x in values:
         if isinstance(x, np.ndarray):
             entries.append(Entry(BUFFER, len(buffers), Spec(x.size, x.dtype)))

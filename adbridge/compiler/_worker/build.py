@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
-from . import NoDerivative, cpu, gpu
+from . import NoDerivative, cpu, gpu, ir
 from .body import Body, compile_body
 from .derive import differentiate
 from .lanes import Unfit, convert, listing
@@ -25,8 +26,8 @@ def run(job: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def _for_host(body: Body, job: dict[str, Any], folder: Path) -> tuple[bytes, dict[str, Any]]:
     leaves, steps, variant = job["leaves"], job["steps"], job["variant"]
-    reason = f"the variant is {variant}"
-    if variant in ("", "lanes"):
+    reason = ""
+    if job["width"] > 1:
         try:
             listing.read(body.text, "adbridge_body")  # what fails here need not be derived twice
             # Lanes collide as a GPU's threads do, so they start from the GPU's derivative.
@@ -44,7 +45,7 @@ def _for_host(body: Body, job: dict[str, Any], folder: Path) -> tuple[bytes, dic
     answer = {
         "lanes": 1,
         "loops": True,
-        "used": [*slots],
+        "used": _mentioned(ir.definition(text, name)[0], len(leaves)),
         "written": [slot for slot, leaf in slots.items() if leaf["written"] or slot in adjoints],
         "sums": [slot for slot in adjoints if not (atomic or slots[slot]["written"])],
     }
@@ -52,3 +53,11 @@ def _for_host(body: Body, job: dict[str, Any], folder: Path) -> tuple[bytes, dic
         text = cpu.add_checks(text, leaves)
         leaves.append({"array": True})
     return cpu.emit(text, name, job, body.barriers, folder), answer | {"why_not_lanes": reason}
+
+
+def _mentioned(function: str, leaves: int) -> list[int]:
+    """The slots whose parameters the function uses at all."""
+    head, rest = function.split("\n", 1)
+    names, used = re.findall(r"(%[-\w.$]+)[,)]", head), set(re.findall(ir.NAME, rest))
+    del names[leaves :: leaves + 1]  # the shared memory and its shadows
+    return [slot for slot, name in enumerate(names) if name in used]

@@ -87,7 +87,9 @@ def emit(
     driver = tidy(ir.flatten(driver, [*entries, "adbridge_check"])).replace(" noinline", "")
     if not barriers:
         text = re.sub(r"(define ptr @adbridge_step\(.*\)).*\{", r"\1 alwaysinline {", text)
-    return link([driver, text.replace(" noinline", "") if barriers else text, _CONTROL], entries, job)
+    return link(
+        [driver, text.replace(" noinline", "") if barriers else text, _CONTROL], entries, job
+    )
 
 
 def link(parts: list[str], entries: list[str], job: dict[str, Any]) -> bytes:

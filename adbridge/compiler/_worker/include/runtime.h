@@ -49,8 +49,8 @@ void prefer_huge_pages(char* memory, long bytes) {
   if (bytes >= HUGE_PAGE) madvise(memory + skip, bytes - skip, USE_HUGE_PAGES);
 }
 
-// Memory that a core keeps between launches. The caller's has the scratch arrays. A helper's has its
-// page marks and its own copies of the sums, which are left zero; pages never added to take no room.
+// Memory that a core keeps between launches. The caller's has the scratch arrays. A helper's has
+// its page marks and its copies of the sums, which are left zero. Pages never used take no room.
 struct Arena {
   char* memory;
   long bytes;
@@ -135,7 +135,6 @@ struct Launch {
   }
 
   bool allocate() {
-    bool enough = true;
     long sums = 0, scratch_bytes = 0;
     for (long i = 0; i < recipe.count; i++)
       if (recipe.entries[i].source == SCRATCH) scratch_bytes += spaced(recipe.entries[i].bytes);
@@ -153,7 +152,10 @@ struct Launch {
     }
     for (long core = 0; core < cores; core++) {
       char** own = table(core);
-      if (recipe.shared_bytes) enough &= !!(own[recipe.count] = (char*)aligned_alloc(64, spaced(recipe.shared_bytes)));
+      if (recipe.shared_bytes) {
+        own[recipe.count] = (char*)aligned_alloc(64, spaced(recipe.shared_bytes));
+        if (!own[recipe.count]) return false;
+      }
       if (!core) continue;
       __builtin_memcpy(own, tables, recipe.count * sizeof(char*));
       if (!sums) continue;
@@ -164,7 +166,7 @@ struct Launch {
         if (recipe.entries[i].summand_bytes)
           own[i] = unused, unused += round_up(recipe.entries[i].bytes, PAGE);
     }
-    return enough;
+    return true;
   }
 
   void release() {
@@ -206,6 +208,13 @@ template <class T> void add(char* __restrict total, char* __restrict part, long 
   __builtin_memset(part, 0, bytes);
 }
 
+bool is_zero(const char* page) {
+  long bits = 0;
+  for (long at = 0; at < PAGE && !bits; at += 256)
+    for (int i = 0; i < 32; i++) bits |= ((const long*)(page + at))[i];
+  return !bits;
+}
+
 // Always in the cores' order, so a result does not change from run to run.
 void add_up(Launch& launch, long core) {
   const Recipe& recipe = launch.recipe;
@@ -214,10 +223,11 @@ void add_up(Launch& launch, long core) {
     if (!size) continue;
     const auto adder = size == 8 ? add<double> : size == 4 ? add<float> : add<_Float16>;
     const long pages = round_up(bytes, PAGE) / PAGE;
-    for (long at = launch.share(pages, core) * PAGE; at < launch.share(pages, core + 1) * PAGE; at += PAGE)
+    const long end = launch.share(pages, core + 1) * PAGE;
+    for (long at = launch.share(pages, core) * PAGE; at < end; at += PAGE)
       for (long helper = 1; helper < launch.cores; helper++) {
         char* part = launch.table(helper)[i] + at;
-        if (launch.table(helper)[recipe.count + 1][(size_t)part / PAGE % MARKS])
+        if (launch.table(helper)[recipe.count + 1][(size_t)part / PAGE % MARKS] && !is_zero(part))
           adder(launch.tables[i] + at, part, bytes - at < PAGE ? bytes - at : PAGE);
       }
   }

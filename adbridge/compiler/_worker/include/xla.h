@@ -25,7 +25,8 @@ constexpr int ASKS_FOR_METADATA = 1, RESOURCE_EXHAUSTED = 8;
 
 // The call's one attribute is its recipe, whose buffers are the arguments and then the results.
 extern "C" __attribute__((used)) void* adbridge_handle(xla::Frame* frame, Kernel* kernel) {
-  if (auto* question = frame->header.extensions; question && question->kind == xla::ASKS_FOR_METADATA) {
+  auto* question = frame->header.extensions;
+  if (question && question->kind == xla::ASKS_FOR_METADATA) {
     question->metadata->version = {{sizeof(xla::Version)}, 0, 3};
     question->metadata->traits = 0;
     return nullptr;

@@ -27,7 +27,9 @@ def to_lanes(text: str, name: str, job: dict[str, Any]) -> tuple[str, dict[str, 
     flow = Flow(blocks)
     strides = add_firsts(flow)
     # The first step is the innermost, so its shadows are the sets with odd numbers.
-    adjoints = [p for i, p in enumerate(parameters) if "vjp" in steps and i // (len(leaves) + 1) % 2]
+    adjoints = [
+        p for i, p in enumerate(parameters) if "vjp" in steps and i // (len(leaves) + 1) % 2
+    ]
     if not job["variant"] and gain(flow, strides, adjoints) < _LEAST_GAIN:
         raise Unfit("its accesses are too scattered to gain")
     uses, offsets, read = defaultdict(set), defaultdict(set), set()
@@ -57,12 +59,14 @@ def to_lanes(text: str, name: str, job: dict[str, Any]) -> tuple[str, dict[str, 
         elif adjoint and not leaf["written"] and kinds:
             raise Unfit(f"it does more than add to the gradient of {leaf['name']}")
         else:
-            alone = adjoint and (kinds == {"xchg"} or (not leaf["given"] and kinds <= {"xchg", *_SUMS}))
+            alone = adjoint and (
+                kinds == {"xchg"} or (not leaf["given"] and kinds <= {"xchg", *_SUMS})
+            )
             writes[array] = Write.PLAIN if alone else Write.ATOMIC
         facts = {"sums": writes[array] is Write.SUMMED, "used": kinds, "written": kinds - {"load"}}
         for fact in filter(facts.get, facts):
             slots[fact].append(copy * len(leaves) + at)
-    helpers = Helpers(_width(job), job["vector_maths"])
+    helpers = Helpers(job["width"], job["vector_maths"])
     wide = Widener(flow, strides, helpers, writes, unread).function(NAME, parameters)
     if "@adbridge_id(" not in text:
         text += "declare i32 @adbridge_id(i32)\n"
@@ -74,8 +78,3 @@ def to_lanes(text: str, name: str, job: dict[str, Any]) -> tuple[str, dict[str, 
 def _own_elements(offsets: set[str], strides: dict[str, int]) -> bool:
     """Whether all accesses are at one offset, which differs from lane to lane."""
     return len(offsets) == 1 and 0 < strides.get(min(offsets), 0) < 2**24
-
-
-def _width(job: dict[str, Any]) -> int:
-    """Two registers for each value hide the latency of one."""
-    return 8 if any(leaf["dtype"] == "float64" for leaf in job["leaves"]) else 16

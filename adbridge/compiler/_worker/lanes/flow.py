@@ -33,7 +33,8 @@ def _arrange(members: Sequence[str], first: str, edges: Mapping[str, Sequence[st
 
     reached = {b: reach(b) for b in members}
     loop = {b: tuple(m for m in members if m in reached[b] and b in reached[m]) for b in members}
-    sorter, heads = TopologicalSorter({(first,): ()}), {}
+    sorter: TopologicalSorter[tuple[str, ...]] = TopologicalSorter({(first,): ()})
+    heads: dict[tuple[str, ...], str] = {}
     for b in members:
         for s in onward[b]:
             if s not in loop[b]:

@@ -1,8 +1,8 @@
 """The IR functions that wide code calls.
 
-Every access takes `(array, offsets, values, mask, touched)` and gives what memory held. It looks at
-the offsets as it runs: consecutive ones take one vector instruction, and others go lane by lane, in
-the threads' order, so lanes that collide lose nothing.
+Every access takes `(array, offsets, values, mask, touched)` and gives what memory held. Consecutive
+offsets take one vector instruction. Others go lane by lane, in the threads' order, so lanes that
+collide lose nothing.
 """
 
 from __future__ import annotations
@@ -110,7 +110,8 @@ class Helpers:
 
     def _finish(self, name: str, kind: str, offset: str) -> str:
         values, result = self.wide(kind), self.fresh()
-        return f"{result} = call {values} @{name}({self._passing_on(kind, offset)})\nret {values} {result}"
+        call = f"call {values} @{name}({self._passing_on(kind, offset)})"
+        return f"{result} = {call}\nret {values} {result}"
 
     def row(self, operation: str, kind: str, write: Write | None) -> str:
         """At consecutive elements. `operation` is "load", "store", or an atomic's."""
@@ -161,19 +162,26 @@ class Helpers:
             {self._finish(f"{name}.apart", kind, f"{offsets} %given")}"""
         return self._define(name, values, parameters, False, body)
 
-    def _update(self, operation: str, kind: str, of: str, masked: bool = False, new: str = "%new") -> str:
+    def _update(
+        self, operation: str, kind: str, of: str, masked: bool = False, new: str = "%new"
+    ) -> str:
         """Plain code for `operation` on the value of type `of` at %at. It defines %result."""
         under = f"ptr align 1 %at, {self._masks} %mask"
         load = f"%result = load {of}, ptr %at, align 1"
         store = f"store {of} %sum, ptr %at, align 1"
         if masked:
-            load = f"%result = call {of} {self._intrinsic('masked.load', kind)}.p0({under}, {of} poison)"
+            reader = self._intrinsic("masked.load", kind)
+            load = f"%result = call {of} {reader}.p0({under}, {of} poison)"
             store = f"call void {self._intrinsic('masked.store', kind)}.p0({of} %sum, {under})"
         if operation == "store":
             load = f"%result = freeze {of} poison"
         if operation in ("store", "xchg"):
             return f"{load}\n{store.replace('%sum', new)}"
-        return load if operation == "load" else f"{load}\n%sum = {operation} {of} %result, {new}\n{store}"
+        return (
+            load
+            if operation == "load"
+            else f"{load}\n%sum = {operation} {of} %result, {new}\n{store}"
+        )
 
     def _apart(self, operation: str, kind: str, write: Write | None) -> str:
         values, offsets, masks = self.wide(kind), self._offsets, self._masks
@@ -237,21 +245,24 @@ class Helpers:
         return Operand(self.wide(x.type), f"splat ({x})")
 
     def _by_libmvec(self, symbol: str, kind: str, inputs: Sequence[Operand]) -> str:
-        """It takes one AVX2 register at a time. Idle lanes get 1, as odd values take a slow path."""
+        """It takes one AVX2 register at a time. Idle lanes get 1, as odd values are slow."""
         values, count = self.wide(kind), 32 // size_of(kind)
         part = f"<{count} x {kind}>"
         self.definitions[symbol] = f"declare {part} @{symbol}({', '.join([part] * len(inputs))})\n"
         lines = [f"%results = alloca {values}"]
         for x in inputs:
-            lines.append(f"{x.value}.safe = select {self._masks} %mask, {x}, {values} splat ({kind} 1.0)")
+            lines.append(
+                f"{x.value}.safe = select {self._masks} %mask, {x}, {values} splat ({kind} 1.0)"
+            )
         for at in range(0, self.width, count):
             for x in inputs:
                 lines.append(
                     f"{x.value}.{at} = shufflevector {values} {x.value}.safe, {values} poison, "
                     f"<{count} x i32> {self.ramp(1, at, count)}"
                 )
+            passed = ", ".join(f"{part} {x.value}.{at}" for x in inputs)
             lines += [
-                f"%y{at} = call {part} @{symbol}({', '.join(f'{part} {x.value}.{at}' for x in inputs)})",
+                f"%y{at} = call {part} @{symbol}({passed})",
                 f"%to{at} = getelementptr {kind}, ptr %results, i32 {at}",
                 f"store {part} %y{at}, ptr %to{at}",
             ]

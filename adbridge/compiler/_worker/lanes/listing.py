@@ -27,7 +27,9 @@ _NOISE = re.compile(
     r"|nneg|samesign|inbounds|noundef|zeroext|signext|nnan|ninf|nsz|arcp|contract|afn"
     r"|reassoc|fast|monotonic)(?= |,|$)"
 )
-_BINARY = "add sub mul shl lshr ashr and or xor udiv sdiv urem srem fadd fsub fmul fdiv frem".split()
+_BINARY = (
+    "add sub mul shl lshr ashr and or xor udiv sdiv urem srem fadd fsub fmul fdiv frem".split()
+)
 CASTS = "trunc zext sext fptrunc fpext fptoui fptosi uitofp sitofp bitcast".split()
 _PURE = re.compile(
     rf"adbridge_id|{MATH.pattern}|llvm\.({MATH.pattern}|fabs|copysign|(min|max)(num|imum|imumnum)"
@@ -85,7 +87,9 @@ def read(text: str, name: str) -> tuple[list[str], Blocks]:
         if line[0] != " ":
             block = blocks["%" + line.partition(":")[0]] = []
         elif "@llvm.assume(" not in line:
-            block += _with_offsets(_parse(_NOISE.sub("", line.replace("or disjoint", "add")).strip()), array_of)
+            block += _with_offsets(
+                _parse(_NOISE.sub("", line.replace("or disjoint", "add")).strip()), array_of
+            )
     return parameters, blocks
 
 
@@ -127,8 +131,9 @@ def _parse(line: str) -> Instruction:
         return Instruction(name, opcode, operands(rest)[-1].type, operands(rest))
     if opcode == "phi":
         kind = match(rf"({_TYPE})( \[ ({_VALUE}), \S+ \],?)+")[1]
-        values, labels = zip(*re.findall(r"\[ (\S+), (\S+) \]", rest), strict=True)
-        return Instruction(name, opcode, kind, [Operand(kind, v) for v in values], labels=[*labels])
+        edges = re.findall(r"\[ (\S+), (\S+) \]", rest)
+        incoming = [Operand(kind, value) for value, _ in edges]
+        return Instruction(name, opcode, kind, incoming, labels=[label for _, label in edges])
     if opcode == "br":
         condition = operands(rest.partition(",")[0]) if "," in rest else []
         labels = [*dict.fromkeys(re.findall(r"label ([^,]+)", rest))]
@@ -167,7 +172,9 @@ def _with_offsets(given: Instruction, array_of: Callable[[str], str]) -> Iterato
     elif given.type == "ptr" and given.opcode in ("getelementptr", "phi", "select", "freeze"):
         array_of(given.name)
         given.type = "i32"
-    elif given.opcode == "icmp" and pointers[1:] == ["null"] and array_of(pointers[0]) == pointers[0]:
+    elif (
+        given.opcode == "icmp" and pointers[1:] == ["null"] and array_of(pointers[0]) == pointers[0]
+    ):
         yield given  # the test for an absent array
         return
     elif pointers or given.type == "ptr" or given.opcode in ("load", "store", "atomicrmw"):
@@ -182,7 +189,9 @@ def _with_offsets(given: Instruction, array_of: Callable[[str], str]) -> Iterato
         if index.type != "i32":
             yield Instruction(name, "trunc" if index.type == "i64" else "sext", "i32", [index])
             index = Operand("i32", name)
-        yield Instruction(f"{name}.bytes", "mul", "i32", [index, Operand("i32", str(ir.size_of(element)))])
+        yield Instruction(
+            f"{name}.bytes", "mul", "i32", [index, Operand("i32", str(ir.size_of(element)))]
+        )
         yield Instruction(f"{name}.sum", "add", "i32", [total, Operand("i32", f"{name}.bytes")])
         total, element = Operand("i32", f"{name}.sum"), element.partition(" x ")[2][:-1]
     yield Instruction(given.name, "add", "i32", [total, Operand("i32", "0")])

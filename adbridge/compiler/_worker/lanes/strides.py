@@ -16,7 +16,7 @@ FIRST = ".first"
 
 
 def add_firsts(flow: Flow) -> dict[str, int]:
-    """Gives each strided value's stride, and adds the scalar instruction that computes its first."""
+    """Gives each strided value's stride, and adds the scalar instruction for its first lane."""
     strides: dict[str, int] = {}
     for block in flow.order:  # on trust for what a loop brings back, which is checked below
         for x in flow.blocks[block]:
@@ -29,7 +29,9 @@ def add_firsts(flow: Flow) -> dict[str, int]:
     for x, block in code:
         operands = [Operand(t, v + FIRST if v in strides else v) for t, v in x.operands]
         instructions = flow.blocks[block]
-        instructions.insert(instructions.index(x), replace(x, name=x.name + FIRST, operands=operands))
+        instructions.insert(
+            instructions.index(x), replace(x, name=x.name + FIRST, operands=operands)
+        )
     return strides
 
 

@@ -18,7 +18,12 @@ _DIVISIONS = ("udiv", "sdiv", "urem", "srem")
 
 class Widener:
     def __init__(
-        self, flow: Flow, strides: Mapping[str, int], helpers: Helpers, writes: Mapping[str, Write], unread: Collection[str]
+        self,
+        flow: Flow,
+        strides: Mapping[str, int],
+        helpers: Helpers,
+        writes: Mapping[str, Write],
+        unread: Collection[str],
     ) -> None:
         """`writes` says how each array's atomics are done. Writes to the `unread` are left out."""
         self.flow, self.helpers, self.writes, self.unread = flow, helpers, writes, unread
@@ -108,7 +113,9 @@ class Widener:
             # A select, as an `and` would pass on the poison of idle lanes.
             taken = self._emit(f"select {self.masks} {self.mask}, {condition}, {none}")
             self._send(block, branch.labels[0], taken)
-            self._send(block, branch.labels[1], self._emit(f"xor {self.masks} {self.mask}, {taken}"))
+            self._send(
+                block, branch.labels[1], self._emit(f"xor {self.masks} {self.mask}, {taken}")
+            )
         elif branch.operands:
             condition = self._use(branch.operands[0])
             self.lines.append(f"  br {condition}, label {label}.0, label {label}.1")
@@ -122,7 +129,7 @@ class Widener:
         self.lines.append(f"  br {self._label(flow.next(block, branch.labels))}")
 
     def _send(self, block: str, target: str, mask: str) -> None:
-        """The lanes in `mask` take an edge: they fill the target's phis, and wait for their turn."""
+        """The lanes in `mask` take an edge: they fill the target's phis, and wait their turn."""
         flow = self.flow
         for phi in flow.blocks[target]:
             if phi.opcode == "phi" and block in phi.labels:
@@ -130,7 +137,9 @@ class Widener:
                 kind, value = self._use(given, phi.name in flow.varying)
                 if target in flow.joins:
                     others = self._get(f"phi {phi.name}", kind)
-                    value = self._emit(f"select {self.masks} {mask}, {kind} {value}, {kind} {others}")
+                    value = self._emit(
+                        f"select {self.masks} {mask}, {kind} {value}, {kind} {others}"
+                    )
                 self._set(f"phi {phi.name}", kind, value)
         stop = flow.stop(block, target)
         if stop in flow.waiting[block]:
@@ -161,7 +170,9 @@ class Widener:
         if wide and x.opcode in _DIVISIONS and x.operands[1].value[0] == "%":
             # Dividing by zero gives some number on a GPU; here it would end the process.
             fit = self._emit(f"icmp ne {given[1]}, zeroinitializer")
-            fit = self._emit(f"select {self.masks} {self.mask}, {self.masks} {fit}, {self.masks} zeroinitializer")
+            fit = self._emit(
+                f"select {self.masks} {self.mask}, {self.masks} {fit}, {self.masks} zeroinitializer"
+            )
             right = self._emit(f"select {self.masks} {fit}, {given[1]}, {kind} splat ({x.type} 1)")
         flag = "contract" if x.opcode in ("fadd", "fsub", "fmul") else x.detail
         return self._emit(" ".join(filter(None, [x.opcode, flag, f"{given[0]}, {right}"])))
@@ -177,7 +188,9 @@ class Widener:
         write = self.writes.get(x.array)
         if write is Write.SUMMED and one_place:
             helper, offset = helpers.total(x.detail, x.type), self._use(offset)
-        elif self.strides.get(offset.value) == size_of(x.type) and not (x.detail and write is Write.ATOMIC):
+        elif self.strides.get(offset.value) == size_of(x.type) and not (
+            x.detail and write is Write.ATOMIC
+        ):
             helper = helpers.row(x.detail or x.opcode, x.type, write if x.detail else None)
             offset = self._use(Operand("i32", offset.value + FIRST))
         else:
