@@ -102,7 +102,7 @@ def for_kernel(array: Array) -> Array:
 def prefer_huge_pages(array: Array) -> None:
     """For a new host array, as NumPy does for its own. PyTorch and XLA do not, and faulting in
     small pages then takes longer than a simple kernel. It is only advice; a refusal is no error."""
-    if sys.platform == "linux" and isinstance(array, np.ndarray) and array.base is not None:
+    if hasattr(mmap, "MADV_HUGEPAGE") and isinstance(array, np.ndarray) and array.base is not None:
         start = array.ctypes.data
         skip = -start % mmap.PAGESIZE
         place = ctypes.c_void_p(start + skip), ctypes.c_size_t(array.nbytes - skip)

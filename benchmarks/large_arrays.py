@@ -88,9 +88,13 @@ def contests(library: str, scale: int, device: str) -> Iterator[Contest]:
         "bare kernels, new arrays", lambda: bare(xp.empty_like(plain_x), xp.empty_like(plain_x))
     )
     yield Contest(title, ours, [fresh])
+    if scale > 1:  # a heap that never shrinks would take too much
+        return
     _keep_freed_memory()
     y, dx = xp.empty_like(plain_x), xp.empty_like(plain_x)
     reused = replace(fresh, name="bare kernels, preallocated", run=lambda: bare(y, dx), goal=1.1)
+    for _ in range(8):  # until the heap has stopped growing
+        ours()
     yield Contest(f"{title}, allocation aside", ours, [reused])
 
 

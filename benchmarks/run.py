@@ -20,6 +20,8 @@ class Case(NamedTuple):
     arguments: tuple[str, ...] = ()
     gpu: bool = False
     scales: bool = True
+    gigabytes: int = 0
+    """The memory without which the run at 10 times the size is left out."""
 
 
 CASES = {
@@ -28,10 +30,11 @@ CASES = {
     "scan": Case("small_calls", "in_scan"),
     "tape": Case("small_calls", "on_the_tape"),
     **{
-        f"large-{n}": Case("large_arrays", "contests", (n,), True) for n in ("torch", "jax", "tape")
+        f"large-{n}": Case("large_arrays", "contests", (n,), True, gigabytes=18)
+        for n in ("torch", "jax", "tape")
     },
     **{n: Case("compiled", "contests", (n,), True) for n in ("bilinear", "stencil", "all_pairs")},
-    "convert": Case("large_arrays", "conversions", gpu=True),
+    "convert": Case("large_arrays", "conversions", gpu=True, gigabytes=18),
     "startup": Case("startup", "contests", scales=False),
     "newton": Case("newton", "contests", gpu=True),
 }
@@ -52,6 +55,18 @@ def has_gpu() -> bool:
         return False
 
 
+def rows_of(case: Case, device: str, rounds: int, quick: bool) -> list[report.Row]:
+    def isolated(scale: int, rounds: int) -> list[Result]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(run_case, case, scale, device, rounds).result()
+
+    results, larger = isolated(1, rounds), {}
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 30
+    if case.scales and not quick and memory >= case.gigabytes:
+        larger = {(r.title, r.peer): r for r in isolated(10, -(-rounds // 3))}
+    return [report.Row(device, r, larger.get((r.title, r.peer))) for r in results]
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(CASES)}")
@@ -64,22 +79,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     sys.path[:0] = child_environment()["PYTHONPATH"].split(os.pathsep)
     rows = []
     print(report.HEADER)
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-        for device in ["cpu", "cuda"] if has_gpu() else ["cpu"]:
-            for case in (CASES[name] for name in options.cases or CASES):
-                if device == "cuda" and not case.gpu:
-                    continue
-                results = pool.submit(run_case, case, 1, device, options.rounds).result()
-                larger: Sequence[Result | None] = [None] * len(results)
-                if case.scales and not options.quick:
-                    larger = pool.submit(
-                        run_case, case, 10, device, -(-options.rounds // 3)
-                    ).result()
-                for pair in zip(results, larger, strict=True):
-                    rows.append(report.Row(device, *pair))
-                    print(report.line(rows[-1]), flush=True)
+    for device in ["cpu", "cuda"] if has_gpu() else ["cpu"]:
+        for case in (CASES[name] for name in options.cases or CASES):
+            if device == "cpu" or case.gpu:
+                for row in rows_of(case, device, options.rounds, options.quick):
+                    rows.append(row)
+                    print(report.line(row), flush=True)
     report.plot(rows, options.plot)
     print(f"\nGoals missed: {sum(row.missed for row in rows)}. The plot is {options.plot}.")
 

@@ -1,4 +1,4 @@
-# mypy: disable-error-code="attr-defined, index, misc, operator, call-overload, arg-type, assignment"
+# mypy: disable-error-code="attr-defined,index,misc,operator,call-overload,arg-type,assignment"
 """The three kernels in Warp, whose annotations are values."""
 
 from typing import Any

@@ -35,12 +35,12 @@ def lazy_state(x: Tensor) -> str | None:
 
 def view_of(x: Tensor) -> Array:
     """The values as a NumPy or CuPy array: the same memory, unless `lazy_state` says otherwise."""
-    if x.is_cpu and x.dtype is not torch.bfloat16 and not x._is_zerotensor():
-        return x.numpy(force=True)  # which resolves the other lazy states
     if lazy_state(x):
-        return view_of(torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x.detach()))
+        x = torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x.detach())
     if x.dtype is torch.bfloat16:  # NumPy has no such DLPack type
         return view_of(x.detach().view(torch.int16)).view(bfloat16())
+    if x.is_cpu:
+        return x.numpy(force=True)
     if not x.is_cuda:
         raise ConversionError(f"it is on {x.device}. Move it to the CPU or a CUDA device.")
     with torch.cuda.device(x.device):
