@@ -134,3 +134,19 @@ def test_custom_rule_is_the_one_that_runs_and_keeps_a_tape_for_each_call(device,
         func.grad(lambda x: func.grad(lambda z: op(z).sum())(x).sum())(fw.array(a)), 7 * ones
     )
     assemble(adbridge.compiler.warm(op, a, arch="sm_90", order=2), tmp_path)
+
+
+def test_a_tangent_that_is_the_inputs_own_memory(fw):
+    """Where a pointer may lead to a nondiff array, Enzyme takes equal addresses to mean that."""
+    case = next(case for case in CASES if case.name == "nondiff, chosen at run time")
+    (x, table), own = case.inputs(), np.arange(24) % 3 > 0
+    given, constant = fw.arrays(x, table)
+
+    def along_itself(f):
+        return lambda x: fw.jvp(f, (x,), (x,))[1]
+
+    first = along_itself(lambda x: case.op(x, constant))
+    assert_close(first(given), np.where(own, 2 * x, table) * x)
+    assert_close(along_itself(first)(given), np.where(own, 4 * x, table) * x)
+    hessian_product = fw.vjp(fw.grad(lambda x: case.op(x, constant).sum()), given)[1]
+    assert_close(hessian_product(given)[0], 2 * x * own)

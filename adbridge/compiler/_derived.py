@@ -84,6 +84,8 @@ class _Run:
             ins = [
                 None if at in plan.inout else x for x, at in zip(ins, plan.input_at, strict=True)
             ]
+        elif not plan.lends_seeds:
+            ins = [None if x is None else x.copy() for x in ins]
         return plan.slots(ins, complete(outputs, plan.results, plan.output_at))
 
     def at_inputs(self, shadows: Sequence[Any]) -> list[Any]:

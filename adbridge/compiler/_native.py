@@ -67,7 +67,7 @@ def derivative(plan: Plan, call: Derivative, args: Sequence[Spec]) -> Recipe:
             return Entry(BUFFER, results.pop(at), specs[at], fill)
         if slot not in code.used or (slot in code.sums and code.lanes > 1):
             return _NULL
-        if at in seeds and slot not in code.written:
+        if at in seeds and slot not in code.written and plan.lends_seeds:
             return Entry(BUFFER, seeds[at], specs[at])
         return Entry(SCRATCH, 0, specs[at], fill)
 

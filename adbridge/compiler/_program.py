@@ -67,6 +67,14 @@ class Program:
     def varies(self, leaf: Leaf, dtype: str) -> bool:
         return self.is_array(leaf) and dtype.startswith("float") and leaf.name not in self._nondiff
 
+    def mixes(self, types: Types) -> bool:
+        """Whether a pointer may be chosen at run time between floats with a shadow and floats
+        without. Enzyme then takes a shadow at its array's own address to mean "no derivative"."""
+        return any(
+            leaf.name in self._nondiff and dtype.startswith("float")
+            for leaf, dtype in zip(self.leaves, types.leaves, strict=True)
+        )
+
     def types(self, arrays: Mapping[str, Spec | Array | None]) -> Types:
         """Settle the template's open types by the arrays, and check those against the kernel."""
         settled: dict[str, tuple[str, str]] = {}
@@ -150,6 +158,7 @@ class Program:
             "steps": list(steps),
             "variant": variant,
             "width": width,
+            "mixes": self.mixes(types),
         }
         job |= {"task": "build" if target == "cpu" or steps else "nvrtc", "target": target}
         return cached(self.owner, job | (host() if target == "cpu" else {}))

@@ -39,8 +39,6 @@ def differentiate(body: Body, job: dict[str, Any], folder: Path, atomic: bool) -
         return "enzyme_dupnoneed" if unneeded else "enzyme_dup"
 
     activities = [*(activity(i, leaf) for i, leaf in enumerate(leaves)), "enzyme_dup"]
-    # A pointer may be chosen at run time between floats with a shadow and floats without.
-    mixed = any(x["array"] and "float" in x["dtype"] and not x["varies"] for x in leaves)
     # Across a barrier, other threads change the outputs and every shadow.
     alone = [not (body.barriers and leaf["written"]) for leaf in leaves] + [False]
     types = [_TYPES.get(leaf["dtype"], "") if leaf["varies"] else "" for leaf in leaves] + [""]
@@ -52,7 +50,7 @@ def differentiate(body: Body, job: dict[str, Any], folder: Path, atomic: bool) -
         configure_enzyme()
         inner, name = name, f"adbridge_step{number}"
         alone += [not body.barriers and flag for flag in alone]
-        source = _step(inner, name, activities * 2**number, alone, step, mixed)
+        source = _step(inner, name, activities * 2**number, alone, step, job["mixes"])
         text = re.sub(
             r"^declare .*@adbridge_(id|any_working)\(.*", rf"\g<0> {_INACTIVE}", text, flags=re.M
         )
