@@ -83,7 +83,7 @@ def test_the_gpus_atomic_derivative_on_the_cpu(case, monkeypatch):
     monkeypatch.setattr(
         _program.Program,
         "cpu_code",
-        lambda p, types, steps, *_: p._code(types, steps, "cpu", "atomic"),
+        lambda p, types, steps, *_: p.code(types, steps, "cpu", "atomic"),
     )
     compare(case, "cpu", pull)
     compare(case, "cpu", pull, pull)

@@ -3,13 +3,14 @@
 import hypothesis
 import numpy as np
 import pytest
+import torch
 from hypothesis import strategies as st
 
 import adbridge
 from adbridge import Spec, tape
 from adbridge.compiler._program import Program
 from frameworks import assert_close
-from kernels import THREAD
+from kernels import MATH, THREAD
 from random_kernels import N, RandomKernel
 
 
@@ -21,8 +22,8 @@ def in_lanes(op):
 @pytest.fixture(scope="class")
 def always_lanes():
     with pytest.MonkeyPatch.context() as patch:
-        original = Program._code
-        patch.setattr(Program, "_code", lambda *args, width: original(*args, "lanes", width))
+        original = Program.code
+        patch.setattr(Program, "code", lambda *args, width: original(*args, "lanes", width))
         yield
 
 
@@ -75,6 +76,57 @@ class TestForced:
         grad[0] += x[at].sum()
         assert_close(op.vjp_op(x, at, np.ones_like(x)), grad.astype(dtype))
         assert in_lanes(op) == {(): True, ("vjp",): True}
+
+    @pytest.mark.parametrize("dtype, tol", [("float16", 1e-2), ("float32", 1e-5)])
+    def test_mathematics(self, dtype, tol):
+        calls = {c: f for c, f in MATH.items() if dtype == "float32" or c.endswith("(x)")}
+        op = adbridge.cuda_kernel(
+            f"""template <class T> __global__ void k(const T* in, T* y) {{
+              {THREAD} T x = in[i];
+              {"".join(f"y[{n} * 40 + i] = {call};" for n, call in enumerate(calls))}
+            }}""",
+            "k",
+            out=lambda x: Spec((len(calls), 40), x.dtype),
+            grid=1,
+            block=40,
+        )
+        x = np.linspace(0.11, 0.9, 40).astype(dtype)
+        x[3] = np.nan
+        expected = np.stack([f(torch.tensor(x, dtype=torch.float64)) for f in calls.values()])
+        if dtype == "float32":  # fmin and fmax drop a NaN; PyTorch's clamp keeps it
+            expected[[*calls].index("max(x * x, 0.3) + fmin(x, 0.5)"), 3] = 0.8
+        assert_close(op(x), expected, tol)
+        assert in_lanes(op) == {(): True}
+
+    @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "int64"])
+    def test_integers_and_booleans(self, dtype):
+        op = adbridge.cuda_kernel(
+            f"""template <class T>
+            __global__ void k(const T* x, const bool* on, const float* f,
+                              T* y, bool* odd, int* most) {{
+              {THREAD} T v = x[39 - i];
+              switch (i % 5) {{
+                case 0: v = max(v, x[i]) / 3; break;
+                case 1: v = abs(v) + __popc(i) + __clz(i); break;
+                case 3: v = (v >> 1) % x[i];
+              }}
+              y[i] = on[i] ? v : (T)(f[i] > 0 ? lroundf(f[i]) : 0);
+              odd[i] = isnan(f[i]) || isinf(f[i]);
+              atomicMax(most + i % 3, (int)x[i]);
+            }}""",
+            "k",
+            out=lambda x, on, f: (x, on, Spec(3, "int32")),
+            grid=2,
+            block=20,
+        )
+        i = np.arange(40)
+        x, on, f = (i * 37 % 101 + 1).astype(dtype), i % 7 > 0, np.float32(i / 3)
+        f[1], f[2] = np.nan, -np.inf
+        v, bits = x[::-1].astype(int), [n.bit_count() + 32 - n.bit_length() for n in range(40)]
+        v = np.choose(i % 5, [np.maximum(v, x) // 3, v + bits, v, v // 2 % x, v])
+        y = np.where(on, v, np.round(i / 3)).astype(int).astype(dtype)
+        assert_close(op(x, on, f), (y, ~np.isfinite(f), [x[r::3].max() for r in range(3)]))
+        assert in_lanes(op) == {(): True}
 
     def test_idle_lanes_neither_fault_nor_leak(self):
         """Lane 0's unsigned index wraps; idle lanes would divide by zero, or hold a NaN."""

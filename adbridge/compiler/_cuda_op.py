@@ -20,6 +20,7 @@ from .._signature import REQUIRED, Signature, SpecFunction
 from .._spec import Array, Spec, spec_of
 from .._static import static_key
 from . import _native
+from ._bounds import check_bounds
 from ._derived import derived_rules
 from ._launch import Launch
 from ._plan import Plan
@@ -185,7 +186,7 @@ class CudaOp(KernelOp):
         ]
         values = plan.slots(inputs, outputs)
         if self._checked:
-            self._program.check_bounds(plan.types, values, plan.launch)
+            check_bounds(self._program, plan.types, values, plan.launch)
         self._program.run(plan.types, (), values, plan.launch)
 
     def _plan_for(self, inputs: Sequence[Any], static: Mapping[str, Any]) -> Plan:

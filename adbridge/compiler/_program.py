@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import ArgumentError, OutOfBoundsError
-from .._memory import device_of, namespace
+from .._errors import ArgumentError
+from .._memory import device_of
 from .._spec import Array, DType, Spec
 from ._host import CpuCode, host, loading_runtime
 from ._jobs import cached
@@ -163,7 +163,7 @@ class Program:
         job |= {"task": "build" if target == "cpu" or steps else "nvrtc", "target": target}
         return cached(self.owner, job | (host() if target == "cpu" else {}))
 
-    def _code(
+    def code(
         self, types: Types, steps: Steps, device: str, variant: str = "", width: int = 1
     ) -> Any:
         key = types, steps, device, variant, width
@@ -187,7 +187,7 @@ class Program:
         most = 1 if largest >= _LANE_REACH else 16 if "float64" in types.leaves else 32
         fitting = [n for n in WIDTHS if n <= min(most, launch.block[0])]
         width = next((n for n in fitting[:-1] if launch.block[0] % n == 0), fitting[0])
-        return self._code(types, steps, "cpu", width=width)
+        return self.code(types, steps, "cpu", width=width)
 
     def run(self, types: Types, steps: Steps, values: Sequence[Any], launch: Launch) -> None:
         """`values` has an array, a number or None for each leaf; then each set of shadows."""
@@ -195,9 +195,9 @@ class Program:
         if (device := device_of(arrays[0])) == "cpu":
             code = self.cpu_code(types, steps, launch, max(x.nbytes for x in arrays))
             if not steps and code.lanes > 1 and _overlap(values, code.written):
-                code = self._code(types, steps, "cpu")
+                code = self.code(types, steps, "cpu")
             return run_on(code, values, launch)
-        code = self._code(types, steps, device)
+        code = self.code(types, steps, device)
         if launch.blocks:
             if not steps:
                 values = [
@@ -216,34 +216,3 @@ class Program:
         if leaf.name in self._written:
             raise self._unfit(leaf, x, "its memory is not aligned for vectors. Pass a new array")
         return x.copy()
-
-    def check_bounds(self, types: Types, values: Sequence[Any], launch: Launch) -> None:
-        """Run the kernel on host copies, with every access to an array or shared memory checked."""
-        code: CpuCode = self._code(types, (), "cpu", "checked")
-        copies = [
-            x
-            if x is None or isinstance(x, np.generic)
-            else x.copy()
-            if namespace(x) is np
-            else x.get()
-            for x in values
-        ]
-        shared, scratch = np.empty(code.static_shared + launch.shared, np.uint8), np.zeros(1024)
-        arrays = [x if isinstance(x, np.ndarray) else None for x in (*copies, shared)]
-        regions = [(0, 0) if x is None else (x.ctypes.data, x.nbytes) for x in arrays]
-        table = np.array([len(regions), 0, 0, 0, scratch.ctypes.data, *np.ravel(regions)], np.int64)
-        code.run_alone([*copies, table], launch, shared)
-        region, offset, size = map(int, table[1:4])
-        if size:
-            x = arrays[region]
-            name = f"'{self.leaves[region].name}'" if region < len(copies) else "shared memory"
-            extent = (
-                "is absent"
-                if x is None
-                else f"has {x.size} {'bytes' if x is shared else 'elements'}"
-            )
-            first = offset // (x.itemsize if x is not None else size)
-            raise OutOfBoundsError(
-                f"{self.owner}: an access of {size} bytes at index {first} of {name}, which "
-                f"{extent}. Check the kernel's bounds test, and the sizes that it is given."
-            )

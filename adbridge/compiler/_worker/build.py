@@ -35,6 +35,10 @@ def _for_host(body: Body, job: dict[str, Any], folder: Path) -> tuple[bytes, dic
             return cpu.emit(text, convert.NAME, job, False, folder, answer["lanes"]), answer
         except (Unfit, NoDerivative) as error:
             reason = "it has barriers" if body.barriers else str(error)
+        except RuntimeError as error:  # LLVM refused the wide code, which only costs speed
+            if variant == "lanes":
+                raise
+            reason = str(error)
     # An inout's shadow is both read and added to, so cores cannot each have their own.
     inout = any(leaf["given"] and leaf["written"] for leaf in leaves)
     atomic = variant == "atomic" or (inout and "vjp" in steps)

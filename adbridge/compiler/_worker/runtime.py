@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from . import cpu, header, ir
-from .lanes.helpers import PAGE_BITS, PAGE_MARKS
+from .lanes.memory import PAGE_BITS, PAGE_MARKS
 from .thread import tidy
 from .toolchain import clang
 

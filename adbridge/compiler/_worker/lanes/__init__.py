@@ -6,7 +6,7 @@
     strides   which offsets are known to be consecutive
     cost      whether it pays
     widen     the same function for all lanes at once
-    helpers   what the wide function calls: memory accesses and mathematics
+    memory, mathematics and helpers   what that function calls
 
 Each lane does its thread's operations in their order. Only sums over threads are reordered.
 """

@@ -9,7 +9,9 @@ from typing import Any
 from . import Unfit, listing
 from .cost import gain
 from .flow import AGAIN, Flow
-from .helpers import Helpers, Write
+from .helpers import Helpers
+from .mathematics import Mathematics
+from .memory import Write
 from .strides import add_firsts
 from .widen import Widener
 
@@ -66,8 +68,9 @@ def to_lanes(text: str, name: str, job: dict[str, Any]) -> tuple[str, dict[str, 
         facts = {"sums": writes[array] is Write.SUMMED, "used": kinds, "written": kinds - {"load"}}
         for fact in filter(facts.get, facts):
             slots[fact].append(copy * len(leaves) + at)
-    helpers = Helpers(job["width"], job["vector_maths"])
-    wide = Widener(flow, strides, helpers, writes, unread).function(NAME, parameters)
+    helpers = Helpers(job["width"])
+    mathematics = Mathematics(helpers, job["vector_maths"])
+    wide = Widener(flow, strides, helpers, mathematics, writes, unread).function(NAME, parameters)
     if "@adbridge_id(" not in text:
         text += "declare i32 @adbridge_id(i32)\n"
     loops = any(block.startswith(AGAIN) for block in flow.order)

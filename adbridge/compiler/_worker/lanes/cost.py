@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping
 
 from ..ir import size_of
 from .flow import AGAIN, Flow
-from .helpers import is_instruction
 from .listing import Instruction
+from .mathematics import is_instruction
 
 _PASSES = 8
 """What a loop is taken to make."""

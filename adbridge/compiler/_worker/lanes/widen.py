@@ -9,8 +9,10 @@ from collections.abc import Collection, Mapping, Sequence
 
 from ..ir import size_of
 from .flow import Flow
-from .helpers import Helpers, Write
+from .helpers import Helpers
 from .listing import CASTS, Instruction, Operand
+from .mathematics import Mathematics
+from .memory import Memory, Write
 from .strides import FIRST
 
 _DIVISIONS = ("udiv", "sdiv", "urem", "srem")
@@ -22,12 +24,13 @@ class Widener:
         flow: Flow,
         strides: Mapping[str, int],
         helpers: Helpers,
+        mathematics: Mathematics,
         writes: Mapping[str, Write],
         unread: Collection[str],
     ) -> None:
         """`writes` says how each array's atomics are done. Writes to the `unread` are left out."""
         self.flow, self.helpers, self.writes, self.unread = flow, helpers, writes, unread
-        self.strides = strides
+        self.strides, self.mathematics, self.memory = strides, mathematics, Memory(helpers)
         self.wide, self.masks = helpers.wide, helpers.wide("i1")
         self.lines: list[str] = []
         self.variables: dict[str, tuple[str, str]] = {}
@@ -39,7 +42,7 @@ class Widener:
         for block in self.flow.order:
             self._block(block)
         body, self.lines = self.lines, []
-        for block in self.flow.guarded:
+        for block in sorted(self.flow.guarded):
             self._set(f"mask {block}", self.masks, "zeroinitializer")
         size = self._splat(Operand("i32", self._emit("call i32 @adbridge_id(i32 6)")))
         inside = self._emit(f"icmp ult {self.wide('i32')} {self._thread_index()}, {size}")
@@ -157,7 +160,7 @@ class Widener:
         if wide and x.opcode in ("call", "frem"):
             callee = x.detail or "frem"
             given = [self._use(operand, operand.value[0] == "%") for operand in x.operands]
-            return self._emit(self.helpers.mathematics(callee, x.type, given, self.mask))
+            return self._emit(self.mathematics.call(callee, x.type, given, self.mask))
         given = [self._use(operand, wide) for operand in x.operands]
         listed = ", ".join(map(str, given))
         if x.opcode == "call":
@@ -178,7 +181,7 @@ class Widener:
         return self._emit(" ".join(filter(None, [x.opcode, flag, f"{given[0]}, {right}"])))
 
     def _access(self, x: Instruction) -> str | None:
-        helpers, offset = self.helpers, x.operands[0]
+        memory, offset = self.memory, x.operands[0]
         one_place = not self.flow.varies([offset])
         if x.opcode == "load" and one_place:
             at = self._emit(f"getelementptr i8, ptr {x.array}, {self._use(offset)}")
@@ -187,14 +190,14 @@ class Widener:
             return None
         write = self.writes.get(x.array)
         if write is Write.SUMMED and one_place:
-            helper, offset = helpers.total(x.detail, x.type), self._use(offset)
+            helper, offset = memory.total(x.detail, x.type), self._use(offset)
         elif self.strides.get(offset.value) == size_of(x.type) and not (
             x.detail and write is Write.ATOMIC
         ):
-            helper = helpers.row(x.detail or x.opcode, x.type, write if x.detail else None)
+            helper = memory.row(x.detail or x.opcode, x.type, write if x.detail else None)
             offset = self._use(Operand("i32", offset.value + FIRST))
         else:
-            helper = helpers.access(x.detail or x.opcode, x.type, write if x.detail else None)
+            helper = memory.access(x.detail or x.opcode, x.type, write if x.detail else None)
             offset = self._use(offset, True)
         value = self._use(x.operands[1], True) if x.operands[1:] else f"{self.wide(x.type)} poison"
         given = f"ptr {x.array}, {offset}, {value}, {self.masks} {self.mask}, ptr %touched"
