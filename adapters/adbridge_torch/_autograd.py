@@ -108,7 +108,7 @@ def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]
     saved, held, active = ctx.saved_tensors, ctx.held, ctx.needs_input_grad[1:]
     count = len(held)
     record = Record(saved[:count], held, spread(saved[count:], ctx.kept))
-    grads = ctx.call.pullback(tracer, record, cotangents, active[:count])
+    grads = ctx.call.pullback(tracer, record, cotangents, tuple(active[:count]))
     return None, *grads, *[None] * (len(active) - count)
 
 
