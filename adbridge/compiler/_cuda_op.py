@@ -169,12 +169,14 @@ class CudaOp(KernelOp):
         return super()._specialise(inputs, static)
 
     def _native(self, call: Call, args: Sequence[Spec]) -> Native | None:
-        if isinstance(call, Forward) and not self._checked:
+        if self._checked:
+            return None
+        if isinstance(call, Forward):
             plan = self._plan_for(spread(args, call.layout.present), call.static)
             return _native.forward(plan, call, args)
         if isinstance(call, Derivative) and call.op is self and all(call.held):
             base = call.base
-            if base.rule(call.kind) is self._derived[call.kind,] and not self._checked:
+            if base.rule(call.kind) is self._derived[call.kind,]:
                 inputs = spread(args[: len(call.held)], base.layout.present)
                 return _native.derivative(self._plan_for(inputs, base.static), call, args)
         return None

@@ -6,7 +6,7 @@ import ctypes
 import hashlib
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -72,19 +72,15 @@ def cached_runtime() -> bytes:
     return cached("adbridge's launcher", {"task": "runtime"} | host())[1]
 
 
-class Runtime:
-    def __init__(self) -> None:
-        launch, forked, handle = _load(
-            cached_runtime(), "adbridge_launch", "adbridge_forked", "adbridge_handle"
-        )
-        self.launch = ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_void_p] * 3)(launch)
-        os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(forked))
-        _llvm().add_symbol("adbridge_handle", handle)
-
-
 @cache
-def runtime() -> Runtime:
-    return Runtime()
+def runtime() -> Callable[..., bool]:
+    """Loads what all kernels share, and gives its `adbridge_launch`."""
+    launch, forked, handle = _load(
+        cached_runtime(), "adbridge_launch", "adbridge_forked", "adbridge_handle"
+    )
+    os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(forked))
+    _llvm().add_symbol("adbridge_handle", handle)
+    return ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_void_p] * 3)(launch)
 
 
 @contextmanager

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,15 +62,12 @@ class Recipe:
         for entry, size in zip(entries, summands, strict=True):
             words += [entry.source, entry.value, entry.bytes, entry.fill, size]
         self.table = np.array([word % 2**64 for word in words], np.uint64).view(np.int64)
-
-    @cached_property
-    def _address(self) -> int:
-        return self.table.ctypes.data
+        self._address = self.table.ctypes.data
 
     def run(self, buffers: Sequence[Array]) -> None:
         """On contiguous NumPy arrays. Other Python threads run meanwhile."""
         addresses = (ctypes.c_void_p * len(buffers))(*[x.ctypes.data for x in buffers])
-        if not runtime().launch(self.code.address, self._address, addresses):
+        if not runtime()(self.code.address, self._address, addresses):
             raise MemoryError(
                 f"{self.code.owner}: the launch ran out of memory. Use smaller arrays."
             )

@@ -62,6 +62,6 @@ def _for_host(body: Body, job: dict[str, Any], folder: Path) -> tuple[bytes, dic
 def _mentioned(function: str, leaves: int) -> list[int]:
     """The slots whose parameters the function uses at all."""
     head, rest = function.split("\n", 1)
-    names, used = re.findall(r"(%[-\w.$]+)[,)]", head), set(re.findall(ir.NAME, rest))
+    names, used = ir.parameters(head), set(re.findall(ir.NAME, rest))
     del names[leaves :: leaves + 1]  # the shared memory and its shadows
     return [slot for slot, name in enumerate(names) if name in used]

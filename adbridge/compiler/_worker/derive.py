@@ -97,7 +97,7 @@ def _declare(text: str, name: str, alone: list[bool], types: list[str]) -> str:
 
     def declare(function: str) -> str:
         head, rest = function.split("\n", 1)
-        names = re.findall(r"(%[-\w.$]+)[,)]", head)
+        names = ir.parameters(head)
         typed = ", ".join(
             f"ptr {'noalias' * flag} {types[i % len(types)]} {parameter}"
             for i, (parameter, flag) in enumerate(zip(names, alone, strict=True))

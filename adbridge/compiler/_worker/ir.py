@@ -80,6 +80,16 @@ def definition(text: str, name: str) -> re.Match[str]:
     return found
 
 
+def parameters(head: str) -> list[str]:
+    """The names in a definition's first line."""
+    return re.findall(r"(%[-\w.$]+)[,)]", head)
+
+
+def element_of(kind: str) -> str:
+    """Of a vector or an array type."""
+    return kind.partition(" x ")[2][:-1]
+
+
 def edit(text: str, name: str, change: Callable[[str], str]) -> str:
     found = definition(text, name)
     return text[: found.start()] + change(found[0]) + text[found.end() :]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+from ..ir import element_of
 from .listing import Operand
 
 _SUFFIX = {"half": "f16", "float": "f32", "double": "f64"}
@@ -44,7 +45,7 @@ class Helpers:
         input's element under that name and `.one`, and defines %result."""
         bits, lines = self.bits, []
         for x in inputs:
-            element = x.type.partition(" x ")[2][:-1]
+            element = element_of(x.type)
             lines += [
                 f"{x.value}.at = getelementptr {element}, ptr {x.value}.all, i32 %lane",
                 f"{x.value}.one = load {element}, ptr {x.value}.at",

@@ -73,7 +73,7 @@ def read(text: str, name: str) -> tuple[list[str], Blocks]:
     head, *lines, _ = function.split("\n")
     if len(lines) > _MOST_LINES:
         raise Unfit("it is too long")
-    parameters = re.findall(r"(%[-\w.$]+)[,)]", head)
+    parameters = ir.parameters(head)
     origins = ir.Origins(function)
 
     def array_of(pointer: str) -> str:
@@ -193,5 +193,5 @@ def _with_offsets(given: Instruction, array_of: Callable[[str], str]) -> Iterato
             f"{name}.bytes", "mul", "i32", [index, Operand("i32", str(ir.size_of(element)))]
         )
         yield Instruction(f"{name}.sum", "add", "i32", [total, Operand("i32", f"{name}.bytes")])
-        total, element = Operand("i32", f"{name}.sum"), element.partition(" x ")[2][:-1]
+        total, element = Operand("i32", f"{name}.sum"), ir.element_of(element)
     yield Instruction(given.name, "add", "i32", [total, Operand("i32", "0")])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 
-from ..ir import size_of
+from ..ir import element_of, size_of
 from .helpers import Helpers
 from .listing import Operand
 
@@ -42,7 +42,7 @@ class Mathematics:
             body = self._by_libmvec(symbol, kind, inputs)
         else:
             each = [
-                Operand(x.type.partition(" x ")[2][:-1], f"%x{i}.one") if x.type[0] == "<" else x
+                Operand(element_of(x.type), f"%x{i}.one") if x.type[0] == "<" else x
                 for i, x in enumerate(given)
             ]
             step = f"call {kind} @{callee}({', '.join(map(str, each))})"
