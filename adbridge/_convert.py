@@ -9,7 +9,7 @@ import numpy as np
 from ._containers import map_leaves
 from ._dispatch import Adapter, adapter_named, adapter_of
 from ._errors import ArgumentError, ConversionError
-from ._memory import aligned_empty, device_of, on_device_of, require
+from ._memory import aligned_empty, device_of, keep_until_read, on_device_of, require
 from ._spec import Array, is_supported, spec_of
 
 _LIBRARIES = ("torch", "jax", "cupy", "numpy")
@@ -82,7 +82,9 @@ def _allow_copy(reason: str, copy: bool | None) -> None:
 
 def _fresh_copy(array: Array) -> Array:
     if not isinstance(array, np.ndarray):
-        return array.copy(order="C")
+        copied = array.copy(order="C")
+        keep_until_read(array)
+        return copied
     result = aligned_empty(spec_of(array))
     result[...] = array
     return result

@@ -1,6 +1,7 @@
 """Compiled kernels with derived gradients, beside Warp, PyTorch and JAX."""
 
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -11,7 +12,6 @@ from jax.scipy.ndimage import map_coordinates
 
 import adbridge
 import cuda_kernels
-import warp_kernels
 from harness import Contest, Peer
 from large_arrays import value_and_gradient
 
@@ -52,11 +52,12 @@ def contests(name: str, scale: int, device: str) -> Iterator[Contest]:
         *inputs, g = adbridge.convert(arrays, library)
         return value_and_gradient(library, f, inputs, g)
 
-    in_warp = warp_kernels.value_and_gradient(name, arrays[:-1], arrays[-1])
-    peers = [
-        Peer("Warp", in_warp, 1 / 5 if name == "all_pairs" else 1 / 2),
-        Peer("PyTorch eager", run("torch", IN_TORCH[name]), 1 / 3),
-    ]
+    peers = [Peer("PyTorch eager", run("torch", IN_TORCH[name]), 1 / 3)]
+    if find_spec("warp"):
+        import warp_kernels
+
+        in_warp = warp_kernels.value_and_gradient(name, arrays[:-1], arrays[-1])
+        peers.insert(0, Peer("Warp", in_warp, 1 / 5 if name == "all_pairs" else 1 / 2))
     yield Contest(f"{name}, in PyTorch", run("torch", op), peers, tolerance)
     peer = Peer("jax.jit", run("jax", IN_JAX[name]), 1)
     yield Contest(f"{name}, in jax.jit", run("jax", op), [peer], tolerance)

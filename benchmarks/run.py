@@ -72,6 +72,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(CASES)}")
     parser.add_argument("--rounds", type=int, default=15, help="default: %(default)s")
     parser.add_argument("--quick", action="store_true", help="skip the runs at 10 times the size")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: each that is there")
     parser.add_argument("--plot", type=Path, default="benchmarks.png", help="default: %(default)s")
     options = parser.parse_args(arguments)
     if options.rounds < 1 or not CASES.keys() >= set(options.cases):
@@ -79,7 +80,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     sys.path[:0] = child_environment()["PYTHONPATH"].split(os.pathsep)
     rows = []
     print(report.HEADER)
-    for device in ["cpu", "cuda"] if has_gpu() else ["cpu"]:
+    for device in [options.device] if options.device else ["cpu", "cuda"][: 1 + has_gpu()]:
         for case in (CASES[name] for name in options.cases or CASES):
             if device == "cpu" or case.gpu:
                 for row in rows_of(case, device, options.rounds, options.quick):

@@ -68,6 +68,7 @@ def address(x):
 def python(*args, cwd=None, env=(), check=True):
     """Run a fresh interpreter that sees this checkout."""
     path = os.pathsep.join(str(ROOT / part) for part in (".", "adapters", "tests"))
+    path = os.pathsep.join(filter(None, [path, os.environ.get("PYTHONPATH")]))
     env = {**os.environ, "PYTHONPATH": path, **dict(env)}
     done = subprocess.run(
         [sys.executable, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True

@@ -124,7 +124,10 @@ class Device(contextlib.nullcontext):
 def install(monkeypatch):
     cupy = Wrapped(np)
     cupy.__name__, cupy.__spec__, cupy.ndarray = "cupy", None, ndarray
-    cupy.cuda = types.SimpleNamespace(Device=Device)
+    stream = types.SimpleNamespace(
+        use=lambda: None, record=lambda: types.SimpleNamespace(done=True)
+    )
+    cupy.cuda = types.SimpleNamespace(Device=Device, get_current_stream=lambda: stream)
     cupy.array = lambda x, *args: ndarray(np.array(getattr(x, "_host", x), *args))
     cupy.asarray = lambda x, *args: ndarray(np.asarray(getattr(x, "_host", x), *args))
     sparse = types.SimpleNamespace(

@@ -25,15 +25,8 @@ def xp_of(x):
 
 
 def gram(x, y):
-    return (
-        x @ x.conj().T
-        + y @ y.conj().T
-        + xp_of(x).eye(
-            3,
-            dtype=x.dtype,
-            device=getattr(x, "device", None) if isinstance(x, torch.Tensor) else None,
-        )
-    )
+    place = {"device": x.device} if isinstance(x, torch.Tensor) else {}
+    return x @ x.conj().T + y @ y.conj().T + xp_of(x).eye(3, dtype=x.dtype, **place)
 
 
 def dense(values, index):
@@ -127,7 +120,7 @@ def test_cholesky_of_a_bad_matrix(fw):
     a = positive(2, 3, n=4)
     a[1, 2] -= 99 * np.eye(4)
     with fw.raises(NotPositiveDefiniteError, r"batch index \(1, 2\) .* not positive definite"):
-        fw.vjp(cholesky, fw.array(a))
+        jax.block_until_ready(fw.vjp(cholesky, fw.array(a))[0])  # a GPU raises when waited for
     value, pull = fw.vjp(lambda a: cholesky(a, check=False), fw.array(a))
     for result in host((value, *pull(fw.array(a)))):
         assert np.isnan(result[1, 2]).all()

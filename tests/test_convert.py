@@ -138,7 +138,7 @@ def test_immutable_sources_cannot_be_written_through():
     for source in jnp.ones(16), read_only(np.ones(16)):
         convert(source, "torch").zero_()
         assert source.all()
-    assert not convert(jnp.ones(16), "numpy").flags.writeable
+    assert not convert(jnp.ones(16, device=jax.devices("cpu")[0]), "numpy").flags.writeable
 
 
 def test_writes_that_pytorch_would_miss_are_refused():
@@ -159,7 +159,8 @@ def test_x64_off_never_narrows(x):
 
 def test_containers():
     point = collections.namedtuple("point", "x y")
-    found = convert({"a": [np.ones(1), None], "b": point(jnp.ones(1), (torch.ones(1),))}, "torch")
+    on_host = jnp.ones(1, device=jax.devices("cpu")[0])
+    found = convert({"a": [np.ones(1), None], "b": point(on_host, (torch.ones(1),))}, "torch")
     assert found == {"a": [torch.ones(1), None], "b": point(torch.ones(1), (torch.ones(1),))}
     assert isinstance(found["b"].x, torch.Tensor)
 

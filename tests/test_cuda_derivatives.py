@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.metadata
 import re
+import shutil
 import subprocess
 
 import jax
@@ -90,12 +91,13 @@ def test_the_gpus_atomic_derivative_on_the_cpu(case, monkeypatch):
 
 
 def assemble(codes, folder):
-    files = importlib.metadata.distribution("nvidia-cuda-nvcc-cu12")
+    ptxas = shutil.which("ptxas") or importlib.metadata.distribution(
+        "nvidia-cuda-nvcc-cu12"
+    ).locate_file("nvidia/cuda_nvcc/bin/ptxas")
     cubin, *derivatives = codes
     assert cubin.startswith(b"\x7fELF")
     for ptx in derivatives:
         (folder / "kernel.ptx").write_bytes(ptx)
-        ptxas = files.locate_file("nvidia/cuda_nvcc/bin/ptxas")
         subprocess.run([ptxas, "-arch=sm_90", "kernel.ptx"], cwd=folder, check=True)
     return derivatives
 

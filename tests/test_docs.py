@@ -15,6 +15,8 @@ def code_of(page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if code_of(p)], ids=lambda page: page.name)
 def test_code_runs(page, tmp_path):
+    if "import warp" in code_of(page):
+        pytest.importorskip("warp", reason="the page needs Warp")
     (tmp_path / "page.py").write_text(code_of(page))
     python("page.py", cwd=tmp_path)
 

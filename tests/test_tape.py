@@ -345,7 +345,7 @@ def test_derive_refuses_what_it_cannot_trace():
         adbridge.op(out=lambda x: x, derive=True)(lambda x, out: None)
     op = adbridge.op(out=lambda x: x, derive=True)(lambda x: np.asarray(x) * 2)
     with pytest.raises(ArgumentError, match="lose its derivative"):
-        jax.grad(op)(1.0)
+        jax.grad(op)(jax.device_put(1.0, jax.devices("cpu")[0]))
 
 
 def test_fit_example_recovers_the_parameters():

@@ -15,7 +15,7 @@ from adbridge.adapter import Adapter, Array, DType, is_bfloat16, require
 from ._calculus import JaxCalculus
 from ._primitive import JaxTracer
 
-_ALIGNMENT = 64
+_ALIGNMENT, _GPU_ALIGNMENT = 64, 16
 
 
 def _is_dense(array: Array) -> bool:
@@ -52,7 +52,12 @@ class JaxAdapter(JaxTracer, Adapter):
 
     def admit(self, x: Array) -> Array | None:
         # A copy: the owner could change a NumPy array before the backward pass reads it.
-        return convert(x, "jax", copy=True) if isinstance(x, np.ndarray) else None
+        if not isinstance(x, np.ndarray):
+            return None
+        copied = convert(x, "jax", copy=True)
+        # Beside a GPU that copy is committed to the host. JAX's own ops leave NumPy inputs free
+        # to follow the other arguments.
+        return jnp.asarray(np.asarray(copied)) if copied.committed else copied
 
     def lend(self, x: Array) -> Array:
         _refuse_tracer(x)
@@ -87,7 +92,8 @@ class JaxAdapter(JaxTracer, Adapter):
         if not _is_dense(array):
             return "JAX has no gaps, repeats or negative strides"
         if not isinstance(array, np.ndarray):
-            return None
+            misaligned = array.size and array.data.ptr % _GPU_ALIGNMENT
+            return f"JAX needs GPU memory aligned to {_GPU_ALIGNMENT} bytes" if misaligned else None
         if array.size and array.ctypes.data % _ALIGNMENT:
             return f"JAX needs memory aligned to {_ALIGNMENT} bytes"
         if not array.flags.c_contiguous and (is_bfloat16(array.dtype) or not array.flags.writeable):

@@ -59,6 +59,21 @@ def callers_stream(device: torch.device) -> AbstractContextManager[None]:
     return on_gpu(device.index, torch.cuda.current_stream(device).cuda_stream)
 
 
+def _capturable_temporaries() -> AbstractContextManager[None]:
+    """While a CUDA graph is captured, CuPy's temporaries come from PyTorch, which reserves them
+    for the graph. CuPy's own pool would give the recorded addresses to other arrays."""
+    if not torch.cuda.is_current_stream_capturing():
+        return nullcontext()
+    cuda = require("cupy", "A CUDA tensor").cuda
+
+    def allocate(size: int) -> object:
+        owner = torch.empty(size, dtype=torch.uint8, device="cuda")
+        memory = cuda.UnownedMemory(owner.data_ptr(), size, owner, owner.device.index)
+        return cuda.MemoryPointer(memory, 0)
+
+    return cuda.using_allocator(allocate)
+
+
 def execute(call: Call, tensors: Sequence[Tensor], lasting: bool = False) -> list[Tensor]:
     """Run the kernel, outside autograd."""
     owned: dict[int, Tensor] = {}
@@ -73,7 +88,7 @@ def execute(call: Call, tensors: Sequence[Tensor], lasting: bool = False) -> lis
         results = call.run([*map(view_of, tensors)], Buffers(allocate, True, lasting))
     else:
         # No adoption: PyTorch orders the reuse of GPU memory only for what it allocated.
-        with callers_stream(tensors[0].device):
+        with callers_stream(tensors[0].device), _capturable_temporaries():
             results = call.run([*map(view_of, tensors)], Buffers(allocate))
     if not owned:
         return [*map(tensor_on, results)]

@@ -62,10 +62,17 @@ class TorchGuest(Guest):
         return array if x.grad_fn is not None and x._base is None else read_only(array)
 
     def infer(self, f: Callable[..., Any], inputs: Sequence[Spec]) -> Any:
-        with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-            result = f(
-                *(torch.empty(tuple(map(int, x.shape)), dtype=TORCH_DTYPE[x.dtype]) for x in inputs)
-            )
+        def run_on(device: str) -> Any:
+            typed = [(tuple(map(int, x.shape)), TORCH_DTYPE[x.dtype]) for x in inputs]
+            with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+                return f(*(torch.empty(shape, dtype=t, device=device) for shape, t in typed))
+
+        try:
+            result = run_on("cpu")
+        except RuntimeError:  # a Spec has no device, and the function may hold weights on a GPU
+            if not torch.cuda.is_initialized():
+                raise
+            result = run_on("cuda")
         return map_leaves(
             lambda y, _: Spec(y.shape, NUMPY_DTYPE[y.dtype]) if isinstance(y, Tensor) else y, result
         )

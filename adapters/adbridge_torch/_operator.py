@@ -36,7 +36,9 @@ def define(tracer: Tracer) -> None:
         specs = find(args, key).specs([tracer.spec(x) for x in args])
         return [args[0].new_empty(y.shape, dtype=TORCH_DTYPE[y.dtype]) for y in specs]
 
-    _library.define("call(Tensor[] args, str key) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
+    # A rule is any Python, which a CUDA graph's replay would skip; so Inductor leaves it out.
+    tags = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe
+    _library.define("call(Tensor[] args, str key) -> Tensor[]", tags=tags)
     _library.impl("call", run, "CompositeExplicitAutograd")
     for key in ("Autograd", "FuncTorchDynamicLayerFrontMode"):
         _library.impl("call", differentiate, key)

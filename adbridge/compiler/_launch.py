@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -18,7 +18,6 @@ from .._memory import address_of, require
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _MOST_THREADS = (1024, 1024, 64)
 _MOST_SHARED = 227 * 1024
-_DEFAULT_SHARED = 48 * 1024
 
 
 @dataclass(frozen=True)
@@ -79,13 +78,17 @@ class GpuCode:
     def __init__(self, owner: str, code: bytes, static_shared: int, copies: int) -> None:
         cupy = require("cupy", "Running a kernel on a GPU")
         self._owner, self._static_shared, self._copies = owner, static_shared, copies
-        self._driver = cupy.cuda.driver
         if b"malloc" in code:
             _enlarge_heap(cupy.cuda.Device().id)
         self._module = cupy.cuda.Module()
         self._module.load(code)
-        self._function: Callable[..., None] = self._module.get_function("adbridge_kernel")
-        self._most_shared = cupy.cuda.Device().attributes["MaxSharedMemoryPerBlockOptin"]
+        self._function: Any = self._module.get_function("adbridge_kernel")
+        driver, handle = cupy.cuda.driver, self._function.ptr
+        placed = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle)
+        self._most_shared = cupy.cuda.Device().attributes["MaxSharedMemoryPerBlockOptin"] - placed
+        # Without this, static and dynamic shared memory together are limited to 48 KB.
+        limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        driver.funcSetAttribute(handle, limit, self._most_shared)
 
     def __call__(self, values: Sequence[Any], launch: Launch) -> None:
         size = launch.shared_bytes(self._static_shared, self._copies)
@@ -94,9 +97,6 @@ class GpuCode:
                 f"{self._owner}: this launch needs {size} bytes of shared memory with its "
                 f"shadows, and the GPU has {self._most_shared}. Use smaller tiles."
             )
-        if size > _DEFAULT_SHARED // 2:  # with the kernel's static arrays, it may pass the default
-            attribute = self._driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            self._driver.funcSetAttribute(self._function.ptr, attribute, size)  # type: ignore[attr-defined]
         slots = np.array([*map(slot_of, values), 0, size], np.uint64)
         # CuPy passes a host array of one element by value, and launches on its current stream.
         self._function(launch.grid, launch.block, (slots.view(f"V{slots.nbytes}"),), size)

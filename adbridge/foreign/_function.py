@@ -23,7 +23,7 @@ from .._derive import Engine, Flat, derived_rule, traceable
 from .._dispatch import adapter_of
 from .._errors import ArgumentError, RuleError
 from .._forward import Forward
-from .._memory import device_of, namespace, require
+from .._memory import device_of, keep_until_read, namespace, require
 from .._op import KernelOp, Op
 from .._primal import Primal
 from .._results import Buffers, checked
@@ -223,7 +223,8 @@ class ForeignOp(KernelOp):
         if results is None:
             return False
         for buffer, y in zip(outputs, results, strict=False):
-            buffer[...] = guest.leave(y)
+            buffer[...] = values = guest.leave(y)
+            keep_until_read(values)
         for ticket in outputs[len(results) :]:
             ticket[...] = namespace(ticket).asarray(self._ticket(0, device_of(ticket)))
         return True
@@ -279,6 +280,7 @@ class ForeignCall(Forward):
             if not (buffers.adopts and own) or any(np.may_share_memory(y, z) for z in results):
                 y, values = buffers.new(i, spec, False), y
                 y[...] = values
+                keep_until_read(values)
             results.append(y)
         if number:
             _graphs[number] = pull

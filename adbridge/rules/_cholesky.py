@@ -85,6 +85,8 @@ def _phi(a: Any) -> Any:
 def _solve(triangle: Any, b: Any, lower: bool) -> Any:
     """A batched triangular solve. SciPy's would loop over the batch in Python."""
     xp, half = namespace(b), triangle.shape[-1] // 2
+    if not b.size:  # CuPy's solver refuses an empty batch
+        return b
     if xp is not np:
         from cupyx.scipy.linalg import solve_triangular
 

@@ -35,8 +35,14 @@ def _pull_solve(i: int, g: Array, out: Array, a: Array, b: Array) -> Array:
     return _like(back, b) if i else _like(-back @ _adjoint(out), a)
 
 
+def _solve_arrays(a: Array, b: Array) -> Array:
+    """CuPy's `solve` does not broadcast the batch axes."""
+    xp, batch = xp_of(a, b), np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return xp.linalg.solve(*(xp.broadcast_to(m, batch + m.shape[-2:]) for m in (a, b)))
+
+
 _solve: Function = Function(
-    lambda a, b: xp_of(a, b).linalg.solve(a, b),
+    _solve_arrays,
     pull=_pull_solve,
     push=lambda i, t, out, a, b: _solve(a, t if i else -t @ out),
 )

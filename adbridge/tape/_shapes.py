@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from .._containers import map_leaves
 from .._spec import Array, Spec
 from ._engine import Box, Pull, apply, plain
 from ._forms import Linear, operand, sum_to, to_dtype, xp_of
@@ -134,6 +135,17 @@ def _by_axes(name: str) -> Callable[..., Array]:
     return function
 
 
+def _pick(name: str, a: Array, /, *args: Any, **options: Any) -> Array:
+    """CuPy's functions take no NumPy index array, and its `take` has no `mode`. With those, NumPy
+    picks the positions."""
+    xp, given = xp_of(a), [*args, *options.values()]
+    if xp is np or not ("mode" in options or any(isinstance(x, np.ndarray) for x in given)):
+        return getattr(xp, name)(a, *args, **options)
+    args, options = map_leaves(lambda x, _: x if xp_of(x) is np else x.get(), (args, options))
+    positions = getattr(np, name)(np.arange(a.size).reshape(a.shape), *args, **options)
+    return a.reshape(-1)[xp.asarray(positions)]
+
+
 def _by_picking(name: str) -> Callable[..., Array]:
     """Each element of the result is one of `x`. Doing the same to their positions says which."""
 
@@ -141,7 +153,7 @@ def _by_picking(name: str) -> Callable[..., Array]:
         args, options = tuple(map(_frozen, args)), {k: _frozen(v) for k, v in options.items()}
 
         def pick(a: Array) -> Array:
-            return getattr(xp_of(a), name)(a, *args, **options)
+            return _pick(name, a, *args, **options)
 
         def adjoint(g: Array, a: Spec) -> Array:
             positions = pick(xp_of(g).arange(a.size).reshape(a.shape))
