@@ -14,6 +14,7 @@ from ._errors import (
     MissingDependencyError,
     NoRuleError,
     OutOfBoundsError,
+    RaceError,
     RuleError,
     UnknownOpError,
 )
@@ -50,6 +51,7 @@ __all__ = [
     "NoRuleError",
     "Op",
     "OutOfBoundsError",
+    "RaceError",
     "RuleError",
     "Spec",
     "UnknownOpError",

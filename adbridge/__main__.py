@@ -17,7 +17,8 @@ def main() -> None:
     )
     commands.add_parser("doctor", help="show what works on this machine")
     setup = commands.add_parser("setup-compiler", help="install Enzyme under Python 3.11")
-    setup.add_argument("--python", help="that interpreter, if it is not python3.11 on the PATH")
+    setup.add_argument("--python", help="that interpreter; default: python3.11, or uv's")
+    setup.add_argument("--if-needed", action="store_true", help="do nothing if Enzyme is there")
     options = parser.parse_args()
     try:
         if options.command == "check":
@@ -25,7 +26,7 @@ def main() -> None:
         elif options.command == "doctor":
             doctor()
         else:
-            print(f"The compiler is ready, in {set_up(options.python)}")
+            print(f"The compiler is ready, in {set_up(options.python, options.if_needed)}")
     except (Error, ModuleNotFoundError, subprocess.CalledProcessError) as error:
         sys.exit(f"adbridge: {error}")
 

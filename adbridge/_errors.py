@@ -41,3 +41,7 @@ class CompileError(Error, RuntimeError):
 
 class OutOfBoundsError(Error, IndexError):
     """In checked mode, a kernel reached outside one of its arrays."""
+
+
+class RaceError(Error, RuntimeError):
+    """In checked mode, two threads of a kernel used one element with nothing to order them."""

@@ -56,6 +56,9 @@ class Op(ABC):
         """For an op that takes containers: their leaves, and their structure as a static value."""
         return args, keywords
 
+    def _check_kernel(self, call: Primal, arrays: Sequence[Any]) -> None:  # noqa: B027
+        """For `check_op`: raise if the kernel itself misbehaves on this call."""
+
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         # Dynamo would trace into the binding below, and cannot follow its caches.
         torch = sys.modules.get("torch")

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from . import registry
 from ._batching import Mapped, mapped
@@ -40,6 +43,41 @@ def store_call(call: Call) -> dict[str, Any]:
     }
 
 
+def _read_static(text: str) -> Any:
+    """The values whose `repr` this is: literals, and what has none, such as `inf` or a NumPy
+    scalar. Nothing in the text is run."""
+
+    def read(node: ast.expr) -> Any:
+        written = ast.get_source_segment(text, node) or ""
+        if isinstance(node, ast.Dict):
+            return {read(k): read(v) for k, v in zip(node.keys, node.values, strict=True) if k}
+        if isinstance(node, ast.Tuple | ast.List | ast.Set):
+            kind = {ast.Tuple: tuple, ast.List: list, ast.Set: frozenset}[type(node)]
+            return kind(map(read, node.elts))
+        if isinstance(node, ast.Call) and not node.keywords:
+            return _named(ast.unparse(node.func))(*map(read, node.args))
+        if isinstance(node, ast.Attribute):
+            return _named(written)
+        if re.fullmatch(r"[-+.\deinfa]*j", written):  # as a sum it would lose the sign of a zero
+            return complex(written)
+        return float(written) if written in ("inf", "-inf", "nan") else ast.literal_eval(node)
+
+    return read(ast.parse(text, mode="eval").body)
+
+
+def _named(name: str) -> Any:
+    known = {
+        "frozenset": frozenset,
+        "dtype": np.dtype,
+        "np.True_": np.True_,
+        "np.False_": np.False_,
+    }
+    scalar = np.sctypeDict.get(name.removeprefix("np.").rstrip("_")) if name[:3] == "np." else None
+    if name not in known and scalar is None:
+        raise ValueError(name)
+    return known.get(name, scalar)
+
+
 def _only_op(name: str) -> Op:
     found = registry.get(name)
     namesakes = [op for op in live_ops.values() if op.name == name and not isinstance(op, LinearOp)]
@@ -60,11 +98,11 @@ def restore_call(stored: Mapping[str, Any], inputs: Sequence[Spec]) -> Call:
     for step in stored["path"]:
         op = op.vjp_op if step == "vjp_op" else op.jvp_op
     try:
-        static = ast.literal_eval(stored["static"])
-    except (ValueError, SyntaxError):
+        static = _read_static(stored["static"])
+    except (ValueError, SyntaxError, TypeError):
         raise ArgumentError(
             f"{op.name}: the saved program has the static arguments {stored['static']}, which "
-            "cannot be read back. Export it with literals: numbers, strings, None and tuples."
+            "cannot be read back. Export it with numbers, strings, dtypes, None and tuples."
         ) from None
     specs = [Spec(x.shape[stored["mapped"] :], x.dtype) for x in inputs]
     kind, *flags = stored.get("derivative") or [None]

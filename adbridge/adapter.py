@@ -14,6 +14,7 @@ from ._op import live_ops
 from ._primal import Primal
 from ._results import Buffers
 from ._spec import Array, DType, as_dtype, bfloat16, is_bfloat16, is_inexact, spec_of
+from ._static import static_key
 from ._stored import restore_call, store_call
 
 __all__ = [
@@ -48,5 +49,6 @@ __all__ = [
     "restore_call",
     "spec_of",
     "spread",
+    "static_key",
     "store_call",
 ]

@@ -11,14 +11,15 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import adbridge
+import bilinear_warp
 import photos
-from bilinear_warp import warp
 
 KNOWN = {"degrees": 8.0, "right": 13.4, "down": -7.7}
 LEVELS = (32, 64, 128, 256, 512)  # the fixed photo's longer side, coarse to fine
@@ -28,12 +29,29 @@ Loss = Callable[..., Any]
 Gradient = Callable[..., tuple[Any, tuple[Any, ...]]]
 
 
+def choose_warp(kernel: str) -> adbridge.Op:
+    """The CUDA C++ kernel if its derivative can be compiled here, else the Python rule."""
+    if kernel == "cuda":
+        print("Compiling bilinear_warp.cu and its derivative", flush=True)
+        try:
+            warp = bilinear_warp.cuda_warp()
+            image, coords = np.zeros((2, 2, 1, 1), np.float32)
+            adbridge.tape.grad(lambda image: warp(image, coords).sum())(image)
+        except adbridge.Error as error:
+            print(f"The compiler cannot run here: {error}")
+        else:
+            print("Kernel: bilinear_warp.cu, with the gradient that Enzyme derived")
+            return warp
+    print("Kernel: the NumPy/CuPy rule in bilinear_warp.py, with its hand-written gradient")
+    return bilinear_warp.warp
+
+
 def coordinates(pose: Any, basis: Any, centre: Any) -> Any:
     """Where each fixed pixel lies in the moving photo, for (s cos a, s sin a, down, right)."""
     return (pose[:, None, None, None] * basis).sum(0) + centre
 
 
-def mismatch(pose: Any, moving: Any, fixed: Any, basis: Any, centre: Any) -> Any:
+def mismatch(warp: adbridge.Op, pose: Any, moving: Any, fixed: Any, basis: Any, centre: Any) -> Any:
     """One minus the photos' correlation where they overlap. Each framework runs this same code."""
     warped = warp(moving, coordinates(pose, basis, centre))
     weight = warped[1] * fixed[1]
@@ -127,7 +145,7 @@ class Pair:
         basis = np.array([[v, u], [u, -v], [unit, zero], [zero, unit]]) * small / full
         return moving, fixed, basis.astype(np.float32), ((small - 1) / 2).astype(np.float32)
 
-    def first_guess(self) -> Any:
+    def first_guess(self, warp: adbridge.Op) -> Any:
         """The best of a coarse grid. The moving photo may be a crop, or a resized copy."""
         ratio = max(self.moving.shape[1:]) / (2 * self.radius)
 
@@ -140,7 +158,7 @@ class Pair:
             ):
                 pose = np.array([scale * np.cos(angle), scale * np.sin(angle), down, right], "f")
                 overlap = (warp(moving, coordinates(pose, *grid))[1] * fixed[1]).sum()
-                yield (mismatch(pose, *level) if overlap > most / 2 else 2), pose
+                yield (mismatch(warp, pose, *level) if overlap > most / 2 else 2), pose
 
         scales = [1.0] if abs(ratio - 1) < 0.05 else [1.0, ratio]
         return min(itertools.chain(*map(candidates, scales)), key=lambda found: found[0])[1]
@@ -162,10 +180,10 @@ class Result:
     seconds: float
 
 
-def descend(framework: Framework, levels: list[Any], pose: Any) -> Result:
+def descend(framework: Framework, loss: Loss, levels: list[Any], pose: Any) -> Result:
     """Adam, from coarse to fine, with steps that shrink from half a pixel to nothing."""
     started = time.perf_counter()
-    gradient = framework.differentiate(mismatch, 1)
+    gradient = framework.differentiate(loss, 1)
     scale = math.hypot(*pose[:2])
     for level, steps in zip(levels, STEPS, strict=True):
         arrays, size = framework.put(level), max(level[1].shape[1:])
@@ -201,11 +219,10 @@ def seconds_in_bridge(framework: Framework) -> float:
     return float(np.median(times))
 
 
-def gradient_gaps(team: list[Framework], level: Any, pose: Any) -> list[float]:
+def gradient_gaps(team: list[Framework], loss: Loss, level: Any, pose: Any) -> list[float]:
     """How far each framework's gradients, for pose and pixels, are from the others', relatively."""
     found = [
-        adbridge.convert(f.differentiate(mismatch, 2)(*f.put([pose, *level]))[1], "numpy")
-        for f in team
+        adbridge.convert(f.differentiate(loss, 2)(*f.put([pose, *level]))[1], "numpy") for f in team
     ]
     return [
         max(
@@ -247,6 +264,12 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("files", nargs="*", type=Path, help="the fixed photo, then the moving one")
     parser.add_argument("--output", type=Path, default=Path("aligned.png"), help="the picture")
     parser.add_argument("--cpu", action="store_true", help="do not use a GPU")
+    parser.add_argument(
+        "--kernel",
+        choices=["cuda", "numpy"],
+        default="cuda",
+        help="bilinear_warp.cu with a derived gradient (the default), or the NumPy/CuPy rule",
+    )
     options = parser.parse_args(argv)
     if len(options.files) not in (0, 2):
         parser.error("give two image files, or none")
@@ -257,13 +280,15 @@ def main(argv: list[str] | None = None) -> None:
     pair = Pair(
         *(map(photos.read, options.files) if options.files else photos.sample_pair(**KNOWN))
     )
+    warp = choose_warp(options.kernel)
+    loss = partial(mismatch, warp)
     print("Searching for a starting pose", flush=True)
-    start = pair.first_guess()
+    start = pair.first_guess(warp)
     scale = math.hypot(*start[:2])
     levels = [pair.level(size, scale) for size in LEVELS]
     team = frameworks(not options.cpu)
-    results = [descend(framework, levels, start) for framework in team]
-    report(pair, team, results, gradient_gaps(team, levels[2], start), not options.files)
+    results = [descend(framework, loss, levels, start) for framework in team]
+    report(pair, team, results, gradient_gaps(team, loss, levels[2], start), not options.files)
     moving, fixed, *grid = levels[-1]
     poses = np.array([scale, 0, 0, 0], np.float32), results[-1].pose
     photos.draw(options.output, fixed, *(warp(moving, coordinates(p, *grid)) for p in poses))

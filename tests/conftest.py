@@ -18,7 +18,9 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(tmp_path_factory):
     """An empty one, unless a warmed cache is named, as for a GPU machine that has no Enzyme."""
-    os.environ.setdefault("ADBRIDGE_CACHE", str(tmp_path_factory.mktemp("kernels")))
+    own = tmp_path_factory.getbasetemp()
+    run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own  # the workers share it
+    os.environ.setdefault("ADBRIDGE_CACHE", str(run / "kernels"))
 
 
 @pytest.hookimpl(wrapper=True)

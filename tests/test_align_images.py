@@ -1,3 +1,5 @@
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -48,8 +50,18 @@ def table(output):
     return [row[16:].split() for row in rows]
 
 
-def test_default_run_recovers_the_known_pose(tmp_path):
-    for row in table(python(SCRIPT, cwd=tmp_path).stdout):
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({}, "Kernel: bilinear_warp.cu"),
+        ({"ADBRIDGE_COMPILE_TIMEOUT": "0", "ADBRIDGE_CACHE": "empty"}, "cannot run here.*NumPy"),
+    ],
+    ids=["compiled", "with no compiler"],
+)
+def test_default_run_recovers_the_known_pose(settings, said, tmp_path):
+    output = python(SCRIPT, cwd=tmp_path, env=settings).stdout
+    assert re.search(said, output, re.S)
+    for row in table(output):
         np.testing.assert_allclose(np.array(row[:4], float), [8, 13.4, -7.7, 1], atol=0.05)
         assert float(row[-1]) < 1e-4
     assert Image.open(tmp_path / "aligned.png").size == (1000, 560)
@@ -65,7 +77,9 @@ def test_users_files_of_different_kinds_and_sizes(picture, tmp_path):
     larger = picture.convert("RGBA").resize((picture.width * 3 // 2, picture.height * 3 // 2))
     moved = larger.rotate(-130, Image.Resampling.BICUBIC, translate=(12, -6))
     moved.save(tmp_path / "moving é.png")
-    for row in table(python(SCRIPT, "fixed.jpg", "moving é.png", cwd=tmp_path).stdout):
+    output = python(SCRIPT, "fixed.jpg", "moving é.png", "--kernel=numpy", cwd=tmp_path).stdout
+    assert output.startswith("Kernel: the NumPy/CuPy rule")
+    for row in table(output):
         np.testing.assert_allclose(np.array(row[:4], float), [130, 12, -6, 1.5], atol=0.1)
 
 

@@ -5,11 +5,12 @@ import subprocess
 import sys
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 import adbridge
-from adbridge.compiler import _jobs
+from adbridge.compiler import _deploy, _jobs
 from adbridge.compiler._worker import toolchain
 from frameworks import ROOT, assert_close, python
 from test_cuda_kernel import X, gradient, op_from, scale, write_project
@@ -129,9 +130,44 @@ def test_setup_compiler_and_use_it_from_another_environment(cache, tmp_path, mon
     shutil.rmtree(tmp_path / "toolchain")
 
 
+def test_setup_asks_uv_where_no_python_is_on_the_path(tmp_path, monkeypatch):
+    """This uv has the interpreter only after it has been told to install it."""
+    wanted, uv = tmp_path / "python", tmp_path / "uv"
+    wanted.write_text('#!/bin/sh\necho "Python 3.11.9"\n')
+    uv.write_text(
+        f'#!/bin/sh\ncase $2 in install) : >"$0.done";; '
+        f'*) test -e "$0.done" && echo "{wanted}";; esac\n'
+    )
+    for program in wanted, uv:
+        program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(_deploy, "find_spec", lambda name: None)
+    assert _deploy._from_uv() == str(wanted)
+
+
+def test_setup_if_needed_leaves_a_working_compiler_alone():
+    done = python("-m", "adbridge", "setup-compiler", "--if-needed", env={"PATH": ""})
+    assert done.stdout.startswith("The compiler is ready")
+    assert len(done.stdout.splitlines()) == 1
+
+
+def test_a_crash_does_not_show_what_the_compiler_printed(cache, tmp_path, monkeypatch):
+    (tmp_path / "python").write_text("#!/bin/sh\necho '%x = load ptr' >&2; kill -ABRT $$\n")
+    (tmp_path / "python").chmod(0o755)
+    monkeypatch.setattr(_jobs, "_interpreter", lambda task: str(tmp_path / "python"))
+    with pytest.raises(adbridge.CompileError, match="crashed") as raised:
+        scale()
+    assert "%x" not in str(raised.value)
+    log = Path(str(raised.value).rpartition("attach ")[2].rstrip("."))
+    assert log.read_text() == "%x = load ptr\n"
+    log.unlink()
+
+
 def test_the_extra_pins_the_toolchains_versions():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     pins = dict(
-        line.partition(";")[0].split("==") for line in project["optional-dependencies"]["compile"]
+        line.partition(";")[0].split("==")
+        for line in project["optional-dependencies"]["compile"]
+        if not line.startswith("uv")
     )
     assert pins == toolchain.PINS

@@ -67,7 +67,6 @@ def test_what_the_cpu_cannot_run(body, before, message):
         ),
         ("y[i] = __longlong_as_double(__double_as_longlong(x[i]) >> 1);", "derivative"),
         ("((long*)y)[i] = ((const long*)x)[i] + (1L << 52);", "derivative"),
-        ("if (i < 4) ((int4*)y)[i] = ((const int4*)x)[i];", "derivative"),
         ("y[i] = lgamma(x[i]);", "derivative"),
     ],
 )

@@ -225,3 +225,27 @@ print(float(jax.grad(lambda a: (g(a @ a + a) + g(a)).sum())(a)[0, 0]))
 """
     inner, outer, native = map(float, python("-c", script).stdout.split())
     assert_close(np.array([inner, outer / 2]), [native, native], 1e-4)
+
+
+class Counting(torch.nn.Module):
+    """Its result depends on a buffer that each call replaces."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.BatchNorm1d(2, dtype=torch.float64)
+        self.register_buffer("calls", torch.zeros((), dtype=torch.float64))
+
+    def forward(self, x):
+        self.calls = self.calls + 1
+        return self.norm(x) ** 3 * self.calls
+
+
+def test_buffers_move_once_for_each_call(fw):
+    layer, twin = Counting().to(fw.device), Counting()
+    op, x = from_torch(layer), np.array([[1.0, 2], [3, 7], [-4, 0.5]])
+    for _ in range(2):
+        value, pull = fw.vjp(op, fw.array(x))
+        found = host((value, *pull(fw.array(x))))
+        expected, back = Torch("cpu").vjp(twin, torch.tensor(x))
+        assert_close(found, (expected, *back(torch.tensor(x))))
+        assert_close([*layer.buffers()], tuple(twin.buffers()))

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from adbridge import ArgumentError, NoRuleError, newton
+from adbridge import ArgumentError, NoRuleError, newton, tape
 from frameworks import ROOT, assert_close, host, python
 from styles import square
 
@@ -101,3 +101,50 @@ def test_closed_orbits_example(tmp_path):
     assert "converged: 100000 of 100000" in output
     assert float(output.split("largest residual:")[1].split()[0]) <= 1e-10
     assert Image.open(tmp_path / "closed_orbits.png").size == (640, 480)
+
+
+def test_a_failed_row_leaves_the_others_derivatives_alone(fw):
+    if fw.name == "jit":
+        pytest.skip("under jit it is not known in time that a row has failed")
+    root, start = fw.arrays([[2.0], [np.nan]], np.ones((2, 1)))
+
+    def first(p):
+        return newton(lambda x, p: x * x - p * p * p * root, start, p).x[0, 0]
+
+    p = fw.array(2.0)  # the root is sqrt(2) * p**1.5
+    assert_close(fw.grad(first)(p), np.array(3.0), 1e-8)
+    assert_close(fw.grad(fw.grad(first))(p), np.array(0.75), 1e-8)
+
+
+def test_a_failed_row_of_a_large_parameter_has_zero_gradient():
+    p = np.full((40, 1), 4.0)
+    p[3] = -1
+
+    def total(p):
+        return newton(lambda x, p: x - np.sqrt(p), np.ones((40, 1)), p).x.sum()
+
+    with np.errstate(invalid="ignore"):
+        assert_close(tape.grad(total)(p), np.where(p > 0, 0.25, 0))
+
+
+def test_a_singular_root_has_no_derivative_and_the_others_keep_theirs(fw):
+    start, p = fw.arrays([[0.0], [1.0]], [[0.0], [4.0]])
+    value, pull = fw.vjp(lambda p: newton(lambda x, p: x * x - p, start, p).x, p)
+    assert_close(value, np.array([[0.0], [2]]), 1e-8)
+    assert_close(pull(fw.array([[0.0], [1]]))[0], np.array([[0], [0.25]]), 1e-8)
+    assert np.isnan(host(pull(fw.array([[1.0], [1]]))[0])).tolist() == [[True], [False]]
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_coupled_rows_have_no_derivative(fw, mode):
+    def solve(p):
+        return newton(
+            lambda x, p: x + 0.3 * x.sum() - p,
+            fw.array(np.zeros((2, 1))),
+            p,
+            mode=mode,
+            max_steps=200,
+        ).x
+
+    with fw.raises(ArgumentError, "depends on other rows"):
+        host(fw.grad(lambda p: solve(p)[0, 0])(fw.array([[1.0], [2]])))

@@ -354,3 +354,34 @@ def test_fit_example_recovers_the_parameters():
     assert len(rows) == 4
     for _, value, _, error, _, true in map(str.split, rows):
         assert abs(float(value) - float(true)) < 3 * float(error) < 0.1
+
+
+@pytest.mark.parametrize("dtype", [bool, "u1", "i1", "f2"])
+@pytest.mark.parametrize("name", ["minimum", "maximum", "arctan2", "power", "hypot", "divide"])
+def test_small_operands_count_as_their_values(name, dtype):
+    f, x = getattr(np, name), np.array([0.5, 1.5, 1.25])
+    small = np.array([1, 127, 0 if name == "power" else 100]).astype(dtype)
+    for order in 1, -1:
+        found = tape.grad(lambda x, order=order: f(*(x, small)[::order]).sum())(x)
+        above, below = (f(*(x + h, small.astype(float))[::order]) for h in (1e-7, -1e-7))
+        np.testing.assert_allclose(found, (above - below) / 2e-7, 1e-5, 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_degenerate_arguments_give_numpys_values():
+    x = np.array([10.0, 200])
+    for f in (lambda x: np.var(x, ddof=3)), (lambda x: np.diff(x, n=0, prepend=1.0)):
+        np.testing.assert_array_equal(tape.vjp(f, x)[0], f(x))
+
+
+@pytest.mark.parametrize("row", [lambda x, i: x[i], lambda x, i: np.take(x, i, 0)])
+def test_a_loop_over_rows_makes_few_whole_arrays(row, monkeypatch):
+    x, made, zeros = np.arange(600.0).reshape(200, 3), [], np.zeros
+    monkeypatch.setattr(np, "zeros", lambda *args: made.append(args[0]) or zeros(*args))
+
+    def loss(x):
+        return sum((row(x, i) ** 3).sum() for i in range(200))
+
+    assert_close(tape.grad(loss)(x), 3 * x**2)
+    assert 0 < made.count(x.shape) <= 2
+    assert_close(tape.grad(lambda x: tape.grad(loss)(x).sum())(x), 6 * x)

@@ -263,3 +263,49 @@ def test_default_device_does_not_move_results():
     op = adbridge.op(out=lambda x: Spec(1, x.dtype))(lambda x, out: out.fill(1))
     with torch.device("meta"):
         assert op(x).is_cpu
+
+
+@adbridge.op(out=lambda x, *, by: x)
+def changed(x, *, by):
+    return by(x) if callable(by) else np.copysign(x * (abs(by) + 1), by).astype(x.dtype)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [*map(lambda c: lambda x: c * x, (1, 2, 3))],
+        [0.0, -0.0, 0.0],
+        [np.float32(1), np.float32(2), np.int64(-3)],
+    ],
+    ids=["closures", "zeros", "NumPy scalars"],
+)
+def test_compiled_code_follows_a_new_static_value(values):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, by: changed(x, by=by), backend="aot_eager", fullgraph=True)
+    for by in values:
+        assert_close(compiled(torch.ones(1), by), changed(torch.ones(1), by=by))
+
+
+def test_a_saved_program_keeps_odd_static_values_and_foreign_ops(tmp_path):
+    (tmp_path / "ops.py").write_text("""
+import adbridge, numpy as np, torch
+square = adbridge.from_torch(lambda x: x * x, name="saved.square")
+ODD = (float("-inf"), float("nan"), -0.0, complex(-0.0, np.inf), np.float32(0.1), np.True_,
+       np.dtype("i2"), frozenset([1]), b"a", "inf")
+
+@adbridge.op(out=lambda x, *, odd: x)
+def same(x, *, odd):
+    return x + (repr(odd) == repr(ODD))
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return square(same(x, odd=ODD))
+""")
+    start = (
+        "import sys; sys.path.insert(0, '.'); import adbridge_torch, ops, torch; x = torch.ones(2);"
+    )
+    save = "torch.export.save(torch.export.export(ops.Model(), (x,)), 'model.pt2')"
+    python("-c", start + save, cwd=tmp_path)
+    load = "y = torch.export.load('model.pt2').module()(x.requires_grad_()); y.sum().backward();"
+    found = python("-c", f"{start}{load} print(y.tolist(), x.grad.tolist())", cwd=tmp_path)
+    assert found.stdout == "[4.0, 4.0] [4.0, 4.0]\n"

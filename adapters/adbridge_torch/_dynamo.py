@@ -10,6 +10,7 @@ import torch
 from adbridge.adapter import bind, live_ops
 
 from ._autograd import graph_tracer
+from ._guards import pin
 
 _constants: dict[str, Any] = {}
 _HANDLE = "adbridge handle"
@@ -17,6 +18,9 @@ _latest = threading.local()
 
 
 def call_op(token: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    for value in args:
+        if type(value) is float:
+            pin(value)
     flat = _in_graph(token, args, {name: _encode(value) for name, value in keywords.items()})
     return _rebuild(_structure(), flat)
 
@@ -59,6 +63,8 @@ def _rebuild(structure: Any, flat: Any) -> Any:
 
 def _encode(value: Any) -> Any:
     """A graph holds only tensors and literals; any other static value goes by a handle."""
+    if type(value) is float:
+        pin(value)
     if value is None or type(value) in (bool, int, float, str) or isinstance(value, torch.Tensor):
         return value
     if type(value) is tuple:
@@ -67,11 +73,14 @@ def _encode(value: Any) -> Any:
         return {key: _encode(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_encode(item) for item in value]
+    pin(value)
     return {_HANDLE: _handle(value)}
 
 
 @torch.compiler.assume_constant_result
 def _handle(value: Any) -> str:
+    if isinstance(value, torch.Tensor):  # Dynamo's form of a NumPy scalar
+        value = value.numpy()[()]
     handle = str(id(value))
     _constants[handle] = value
     return handle

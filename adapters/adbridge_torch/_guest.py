@@ -18,15 +18,18 @@ from adbridge import NoRuleError, RuleError, Spec, convert
 from adbridge.adapter import Array, is_bfloat16, map_leaves, pick, read_only
 from adbridge.foreign import Guest
 
+from ._buffers import Buffers
 from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, view_of
 
 Flat = Callable[..., Sequence[Tensor]]
 _random = threading.RLock()
+_RANDOM_BYTES = torch.get_rng_state().numel()
 
 
 def host(f: Any, traceable: bool) -> tuple[Guest, Callable[..., Any]]:
     if not isinstance(f, torch.nn.Module):
-        return TorchGuest(), f
+        owner = getattr(f, "__self__", None)
+        return TorchGuest(owner if isinstance(owner, torch.nn.Module) else None), f
     known = {name for name, _ in (*f.named_parameters(remove_duplicate=False), *f.named_buffers())}
 
     def call(*args: Any, params: Any = None, **options: Any) -> Any:
@@ -36,12 +39,18 @@ def host(f: Any, traceable: bool) -> tuple[Guest, Callable[..., Any]]:
             )
         return func.functional_call(f, dict(params or {}), args, options)
 
-    return TorchGuest(), call
+    return TorchGuest(f), call
 
 
 class TorchGuest(Guest):
     name = "PyTorch"
-    state_bytes = torch.get_rng_state().numel()
+
+    def __init__(self, module: torch.nn.Module | None = None) -> None:
+        self._buffers = Buffers(module)
+
+    @property
+    def state_bytes(self) -> int:  # type: ignore[override]
+        return _RANDOM_BYTES + self._buffers.bytes
 
     def enter(self, array: Array) -> Tensor:
         if not isinstance(array, np.ndarray):
@@ -64,15 +73,17 @@ class TorchGuest(Guest):
     def infer(self, f: Callable[..., Any], inputs: Sequence[Spec]) -> Any:
         def run_on(device: str) -> Any:
             typed = [(tuple(map(int, x.shape)), TORCH_DTYPE[x.dtype]) for x in inputs]
-            with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+            with self._buffers.kept(), FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
                 return f(*(torch.empty(shape, dtype=t, device=device) for shape, t in typed))
 
-        try:
-            result = run_on("cpu")
-        except RuntimeError:  # a Spec has no device, and the function may hold weights on a GPU
-            if not torch.cuda.is_initialized():
-                raise
-            result = run_on("cuda")
+        # In a thread of its own, which has no modes: `torch.export` would record these steps.
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                result = thread.submit(run_on, "cpu").result()
+            except RuntimeError:  # a Spec has no device, and `f` may hold weights on a GPU
+                if not torch.cuda.is_initialized():
+                    raise
+                result = thread.submit(run_on, "cuda").result()
         return map_leaves(
             lambda y, _: Spec(y.shape, NUMPY_DTYPE[y.dtype]) if isinstance(y, Tensor) else y, result
         )
@@ -124,19 +135,21 @@ class TorchGuest(Guest):
     def batched(
         self, f: Flat, mapped: Sequence[bool], args: Sequence[Tensor]
     ) -> Sequence[Tensor] | None:
-        try:
-            with torch.no_grad(), _as_at_top_level(args[0].device):
-                return func.vmap(f, tuple(0 if m else None for m in mapped))(
-                    *(x.clone() for x in args)
-                )
-        except (
-            RuntimeError
-        ):  # it is random, or reads values, or has no vmap rule: the loop is right
-            return None
+        """Not if `f` is random, reads values, moves a buffer or lacks a vmap rule."""
+        with self._buffers.kept(), torch.no_grad(), _as_at_top_level(args[0].device):
+            before, axes = self._buffers.packed(), tuple(0 if m else None for m in mapped)
+            try:
+                results = func.vmap(f, axes)(*(x.clone() for x in args))
+            except RuntimeError:
+                return None
+            return results if np.array_equal(self._buffers.packed(), before) else None
 
     def random_state(self, device: str) -> Array:
+        return np.concatenate([self._random_state(device), self._buffers.packed()])
+
+    def _random_state(self, device: str) -> Array:
         state = torch.get_rng_state() if device == "cpu" else torch.cuda.get_rng_state(device)
-        return np.pad(state.numpy(), (0, self.state_bytes - state.numel()))
+        return np.pad(state.numpy(), (0, _RANDOM_BYTES - state.numel()))
 
     def _restore(self, state: Array, device: str) -> None:
         if device == "cpu":
@@ -148,13 +161,14 @@ class TorchGuest(Guest):
 
     @contextmanager
     def replaying(self, state: Array | None, device: str) -> Iterator[None]:
-        with _random:
-            before = self.random_state(device)
+        with _random, self._buffers.kept():
+            before = self._random_state(device)
             try:
                 if state is not None:
-                    self._restore(state, device)
+                    self._restore(state[:_RANDOM_BYTES], device)
+                    self._buffers.unpack(state[_RANDOM_BYTES:])
                 yield
-                if state is None and (self.random_state(device) != before).any():
+                if state is None and (self._random_state(device) != before).any():
                     raise NoRuleError(
                         "A PyTorch function that draws random numbers has only first derivatives "
                         "here. Pass the noise in as an input."

@@ -7,11 +7,15 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from .._call import Call, Native, remember, spread
+from .._convert import convert
 from .._derivative import Derivative
-from .._errors import ArgumentError, RuleError
+from .._errors import ArgumentError, CompileError, MissingDependencyError, RuleError
 from .._forward import Forward, declare
 from .._op import KernelOp, Op, as_names
 from .._primal import Primal
@@ -20,7 +24,7 @@ from .._signature import REQUIRED, Signature, SpecFunction
 from .._spec import Array, Spec, spec_of
 from .._static import static_key
 from . import _native
-from ._bounds import check_bounds
+from ._checks import check_accesses
 from ._derived import derived_rules
 from ._launch import Launch
 from ._plan import Plan
@@ -153,7 +157,7 @@ class CudaOp(KernelOp):
             source, self.name, roles.outputs, roles.dynamic, roles.nondiff, inout
         )
         self._derived = derived_rules(
-            self._plan_for, signature, f"derived by Enzyme from {source.place}"
+            self._plan_for, signature, f"derived by Enzyme from {source.place}", checked
         )
 
     def _rule_at(self, key: tuple[str, ...]) -> Rule | None:
@@ -188,8 +192,15 @@ class CudaOp(KernelOp):
         ]
         values = plan.slots(inputs, outputs)
         if self._checked:
-            check_bounds(self._program, plan.types, values, plan.launch)
+            check_accesses(self._program, plan.types, values, plan.launch)
         self._program.run(plan.types, (), values, plan.launch)
+
+    def _check_kernel(self, call: Primal, arrays: Sequence[Any]) -> None:
+        given = [np.require(x, requirements="C") for x in convert([*arrays], "numpy")]
+        plan = self._plan_for(inputs := spread(given, call.layout.present), call.static)
+        values = plan.slots(inputs, [np.zeros(y.shape, y.dtype) for y in plan.results])
+        with suppress(CompileError, MissingDependencyError):  # it may run only on a GPU
+            check_accesses(self._program, plan.types, values, plan.launch)
 
     def _plan_for(self, inputs: Sequence[Any], static: Mapping[str, Any]) -> Plan:
         key = (

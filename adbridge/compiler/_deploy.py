@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 import shutil
 import subprocess
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from .._spec import Spec
 from ._cuda_op import CudaOp
 from ._derived import STEPS
 from ._host import cached_runtime
-from ._jobs import toolchain_folder
+from ._jobs import toolchain_folder, working_toolchain
 from ._kernel import Kernel
 from ._program import WIDTHS, Program, Steps, Types
 from ._worker import toolchain
@@ -62,14 +64,34 @@ def _compile(program: Program, types: Types, steps: Steps, arch: str) -> bytes:
     return program.compile(types, steps, arch)[1]
 
 
-def set_up(python: str | None) -> Path:
-    """Install the pinned toolchain into an environment of its own."""
+def _is_wanted_python(python: str | None) -> bool:
+    probe = python and subprocess.run([python, "--version"], capture_output=True, text=True)
+    return bool(probe and probe.stdout.startswith(f"Python {toolchain.PYTHON}."))
+
+
+def _from_uv() -> str | None:
+    """The wanted Python, which uv downloads if the machine has none."""
+    uv = [sys.executable, "-m", "uv"] if find_spec("uv") else [shutil.which("uv") or ""]
+    if not uv[0]:
+        return None
+    find = [*uv, "python", "find", "--no-project", "--system", toolchain.PYTHON]
+    if subprocess.run(find, capture_output=True).returncode:
+        subprocess.run([*uv, "python", "install", "--no-bin", toolchain.PYTHON])
+    return subprocess.run(find, capture_output=True, text=True).stdout.strip() or None
+
+
+def set_up(python: str | None, if_needed: bool = False) -> Path:
+    """Install the pinned toolchain into an environment of its own, and give that folder."""
+    if if_needed and (ready := working_toolchain()):
+        return ready
     wanted = f"python{toolchain.PYTHON}"
     found = shutil.which(python or wanted)
-    probe = found and subprocess.run([found, "--version"], capture_output=True, text=True)
-    if not (found and probe and probe.stdout.startswith(f"Python {toolchain.PYTHON}.")):
+    if not python and not _is_wanted_python(found):
+        found = sys.executable if _is_wanted_python(sys.executable) else _from_uv()
+    if not (found and _is_wanted_python(found)):
+        problem = f"{python} is not that" if python else "none was found, nor could uv supply one"
         raise MissingDependencyError(
-            f"Enzyme needs Python {toolchain.PYTHON}, and {python or wanted} is not that. "
+            f"Enzyme needs Python {toolchain.PYTHON}, and {problem}. "
             "Install it, and give its path with --python."
         )
     folder = toolchain_folder()

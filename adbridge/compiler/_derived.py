@@ -9,7 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from .._call import spread
+from .._errors import RuleError
 from .._memory import namespace
 from .._rule import Rule
 from .._signature import Signature
@@ -25,7 +28,9 @@ STEPS = {
 }
 
 
-def derived_rules(planner: Planner, forward: Signature, place: str) -> dict[tuple[str, ...], Rule]:
+def derived_rules(
+    planner: Planner, forward: Signature, place: str, checked: bool
+) -> dict[tuple[str, ...], Rule]:
     count = len(forward.inputs)
 
     def rule(method: Callable[..., Any], consumes: bool = False) -> Rule:
@@ -38,7 +43,8 @@ def derived_rules(planner: Planner, forward: Signature, place: str) -> dict[tupl
         signature = Signature(forward.inputs, forward.static, ("out",), "seeds")
         return Rule(function, signature, place, consumes, frozenset([*forward.inputs, "seeds"]))
 
-    rules = rule(_Run.pullback, True), rule(_Run.pushforward), rule(_Run.hessian), rule(_Run.second)
+    pullback = rule(_Run.tested_pullback if checked else _Run.pullback, True)
+    rules = pullback, rule(_Run.pushforward), rule(_Run.hessian), rule(_Run.second)
     return dict(zip(STEPS, rules, strict=True))
 
 
@@ -84,8 +90,6 @@ class _Run:
             ins = [
                 None if at in plan.inout else x for x, at in zip(ins, plan.input_at, strict=True)
             ]
-        elif not plan.lends_seeds:
-            ins = [None if x is None else x.copy() for x in ins]
         return plan.slots(ins, complete(outputs, plan.results, plan.output_at))
 
     def at_inputs(self, shadows: Sequence[Any]) -> list[Any]:
@@ -110,6 +114,44 @@ class _Run:
         for x, at in zip(self.inputs, self.plan.input_at, strict=True):
             if at in self.plan.inout and shadows[at] is not None:
                 x.grad = shadows[at]
+
+    def tested_pullback(self, _: Any, outputs: Sequence[Any]) -> None:
+        """Tests that ⟨J v, w⟩ = ⟨v, Jᵀ w⟩, for the cotangent w and a random direction v."""
+        plan, rng, xp = self.plan, np.random.default_rng(0), self.xp
+        cotangents = self.each(outputs, "grad", self.float_outputs)
+        cotangents = [None if g is None else g.astype(float) for g in cotangents]
+        self.pullback(_, outputs)
+        if any(len(parts) < 3 for parts in plan.program.source.parsed["rules"]):
+            return  # forward mode does not follow that rule, so the two may differ on purpose
+        direction = [
+            xp.asarray(rng.uniform(0.5, 1.5, x.shape) * rng.choice([-1, 1], x.shape), x.dtype)
+            if x is not None and plan.varies[at] and x.active
+            else None
+            for x, at in zip(self.inputs, plan.input_at, strict=True)
+        ]
+        plan.run(STEPS["pushforward",], self.values(), shadows := self.shadows(direction))
+        tangents = [shadows[at] for at in plan.output_at]
+        grads = self.each(self.inputs, "grad", [v is not None for v in direction])
+        floats = [dtype for dtype in plan.types.leaves if dtype.startswith("float")]
+        eps = max((float(np.finfo(dtype).eps) for dtype in floats), default=0)
+        with np.errstate(all="ignore"):
+            pushed, pulled = (
+                [
+                    a.astype(float) * b
+                    for a, b in zip(*side, strict=True)
+                    if a is not None and b is not None
+                ]
+                for side in ((cotangents, tangents), (grads, direction))
+            )
+            size = sum(float(abs(terms).sum()) for terms in pushed + pulled)
+            noise = 100 * eps * sum(float(abs(g).sum()) for g in cotangents if g is not None)
+            left, right = (sum(float(terms.sum()) for terms in side) for side in (pushed, pulled))
+        if abs(left - right) > eps**0.6 * size + noise:  # never true of a NaN
+            raise RuleError(
+                f"{plan.program.owner}: its derived pullback and pushforward disagree: along one "
+                f"direction they give {right:.8g} and {left:.8g}. Check the functions in rules=. "
+                "If there are none, report this kernel, and write an @op.pullback meanwhile."
+            )
 
     def pushforward(self, _: Any, outputs: Sequence[Any]) -> None:
         tangents = self.each(self.inputs, "tangent", self.float_inputs)

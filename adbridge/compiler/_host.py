@@ -9,13 +9,14 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from .._errors import Error
 from .._memory import require
 from .._spec import Array
 from ._jobs import cached
-from ._launch import Launch, slot_of
+from ._launch import Code, Launch, slot_of
 
 _LIBMVEC = "libmvec.so.1"
 _UNARY = "acos acosh asin asinh atan atanh cbrt cos cosh erf erfc exp exp10 exp2 expm1 log log10 "
@@ -68,6 +69,16 @@ def _load(code: bytes, *functions: str) -> list[int]:
         return _loaded[code]
 
 
+@cache
+def storage_limit() -> int:
+    """The most that a launch's threads may allocate: half of the machine's or the container's
+    memory. Linux grants more than it has, and then ends the process that uses it."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_bytes()))
+    return total // 2
+
+
 def cached_runtime() -> bytes:
     return cached("adbridge's launcher", {"task": "runtime"} | host())[1]
 
@@ -99,20 +110,28 @@ def loading_runtime() -> Iterator[None]:
         thread.join()
 
 
-class CpuCode:
+class CpuCode(Code):
     """The slots in `sums` are only added to, and each core gets its own copy of them."""
 
     def __init__(self, owner: str, code: bytes, facts: Mapping[str, Any], copies: int) -> None:
-        self.owner, self.copies, self.static_shared = owner, copies, facts["static_shared"]
+        super().__init__(owner, facts, copies)
         self.lanes, self.loops = facts["lanes"], facts["loops"]
         self.sums, self.used, self.written = (set(facts[k]) for k in ("sums", "used", "written"))
         self.name = f"adbridge_{hashlib.sha256(code).hexdigest()[:32]}"
         runtime()
         self.address, self.xla_handler = _load(code, "adbridge_run", "adbridge_xla")
 
-    def run_alone(self, values: Sequence[Any], launch: Launch, shared: Array) -> None:
+    def run_checked(
+        self, values: Sequence[Any], launch: Launch, shared: Array, table: Array
+    ) -> None:
         """All blocks on this thread, in the shared memory given."""
         slots = (ctypes.c_uint64 * (len(values) + 2))(*map(slot_of, [*values, shared]), shared.size)
         pointer, index = ctypes.c_void_p, ctypes.c_int64
-        run = ctypes.CFUNCTYPE(None, pointer, pointer, index, index, pointer)(self.address)
-        run(slots, (ctypes.c_uint32 * 6)(*launch.block, *launch.grid), 0, launch.blocks, None)
+        run = ctypes.CFUNCTYPE(ctypes.c_bool, pointer, pointer, index, index, pointer, index)
+        sizes = (ctypes.c_uint32 * 6)(*launch.block, *launch.grid)
+        if not run(self.address)(slots, sizes, 0, launch.blocks, slot_of(table), storage_limit()):
+            raise self.out_of_memory()
+
+    def out_of_memory(self) -> MemoryError:
+        cure = ", or shorter loops: a pullback stores the values of every pass" * (self.copies > 1)
+        return MemoryError(f"{self.owner}: the launch ran out of memory. Use smaller arrays{cure}.")

@@ -85,6 +85,16 @@ def _interpreter(task: str) -> str:
     return str(other) if task != "nvrtc" and not runs_here and other.exists() else sys.executable
 
 
+def working_toolchain() -> Path | None:
+    """The environment in which Enzyme would run, if it has every pinned package."""
+    python = _interpreter("build")
+    probe = "import importlib.metadata as m, sys; print(sys.version, *map(m.version, sys.argv[1:]))"
+    found = subprocess.run([python, "-c", probe, *toolchain.PINS], capture_output=True, text=True)
+    ready = found.stdout.startswith(f"{toolchain.PYTHON}.")
+    ready = ready and found.stdout.split()[-len(toolchain.PINS) :] == [*toolchain.PINS.values()]
+    return Path(python).parent.parent if ready else None
+
+
 def _run(owner: str, job: dict[str, Any]) -> tuple[dict[str, Any], bytes]:
     limit = float(os.environ.get("ADBRIDGE_COMPILE_TIMEOUT", "300"))
     with tempfile.TemporaryDirectory(prefix="adbridge-") as name:
@@ -102,12 +112,7 @@ def _run(owner: str, job: dict[str, Any]) -> tuple[dict[str, Any], bytes]:
                 "raise ADBRIDGE_COMPILE_TIMEOUT."
             ) from None
         if not (folder / "answer.json").exists():
-            printed = done.stderr + b"".join(log.read_bytes() for log in folder.glob("*.log"))
-            kind, cure = (NoRuleError, _BY_HAND) if job.get("steps") else (CompileError, "")
-            raise kind(
-                f"{owner}: the compiler crashed (status {done.returncode}). {cure}\n"
-                + printed.decode(errors="replace")[-2000:]
-            )
+            raise _crash(owner, job, done, folder)
         answer = json.loads((folder / "answer.json").read_bytes())
         code = (folder / "code").read_bytes() if (folder / "code").exists() else b""
     if "missing" in answer:
@@ -123,6 +128,23 @@ def _run(owner: str, job: dict[str, Any]) -> tuple[dict[str, Any], bytes]:
     if "refusal" in answer:
         raise CompileError(f"{owner}: {answer['refusal']}")
     return answer, code
+
+
+def _crash(
+    owner: str, job: dict[str, Any], done: subprocess.CompletedProcess[bytes], folder: Path
+) -> Exception:
+    """What the compiler printed is mostly IR, so it goes to a file for a bug report."""
+    printed = done.stderr + b"".join(log.read_bytes() for log in folder.glob("*.log"))
+    if done.returncode == 1 and b" Enzyme: " in printed:  # LLVM exits on some of its errors
+        reason = toolchain.enzyme_refusal(printed.decode(errors="replace"))
+        return NoRuleError(f"{owner}: no derivative can be derived: {reason}. {_BY_HAND}")
+    with tempfile.NamedTemporaryFile(prefix="adbridge-crash-", suffix=".log", delete=False) as log:
+        log.write(printed)
+    kind, cure = (NoRuleError, f" {_BY_HAND}") if job.get("steps") else (CompileError, "")
+    return kind(
+        f"{owner}: the compiler crashed (status {done.returncode}). That is a fault in adbridge; "
+        f"to report it, attach {log.name}.{cure}"
+    )
 
 
 def _install_command() -> str:

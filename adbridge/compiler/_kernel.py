@@ -10,7 +10,7 @@ import numpy as np
 
 from .._errors import ArgumentError
 from .._memory import device_of, is_kernel_array, layout_obstacle, on_device_of
-from ._bounds import check_bounds
+from ._checks import check_accesses
 from ._launch import Launch
 from ._program import Program, Types
 from ._source import Folder, Leaf, Source
@@ -47,7 +47,7 @@ class Kernel:
             for leaf, dtype in zip(program.leaves, types.leaves, strict=True)
         ]
         if self._checked:
-            check_bounds(program, types, values, launch)
+            check_accesses(program, types, values, launch)
         with on_device_of(arrays[next(iter(devices))]):
             program.run(types, (), values, launch)
 

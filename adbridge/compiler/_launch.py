@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 
 from .._errors import ArgumentError
 from .._memory import address_of, require
+from ._sums import needing_float64
 
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _MOST_THREADS = (1024, 1024, 64)
@@ -44,10 +45,26 @@ class Launch:
     def blocks(self) -> int:
         return math.prod(self.grid)
 
-    def shared_bytes(self, static: int, copies: int) -> int:
-        return (
-            copies * -(-(static + self.shared) // 16) * 16 if copies > 1 else static + self.shared
-        )
+    @property
+    def threads(self) -> int:
+        return self.blocks * math.prod(self.block)
+
+
+class Code:
+    """What the compiler found out about a kernel or one of its derivatives, on any target."""
+
+    def __init__(self, owner: str, facts: Mapping[str, Any], copies: int) -> None:
+        """`copies` counts the values and their sets of shadows."""
+        self.owner, self.facts, self.copies = owner, facts, copies
+        self.widened: Sequence[int] = facts.get("widened", ())
+        """The float16 leaves that it takes as float32, in every set."""
+        self.runtime_activity: bool = facts.get("runtime_activity", False)
+        """Whether it takes a tangent at its primal's own address to be zero."""
+        self.long_sums: dict[int, Sequence[str]] = dict(facts.get("long_sums", ()))
+
+    def shared_bytes(self, launch: Launch) -> int:
+        size: int = self.facts["static_shared"] + launch.shared * self.facts.get("shared_factor", 1)
+        return self.copies * -(-size // 16) * 16 if self.copies > 1 else size
 
 
 def _sizes(owner: str, what: str, given: Any, least: int, most: Sequence[int]) -> tuple[int, ...]:
@@ -72,14 +89,16 @@ def slot_of(value: Any) -> int:
     return address_of(value)
 
 
-class GpuCode:
+class GpuCode(Code):
     """Loaded once for each device, as a module belongs to the device that was current."""
 
-    def __init__(self, owner: str, code: bytes, static_shared: int, copies: int) -> None:
+    def __init__(self, owner: str, code: bytes, facts: Mapping[str, Any], copies: int) -> None:
         cupy = require("cupy", "Running a kernel on a GPU")
-        self._owner, self._static_shared, self._copies = owner, static_shared, copies
-        if b"malloc" in code:
+        super().__init__(owner, facts, copies)
+        self._uses_heap = b"malloc" in code and copies > 1
+        if self._uses_heap:
             _enlarge_heap(cupy.cuda.Device().id)
+        self._cupy = cupy
         self._module = cupy.cuda.Module()
         self._module.load(code)
         self._function: Any = self._module.get_function("adbridge_kernel")
@@ -91,15 +110,30 @@ class GpuCode:
         driver.funcSetAttribute(handle, limit, self._most_shared)
 
     def __call__(self, values: Sequence[Any], launch: Launch) -> None:
-        size = launch.shared_bytes(self._static_shared, self._copies)
+        size = self.shared_bytes(launch)
         if size > self._most_shared:
             raise ArgumentError(
-                f"{self._owner}: this launch needs {size} bytes of shared memory with its "
+                f"{self.owner}: this launch needs {size} bytes of shared memory with its "
                 f"shadows, and the GPU has {self._most_shared}. Use smaller tiles."
             )
-        slots = np.array([*map(slot_of, values), 0, size], np.uint64)
+        sizes = [0 if x is None else x.size for x in values]
+        sums = {
+            slot: self._cupy.zeros(values[slot].shape, np.float64)
+            for slot in needing_float64(self.long_sums, sizes, launch.threads)
+        }
+        exhausted = self._cupy.zeros((), np.int32) if self._uses_heap else None
+        slots = np.array([*map(slot_of, [*values, exhausted]), size], np.uint64)
+        for slot, total in sums.items():
+            slots[slot] = slot_of(total) + 1  # the lowest bit marks float64
         # CuPy passes a host array of one element by value, and launches on its current stream.
         self._function(launch.grid, launch.block, (slots.view(f"V{slots.nbytes}"),), size)
+        if exhausted is not None and exhausted.get():  # this waits for the stream
+            raise MemoryError(
+                f"{self.owner}: the values that its pullback stores do not fit the device's heap. "
+                "Use shorter loops, or raise ADBRIDGE_GPU_HEAP_MB before the first launch."
+            )
+        for slot, total in sums.items():
+            self._cupy.add(values[slot], total, out=values[slot])
 
 
 @cache

@@ -50,9 +50,11 @@ def forward(plan: Plan, call: Primal, inputs: Sequence[Spec]) -> Recipe:
     return Recipe(arrays.code(()), plan.launch, entries, len(entries))
 
 
-def derivative(plan: Plan, call: Derivative, args: Sequence[Spec]) -> Recipe:
+def derivative(plan: Plan, call: Derivative, args: Sequence[Spec]) -> Recipe | None:
     arrays = _Arrays(plan, call.base, args[: len(call.held)])
     code, entries, specs = arrays.code(STEPS[call.kind,]), arrays.values(), arrays.specs
+    if code.widened:  # Python converts the halves
+        return None
     for at in plan.output_at:
         scratch = Entry(SCRATCH, 0, specs[at], arrays.given.get(at, ZERO))
         entries[at] = scratch if at in code.used else _UNUSED
@@ -67,7 +69,7 @@ def derivative(plan: Plan, call: Derivative, args: Sequence[Spec]) -> Recipe:
             return Entry(BUFFER, results.pop(at), specs[at], fill)
         if slot not in code.used or (slot in code.sums and code.lanes > 1):
             return _NULL
-        if at in seeds and slot not in code.written and plan.lends_seeds:
+        if at in seeds and slot not in code.written and not code.runtime_activity:
             return Entry(BUFFER, seeds[at], specs[at])
         return Entry(SCRATCH, 0, specs[at], fill)
 

@@ -31,8 +31,6 @@ class Plan:
             [names.index(n) for n in side] for side in (inputs, outputs)
         )
         self.varies = [program.varies(leaf, dtype) for leaf, dtype in typed]
-        self.lends_seeds = not program.mixes(types)
-        """Otherwise they are copied, as a caller's may be the very array that it belongs to."""
         self.inout = set(self.input_at) & set(self.output_at)
         self.numbers: list[Any] = [
             program.number(leaf, dtype, numbers[leaf.name]) if leaf.name in numbers else None

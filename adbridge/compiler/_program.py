@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from .._memory import device_of
 from .._spec import Array, DType, Spec
 from ._host import CpuCode, host, loading_runtime
 from ._jobs import cached
-from ._launch import GpuCode, Launch
+from ._launch import Code, GpuCode, Launch, slot_of
 from ._recipe import run_on
 from ._source import Leaf, Source
 from ._worker.wrapper import C_TYPES
@@ -66,14 +67,6 @@ class Program:
 
     def varies(self, leaf: Leaf, dtype: str) -> bool:
         return self.is_array(leaf) and dtype.startswith("float") and leaf.name not in self._nondiff
-
-    def mixes(self, types: Types) -> bool:
-        """Whether a pointer may be chosen at run time between floats with a shadow and floats
-        without. Enzyme then takes a shadow at its array's own address to mean "no derivative"."""
-        return any(
-            leaf.name in self._nondiff and dtype.startswith("float")
-            for leaf, dtype in zip(self.leaves, types.leaves, strict=True)
-        )
 
     def types(self, arrays: Mapping[str, Spec | Array | None]) -> Types:
         """Settle the template's open types by the arrays, and check those against the kernel."""
@@ -158,7 +151,6 @@ class Program:
             "steps": list(steps),
             "variant": variant,
             "width": width,
-            "mixes": self.mixes(types),
         }
         job |= {"task": "build" if target == "cpu" or steps else "nvrtc", "target": target}
         return cached(self.owner, job | (host() if target == "cpu" else {}))
@@ -179,7 +171,14 @@ class Program:
                 facts, code = self.compile(
                     types, steps, f"sm_{cupy.cuda.Device().compute_capability}"
                 )
-                self._codes[key] = GpuCode(self.owner, code, facts["static_shared"], copies)
+                self._codes[key] = GpuCode(self.owner, code, facts, copies)
+            for name in facts.get("dropped", ()):
+                warnings.warn(
+                    f"{self.owner}: the kernel reads back what it writes to '{name}'. As that is "
+                    "in nondiff=, no derivative flows through it. For a workspace, declare it in "
+                    "saved= instead.",
+                    stacklevel=2,
+                )
         return self._codes[key]
 
     def cpu_code(self, types: Types, steps: Steps, launch: Launch, largest: int) -> CpuCode:
@@ -192,18 +191,38 @@ class Program:
     def run(self, types: Types, steps: Steps, values: Sequence[Any], launch: Launch) -> None:
         """`values` has an array, a number or None for each leaf; then each set of shadows."""
         arrays = [x for x in values if not isinstance(x, np.generic | None)]
+        code: Code
         if (device := device_of(arrays[0])) == "cpu":
-            code = self.cpu_code(types, steps, launch, max(x.nbytes for x in arrays))
-            if not steps and code.lanes > 1 and _overlap(values, code.written):
+            largest = max(x.size * max(x.itemsize, 4) for x in arrays)
+            code = on_host = self.cpu_code(types, steps, launch, largest)
+            if not steps and on_host.lanes > 1 and _overlap(values, on_host.written):
                 code = self.code(types, steps, "cpu")
-            return run_on(code, values, launch)
-        code = self.code(types, steps, device)
-        if launch.blocks:
+        else:
+            code = self.code(types, steps, device)
             if not steps:
-                values = [
-                    self._aligned(leaf, x) for leaf, x in zip(self.leaves, values, strict=True)
-                ]
-            code(values, launch)
+                values = [self._aligned(*pair) for pair in zip(self.leaves, values, strict=True)]
+        given = [self._as_taken(code, slot, values) for slot in range(len(values))]
+        if isinstance(code, CpuCode):
+            run_on(code, given, launch)
+        elif isinstance(code, GpuCode) and launch.blocks:
+            code(given, launch)
+        for slot in range(len(self.leaves), len(values)):
+            copy, at = divmod(slot, len(self.leaves))
+            is_result = self.leaves[at].name in self._written or ("vjp" in steps and copy % 2)
+            if is_result and given[slot] is not values[slot]:
+                with np.errstate(over="ignore"):
+                    values[slot][...] = given[slot]
+
+    def _as_taken(self, code: Code, slot: int, values: Sequence[Any]) -> Any:
+        x, at = values[slot], slot % len(self.leaves)
+        if x is None:
+            return x
+        if at in code.widened:
+            return x.astype(np.float32)
+        earlier = values[at : slot : len(self.leaves)] if code.runtime_activity else ()
+        # Copy a tangent that aliases its primal, which Enzyme would read as inactive.
+        aliases = not isinstance(x, np.generic) and slot_of(x) in map(slot_of, earlier)
+        return x.copy() if aliases else x
 
     def _aligned(self, leaf: Leaf, x: Any) -> Any:
         """A GPU faults on a misaligned float4, as in a view of a flat array."""

@@ -1,7 +1,8 @@
 """A PyTorch or JAX function as an op.
 
-Its one residual is a *ticket*: the number of a kept graph, or 0, and then the random state that the
-forward began with. A graph is kept while its ticket lives; without one, the forward is replayed.
+Its one residual is a *ticket*: the number of a kept graph, or 0, and then the random state and
+the buffers that the forward began with. A graph is kept while its ticket lives; without one, the
+forward is replayed.
 """
 
 from __future__ import annotations
@@ -64,7 +65,7 @@ class Guest(Engine, Protocol):
         """`f` over the leading axis of the `mapped` arguments, if the framework can do that."""
 
     def random_state(self, device: str) -> Array:
-        """As `state_bytes` bytes on the host."""
+        """With any other state that the function changes, as `state_bytes` bytes on the host."""
 
     def replaying(self, state: Array | None, device: str) -> AbstractContextManager[None]:
         """Draw the same numbers as after `state`. With no state, drawing any is an error."""
@@ -131,12 +132,11 @@ class ForeignOp(KernelOp):
     ) -> None:
         self._guest, self._function, self._declared = guest, function, out
         signature = Signature({}, {}, ("saved",), "args", any_static=True)
-        ticket = Spec(_NUMBER_BYTES + guest.state_bytes, np.uint8)
         super().__init__(
             Rule(self._flat, signature, place),
             home,
             out=lambda *specs, **static: _by_path(self._results(specs, static)),
-            saved=lambda *specs: ticket,
+            saved=lambda *specs: Spec(_NUMBER_BYTES + guest.state_bytes, np.uint8),
             strides="any",
             **options,
         )

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._calculus import Function
 from .._containers import map_leaves
 from .._dispatch import adapter_of
 from .._errors import ArgumentError
-from .._op import op
 from .._spec import Array
+from ._implicit import differentiable_root
 from ._passes import Passes, modes_for
 
 _WHO = "adbridge.newton"
@@ -54,7 +53,8 @@ def newton(
     with np.errstate(all="ignore"):  # a row that diverges is reported, not warned about
         x, residual, steps = solver.iterate(tol, max_steps)
         converged = xp.amax(abs(residual), 1) <= tol
-        return NewtonResult(solver.attach(lambda x: f(x, *params), x, converged), converged, steps)
+        root = differentiable_root(solver, f, params, x, residual, converged)
+        return NewtonResult(root, converged, steps)
 
 
 class _Solver:
@@ -118,33 +118,3 @@ class _Solver:
         return self.calculus.while_loop(lambda s: s[2].any() & (s[3] >= _SHORTEST), attempt, state)[
             :3
         ]
-
-    def attach(self, f: Function, x: Array, converged: Array) -> Array:
-        """Give the root its derivatives, and leave its value.
-
-        Each Newton step from the root, with the Jacobian held fixed, makes one more order right.
-        So there are two steps, through an op that refuses a third derivative.
-        """
-        residual, xp = f(x), self.xp
-        if not self.calculus.varies(residual):
-            return x
-        unit = self.calculus.constant(np.eye(x.shape[1], dtype=self.start.source.dtype), x)
-        blocks = xp.where(converged[:, None, None], self.blocks(x), unit)
-
-        def correction(residual: Array) -> Array:
-            change = self.calculus.solve(blocks, xp.where(converged[:, None], residual, 0))
-            return self.calculus.vanishing(_derivatives_only, change)
-
-        x = x - correction(residual)
-        return x - correction(f(x))
-
-
-@op(out=lambda x: x, batched=True, strides="any", name=_WHO)
-def _derivatives_only(x: Any, out: Any) -> None:
-    """Zero, with the first and second derivatives of the identity."""
-
-
-_derivatives_only.pullback(lambda x, out: out.grad)
-_derivatives_only.pushforward(lambda x, out: x.tangent)
-_derivatives_only.vjp_op.pullback(lambda x, g, out: (None, out.grad))
-_derivatives_only.jvp_op.pushforward(lambda x, v, out: v.tangent)

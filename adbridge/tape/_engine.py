@@ -61,6 +61,43 @@ class Node:
 Edge: TypeAlias = tuple[Node, int]
 
 
+class Patch:
+    """A gradient that is zero but for one part. The backward pass gathers these, as a whole array
+    for each would make a loop over rows take quadratic time."""
+
+    size: int
+    whole_size: int
+
+    @staticmethod
+    def total(patches: Sequence[Any]) -> Array:
+        raise NotImplementedError
+
+
+class _Patches:
+    """Those that have reached one value, and the sum of its other cotangents."""
+
+    __slots__ = ("dense", "items", "size")
+
+    def __init__(self, dense: Array | None) -> None:
+        self.dense, self.size = dense, 0
+        self.items: list[Patch] = []
+
+    def add(self, cotangent: Any) -> None:
+        if not isinstance(cotangent, Patch):
+            self.dense = cotangent if self.dense is None else self.dense + cotangent
+            return
+        self.items.append(cotangent)
+        self.size += cotangent.size + 1
+        if self.size > cotangent.whole_size:  # so that they take no more memory than the array
+            self.total()
+
+    def total(self) -> Array:
+        if items := self.items:
+            self.items, self.size = [], 0
+            self.add(items[0].total(items))
+        return self.dense
+
+
 class Box:
     """A value in a trace. `_link` is its tangent or its edge; `None` if it is constant there."""
 
@@ -146,6 +183,7 @@ def backward(
     """The cotangents that reach `source`. With `release`, each node frees its values once used."""
     pending: dict[Node, list[Array | None]] = {}
     latest_first: list[tuple[int, Node]] = []
+    patched: set[Node] = set()
 
     def send(edge: Edge, cotangent: Array) -> None:
         node, index = edge
@@ -154,12 +192,21 @@ def backward(
             slots = pending[node] = [None] * node.width
             heapq.heappush(latest_first, (-node.time, node))
         earlier = slots[index]
-        slots[index] = cotangent if earlier is None else earlier + cotangent
+        if type(earlier) is not _Patches and not isinstance(cotangent, Patch):
+            slots[index] = cotangent if earlier is None else earlier + cotangent
+            return
+        if type(earlier) is not _Patches:
+            earlier = slots[index] = _Patches(earlier)
+            patched.add(node)
+        earlier.add(cotangent)
 
     for edge, cotangent in seeds:
         send(edge, cotangent)
     while latest_first:
         node = heapq.heappop(latest_first)[1]
+        if node in patched:
+            patched.remove(node)
+            pending[node] = [g.total() if type(g) is _Patches else g for g in pending[node]]
         if node is source:
             return pending[node]
         assert node.pull is not None

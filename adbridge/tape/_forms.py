@@ -91,9 +91,9 @@ class Elementwise:
     def _terms(
         self, args: Sequence[Any], out: Array, active: Sequence[bool]
     ) -> list[tuple[int, Any, list[Any]]]:
-        values = args[0], args[-1], out
+        values, dtype = (args[0], args[-1], out), out.dtype
         return [
-            (i, partial, [*map(values.__getitem__, self.reads[i])])
+            (i, partial, [_promoted(values[at], dtype) for at in self.reads[i]])
             for i, partial in enumerate(self.partials)
             if active[i] and partial is not None
         ]
@@ -121,6 +121,11 @@ class Elementwise:
         terms = self._terms(args, results[0], [t is not None for t in tangents])
         parts = [_times(tangents[i], p(*values) if values else p) for i, p, values in terms]
         return (_total(parts, results[0]),)
+
+
+def _promoted(x: Any, dtype: DType) -> Any:
+    """As the function itself saw it. In a formula, small integers would wrap, and booleans fail."""
+    return x if getattr(x, "dtype", dtype) == dtype else x.astype(dtype)
 
 
 def _total(parts: Sequence[Array], like: Array) -> Array | None:

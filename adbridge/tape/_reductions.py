@@ -69,7 +69,7 @@ def var(
     keepdims: bool = False,
 ) -> Array:
     total = sum(squared(x - mean(x, axis, keepdims=True)), axis, keepdims=keepdims)
-    return total / (_count(x, axis) - (ddof or correction))
+    return total / max(_count(x, axis) - (ddof or correction), 0)
 
 
 def std(x: Array, /, axis: Axes = None, **options: Any) -> Array:

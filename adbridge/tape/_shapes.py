@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from .._containers import map_leaves
 from .._spec import Array, Spec
-from ._engine import Box, Pull, apply, plain
+from ._engine import Box, Patch, Pull, apply, plain
 from ._forms import Linear, operand, sum_to, to_dtype, xp_of
 
 
@@ -43,7 +43,7 @@ def transpose(x: Array, /, axes: Sequence[int] | None = None) -> Array:
 
 def getitem(x: Array, index: Any) -> Array:
     parts = tuple(map(_frozen, index if isinstance(index, tuple) else (index,)))
-    return Linear(lambda a: a[parts], lambda g, a: _scatter(g, parts, a.shape))(x)
+    return Linear(lambda a: a[parts], lambda g, a: _Part(g, parts, a))(x)
 
 
 def _frozen(part: Any) -> Any:
@@ -54,20 +54,52 @@ def _frozen(part: Any) -> Any:
     return part.copy() if hasattr(part, "ndim") else part
 
 
-def _scatter(x: Array, parts: tuple[Any, ...], shape: tuple[int, ...]) -> Array:
-    def scatter(values: Array) -> Array:
-        xp = xp_of(values)
-        result = xp.zeros(shape, values.dtype)
-        if not any(getattr(part, "ndim", 0) or isinstance(part, tuple | range) for part in parts):
-            result[parts] = values
-        elif values.dtype.kind == "c":  # CuPy adds only real numbers in this way
-            xp.add.at(result.real, parts, values.real)
-            xp.add.at(result.imag, parts, values.imag)
-        else:
-            xp.add.at(result, parts, values)  # an index may repeat
-        return result
+class _Part(Patch):
+    """`values` at an index of an array that is otherwise zero."""
 
-    return Linear(scatter, lambda g, a: getitem(g, parts))(x)
+    def __init__(self, values: Array, index: tuple[Any, ...], whole: Spec) -> None:
+        self.values, self.index, self.whole = to_dtype(values, whole.dtype), index, whole
+        self.dtype, self.size, self.whole_size = whole.dtype, values.size, whole.size
+
+    @staticmethod
+    def total(patches: Sequence[_Part]) -> Array:
+        scatter = _Scatter([patch.index for patch in patches], patches[0].whole)
+        return apply(scatter, [patch.values for patch in patches])[0]
+
+
+@dataclass(frozen=True, slots=True)
+class _Scatter:
+    """Adds each argument to zeros, at its index."""
+
+    indices: Sequence[tuple[Any, ...]]
+    whole: Spec
+
+    def evaluate(self, args: Sequence[Any]) -> Sequence[Array]:
+        xp = xp_of(*args)
+        result = xp.zeros(self.whole.shape, self.whole.dtype)
+        for index, values in zip(self.indices, args, strict=True):
+            if not any(getattr(i, "ndim", 0) or isinstance(i, tuple | range) for i in index):
+                result[index] += values
+            elif result.dtype.kind == "c":  # CuPy adds only real numbers in this way
+                xp.add.at(result.real, index, values.real)
+                xp.add.at(result.imag, index, values.imag)
+            else:
+                xp.add.at(result, index, values)  # an index may repeat
+        return (result,)
+
+    def pullback(
+        self, args: Sequence[Any], results: Sequence[Array], active: tuple[bool, ...]
+    ) -> Pull:
+        return lambda cotangents: [
+            getitem(cotangents[0], index) if on else None
+            for index, on in zip(self.indices, active, strict=True)
+        ]
+
+    def pushforward(
+        self, args: Sequence[Any], results: Sequence[Array], tangents: Sequence[Array | None]
+    ) -> Sequence[Array | None]:
+        given = [pair for pair in zip(self.indices, tangents, strict=True) if pair[1] is not None]
+        return apply(_Scatter([index for index, _ in given], self.whole), [t for _, t in given])
 
 
 def unstack(x: Array, /, *, axis: int = 0) -> tuple[Array, ...]:
@@ -157,11 +189,21 @@ def _by_picking(name: str) -> Callable[..., Array]:
 
         def adjoint(g: Array, a: Spec) -> Array:
             positions = pick(xp_of(g).arange(a.size).reshape(a.shape))
-            return reshape(_scatter(g, (positions,), (a.size,)), a.shape)
+            return reshape(_Part.total([_Part(g, (positions,), Spec(a.size, a.dtype))]), a.shape)
 
         return Linear(pick, adjoint)(x)
 
     return function
+
+
+def take(x: Array, /, indices: Any, axis: int | None = None, **options: Any) -> Array:
+    """By indexing where it can be, which costs nothing for the elements not taken."""
+    indices = _frozen(indices)
+    if options or np.result_type(getattr(indices, "dtype", type(indices))).kind not in "iu":
+        return _by_picking("take")(x, indices, axis, **options)
+    if axis is None:
+        return getitem(x if x.ndim == 1 else reshape(x, -1), indices)
+    return getitem(x, (*[slice(None)] * normalize_axis_index(axis, x.ndim), indices))
 
 
 def _self_adjoint(name: str) -> Callable[..., Array]:
@@ -180,6 +222,10 @@ def sort(x: Array, /, axis: int = -1, *, descending: bool = False, stable: bool 
 
 
 def diff(x: Array, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Array:
+    if n < 0:
+        raise ValueError(f"order must be non-negative but got {n}")
+    if n == 0:
+        return x
     edge = [*x.shape[:axis], 1, *x.shape[axis:][1:]]
     ends = [
         e if e is None or np.ndim(e) else e + xp_of(x).zeros(edge, x.dtype)
@@ -194,12 +240,10 @@ def diff(x: Array, /, n: int = 1, axis: int = -1, prepend: Any = None, append: A
 
 _WRITTEN_OUT = astype, broadcast_arrays, broadcast_to, concatenate, diff, reshape, sort, stack
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{f.__name__: f for f in (*_WRITTEN_OUT, transpose, unstack)},
+    **{f.__name__: f for f in (*_WRITTEN_OUT, take, transpose, unstack)},
     **{name: _by_shape(name) for name in ("expand_dims", "squeeze", "atleast_1d", "atleast_2d")},
     **{name: _by_axes(name) for name in ("moveaxis", "swapaxes", "matrix_transpose")},
-    **{
-        name: _by_picking(name) for name in "take take_along_axis repeat tile roll diagonal".split()
-    },
+    **{name: _by_picking(name) for name in "take_along_axis repeat tile roll diagonal".split()},
     **{name: _self_adjoint(name) for name in ("flip", "tril", "triu")},
     "ravel": lambda x: reshape(x, -1),
     "copy": lambda x: x,

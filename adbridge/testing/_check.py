@@ -26,6 +26,9 @@ def check_op(op: Op, /, *args: Any, **static: Any) -> None:
         raise ArgumentError(f"check_op takes an op, not {op!r}.")
     subject, checked = Subject.of(op, args, static), False
     reference: _Trial | None = None
+    with subject.step("its accesses are in bounds, and free of races", "the kernel"):
+        _, call, arrays = bind(op, args, static)
+        op._check_kernel(call, arrays)
     for place in places(op.devices):
         with place.context():
             if place.vmap is None:
@@ -134,12 +137,36 @@ def _check_rules(subject: Subject, place: Place, order: int) -> _Trial:
         )
         if order == 1 and trial.grads is None and trial.pushed is None:
             place.engine.vjp(f, primals, cotangents)  # for its message
+    if order == 1:
+        _check_finite(subject, place, trial, floats)
     if trial.grads is not None or trial.pushed is not None:
         _check_differences(subject, place, trial, Differences(subject, place.put, rng))
     for mode in ("vjp", "jvp") if order == 1 else ():
         if (trial.grads if mode == "vjp" else trial.pushed) is not None:
             _check_rules(_derivative_of(subject, place, trial, mode), place, order=2)
     return trial
+
+
+def _check_finite(subject: Subject, place: Place, trial: _Trial, values: Sequence[Array]) -> None:
+    """Finite differences say nothing at the edge of a function's domain, where this goes wrong."""
+    hint = "It is not finite: look for 0 * inf or 0 / 0, or move the sample off a vertical slope."
+    finite = [np.isfinite(wide(y)) for y in values]
+    found: list[tuple[str, Array, Any]] = []
+    if trial.grads is not None and all(mask.all() for mask in finite):
+        found += [
+            (subject.names[i], g, True) for i, g in zip(subject.varying, trial.grads, strict=True)
+        ]
+    if trial.pushed is not None:
+        found += zip(
+            (f"{n}.tangent" for n in output_names(values)), trial.pushed, finite, strict=True
+        )
+    with subject.step("a derivative is finite where the value is", str(place)) as report:
+        for name, derivative, wanted in found:
+            if len(bad := np.argwhere(np.atleast_1d(wanted & ~np.isfinite(wide(derivative))))):
+                index = tuple(map(int, bad[0]))[: derivative.ndim]
+                raise AssertionError(
+                    f"{report.head}, for '{name}' at index {index}: got {derivative[index]}. {hint}"
+                )
 
 
 def _check_differences(

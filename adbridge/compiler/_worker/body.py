@@ -1,74 +1,130 @@
 """One thread's work as a single IR function of pointers, and what is known about it.
 
-`adbridge_body` has a parameter for each leaf, then one for the block's shared memory.
+`adbridge_body` has a parameter for each leaf, then one for each `__shared__` variable.
 """
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import llvmlite.binding as llvm
-
-from . import NoDerivative, Refusal, header, ir
+from . import NoDerivative, Refusal, header, ir, primitives, ssa
+from .legalise import arithmetic
+from .legalise.objects import Objects, accesses, scalars_of
+from .legalise.opaque import Opaque
+from .thread import HEAP
 from .toolchain import clang
 from .wrapper import call_kernel, user_source
 
+NAME = "adbridge_body"
 MATH = re.compile(
     r"(a?(sin|cos|tan)h?|atan2|exp(2|10|m1)?|log(2|10|1p)?|pow|sqrt|cbrt|hypot|fmod|erfc?"
     r"|[lt]gamma|ldexp|sincos|floor|ceil|trunc|round|rint|nearbyint)f?"
 )
+# Until a target is known: no vector instructions, no copied loops, and no new library calls.
+KEEP_SIMPLE = 'nounwind noimplicitfloat optsize "no-builtins"'
+_MOST_LOCAL_BYTES = 512 * 1024
+"""CUDA's limit for one thread."""
 _OURS = re.compile(r"llvm\..*|adbridge_.*|__kmpc_barrier|malloc|free|printf|puts|putchar")
-_SHARED_USE = re.compile(
-    rf"(?:tail )?call [^@]*@llvm\.threadlocal\.address\.p0\([^@]*({ir.NAME})\).*"
-)
 _REGISTER = re.compile(r"^ .*@adbridge_register\((.*)\).*\n", re.M)
+_ASSEMBLY = "it has inline PTX, which the CPU cannot run and Enzyme cannot differentiate"
+_BY_HAND = "It can still run on a GPU, with a hand-written pullback."
+
+
+@dataclass
+class Shared:
+    """A `__shared__` variable. All `extern` ones are one, which has no size."""
+
+    name: str
+    bytes: int | None
+    scalars: set[str]
+    """The scalar types in its declaration."""
+    item_bytes: int
 
 
 @dataclass
 class Body:
     text: str
-    static_shared: int
+    shared: list[Shared]
     barriers: bool
-    read: set[int]
-    """The leaves that may be read."""
+    rules: list[tuple[str, ...]]
+    """For each function with a rule, its own name and those of the rule's parts."""
+    opaque: Opaque = field(default_factory=Opaque)
 
     @property
-    def function(self) -> str:
-        return ir.definition(self.text, "adbridge_body")[0]
+    def roots(self) -> list[str]:
+        return [NAME, *(name for rule in self.rules for name in rule)]
+
+    def declare(self, text: str) -> str:
+        """With declarations for the primitives and the opaque functions that it calls."""
+        return self.opaque.declare(primitives.declare(text))
+
+    def shared_layout(self) -> tuple[list[int], int]:
+        """Each variable's offset in one block, and the size of the static ones, which lead."""
+        sizes = [-(-(variable.bytes or 0) // 16) * 16 for variable in self.shared]
+        starts = [
+            sum(sizes[: i if v.bytes is not None else None]) for i, v in enumerate(self.shared)
+        ]
+        return starts, sum(sizes)
 
 
 def compile_body(job: dict[str, Any], folder: Path) -> Body:
-    steps, count = job["steps"], len(job["leaves"])
-    text = _translate(job, folder, pad=False)
-    barriers = "__kmpc_barrier" in ir.declared(text)
-    if barriers and "vjp" in steps:
-        text = _translate(job, folder, pad=True)
-    rules = {tuple(re.findall(ir.NAME, found)) for found in _REGISTER.findall(text)}
-    roots = ["adbridge_body", *(name[1:].strip('"') for rule in rules for name in rule)]
-    text = ir.flatten(_REGISTER.sub("", text), roots, "sroa")
-    for problem in _unsupported(text, roots):
-        raise (NoDerivative if steps else Refusal)(
-            f"{problem}. It can still run on a GPU, with a hand-written pullback."
-        )
-    for problem in _not_differentiable(ir.definition(text, "adbridge_body")[0]) if steps else ():
-        raise NoDerivative(problem)
-    read = _check_accesses(text, job["leaves"])
-    text, static_shared = _place_shared(text, f"%adbridge.{count}")
-    for number, rule in enumerate(sorted(rules)):
-        table = {2: "derivative", 3: "gradient"}[len(rule)]
-        entries = ", ".join(f"ptr {name}" for name in rule)
-        text += f"@__enzyme_register_{table}_{number} = global [{len(rule)} x ptr] [{entries}]\n"
-    return Body(text, static_shared, barriers, read)
+    """For a derivative, its arithmetic is in primitives."""
+    body = _optimised(job, folder, pad=False)
+    if body.barriers and "vjp" in job["steps"]:
+        body = _optimised(job, folder, pad=True)
+    for problem in _unsupported(body):
+        raise (NoDerivative if job["steps"] else Refusal)(f"{problem}. {_BY_HAND}")
+    source = ssa.Source(body.text)
+
+    def finish(function: ssa.Function) -> None:
+        _shared_as_parameters(function, body)
+        _check_locals(function, body.text)
+        _check_writes(Objects(function), job["leaves"], source)
+
+    body.text = ssa.edit_functions(body.text, finish, NAME)
+    body.text = ir.with_declarations(body.text, HEAP)
+    if "@adbridge_shared(i32 " in body.text:
+        raise NoDerivative("a function with a rule names __shared__ memory; pass it a pointer")
+    return body
+
+
+def _optimised(job: dict[str, Any], folder: Path, pad: bool) -> Body:
+    text = ir.transform(_translate(job, folder, pad))
+    found = {tuple(re.findall(ir.NAME, call)) for call in _REGISTER.findall(text)}
+    rules = sorted(tuple(name[1:].strip('"') for name in rule) for rule in found)
+    body, source = Body("", [], "__kmpc_barrier" in ir.declared(text), rules), ssa.Source(text)
+    text = _name_shared(_REGISTER.sub("", text), body.shared)
+
+    def prepare(function: ssa.Function) -> None:
+        arithmetic.as_on_a_gpu(function)
+        if job["steps"] and not function.name.startswith("__cxx_global_var_init"):
+            arithmetic.copy_by_field(function, source)
+            arithmetic.abstract(function, body.opaque)
+        if function.name == NAME:
+            attributes = ["noalias" * flag for flag in unaliased(job, body.barriers)]
+            function.head = function.plain_head(attributes, KEEP_SIMPLE)
+
+    text = ssa.edit_functions(text, prepare)
+    text = body.declare(text) if job["steps"] else primitives.lower(text)
+    body.text = ir.flatten(text, body.roots, "simplify", "always_inliner")
+    body.barriers = "__kmpc_barrier" in ir.declared(body.text)
+    return body
+
+
+def unaliased(job: dict[str, Any], barriers: bool) -> list[bool]:
+    """For each leaf, whether only this thread's own pointer changes it. A bare launch may pass one
+    array twice; and across a barrier, other threads change the outputs."""
+    return [bool(job["steps"]) and not (barriers and leaf["written"]) for leaf in job["leaves"]]
 
 
 def _translate(job: dict[str, Any], folder: Path, pad: bool) -> str:
     steps, count = job["steps"], len(job["leaves"])
     reverse = steps[:1] == ["vjp"]
-    before, after = [header("rules.h")], []
+    before, after = [header("rules.h")] if job["rules"] else [], []
     for i, parts in enumerate(job["rules"]):
         before.append(f"#define ADBRIDGE_RULE_{i}(...)")
         if reverse or (steps and len(parts) == 3):
@@ -80,7 +136,7 @@ def _translate(job: dict[str, Any], folder: Path, pad: bool) -> str:
             )
             run = f"return adbridge::Hook<adbridge_Rule{i}, Plain, R, A...>::run(a...);"
             after.append(f"struct adbridge_Rule{i} {{ {methods} }};\n{start} {{ {run} }}")
-    parameters = ", ".join(f"void* adbridge_p{i}" for i in range(count + 1))
+    parameters = ", ".join(f"void* adbridge_p{i}" for i in range(count))
     # A thread that returns early would start its reverse pass while others still run forwards.
     # So it waits at barriers until all have ended, and the reverse pass mirrors those too.
     padding = "do __kmpc_barrier(nullptr, 0); while (adbridge_any_working());" if pad else ""
@@ -91,112 +147,146 @@ def _translate(job: dict[str, Any], folder: Path, pad: bool) -> str:
             header("cuda.h") + header("common.h"),
             *before,
             user_source(job),
-            '#line 1 "the call of the kernel"',
+            '#line 1 "<adbridge>/the call of the kernel"',
             *after,
             'extern "C" __attribute__((nothrow)) int adbridge_any_working();',
-            f'extern "C" __attribute__((used)) void adbridge_body({parameters}) {{',
+            f'extern "C" __attribute__((used)) void {NAME}({parameters}) {{',
             call_kernel(job, "adbridge_p{}"),
             f"{padding}}}",
         ]
     )
-    text, printed = clang(source, folder)
+    text, printed = clang(source, folder, lines=True)
     if not text and re.search(r"error: .*\basm\b", printed):
-        raise (NoDerivative if steps else Refusal)(
-            f"{_ASSEMBLY}. It can still run on a GPU, with a hand-written pullback.\n{printed}"
-        )
+        raise (NoDerivative if steps else Refusal)(f"{_ASSEMBLY}. {_BY_HAND}\n{printed}")
     if not text:
         raise Refusal(f"the source does not compile:\n{printed}")
-    return ir.edit(
-        text, "adbridge_body", lambda f: re.sub(r"%adbridge_p(\d+)\b", r"%adbridge.\1", f)
-    )
+    return text
 
 
-_ASSEMBLY = "it has inline PTX, which the CPU cannot run and Enzyme cannot differentiate"
+def _name_shared(text: str, shared: list[Shared]) -> str:
+    """Each use of a `__shared__` variable becomes a call that gives its address. The optimiser then
+    cannot assume that it may be read at any time, or that no other thread writes to it."""
+    use = re.compile(rf"call [^@\n]*@llvm\.threadlocal\.address\.p0\([^@]*({ir.NAME})\)( #\d+)?")
+    if not (names := dict.fromkeys(found[1] for found in use.finditer(text))):
+        return text
+    module, layout = ir.parse(text), ir.host_machine().target_data
+    variables = {variable.name: variable for variable in module.global_variables}
+    numbers: dict[str, int] = {}
+    for name in names:
+        variable = variables[name[1:].strip('"')]
+        kind = variable.global_value_type
+        item = re.sub(r"\[\d+ x |\]", "", str(kind).partition(" = ")[0])
+        one = Shared(_plain_name(variable.name), None, set(), max(ir.bytes_of(item, text), 1))
+        if not variable.is_declaration:
+            one.bytes = layout.get_abi_size(kind)
+            one.scalars = scalars_of(item, text)
+        same = [i for i, known in enumerate(shared) if known.bytes is one.bytes is None]
+        numbers[name] = same[0] if same else len(shared)
+        shared += [] if same else [one]
+    text = use.sub(lambda found: f"call ptr @adbridge_shared(i32 {numbers[found[1]]})", text)
+    return f"{text}declare ptr @adbridge_shared(i32) {primitives.PURE}\n"
 
 
-def _unsupported(text: str, roots: list[str]) -> Iterator[str]:
-    if re.search(r"call .* asm ", text):
-        yield _ASSEMBLY
-    for constant in re.findall(rf"call [^@]*@adbridge_gpu_only\([^@]*({ir.NAME})", text):
-        name = re.findall(rf'^{re.escape(constant)} = .* c"(\w+)', text, re.M)[0]
-        yield f"it calls {name}, which the CPU cannot run and Enzyme cannot differentiate"
-    if re.search(r"\b(load|store) volatile\b", text):
-        yield "it uses volatile memory, which counts on a warp's threads running in step"
-    for name in ir.declared(text):
-        if not (MATH.fullmatch(name) or _OURS.fullmatch(name)):
-            plain = re.match(r"_Z\w*?(\d+)", name)
-            name = name[plain.end() :][: int(plain[1])] if plain else name
-            yield f"it calls '{name}', which has no body in this source"
-    if "llvm.trap" in ir.declared(text) or re.match(
-        r".*\n.*:\n +unreachable", ir.definition(text, "adbridge_body")[0]
-    ):
+def _plain_name(symbol: str) -> str:
+    """A variable's own name, which ends its mangled one."""
+    for found in re.finditer(r"(?<!\d)\d+", symbol) if symbol.startswith("_Z") else ():
+        end = found.end() + int(found[0])
+        if end <= len(symbol) and re.fullmatch(r"E?(_\d|__\d+_)?", symbol[end:]):
+            return symbol[found.end() : end]
+    return symbol
+
+
+def _shared_as_parameters(function: ssa.Function, body: Body) -> None:
+    """Those that are still used."""
+    calls = [x for x in function if x.callee == "adbridge_shared"]
+    first = len(function.parameters)
+    names: dict[str, str] = {}
+
+    def addressed(x: ssa.Instruction) -> list[str] | None:
+        if x not in calls:
+            return None
+        # The optimiser may have merged the calls of two branches into one with a choice of numbers.
+        chosen, lines = f"%adbridge_p{first + used.index(possible[x][0])}", []
+        for number in possible[x][1:]:
+            t = function.fresh()
+            other = f"%adbridge_p{first + used.index(number)}"
+            lines += [f"{t}.is = icmp eq {x.operands[0]}, {number}"]
+            lines += [f"{t} = select i1 {t}.is, ptr {other}, ptr {chosen}"]
+            chosen = t
+        names[x.name] = chosen
+        return lines
+
+    known = [x.operands[0].name for x in calls]
+    possible = {
+        x: [int(n)] if n.isdigit() else [*range(len(body.shared))]
+        for x, n in zip(calls, known, strict=True)
+    }
+    used = sorted({number for numbers in possible.values() for number in numbers})
+    function.rewrite(addressed)
+    function.substitute(names)
+    body.shared = [body.shared[number] for number in used]
+    function.parameters += [f"%adbridge_p{first + i}" for i in range(len(used))]
+    function.head = function.plain_head(after=KEEP_SIMPLE)
+
+
+def _unsupported(body: Body) -> Iterator[str]:
+    text, source = body.text, ssa.Source(body.text)
+    functions, declared = ssa.functions(text), ir.declared(text)
+    for x in (x for function in functions.values() for x in function):
+        problem = None
+        if x.opcode == "call" and re.search(r"\basm ", x.text):
+            problem = _ASSEMBLY
+        elif x.callee == "adbridge_gpu_only":
+            names = (re.findall(rf'^{re.escape(n)} = .* c"(\w+)', text, re.M) for n in x.uses)
+            name = next(filter(None, names), ["a warp intrinsic"])[0]
+            problem = f"it calls {name}, which the CPU cannot run and Enzyme cannot differentiate"
+        elif x.address and re.match(r"(atomic )?volatile ", x.text):
+            problem = "it uses volatile memory, which counts on a warp's threads running in step"
+        elif x.callee in declared and not (MATH.fullmatch(x.callee) or _OURS.fullmatch(x.callee)):
+            plain = re.match(r"_Z\w*?(\d+)", x.callee)
+            name = x.callee[plain.end() :][: int(plain[1])] if plain else x.callee
+            problem = f"it calls '{name}', which has no body in this source"
+        elif x.callee.startswith("%") or (x.callee in functions and x.callee not in body.roots):
+            problem = "it has recursion, or calls through a pointer"
+        if problem:
+            yield source.first_place(x) + problem
+    if "llvm.trap" in declared or functions[NAME].entry[0].opcode == "unreachable":
         yield "its behaviour is undefined on every path, as from a missing return"
-    if len(re.findall(r"^define ", text, re.M)) > len(set(roots)) or re.search(
-        r"call [^@(]*%[-\w.]+\(", text
-    ):
-        yield "it has recursion, or calls through a pointer"
     for name in re.findall(
         rf"^({ir.NAME}) = (?:dso_local |internal |\w*unnamed_addr )*global ", text, re.M
     ):
         yield f"it uses the global variable {name[1:]}; make that constant, or a parameter"
 
 
-def _not_differentiable(function: str) -> Iterator[str]:
-    for name, operation in re.findall(rf"({ir.NAME}) = (cmpxchg|atomicrmw \w+)", function):
-        if len(re.findall(rf"{re.escape(name)}(?![-\w.$])", function)) > 1:
-            yield (
-                "it uses the value that an atomic operation returns. That depends on the order "
-                "of the threads, which the backward pass cannot repeat"
-            )
-        if operation == "atomicrmw xchg":
-            yield "it uses atomicExch, whose winner depends on the order of the threads"
-    if re.search(r"= bitcast i(32|64) \S+ to (float|double)", function):
-        yield "it builds a float from the bits of an integer, and a derivative would be lost there"
+def _check_locals(function: ssa.Function, text: str) -> None:
+    """An array whose length is known only at run time goes on the heap, which can say no."""
+    sizes = {x: ir.bytes_of(x.type, text) for x in function if x.opcode == "alloca"}
 
+    def placed(x: ssa.Instruction) -> list[str] | None:
+        if x not in sizes or not x.operands:
+            return None
+        if x.operands[0].name.isdigit():
+            sizes[x] *= int(x.operands[0].name)
+            return None
+        t = function.fresh()
+        return [f"{t} = mul {x.operands[0]}, {sizes[x]}", f"{x.name} = call ptr @malloc(i64 {t})"]
 
-def _check_accesses(text: str, leaves: list[dict[str, Any]]) -> set[int]:
-    function = ir.definition(text, "adbridge_body")[0]
-    origins, read = ir.Origins(function), set()
-    numbers = {f"%adbridge.{i}": i for i in range(len(leaves))}
-    # A function with a rule, or a pointer that was stored, can reach any of them.
-    opaque = len(re.findall(r"^define ", text, re.M)) > 1 or re.search(r"store ptr ", function)
-    for line in function.split("\n"):
-        for access in ir.accesses(line):
-            found = origins(access.pointer)
-            reached = [numbers[name] for name in found if name in numbers]
-            if access.reads:
-                read |= set(reached) if "?" not in found else set(numbers.values())
-            if (
-                access.writes
-                and len(reached) == len(found)
-                and reached
-                and not any(leaves[i]["written"] for i in reached)
-            ):
-                raise Refusal(
-                    f"it writes to '{leaves[reached[0]]['name']}', which is an input. "
-                    "Name it in inout= or outputs=."
-                )
-    return set(numbers.values()) if opaque else read
-
-
-def _place_shared(text: str, base: str) -> tuple[str, int]:
-    """Lay the __shared__ variables out in one block, with the dynamic ones at its end."""
-    module, layout = llvm.parse_assembly(text), ir.host_machine().target_data
-    variables = {variable.name: variable for variable in module.global_variables}
-    offsets, end = {}, 0
-    for name in dict.fromkeys(_SHARED_USE.findall(text)):
-        variable = variables[name[1:].strip('"')]
-        if not variable.is_declaration:
-            offsets[name] = end
-            end += -(-layout.get_abi_size(variable.global_value_type) // 16) * 16
-
-    def place(function: str) -> str:
-        return _SHARED_USE.sub(
-            lambda m: f"getelementptr inbounds i8, ptr {base}, i64 {offsets.get(m[1], end)}",
-            function,
+    function.rewrite(placed)
+    if (total := sum(sizes.values())) > _MOST_LOCAL_BYTES:
+        name = re.sub(r"(\.\w+)+$", "", max(sizes, key=sizes.__getitem__).name[1:])
+        raise Refusal(
+            f"its local arrays take {total} bytes, the most in '{name}'. A GPU gives a thread "
+            f"{_MOST_LOCAL_BYTES}. Make the array smaller, or pass a workspace in saved=."
         )
 
-    text = ir.edit(text, "adbridge_body", place)
-    if _SHARED_USE.search(text):
-        raise NoDerivative("a function with a rule names __shared__ memory; pass it a pointer")
-    return text, end
+
+def _check_writes(objects: Objects, leaves: list[dict[str, Any]], source: ssa.Source) -> None:
+    named = zip(objects.function.parameters, leaves, strict=False)
+    inputs = {parameter: leaf["name"] for parameter, leaf in named if not leaf["written"]}
+    for x in objects.function:
+        for found in (objects(access.pointer) for access in accesses(x) if access.writes):
+            if found and found <= inputs.keys():
+                raise Refusal(
+                    f"{source.first_place(x)}it writes to '{inputs[min(found)]}', which is an "
+                    "input. Name it in inout= or outputs=."
+                )

@@ -9,17 +9,19 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from . import header, ir
-from .thread import BARRIER, ID, WORKING, call_thread, tidy
+from .ssa import Function, Instruction, edit_functions
+from .thread import HEAP, call_thread, tidy
 from .toolchain import clang
 
 _PLAIN = """
-define ptr @adbridge_step(ptr %ids, ptr %slots, ptr %vote, ptr %touched) {{
+define ptr @adbridge_step(ptr %ids, ptr %slots, ptr %vote, ptr %touched, ptr %storage) {{
 {call}
   ret ptr null
 }}
 """
 _COROUTINE = """
-define ptr @adbridge_step(ptr %ids, ptr %slots, ptr %vote, ptr %touched) presplitcoroutine {{
+define ptr @adbridge_step(ptr %ids, ptr %slots, ptr %vote, ptr %touched, ptr %storage)
+    presplitcoroutine {{
 begin:
   %coro.id = call token @llvm.coro.id(i32 16, ptr null, ptr null, ptr null)
   %coro.size = call i64 @llvm.coro.size.i64()
@@ -55,13 +57,19 @@ end:
   ret i1 %done
 }
 """
+_STORAGE = """
+declare noalias ptr @adbridge_malloc(ptr, i64) nounwind
+declare void @adbridge_free(ptr, ptr) nounwind
+"""
 
 
 def emit(
     text: str, name: str, job: dict[str, Any], barriers: bool, folder: Path, lanes: int = 1
 ) -> bytes:
-    """With `lanes`, the function runs that many threads, and takes the table of touched pages."""
-    more = ["ptr %touched"] if lanes > 1 else []
+    """With `lanes`, the function runs that many threads, and takes the table of touched pages. In
+    checked mode it takes the table of checks."""
+    checked = job["variant"] == "checked"
+    more = ["ptr %touched"] if lanes > 1 or checked else []
     call, shared_slot = call_thread(name, job, "%slots", "ptr %shared", "i64 %stride", *more)
     prologue = (
         f"  %shared.at = getelementptr ptr, ptr %slots, i64 {shared_slot}\n"
@@ -72,24 +80,25 @@ def emit(
     )
     text = tidy(text) + (_COROUTINE if barriers else _PLAIN).format(call=prologue + call)
     outlined = re.findall(r"^define internal .* @(lanes\S+)\(.* noinline", text, re.M)
-    for function, declaration in ("malloc", "ptr @malloc(i64)"), ("free", "void @free(ptr)"):
-        if not re.search(rf"^declare .*@{function}\(", text, re.M):
-            text += f"declare {declaration}\n"
-    text = ir.flatten(text, ["adbridge_step", *outlined])
-    text = ir.edit(text, "adbridge_step", lambda f: _bind(f, "%own.ids" if barriers else "%ids"))
+    text = ir.flatten(ir.with_declarations(text, HEAP), ["adbridge_step", *outlined])
+    allocates = "@malloc(" in ir.definition(text, "adbridge_step")[0]
+    ids = "%own.ids" if barriers else "%ids"
+    text = edit_functions(text, lambda function: _bind(function, ids), "adbridge_step")
     settings = (
         f"#define ADBRIDGE_BARRIERS {barriers:d}\n#define ADBRIDGE_SHARED_SLOT {shared_slot}\n"
-        f"#define ADBRIDGE_LANES {lanes}\n"
+        f"#define ADBRIDGE_LANES {lanes}\n#define ADBRIDGE_ALLOCATES {allocates:d}\n"
     )
-    driver, printed = clang(settings + header("cpu_driver.h"), folder)
+    headers = ["storage.h", *["checks.h"] * checked, "cpu_driver.h"]
+    driver, printed = clang(settings + "".join(map(header, headers)), folder)
     assert driver, printed
-    entries = ["adbridge_run", "adbridge_xla"]
-    driver = tidy(ir.flatten(driver, [*entries, "adbridge_check"])).replace(" noinline", "")
+    # Each target sets its own CPU; a mismatch would forbid inlining.
+    driver = re.sub(r' "(target-features|target-cpu|tune-cpu)"="[^"]*"', "", tidy(driver))
+    driver = re.sub(r"^@llvm\.(compiler\.)?used = .*\n", "", driver, flags=re.M)
+    driver = re.sub(r"^define internal (?=.*@adbridge_)", "define ", driver, flags=re.M)
     if not barriers:
         text = re.sub(r"(define ptr @adbridge_step\(.*\)).*\{", r"\1 alwaysinline {", text)
-    return link(
-        [driver, text.replace(" noinline", "") if barriers else text, _CONTROL], entries, job
-    )
+    parts = [driver, (text.replace(" noinline", "") if barriers else text) + _STORAGE, _CONTROL]
+    return link(parts, ["adbridge_run", "adbridge_xla"], job)
 
 
 def link(parts: list[str], entries: list[str], job: dict[str, Any]) -> bytes:
@@ -103,80 +112,32 @@ def link(parts: list[str], entries: list[str], job: dict[str, Any]) -> bytes:
     machine = ir.host_machine(job["cpu"], job["features"])
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
-    ir.run_passes(module, machine)
+    ir.run_passes(module, machine, "O3")
     return bytes(machine.emit_object(module))
 
 
-def _bind(function: str, ids: str) -> str:
-    """Give the thread its indices, and make each barrier a point where it pauses."""
-    lines, label, moved = [], "", {}
-    for n, line in enumerate(function.split("\n")):
-        if found := re.match(r'([-\w.$]+|"[^"]*"):', line):
-            label = found[1]
-        elif found := ID.match(line):
-            lines.append(f"  %id.at{n} = getelementptr i32, ptr {ids}, i64 {found[2]}")
-            line = f"  {found[1]} = load i32, ptr %id.at{n}"
-        elif found := WORKING.match(line):
-            line = f"  {found[1]} = load i32, ptr %vote.result"
-        elif found := BARRIER.match(line):
-            moved[f"%{label}"] = f"%resumed{n}"
-            line = (
-                f"  %voted{n} = load i32, ptr %vote\n"
-                f"  %votes{n} = or i32 %voted{n}, {found[1]}\n"
-                f"  store i32 %votes{n}, ptr %vote\n"
-                f"  %paused{n} = call i8 @llvm.coro.suspend(token none, i1 false)\n"
-                f"  switch i8 %paused{n}, label %coro.pause "
-                f"[ i8 0, label %resumed{n} i8 1, label %coro.free ]\n"
-                f"resumed{n}:"
-            )
-        elif found := re.match(
-            rf"( +{ir.NAME} = [su](?:div|rem) (?:exact )?(i\d+) \S+), (%\S+)$", line
-        ):
-            # Dividing by zero gives some number on a GPU; here it would end the process.
-            lines.append(f"  %zero{n} = icmp eq {found[2]} {found[3]}, 0")
-            lines.append(f"  %divisor{n} = select i1 %zero{n}, {found[2]} 1, {found[2]} {found[3]}")
-            line = f"{found[1]}, %divisor{n}"
-        lines.append(line)
-    # A phi names the block that jumps to it, which after a split is the last part.
-    return re.sub(rf", ({ir.NAME}) \]", lambda m: f", {moved.get(m[1], m[1])} ]", "\n".join(lines))
+def _bind(function: Function, ids: str) -> None:
+    """Give the thread its indices and its storage, and make it pause at each barrier."""
 
+    def bound(x: Instruction) -> list[str] | None:
+        t = function.fresh() if x.callee else ""
+        if x.callee == "adbridge_id":
+            at = f"{t} = getelementptr i32, ptr {ids}, {x.operands[0]}"
+            return [at, f"{x.name} = load i32, ptr {t}"]
+        if x.callee == "adbridge_any_working":
+            return [f"{x.name} = load i32, ptr %vote.result"]
+        if x.callee in ("malloc", "free"):
+            call = f"call {x.type} @adbridge_{x.callee}(ptr %storage, {x.operands[0]})"
+            return [f"{x.name} = {call}" if x.name else call]
+        if x.callee != "__kmpc_barrier":
+            return None
+        return [
+            f"{t}.voted = load i32, ptr %vote",
+            f"{t}.votes = or i32 {t}.voted, {x.operands[1].name}",
+            f"store i32 {t}.votes, ptr %vote",
+            f"{t}.paused = call i8 @llvm.coro.suspend(token none, i1 false)",
+            f"switch i8 {t}.paused, label %coro.pause [ i8 0, label {t} i8 1, label %coro.free ]",
+            f"{t}:",
+        ]
 
-def add_checks(text: str, leaves: list[dict[str, Any]]) -> str:
-    """Send every access to an array or to shared memory through `adbridge_check`.
-
-    The function gets one more leaf: the table of regions.
-    """
-    names, table = [f"%adbridge.{i}" for i in range(len(leaves) + 1)], "%adbridge.table"
-    arrays = [leaf["array"] for leaf in leaves] + [True]
-    regions = {name: i for i, name in enumerate(names) if arrays[i]}
-
-    def instrument(function: str) -> str:
-        origins, lines = ir.Origins(function), []
-        for n, line in enumerate(function.split("\n")):
-            for k, access in enumerate(ir.accesses(line)):
-                found = origins(access.pointer)
-                if found and found <= regions.keys():
-                    region = regions[found.pop()] if len(found) == 1 else -1
-                    safe = f"%checked{n}.{k}"
-                    lines.append(
-                        f"  {safe} = call ptr @adbridge_check(ptr {access.pointer}, "
-                        f"i64 {access.size}, i64 {region}, ptr {table})"
-                    )
-                    line = re.sub(rf"{re.escape(access.pointer)}(?![-\w.$])", safe, line, count=1)
-                    if "@llvm.mem" in line:  # the scratch memory is small: skip a bad block copy
-                        lines.append(f"  {safe}.same = icmp eq ptr {safe}, {access.pointer}")
-                        size = re.findall(r"(\S+), i1 ", line)[-1]
-                        lines.append(f"  {safe}.size = select i1 {safe}.same, i64 {size}, i64 0")
-                        line = line.replace(f"{size}, i1 ", f"{safe}.size, i1 ")
-            lines.append(
-                line.replace("getelementptr inbounds nuw", "getelementptr").replace(
-                    "getelementptr inbounds", "getelementptr"
-                )
-            )
-        typed = ", ".join(f"ptr {name}" for name in [*names[:-1], table, names[-1]])
-        return "\n".join([f"define void @adbridge_body({typed}) {{", *lines[1:]])
-
-    return (
-        ir.edit(text, "adbridge_body", instrument)
-        + "declare ptr @adbridge_check(ptr, i64, i64, ptr)\n"
-    )
+    function.rewrite(bound)

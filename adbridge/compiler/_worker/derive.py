@@ -1,82 +1,153 @@
-"""Enzyme's part. Each step doubles a function's pointers: all values, then all their shadows."""
+"""Enzyme's part. Each step doubles a function's pointers: all values, then all their shadows.
+
+The result has the GPU's form, in which threads add to a gradient atomically.
+"""
 
 from __future__ import annotations
 
+import math
 import re
 from pathlib import Path
 from typing import Any
 
-from . import NoDerivative, ir
-from .body import Body
-from .toolchain import clang, configure_enzyme
+from . import NoDerivative, ir, primitives, ssa, sums
+from .body import KEEP_SIMPLE, NAME, Body, unaliased
+from .legalise import control, products
+from .legalise.objects import Objects
+from .legalise.opaque import INACTIVE
+from .legalise.pipeline import Legal
+from .thread import HEAP
+from .toolchain import enzyme, enzyme_refusal
 
-_DECLARATIONS = """
-extern "C" {
-extern int enzyme_dup, enzyme_dupnoneed, enzyme_const, enzyme_runtime_activity;
-void __enzyme_autodiff(void*, ...);
-void __enzyme_fwddiff(void*, ...);
-}
-"""
-_TYPES = {
-    f"float{bits}": f'"enzyme_type"="{{[-1]:Pointer, [-1,-1]:Float@{name}}}"'
-    for bits, name in ((16, "half"), (32, "float"), (64, "double"))
-}
-_REASON = re.compile(r"(?:[Cc]annot (?:handle|deduce)|No \w+ (?:pass|mode)|Illegal|Mismatched).*")
-_INACTIVE = 'nofree "enzyme_inactive" "enzyme_no_escaping_allocation"'
+_ZERO = "%adbridge.zero."
+"""With a float type after it, a parameter that is 0 and that Enzyme takes to be active."""
+_MODES = {"vjp": "__enzyme_autodiff", "jvp": "__enzyme_fwddiff"}
 
 
-def differentiate(body: Body, job: dict[str, Any], folder: Path, atomic: bool) -> tuple[str, str]:
-    """The IR, and the name of the function that has every step applied.
+def differentiate(body: Body, legal: Legal, job: dict[str, Any], folder: Path) -> tuple[str, str]:
+    """The IR, still in primitives, and the name of the function that has every step applied."""
+    name, leaves, steps = NAME, job["leaves"], job["steps"]
 
-    With `atomic`, threads that run at once may add to the same gradient.
-    """
-    name, leaves, steps = "adbridge_body", job["leaves"], job["steps"]
+    def activity(i: int) -> str:
+        unneeded = steps == ["vjp"] and i < len(leaves) and leaves[i]["written"]
+        unneeded = unneeded and i not in legal.read and not legal.runtime_activity
+        return "enzyme_const" if not legal.active[i] else f"enzyme_dup{'noneed' * unneeded}"
 
-    def activity(i: int, leaf: dict[str, Any]) -> str:
-        if not leaf["varies"]:
-            return "enzyme_const"
-        unneeded = steps == ["vjp"] and leaf["written"] and i not in body.read
-        return "enzyme_dupnoneed" if unneeded else "enzyme_dup"
-
-    activities = [*(activity(i, leaf) for i, leaf in enumerate(leaves)), "enzyme_dup"]
-    # Across a barrier, other threads change the outputs and every shadow.
-    alone = [not (body.barriers and leaf["written"]) for leaf in leaves] + [False]
-    types = [_TYPES.get(leaf["dtype"], "") if leaf["varies"] else "" for leaf in leaves] + [""]
-    text = _declare(body.text, name, alone, types)
-    exchange = atomic and "vjp" in steps
-    if exchange:
-        text = ir.edit(text, name, _mark_stores)
+    activities = [*map(activity, range(len(legal.active)))]
+    # So that Enzyme need not store what it can load again. Across a barrier, shadows change too.
+    noalias = unaliased(job, body.barriers) + [False] * len(body.shared)
+    types = [
+        f'"enzyme_type"="{{[-1]:Pointer, [-1,-1]:Float@{kind}}}"' if kind and active else ""
+        for kind, active in zip(legal.floats, legal.active, strict=True)
+    ]
+    text = ir.without_lines(body.text)
+    for number, rule in enumerate(body.rules):
+        table = {2: "derivative", 3: "gradient"}[len(rule)]
+        entries = ", ".join(f'ptr @"{part}"' for part in rule)
+        text += f"@__enzyme_register_{table}_{number} = global [{len(rule)} x ptr] [{entries}]\n"
     for number, step in enumerate(steps):
-        configure_enzyme()
-        inner, name = name, f"adbridge_step{number}"
-        alone += [not body.barriers and flag for flag in alone]
-        source = _step(inner, name, activities * 2**number, alone, step, job["mixes"])
+        attributes = [f"{'noalias' * on} {types[i % len(types)]}" for i, on in enumerate(noalias)]
+        function = ssa.functions(text)[name]
+        objects = Objects(function, body.roots[1:])
+        sources = zip(function.parameters, legal.active * 2**number, strict=True)
+        active = objects.active([parameter for parameter, on in sources if on])
+        if step == "vjp":
+            text = ir.with_declarations(text, products.DECLARATIONS)
+            sums.widen_running_totals(function, active, f"{_ZERO}double")
+            products.expose(function)
+            control.hide_recurrences(function, active, _ZERO)
+            _mark_stores(objects)
+        _annotate(function, attributes)
+        _settle_activity(function, active)
+        text = ir.replace(text, name, str(function))
+        text = body.opaque.declare(primitives.declare(text, with_rules=True))
         text = re.sub(
-            r"^declare .*@adbridge_(id|any_working)\(.*", rf"\g<0> {_INACTIVE}", text, flags=re.M
+            r"^declare .*@adbridge_(id|any_working)\(.*", rf"\g<0> {INACTIVE}", text, flags=re.M
         )
-        text, printed = clang(source, folder, text, gpu=atomic)
+        inner, name = name, f"adbridge_step{number}"
+        noalias += [not body.barriers and flag for flag in noalias]
+        text += _step(inner, name, activities * 2**number, step, legal.runtime_activity)
+        text, printed = enzyme(text, folder)
         if not text:
-            reasons = _REASON.findall(printed) or printed.strip().splitlines()[-1:]
-            raise NoDerivative(f"Enzyme says: {'; '.join(reasons[:2])[:400]}")
-        text = _declare(ir.flatten(text, [name], "sroa"), name, alone, types)
-    return ir.edit(text, name, _exchange_marked) if exchange else text, name
+            raise NoDerivative(enzyme_refusal(printed))
+        text = ir.flatten(primitives.define_rules(text), [name], "sroa", "dead_code_elimination")
+        if step == "vjp":
+            function = ssa.functions(text)[name]
+            if any(x.opcode == "getelementptr" and " undef" in x.text for x in function):
+                raise NoDerivative("Enzyme loses track of a loop in it. Simplify its nested loops")
+            products.restore(function)
+            _free_outgrown(function)
+            text = ir.replace(text, name, str(function))
+            text = ir.with_declarations(body.declare(text), HEAP)
+    text = ir.edit(text, name, _exchange_marked) if "vjp" in steps else text
+    return body.opaque.define(text), name
 
 
-def _mark_stores(function: str) -> str:
+def _annotate(function: ssa.Function, attributes: list[str]) -> None:
+    """Tell Enzyme what each access moves, which is what its type says. It reads that from alias
+    tags; each type has a root of its own, so the tags say nothing about aliasing."""
+
+    def tagged(x: ssa.Instruction) -> list[ssa.Instruction]:
+        kept = {}
+        # Zero bits fit any type; Enzyme clears a struct's shadow with them, field by field.
+        if x.opcode in ("load", "store") and x.type != "half" and x.operands[0].name != "0":
+            name = "int" if ssa.is_integer(x.type) else "any pointer" if x.type == "ptr" else x.type
+            kind = f'!{{!"{name}", !{{!"root of {name}"}}, i64 0}}'
+            kept["tbaa"] = f"!{{{kind}, {kind}, i64 0}}"
+        return [ssa.Instruction(x.name, x.opcode, x.text, kept)]
+
+    function.rewrite(tagged)
+    function.head = function.plain_head(attributes, KEEP_SIMPLE)
+
+
+def _settle_activity(function: ssa.Function, active: set[str]) -> None:
+    """Enzyme mishandles a rule of which only some operands are active. So a call of a primitive is
+    either marked inactive, or an active zero, a new parameter, is added to each of its operands.
+    The optimiser removes those sums later."""
+
+    def settled(x: ssa.Instruction) -> list[str] | None:
+        if not (name := primitives.primitive_of(x)):
+            return None
+        if x.name not in active:
+            return [f'{x.name} = {primitives.call(name, x.operands)} "enzyme_inactive"']
+        given = [ssa.Value(x.type, function.fresh()) for _ in x.operands]
+        lines = []
+        for new, old in zip(given, x.operands, strict=True):
+            if math.isnan(primitives.number_of(old.name) or 0):  # the sum would be folded to it
+                lines.append(f"{new.name}.nan = {primitives.call('sign', [old])}")
+                old = ssa.Value(old.type, f"{new.name}.nan")
+            lines.append(f"{new.name} = fadd {old}, {_ZERO}{x.type}")
+        return [*lines, f"{x.name} = {primitives.call(name, given)}"]
+
+    function.rewrite(settled)
+    zeros = "".join(f", {kind} {_ZERO}{kind}" for kind in ssa.FLOATS)
+    function.head = f"{zeros}) ".join(function.head.rsplit(") ", 1))
+
+
+def _mark_stores(objects: Objects) -> None:
     """The reverse of a store reads the shadow and zeroes it. Where a warp's threads all store the
     same value, each would read it first, and count the gradient again. `volatile`, which no kernel
     here has of its own, passes on to those two steps, so that they can be found and made one."""
-    origins = ir.Origins(function)
+    function = objects.function
 
-    def mark(store: re.Match[str]) -> str:
-        local = all(
-            name[0] == "%" and not name.startswith("%adbridge.") for name in origins(store[2])
-        )
-        return store[0] if local else f"  store volatile {store[1]}"
+    def marked(x: ssa.Instruction) -> list[str] | None:
+        if x.opcode != "store" or x.type not in ssa.FLOATS:
+            return None
+        local = objects(x.operands[1].name).isdisjoint(function.parameters)
+        return None if local else [f"store volatile {x.text}"]
 
-    return re.sub(
-        rf"^ +store ((?:half|float|double) \S+, ptr ({ir.NAME}))", mark, function, flags=re.M
-    )
+    function.rewrite(marked)
+
+
+def _free_outgrown(function: ssa.Function) -> None:
+    """For a loop of unknown length, Enzyme copies the stored values to ever larger buffers, in a
+    block named `grow`. In a GPU's module it leaves out freeing the old one."""
+    for label, code in function.blocks.items():
+        fresh = {x.name for x in code if x.callee == "malloc" and label.startswith("%grow")}
+        for x in [x for x in code if x.callee.startswith("llvm.memcpy")]:
+            if x.operands[0].name in fresh:
+                release = ssa.Instruction.parse(f"call void @free({x.operands[1]})")
+                code.insert(code.index(x) + 1, release)
 
 
 def _exchange_marked(function: str) -> str:
@@ -91,34 +162,20 @@ def _exchange_marked(function: str) -> str:
     return function.replace("store volatile", "store")
 
 
-def _declare(text: str, name: str, alone: list[bool], types: list[str]) -> str:
-    """Say what cannot alias, so that Enzyme need not store what it can load again. And say which
-    arrays hold floats, so that it refuses a kernel that moves them about as integers."""
-
-    def declare(function: str) -> str:
-        head, rest = function.split("\n", 1)
-        names = ir.parameters(head)
-        typed = ", ".join(
-            f"ptr {'noalias' * flag} {types[i % len(types)]} {parameter}"
-            for i, (parameter, flag) in enumerate(zip(names, alone, strict=True))
-        )
-        return f"define void @{name}({typed}) nounwind noimplicitfloat optsize {{\n{rest}"
-
-    return ir.edit(text, name, declare)
-
-
-def _step(
-    inner: str, outer: str, activities: list[str], alone: list[bool], step: str, mixed: bool
-) -> str:
+def _step(inner: str, outer: str, activities: list[str], step: str, runtime_activity: bool) -> str:
     count = len(activities)
-    typed = [f"void* {'__restrict' * flag} p{i}" for i, flag in enumerate(alone)]
-    given = ["enzyme_runtime_activity"] if mixed else []
+    given = ['metadata !"enzyme_runtime_activity"'] * runtime_activity
     for i, activity in enumerate(activities):
-        given += [activity, f"p{i}"] + ([] if activity == "enzyme_const" else [f"p{count + i}"])
-    mode = "__enzyme_autodiff" if step == "vjp" else "__enzyme_fwddiff"
-    # `cold` keeps loops rolled, so that the real target's vectoriser can still take them.
-    return (
-        f'{_DECLARATIONS}extern "C" void {inner}({", ".join(typed[:count])});\n'
-        f'extern "C" __attribute__((used, cold)) void {outer}({", ".join(typed)}) {{\n'
-        f"  {mode}((void*){inner}, {', '.join(given)});\n}}\n"
-    )
+        given += [f'metadata !"{activity}"', f"ptr %p{i}"]
+        given += [] if activity == "enzyme_const" else [f"ptr %p{count + i}"]
+    for kind in ssa.FLOATS:
+        zero = f"{kind} -0.0"
+        given += [zero] if step == "vjp" else ['metadata !"enzyme_dup"', zero, zero]
+    return f"""
+declare void @{_MODES[step]}(...)
+@llvm.used = appending global [1 x ptr] [ptr @{outer}], section "llvm.metadata"
+define void @{outer}({", ".join(f"ptr %p{i}" for i in range(2 * count))}) {{
+  call void (...) @{_MODES[step]}(ptr @{inner}, {", ".join(given)})
+  ret void
+}}
+"""

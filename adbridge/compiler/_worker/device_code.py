@@ -11,6 +11,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,11 @@ _TO_SEMICOLON = re.compile(rb"[^;{}#]*;")
 _SCOPE_HEAD = re.compile(rb'(extern\s*"[^"]*"|(inline\s+)?(namespace|::)[\w\s:]*)\s*\{')
 _FOREIGN = re.compile(
     r"(ATen|c10|torch|THC?|pybind11|thrust)/|cu\w+\.h$|(device|vector|math)_|\w+$"
+)
+_HAS_INCLUDE = re.compile(rb'__has_include\s*\(\s*("[^"]*"|<[^>]*>|\w+)\s*\)')
+_SETS_SYMBOL = re.compile(
+    rb"(?:MemcpyToSymbol\w*\s*\(|GetSymbolAddress\s*\([^,]*,|ModuleGetGlobal\w*\s*\((?:[^,]*,){3})"
+    rb"([^,;]*)"
 )
 _C_HEADERS = {f"{name}.h" for name in "assert float limits math stdint stdio stdlib string".split()}
 
@@ -84,8 +90,12 @@ class File:
 
 
 class DeviceCode:
-    def __init__(self, path: str, text: str | None, options: list[str]) -> None:
-        self.path = path
+    def __init__(
+        self, path: str, text: str | None, folders: list[str], defines: dict[str, str]
+    ) -> None:
+        self.path, self._folders = path, [Path(folder) for folder in folders]
+        options = [f"-I{folder}" for folder in folders]
+        options += [f"-D{name}={value}" for name, value in defines.items()]
         self.unit = translate(path, options, {} if text is None else {path: text})
         self._sources = {} if text is None else {path: text.encode()}
         self._files: dict[str, File] = {}
@@ -94,6 +104,16 @@ class DeviceCode:
         self.headers: list[dict[str, Any]] = []
         """Each `#include`, and what it found, for the cache to check again."""
         self.missing: list[str] = []
+        self._variables: list[Any] = []
+        """The variables that are kept."""
+        self._macros: dict[bytes, bytes] = {}
+        for cursor in self.unit.cursor.get_children():
+            place = cursor.location.file
+            if cursor.kind == CursorKind.MACRO_DEFINITION and not (
+                place and place.name.startswith("/adbridge/")
+            ):
+                words = " ".join(token.spelling for token in cursor.get_tokens())
+                self._macros[cursor.spelling.encode()] = words.encode()
 
     def functions(self, name: str) -> list[Any]:
         found = (c for c, _ in self._declared if c.kind in FUNCTIONS)
@@ -126,20 +146,12 @@ class DeviceCode:
     def keep(self, roots: str) -> None:
         """Keep what the words of `roots` name, and so on. Names are matched as words, since a
         template's calls are not resolved until it is instantiated."""
-        macros: dict[bytes, bytes] = {}
-        for cursor in self.unit.cursor.get_children():
-            place = cursor.location.file
-            if cursor.kind == CursorKind.MACRO_DEFINITION and not (
-                place and place.name.startswith("/adbridge/")
-            ):
-                words = " ".join(token.spelling for token in cursor.get_tokens())
-                macros[cursor.spelling.encode()] = words.encode()
         waiting = [(c, scopes, self._names(c)) for c, scopes in self._declared if self._usable(c)]
         seen: set[bytes] = set()
         words_due = set(_WORD.findall(roots.encode())) | {b""}
         while words_due:
             seen |= words_due
-            texts = [macros.get(word, b"") for word in words_due]
+            texts = [self._macros.get(word, b"") for word in words_due]
             for cursor, scopes, names in waiting:
                 if names & words_due:
                     texts.append(self._keep_one(cursor, scopes))
@@ -173,10 +185,17 @@ class DeviceCode:
         file, start, end = self._span(cursor)
         # A macro that expands to nothing, or to an attribute, may lie just outside the extent.
         before = max(file.text.rfind(mark, 0, start) for mark in (b";", b"}", b"{", b"\n", b'"'))
+        if cursor.kind == CursorKind.VAR_DECL:  # one declaration may have several variables
+            end = max(
+                c.extent.end.offset
+                for c, _ in self._declared
+                if c.extent.start == cursor.extent.start
+            )
         is_function = cursor.kind in FUNCTIONS + _METHODS and self._has_body(cursor)
         if not is_function and (rest := _TO_SEMICOLON.match(file.text, end)):
             end = rest.end()
         file.kept.append((before + 1, end))
+        self._variables += [cursor] * (cursor.kind == CursorKind.VAR_DECL)
         if cursor.kind in _CLASSES and (brace := file.text.find(b"{", start, end)) >= 0:
             file.inserted[brace + 1] = b"public:"  # the entry point fills a struct's fields
         for scope in scopes:
@@ -186,6 +205,28 @@ class DeviceCode:
             else:  # extern "C" before a single declaration
                 outer.kept.append((opening, closing))
         return file.text[start:end]
+
+    def set_by_host(self) -> Iterator[Any]:
+        """The kept device variables that host code may set, whatever their initialisers say."""
+        ours = {
+            c.spelling.encode(): c for c in self._variables if is_marked(c, "constant", "device")
+        }
+        if not ours:
+            return
+        files = {c.extent.start.file.name for c, _ in self._declared}
+        calls = [m for name in files for m in _SETS_SYMBOL.findall(self._file(name).text)]
+        targets = [set(_WORD.findall(target)) for target in calls]
+        marked = {
+            c.spelling.encode() for c, _ in self._declared if is_marked(c, "constant", "device")
+        }
+        words = {word for target in targets for word in target}
+        if not all(target & marked for target in targets):  # it is passed to a helper or a macro
+            on_host = [
+                c for c, _ in self._declared if not is_marked(c, "global", "device", "constant")
+            ]
+            words |= {word for c in on_host for word in _WORD.findall(self._text(c))}
+            words |= {w for word in words for w in _WORD.findall(self._macros.get(word, b""))}
+        yield from (cursor for name, cursor in ours.items() if name in words)
 
     def redirect(self, function: Any, number: int) -> None:
         """Wrap the body in macros, which a build may define to send its calls to a rule."""
@@ -215,10 +256,23 @@ class DeviceCode:
                 text[start:end] = _blank(directive[1])
                 edits[start] = self._included(name, index, start, directive[1]).encode()
             else:
-                text[start:end] = directive[1]
+                text[start:end] = _HAS_INCLUDE.sub(partial(self._probe, name, index), directive[1])
         for offset in sorted(edits, reverse=True):
             text[offset:offset] = edits[offset]
         return _line(1, name) + text.decode(errors="replace") + "\n"
+
+    def _probe(self, name: str, index: int, found: re.Match[bytes]) -> bytes:
+        """The value of a `__has_include`, as the later stages have no folders to look in."""
+        given = self._macros.get(found[1], b" " + found[1]).partition(b" ")[2].decode()
+        if not re.fullmatch(r'".*"|<.*>', given):
+            return found[0]
+        quoted = given[0] == '"'
+        spelling = given[1:-1] if quoted else given[1:-1].replace(" ", "")
+        folders = [Path(name).parent] * quoted + self._folders
+        path = next(filter(Path.is_file, (folder / spelling for folder in folders)), None)
+        digest = path and hashlib.sha256(path.read_bytes()).hexdigest()
+        self.headers.append({"from": index, "name": spelling, "quoted": quoted, "sha256": digest})
+        return (b"1" if path else b"0").ljust(len(found[0]))
 
     def _included(self, name: str, index: int, offset: int, directive: bytes) -> str:
         """The text that takes a directive's place."""

@@ -9,7 +9,9 @@ import llvmlite.binding as llvm
 
 from . import NoDerivative, ir, toolchain
 from .body import MATH
-from .thread import BARRIER, ID, WORKING, call_thread, tidy
+from .legalise.objects import Objects
+from .ssa import Function, Instruction, edit_functions
+from .thread import BARRIER, HEAP, ID, WORKING, call_thread, tidy
 
 _REGISTERS = [f"{name}.{axis}" for name in ("tid", "ctaid", "ntid", "nctaid") for axis in "xyz"]
 # Not `.aligned`: threads that ended early meet the others from another place in the code.
@@ -23,14 +25,56 @@ _KERNEL = """
 define ptx_kernel void @adbridge_kernel(ptr byval([{slots} x i64]) align 8 %slots) convergent {{
 start:
   %working = alloca i32
+  %allocations = alloca ptr
+  store ptr null, ptr %allocations
+  %exhausted.at = getelementptr i64, ptr %slots, i64 {flag}
   %shared = addrspacecast ptr addrspace(3) @adbridge_shared to ptr
   %bytes.at = getelementptr i64, ptr %slots, i64 {last}
   %bytes = load i64, ptr %bytes.at
   %stride = udiv i64 %bytes, {copies}
 {zero}
 {call}
+  call void @adbridge_release(ptr %allocations)
   ret void
 }}
+"""
+# A thread lists what it takes from the device's heap, and frees it all when it ends. If the heap is
+# full, it sets the flag that the launch passes in the shared memory's slot, and ends at once.
+_HEAP = """
+define internal void @adbridge_release(ptr %list) {
+start:
+  %first = load ptr, ptr %list
+  br label %test
+test:
+  %one = phi ptr [ %first, %start ], [ %next, %release ]
+  %last = icmp eq ptr %one, null
+  br i1 %last, label %done, label %release
+release:
+  %next = load ptr, ptr %one
+  call void @free(ptr %one)
+  br label %test
+done:
+  ret void
+}
+define internal noalias ptr @adbridge_malloc(ptr %list, ptr %flag.at, i64 %bytes) {
+start:
+  %total = call i64 @llvm.uadd.sat.i64(i64 %bytes, i64 16)
+  %one = call ptr @malloc(i64 %total)
+  %failed = icmp eq ptr %one, null
+  br i1 %failed, label %give.up, label %note
+give.up:
+  call void @adbridge_release(ptr %list)
+  %flag = load ptr, ptr %flag.at
+  store i32 1, ptr %flag
+  call void asm sideeffect "exit;", "~{memory}"()
+  unreachable
+note:
+  %next = load ptr, ptr %list
+  store ptr %next, ptr %one
+  store ptr %one, ptr %list
+  %memory = getelementptr i8, ptr %one, i64 16
+  ret ptr %memory
+}
 """
 _ZERO_SHARED = """
   {ids}
@@ -62,13 +106,17 @@ def emit(text: str, name: str, job: dict[str, Any], uses_shared: bool) -> bytes:
     ids = "\n  ".join(f"%id{i} = {_register(i)}" for i in range(9))
     text = tidy(text) + _KERNEL.format(
         slots=slots + 2,
+        flag=slots,
         last=slots + 1,
         copies=2 ** len(job["steps"]),
         zero=_ZERO_SHARED.format(ids=ids, barrier=_BARRIER.format(1)) if uses_shared else "",
         call=call,
     )
+    text += "declare void @adbridge_release(ptr)\n"
     text = ir.flatten(text, ["adbridge_kernel"]).replace(" noinline", "")
-    text = _use_libdevice(ir.edit(text, "adbridge_kernel", _bind))
+    text = edit_functions(text, _bind_memory, "adbridge_kernel")
+    text = re.sub(r"^declare void @adbridge_release.*", lambda _: _HEAP, text, flags=re.M)
+    text = _use_libdevice(ir.edit(ir.with_declarations(text, HEAP), "adbridge_kernel", _bind))
 
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
@@ -83,8 +131,7 @@ def emit(text: str, name: str, job: dict[str, Any], uses_shared: bool) -> bytes:
     for function in module.functions:
         if not function.is_declaration and function.name != "adbridge_kernel":
             function.linkage = "internal"
-    ir.run_passes(module, machine, "global_dead_code_eliminate")
-    ir.run_passes(module, machine)
+    ir.run_passes(module, machine, "global_dead_code_eliminate", "O3")
     ptx: str = machine.emit_assembly(module)
     for unknown in set(re.findall(r"\.extern \.func\s*(?:\([^)]*\))?\s*(\w+)", ptx)) - {
         "malloc",
@@ -96,6 +143,41 @@ def emit(text: str, name: str, job: dict[str, Any], uses_shared: bool) -> bytes:
 
 def _register(which: int) -> str:
     return f"call i32 @llvm.nvvm.read.ptx.sreg.{_REGISTERS[which]}()"
+
+
+def _bind_memory(function: Function) -> None:
+    """Lists the allocations; and a pointer that may be to a local array takes no atomics there."""
+    objects = Objects(function)
+    local = {x.name for x in function if x.opcode == "alloca"}
+
+    def bound(x: Instruction) -> list[str] | None:
+        if x.callee == "free":
+            return []
+        if x.callee == "malloc":
+            given = f"ptr %allocations, ptr %exhausted.at, {x.operands[0]}"
+            return [f"{x.name} = call ptr @adbridge_malloc({given})"]
+        if x.opcode != "atomicrmw" or x.operation not in ("fadd", "fsub", "xchg"):
+            return None
+        (pointer, term), t = x.operands, function.fresh()
+        if local.isdisjoint(objects(pointer.name)):
+            return None
+        plain = f"{x.operation} {x.type} {t}.old, {term.name}"
+        return [
+            f"{t} = call i1 @llvm.nvvm.isspacep.local({pointer})",
+            f"br i1 {t}, label {t}.local, label {t}.global",
+            f"{t}.local:",
+            f"{t}.old = load {x.type}, {pointer}",
+            f"{t}.new = {f'freeze {term}' if x.operation == 'xchg' else plain}",
+            f"store {x.type} {t}.new, {pointer}",
+            f"br label {t}.done",
+            f"{t}.global:",
+            f"{t}.found = atomicrmw {x.text}",
+            f"br label {t}.done",
+            f"{t}.done:",
+            f"{x.name} = phi {x.type} [ {t}.old, {t}.local ], [ {t}.found, {t}.global ]",
+        ]
+
+    function.rewrite(bound)
 
 
 def _bind(function: str) -> str:

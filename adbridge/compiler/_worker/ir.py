@@ -4,21 +4,13 @@ made to its printed text, where every value has a name."""
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
 NAME = r'[%@](?:[-\w.$]+|"[^"]*")'
-_ACCESS = re.compile(
-    rf"^ +(?:{NAME} = )?(?:(load) (?:atomic )?(?:volatile )?([^,]+), ptr ({NAME})"
-    rf"|(store) (?:atomic )?(?:volatile )?(<[^>]*>|\S+) .*?, ptr ({NAME})"
-    rf"|(atomicrmw|cmpxchg) (?:volatile |weak )*(?:\w+ )?ptr ({NAME}), (\S+))"
-)
-_MEMORY_CALL = re.compile(r"call void @llvm\.mem(?:set|cpy|move)\.")
-_POINTER_ARGUMENT = re.compile(rf"ptr [^%@]*?({NAME})")
 
 
 @cache
@@ -29,15 +21,52 @@ def host_machine(cpu: str = "", features: str = "") -> Any:
     return target.create_target_machine(cpu=cpu, features=features, opt=3, jit=True)
 
 
+@lru_cache(1)
+def _allow_copying(allowed: bool) -> None:
+    """Whether LLVM may copy code into branches. Enzyme and lanes do best with plain diamonds."""
+    llvm.set_option("adbridge", f"-jump-threading-threshold={6 * allowed}")
+    llvm.set_option("adbridge", f"-enable-pre={allowed:d}")
+
+
 def run_passes(module: Any, machine: Any, *passes: str) -> None:
-    """With no names, the whole O3 pipeline."""
-    options = llvm.create_pipeline_tuning_options(speed_level=3)
-    options.loop_vectorization = options.slp_vectorization = True
-    builder = llvm.create_pass_builder(machine, options)
-    manager = llvm.create_new_module_pass_manager() if passes else builder.getModulePassManager()
+    """A name is one of llvmlite's passes; "O3" is the whole pipeline; and "simplify" is that with
+    no vectors and no copied code, for code that has more stages to go through."""
     for name in passes:
-        getattr(manager, f"add_{name}_pass")()
-    manager.run(module, builder)
+        options = llvm.create_pipeline_tuning_options(speed_level=3)
+        options.loop_vectorization = options.slp_vectorization = name == "O3"
+        options.loop_unrolling = options.loop_interleaving = name == "O3"
+        builder = llvm.create_pass_builder(machine, options)
+        _allow_copying(name != "simplify")
+        if name in ("O3", "simplify"):
+            manager = builder.getModulePassManager()
+        else:
+            manager = llvm.create_new_module_pass_manager()
+            getattr(manager, f"add_{name}_pass")()
+        manager.run(module, builder)
+
+
+def parse(text: str) -> Any:
+    """With the host's layout of types, which is a GPU's too."""
+    layout = f'target datalayout = "{host_machine().target_data}"\n'
+    module = llvm.parse_assembly(text if "target datalayout" in text else layout + text)
+    module.triple = host_machine().triple
+    return module
+
+
+def transform(text: str, *passes: str) -> str:
+    """The module after these passes, with a name for every value."""
+    run_passes(module := parse(text), host_machine(), *passes, "instruction_namer")
+    module.verify()
+    return str(module)
+
+
+def with_declarations(text: str, declarations: Iterable[str]) -> str:
+    """Adds those that the module lacks."""
+    for line in sorted(declarations):
+        name = re.escape(re.findall(NAME, line)[0])
+        if not re.search(rf"^de(clare|fine) [^@]*{name}\(", text, re.M):
+            text += line
+    return text
 
 
 def flatten(text: str, roots: list[str], *passes: str) -> str:
@@ -48,13 +77,11 @@ def flatten(text: str, roots: list[str], *passes: str) -> str:
     text = re.sub(r' "(target-features|target-cpu|tune-cpu)"="[^"]*"', "", text)
     text = re.sub(
         r"^attributes .*",
-        lambda m: re.sub(r" (noinline|optnone|cold)\b", "", m[0]),
+        lambda m: re.sub(r" (noinline|optnone|cold|alwaysinline)\b", "", m[0]),
         text,
         flags=re.M,
     )
-    module = llvm.parse_assembly(
-        re.sub(r"^(attributes #\d+ = \{) \}", r"\1 nounwind }", text, flags=re.M)
-    )
+    module = parse(re.sub(r"^(attributes #\d+ = \{) \}", r"\1 nounwind }", text, flags=re.M))
     for function in module.functions:
         if not function.is_declaration:
             function.linkage = "external" if function.name in roots else "internal"
@@ -65,8 +92,8 @@ def flatten(text: str, roots: list[str], *passes: str) -> str:
         module,
         host_machine(),
         "always_inliner",
-        *passes,
         "global_dead_code_eliminate",
+        *passes,
         "strip_dead_prototype",
         "instruction_namer",
     )
@@ -74,8 +101,24 @@ def flatten(text: str, roots: list[str], *passes: str) -> str:
     return str(module)
 
 
+def without_lines(text: str) -> str:
+    """Drop the source positions."""
+    text = re.sub(r",? !dbg !\d+|^!llvm\.(dbg\.cu|module\.flags) = .*", "", text, flags=re.M)
+    return re.sub(r", !llvm\.loop !\d+", "", text)
+
+
+def bytes_of(kind: str, text: str) -> int:
+    """The size of any type of this module."""
+    types = "".join(re.findall(rf"^{NAME} = type .*\n", text, re.M))
+    module = parse(f"{types}@it = external global {kind}")
+    size: int = host_machine().target_data.get_abi_size(
+        module.get_global_variable("it").global_value_type
+    )
+    return size
+
+
 def definition(text: str, name: str) -> re.Match[str]:
-    found = re.search(rf"^define [^@]*@{re.escape(name)}\(.*?^}}$", text, re.M | re.S)
+    found = re.search(rf"^define [^@]*@{re.escape(name)}\(.*\n(?:[^}}\n].*\n|\n)*}}$", text, re.M)
     assert found is not None, name
     return found
 
@@ -95,6 +138,10 @@ def edit(text: str, name: str, change: Callable[[str], str]) -> str:
     return text[: found.start()] + change(found[0]) + text[found.end() :]
 
 
+def replace(text: str, name: str, function: str) -> str:
+    return edit(text, name, lambda _: function)
+
+
 def declared(text: str) -> list[str]:
     """The functions that are called, and not defined."""
     return [
@@ -108,29 +155,6 @@ def size_of(kind: str) -> int:
     if vector := re.fullmatch(r"[<\[](\d+) x (.*)[>\]]", kind):
         return int(vector[1]) * size_of(vector[2])
     return {"half": 2, "float": 4, "double": 8, "ptr": 8}.get(kind) or (int(kind[1:]) + 7) // 8
-
-
-@dataclass(frozen=True)
-class Access:
-    pointer: str
-    size: str
-    """A number of bytes, or the value that holds it."""
-    reads: bool
-    writes: bool
-
-
-def accesses(line: str) -> Iterator[Access]:
-    if found := _ACCESS.match(line):
-        if found[1]:
-            yield Access(found[3], str(size_of(found[2])), True, False)
-        elif found[4]:
-            yield Access(found[6], str(size_of(found[5])), False, True)
-        else:
-            yield Access(found[8], str(size_of(found[9])), found[7] == "cmpxchg", True)
-    elif _MEMORY_CALL.search(line):
-        size = re.findall(r"i64 (?:[a-z]\w*(?:\([^)]*\))? )*(\d+|%[-\w.$]+), i1", line)[-1]
-        for position, pointer in enumerate(_POINTER_ARGUMENT.findall(line)):
-            yield Access(pointer, size, position > 0, position == 0)
 
 
 class Origins:

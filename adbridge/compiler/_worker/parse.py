@@ -14,6 +14,8 @@ from .device_code import DeviceCode, errors_of, is_marked, qualified, translate
 
 # Stand-ins for template parameters that the arrays' dtypes will settle. No array has these types.
 _PROBES = ("long double", "__int128", "unsigned __int128", "wchar_t", "char32_t", "char16_t")
+if 32 not in (kind.value for kind in filter(None, TypeKind._kinds)):
+    TypeKind.FLOAT16 = TypeKind(32)  # libclang's Python binding lacks it
 _PROBE_FILE = "/probe.cpp"
 _DTYPES = {
     "bool": "bool",
@@ -36,9 +38,7 @@ _DTYPES = {
 
 def run(job: dict[str, Any], folder: Path) -> dict[str, Any]:
     defines = "".join(f"#define {name} {value}\n" for name, value in job["defines"].items())
-    options = [f"-I{path}" for path in job["include_dirs"]]
-    options += [f"-D{name}={value}" for name, value in job["defines"].items()]
-    code = DeviceCode(job["path"], job["text"], options)
+    code = DeviceCode(job["path"], job["text"], job["include_dirs"], job["defines"])
     kernel = _find(code, job["entry"], "global")
     arguments, free = _template_arguments(kernel, job["template"])
     rules = {}
@@ -47,6 +47,12 @@ def run(job: dict[str, Any], folder: Path) -> dict[str, Any]:
         rules[name] = [qualified(_find(code, part, "device")) for part in parts]
     names = [part for parts in rules.values() for part in parts]
     code.keep(" ".join([kernel.spelling, *arguments, *names]))
+    for variable in code.set_by_host():
+        at = variable.location
+        raise Refusal(
+            f"{Path(at.file.name).name}:{at.line}: host code sets '{variable.spelling}', and host "
+            "code does not run here. Make it a parameter of the kernel."
+        )
     source = defines + code.flatten()
     if code.missing:
         raise Refusal(f"{code.missing[0]} was not found. Add its folder to include_dirs=.")

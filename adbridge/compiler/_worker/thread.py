@@ -11,6 +11,7 @@ from typing import Any
 
 from . import ir
 
+HEAP = "declare noalias ptr @malloc(i64)\n", "declare void @free(ptr)\n"
 ID = re.compile(rf" +({ir.NAME}) = (?:tail )?call .*@adbridge_id\(i32 (?:\w+ )*(\d+)\)")
 WORKING = re.compile(rf" +({ir.NAME}) = (?:tail )?call .*@adbridge_any_working\(")
 BARRIER = re.compile(r" +(?:tail )?call .*@__kmpc_barrier\(.* (\S+)\)")
@@ -37,9 +38,6 @@ def call_thread(
 
 
 def tidy(text: str) -> str:
-    """Lift the limits that were set for Enzyme, and let multiplications fuse with additions."""
-    text = re.sub(r" (noimplicitfloat|optsize)\b", "", text)
-    text = re.sub(r"^(attributes #\d+ = \{) \}", r"\1 nounwind }", text, flags=re.M)
-    return re.sub(
-        r"= (fadd|fsub|fmul) (?=half|float|double)", r"= \1 contract ", text
-    )  # as nvcc does
+    """Lift the limits that kept the code simple for the stages before."""
+    text = re.sub(r' (noimplicitfloat|optsize|"no-builtins")(?= )', "", text)
+    return re.sub(r"^(attributes #\d+ = \{) \}", r"\1 nounwind }", text, flags=re.M)

@@ -33,6 +33,8 @@ _PARSE_OPTIONS = (
     "_ZN4llvm2cl23ParseCommandLineOptionsEiPKPKcNS_9StringRefEPNS_11raw_ostreamEPNS_3vfs10File"
     "SystemES2_"
 )
+_BUILT_IN_PIPELINE, _NO_PASSES, _ENZYME_ALONE = b"default<O3>", b"verify,adce", b"default<O0>"
+"""They must have one length."""
 PTX_FEATURES = "+ptx78"
 _QUIET = '#line 1 "<adbridge>"\n#pragma clang diagnostic ignored "-Weverything"\n'
 _STAND_INS = ("cstdint", "stdint.h", "tuple", "enzyme/tensor", "enzyme/utils")
@@ -65,38 +67,60 @@ def _enzyme() -> Any:
     return module
 
 
-def _addresses(*wanted: str) -> list[int]:
-    """Where the wheel's unexported symbols are loaded."""
+@cache
+def _image() -> tuple[mmap.mmap, Any, Any]:
+    """The wheel's file, and where its symbols' names and its symbols are in it."""
     from elftools.elf.elffile import ELFFile
 
-    path = _enzyme().__file__
-    with open(path, "rb") as file:
+    with open(_enzyme().__file__, "rb") as file:
         sections = {section.name: section.header for section in ELFFile(file).iter_sections()}
-        names, symbols = sections[".strtab"], sections[".symtab"]
         image = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    return image, sections[".strtab"], sections[".symtab"]
 
-    def offset(name: str) -> int:
-        """pyelftools' own search would build a million objects."""
-        index = image.find(f"\0{name}\0".encode(), names["sh_offset"]) + 1 - names["sh_offset"]
-        at = image.find(struct.pack("<I", index), symbols["sh_offset"])
-        while (at - symbols["sh_offset"]) % symbols["sh_entsize"]:
-            at = image.find(struct.pack("<I", index), at + 1)
-            assert at > 0, name
-        return int.from_bytes(image[at + 8 : at + 16], "little")
 
-    entry = ctypes.cast(ctypes.CDLL(path).PyInit_enzyme_call, ctypes.c_void_p).value or 0
-    base = entry - offset("PyInit_enzyme_call")
-    return [base + offset(name) for name in wanted]
+def _offset(name: str) -> int:
+    """Of a symbol, exported or not. pyelftools' own search would build a million objects."""
+    image, names, symbols = _image()
+    index = image.find(f"\0{name}\0".encode(), names["sh_offset"]) + 1 - names["sh_offset"]
+    at = image.find(struct.pack("<I", index), symbols["sh_offset"])
+    while (at - symbols["sh_offset"]) % symbols["sh_entsize"]:
+        at = image.find(struct.pack("<I", index), at + 1)
+        assert at > 0, name
+    return int.from_bytes(image[at + 8 : at + 16], "little")
+
+
+@cache
+def _base() -> int:
+    """Where the wheel is loaded."""
+    entry = ctypes.cast(ctypes.CDLL(_enzyme().__file__).PyInit_enzyme_call, ctypes.c_void_p)
+    return (entry.value or 0) - _offset("PyInit_enzyme_call")
+
+
+@cache
+def _pipeline() -> int:
+    """The address of the text that names the wheel's passes, made writable.
+
+    As built, it always optimises before Enzyme, which would undo all that `legalise` did.
+    """
+    address = _base() + _image()[0].find(_BUILT_IN_PIPELINE, 0)
+    assert ctypes.string_at(address, len(_BUILT_IN_PIPELINE)) == _BUILT_IN_PIPELINE
+    page, protection = address - address % mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE
+    failed = ctypes.CDLL(None).mprotect(ctypes.c_void_p(page), 2 * mmap.PAGESIZE, protection)
+    assert not failed
+    return address
 
 
 @cache
 def configure_enzyme() -> None:
-    """Three settings that right gradients depend on, and that the wheel has no argument for."""
-    parse, record = _addresses(_PARSE_OPTIONS, _GPU_RECORD)
+    """Settings that right gradients depend on, and that the wheel has no argument for."""
+    parse, record = (_base() + _offset(name) for name in (_PARSE_OPTIONS, _GPU_RECORD))
     options = [
         b"adbridge",
         b"-enzyme-fast-math=0",  # or a derivative assumes that nothing is NaN or infinite
         b"-enzyme-inactive-dynamic=0",  # or a loop of nothing but barriers is reversed as one pass
+        b"-enzyme-preopt=0",  # or it simplifies the legalised control flow again
+        b"-enable-scalar-pre=0",  # for speed: it cannot recompute what is copied into branches
+        b"-enzyme-postopt=0",  # or it does that before a second derivative
     ]
     signature = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int, *[ctypes.c_void_p] * 6)
     signature(parse)(len(options), (ctypes.c_char_p * len(options))(*options), *[None] * 5)
@@ -107,21 +131,40 @@ def configure_enzyme() -> None:
     ctypes.c_bool.from_address(record + 40).value = True
 
 
-def clang(source: str, folder: Path, ir: str | None = None, gpu: bool = False) -> tuple[str, str]:
-    """Compile C++, link `ir` in, and run the optimiser, with Enzyme in it.
+def clang(source: str, folder: Path, lines: bool = False) -> tuple[str, str]:
+    """Compile C++ to IR that is not optimised; with `lines`, to IR that knows its source lines.
 
     Gives IR that llvmlite can read (empty on failure), and what was printed.
     """
+    return _compile(source, None, folder, _NO_PASSES, ["-debug-info-kind=line-tables-only"] * lines)
+
+
+def enzyme(ir: str, folder: Path) -> tuple[str, str]:
+    """Carry out the module's `__enzyme_` calls. Gradients are added atomically, as for a GPU."""
+    configure_enzyme()
+    return _compile("", ir, folder, _ENZYME_ALONE, ["-triple", GPU_TRIPLE])
+
+
+def enzyme_refusal(printed: str) -> str:
+    """Its reasons, without the IR that it prints around them."""
+    found = re.findall(
+        r"(?:[Cc]annot (?:handle|deduce)|No \w+ (?:pass|mode)|Illegal)[\w ]*", printed
+    )
+    reasons = "; ".join(dict.fromkeys(map(str.strip, found)))
+    return f"Enzyme declines it{reasons and f' ({reasons[:200]})'}"
+
+
+def _compile(
+    source: str, ir: str | None, folder: Path, passes: bytes, options: list[str]
+) -> tuple[str, str]:
+    ctypes.memmove(_pipeline(), passes, len(_BUILT_IN_PIPELINE))
     (folder / "enzyme").mkdir(exist_ok=True)
     for name in _STAND_INS:  # the wheel's preamble includes these, and we use none of it
         (folder / name).write_text("")
     (folder / "unit.h").write_text(_QUIET + source, encoding="utf-8")
-    # No vectors and no unrolling yet: Enzyme does best without, and the target is not known.
-    arguments = ["-std=c++17", "-no-implicit-float", "-fno-unroll-loops", "-ffp-contract=off"]
+    arguments = ["-std=c++17", "-no-implicit-float", "-ffp-contract=off", *options]
     arguments += ["-fno-access-control", "-fno-rtti"]
     arguments += ["-fno-threadsafe-statics", f"-I{folder}", "-include", str(folder / "unit.h")]
-    if gpu:
-        arguments += ["-triple", GPU_TRIPLE]
     module, output, log = _enzyme(), folder / "unit.ll", folder / "unit.log"
     language = module.Language.CPP if ir is None else module.Language.LLVM
     filler = (
@@ -155,12 +198,17 @@ _TYPE_OR_LITERAL = re.compile(
     r'"[^"]*"|(?<![\w.%@$-])(half|float|double)\b'
     r"|(?<=[ (\[<])(f0x[0-9A-F]+|[-+]inf|[-+][qs]?nan(?:\(\w+\))?|-?\d+\.\d*(?:[eE][-+]?\d+)?)"
 )
+_MAY_HAVE_FLOAT = re.compile(r"[^!].*[ (\[<](f0x|[-+]inf|[-+][qs]?nan|-?\d+\.)")
 
 
 def downgrade(ir: str) -> str:
     """LLVM 24's text as LLVM 22 reads it, without the marks that were meant for the last run."""
-    ir = re.sub(r", (target_mem\d*: \w+|!llvm\.loop !\d+)", "", _portable(ir))
-    return "\n".join(map(_exact_literals, ir.split("\n")))
+    ir = re.sub(
+        r", (target_mem\d*: \w+|!llvm\.loop !\d+)| dead_on_return(\(\d+\))?", "", _portable(ir)
+    )
+    return "\n".join(
+        _exact_literals(line) if _MAY_HAVE_FLOAT.match(line) else line for line in ir.split("\n")
+    )
 
 
 def _portable(ir: str) -> str:

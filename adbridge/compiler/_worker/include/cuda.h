@@ -1,9 +1,18 @@
 // CUDA's device language as plain C++, for the parser, for the CPU and for Enzyme.
 // The functions named adbridge_* have no body: later stages replace their calls.
 #define __CUDACC__ 1
+#define __NVCC__ 1
 #define __CUDA_ARCH__ 700
+#define __CUDA_ARCH_LIST__ 700
+#define __CUDACC_VER_MAJOR__ 12
+#define __CUDACC_VER_MINOR__ 9
+#define __CUDACC_VER_BUILD__ 86
+#define __CUDA_API_VER_MAJOR__ 12
+#define __CUDA_API_VER_MINOR__ 9
+#define __CUDART_API_VERSION 12090
+#define CUDA_VERSION 12090
+#define CUDART_VERSION 12090
 #define __host__
-#define __constant__ const
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
@@ -18,11 +27,13 @@
 #ifdef ADBRIDGE_PARSING
 #define __global__ __attribute__((annotate("global")))
 #define __device__ __attribute__((annotate("device")))
+#define __constant__ __attribute__((annotate("constant"))) const
 #define __shared__ thread_local
 #define ADBRIDGE_ALIGNED(bytes) alignas(bytes)
 #else
 #define __global__
 #define __device__
+#define __constant__ const
 // Each use of a thread_local goes through an instruction, which can be pointed at the block's
 // memory. `used` stops the optimiser from reasoning as if one thread were alone with it.
 #define __shared__ __attribute__((used, require_constant_initialization)) thread_local
@@ -97,6 +108,18 @@ template <> struct Real<__half> { using type = float; };
 template <class A, class B = A> using real = typename Real<decltype(A() + B())>::type;
 }  // namespace adbridge
 
+// An operation that C++ has no name for. primitives.py gives its value and its derivative.
+#define ADBRIDGE_PRIMITIVE(name, ...) \
+  namespace adbridge { \
+  namespace f32 { using T = float; extern "C" T adbridge_##name##_f32(__VA_ARGS__); } \
+  namespace f64 { using T = double; extern "C" T adbridge_##name##_f64(__VA_ARGS__); } \
+  template <class T, class... A> T name(T x, A... rest) { \
+    if constexpr (sizeof(T) == 4) return f32::adbridge_##name##_f32(x, rest...); \
+    else return f64::adbridge_##name##_f64(x, rest...); \
+  } \
+  }
+ADBRIDGE_PRIMITIVE(rsqrt, T) ADBRIDGE_PRIMITIVE(mul_rn, T, T) ADBRIDGE_PRIMITIVE(add_rn, T, T)
+
 #define ADBRIDGE_MATH_1(name) \
   inline float name##f(float x) { return __builtin_##name##f(x); } \
   template <class T, class R = adbridge::real<T>> R name(T x) { \
@@ -121,14 +144,17 @@ ADBRIDGE_MATH_1(tanh) ADBRIDGE_MATH_1(asinh) ADBRIDGE_MATH_1(acosh) ADBRIDGE_MAT
 ADBRIDGE_MATH_1(erf) ADBRIDGE_MATH_1(erfc) ADBRIDGE_MATH_1(lgamma) ADBRIDGE_MATH_1(tgamma)
 ADBRIDGE_MATH_2(pow) ADBRIDGE_MATH_2(atan2) ADBRIDGE_MATH_2(hypot) ADBRIDGE_MATH_2(fmod)
 ADBRIDGE_MATH_2(fmin) ADBRIDGE_MATH_2(fmax) ADBRIDGE_MATH_2(copysign)
-ADBRIDGE_FORMULA(rsqrt, 1 / sqrt(x))
+ADBRIDGE_FORMULA(rsqrt, adbridge::rsqrt(x))
 ADBRIDGE_FORMULA(rcbrt, 1 / cbrt(x))
 ADBRIDGE_FORMULA(exp10, pow(R(10), x))
 ADBRIDGE_FORMULA(sinpi, R(sin(3.141592653589793 * x)))
 ADBRIDGE_FORMULA(cospi, R(cos(3.141592653589793 * x)))
 ADBRIDGE_FORMULA(normcdf, erfc(x * R(-0.7071067811865476)) / 2)
 template <class T> void sincos(T x, T* sine, T* cosine) { *sine = sin(x), *cosine = cos(x); }
-template <class A, class B, class C> auto fma(A a, B b, C c) { return a * b + c; }
+template <class A, class B, class C, class R = adbridge::real<decltype(A() + B()), C>>
+R fma(A a, B b, C c) {
+  if constexpr (sizeof(R) == 4) return __builtin_fmaf(a, b, c); else return __builtin_fma(a, b, c);
+}
 template <class T> auto abs(T x) -> decltype(+x) {
   if constexpr (T(0.5) == 0) return x < 0 ? -x : x; else return fabs(x);
 }
@@ -142,9 +168,11 @@ template <class T> bool isfinite(T x) { return __builtin_isfinite(x); }
 template <class T> bool isinf(T x) { return __builtin_isinf(x); }
 template <class T> bool isnan(T x) { return __builtin_isnan(x); }
 template <class T> bool signbit(T x) { return __builtin_signbit(x); }
+extern "C" void *memcpy(void*, const void*, size_t), *memmove(void*, const void*, size_t);
+extern "C" void* memset(void*, int, size_t);
 template <class T> T __ldg(const T* address) { return *address; }
 
-// The fast and the explicitly rounded intrinsics are the ordinary operations here.
+// The fast intrinsics are the exact operations here. An `_rn` operation is never fused.
 #define __expf expf
 #define __exp10f exp10f
 #define __logf logf
@@ -161,22 +189,40 @@ template <class T> T __ldg(const T* address) { return *address; }
 #define __fdividef fdividef
 #define __fdiv_rn fdividef
 inline void sincosf(float x, float* sine, float* cosine) { sincos(x, sine, cosine); }
-inline float fmaf(float a, float b, float c) { return a * b + c; }
+inline float fmaf(float a, float b, float c) { return fma(a, b, c); }
 inline float fdividef(float a, float b) { return a / b; }
-inline float __fadd_rn(float a, float b) { return a + b; }
-inline float __fsub_rn(float a, float b) { return a - b; }
-inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fadd_rn(float a, float b) { return adbridge::add_rn(a, b); }
+inline float __fsub_rn(float a, float b) { return adbridge::add_rn(a, -b); }
+inline float __fmul_rn(float a, float b) { return adbridge::mul_rn(a, b); }
 inline float __frcp_rn(float x) { return 1 / x; }
+inline double __dadd_rn(double a, double b) { return adbridge::add_rn(a, b); }
+inline double __dsub_rn(double a, double b) { return adbridge::add_rn(a, -b); }
+inline double __dmul_rn(double a, double b) { return adbridge::mul_rn(a, b); }
+inline double __ddiv_rn(double a, double b) { return a / b; }
+inline double __drcp_rn(double x) { return 1 / x; }
+inline double __dsqrt_rn(double x) { return sqrt(x); }
+inline double __fma_rn(double a, double b, double c) { return fma(a, b, c); }
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 inline float norm3df(float a, float b, float c) { return sqrtf(a * a + b * b + c * c); }
 inline float __half2float(__half x) { return x; }
 inline __half __float2half(float x) { return x; }
 inline __half __float2half_rn(float x) { return x; }
 inline float __int2float_rn(int x) { return x; }
-inline int __float2int_rd(float x) { return floorf(x); }
-inline int __float2int_ru(float x) { return ceilf(x); }
-inline int __float2int_rn(float x) { return rintf(x); }
-inline int __float2int_rz(float x) { return x; }
+inline float __uint2float_rn(unsigned x) { return x; }
+inline double __int2double_rn(int x) { return x; }
+inline float __double2float_rn(double x) { return x; }
+// Like every conversion to an integer, these saturate, and give 0 for NaN.
+#define ADBRIDGE_ROUNDINGS(From, name, To) \
+  inline To __##From##2##name##_rd(From x) { return floor(x); } \
+  inline To __##From##2##name##_ru(From x) { return ceil(x); } \
+  inline To __##From##2##name##_rn(From x) { return rint(x); } \
+  inline To __##From##2##name##_rz(From x) { return x; }
+ADBRIDGE_ROUNDINGS(float, int, int) ADBRIDGE_ROUNDINGS(float, uint, unsigned)
+ADBRIDGE_ROUNDINGS(float, ll, long long) ADBRIDGE_ROUNDINGS(float, ull, unsigned long long)
+ADBRIDGE_ROUNDINGS(double, int, int) ADBRIDGE_ROUNDINGS(double, uint, unsigned)
+ADBRIDGE_ROUNDINGS(double, ll, long long) ADBRIDGE_ROUNDINGS(double, ull, unsigned long long)
+inline long lrint(double x) { return rint(x); }
+inline long lrintf(float x) { return rintf(x); }
 inline long lround(double x) { return round(x); }
 inline long lroundf(float x) { return roundf(x); }
 inline int __mul24(int a, int b) { return a * b; }

@@ -28,12 +28,15 @@ int fesetenv(const FloatEnvironment*);
 enum : long { NUMBER, BUFFER, SCRATCH };  // Entry::source
 enum : long { KEEP = -2, ZERO = -1 };     // Entry::fill; from 0 on, the buffer to copy
 
-struct Entry { long source, value, bytes, fill, summand_bytes; };
+// An entry with a `narrow_into` buffer holds the float64 sums of that float32 gradient. The kernel
+// knows it by the lowest bit of its address.
+struct Entry { long source, value, bytes, fill, summand_bytes, narrow_into; };
 struct Recipe {
-  long block[3], grid[3], shared_bytes, most_cores, marks_pages, slots, count;
+  long block[3], grid[3], shared_bytes, most_cores, storage_bytes, marks_pages, slots, count;
   Entry entries[];  // the kernel's slots, then results that are only filled
 };
-typedef void Kernel(char** slots, const unsigned* sizes, long first, long last, char* touched);
+typedef bool Kernel(char** slots, const unsigned* sizes, long first, long last, char* touched,
+                    long storage_bytes);
 
 namespace {
 constexpr long MOST_CORES = 1024, PAGE = 1L << ADBRIDGE_PAGE_BITS, MARKS = ADBRIDGE_PAGE_MARKS;
@@ -121,6 +124,7 @@ struct Launch {
   char* const* buffers;
   bool pooled;
   long cores;
+  bool exhausted;  // a core found no room for its threads' storage
   char* scratch;
   char** tables;  // for each core: an address for each entry, its shared memory, its page marks
 
@@ -193,14 +197,17 @@ void fill(Launch& launch, long core) {
 void run(Launch& launch, long core) {
   const Recipe& recipe = launch.recipe;
   char **own = launch.table(core), *slots[recipe.slots + 2], ignored[MARKS];
-  __builtin_memcpy(slots, own, recipe.slots * sizeof(char*));
+  for (long i = 0; i < recipe.slots; i++) slots[i] = own[i] + (recipe.entries[i].narrow_into >= 0);
   slots[recipe.slots] = own[recipe.count], slots[recipe.slots + 1] = (char*)recipe.shared_bytes;
   unsigned sizes[6];
   for (int axis = 0; axis < 3; axis++)
     sizes[axis] = recipe.block[axis], sizes[3 + axis] = recipe.grid[axis];
   const long blocks = recipe.grid[0] * recipe.grid[1] * recipe.grid[2];
   const long first = launch.share(blocks, core), last = launch.share(blocks, core + 1);
-  if (first < last) launch.kernel(slots, sizes, first, last, own[recipe.count + 1] ?: ignored);
+  char* const touched = own[recipe.count + 1] ?: ignored;
+  const long room = recipe.storage_bytes / launch.cores;
+  if (first < last && !launch.kernel(slots, sizes, first, last, touched, room))
+    __atomic_store_n(&launch.exhausted, true, __ATOMIC_RELAXED);
 }
 
 template <class T> void add(char* __restrict total, char* __restrict part, long bytes) {
@@ -232,9 +239,19 @@ void add_up(Launch& launch, long core) {
       }
   }
 }
+
+void narrow(Launch& launch) {
+  for (long i = 0; i < launch.recipe.slots; i++) {
+    const Entry& entry = launch.recipe.entries[i];
+    if (entry.narrow_into < 0) continue;
+    float* gradient = (float*)launch.buffers[entry.narrow_into];
+    const double* sums = (const double*)launch.tables[i];
+    for (long at = 0; at < entry.bytes / 8; at++) gradient[at] += sums[at];
+  }
+}
 }  // namespace
 
-// False if there was not enough memory; nothing has been written then.
+// False if there was not enough memory. The results are then unfinished.
 extern "C" __attribute__((used)) bool adbridge_launch(Kernel* kernel, const Recipe* recipe,
                                                       char* const* buffers) {
   const bool pooled = recipe->most_cores > 1;
@@ -250,10 +267,11 @@ extern "C" __attribute__((used)) bool adbridge_launch(Kernel* kernel, const Reci
     if (fills) launch.everywhere(fill);
     launch.everywhere(run);
     if (sums && launch.cores > 1) launch.everywhere(add_up);
+    narrow(launch);
   }
   launch.release();
   if (pooled) pthread_mutex_unlock(&pool.busy);
-  return enough;
+  return enough && !launch.exhausted;
 }
 
 // A forked child has none of its parent's threads, and one of those may have been adding.

@@ -40,7 +40,8 @@ extern "C" __attribute__((used)) void* adbridge_handle(xla::Frame* frame, Kernel
     if (const Entry& entry = recipe->entries[i]; entry.source == BUFFER && entry.value >= given)
       prefer_huge_pages(buffers[entry.value], entry.bytes);
   if (adbridge_launch(kernel, recipe, buffers)) return nullptr;
-  xla::Failure failure{{sizeof failure}, "adbridge: a kernel's launch ran out of memory.",
+  xla::Failure failure{{sizeof failure}, "adbridge: a kernel's launch ran out of memory. Use smaller "
+                       "arrays, or shorter loops: a pullback stores the values of every pass.",
                        xla::RESOURCE_EXHAUSTED};
   return frame->api->new_error(&failure);
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 from operator import attrgetter
 from typing import Any
 
@@ -20,7 +21,9 @@ _LEAST_GAIN = 1.1
 _SUMS = {"fadd", "fsub"}
 
 
-def to_lanes(text: str, name: str, job: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def to_lanes(
+    text: str, name: str, job: dict[str, Any], widenable: Collection[str]
+) -> tuple[str, dict[str, Any]]:
     """The module with the function `NAME` added, and what its launcher needs to know."""
     parameters, blocks = listing.read(text, name)
     leaves, steps = job["leaves"], job["steps"]
@@ -70,7 +73,9 @@ def to_lanes(text: str, name: str, job: dict[str, Any]) -> tuple[str, dict[str, 
             slots[fact].append(copy * len(leaves) + at)
     helpers = Helpers(job["width"])
     mathematics = Mathematics(helpers, job["vector_maths"])
-    wide = Widener(flow, strides, helpers, mathematics, writes, unread).function(NAME, parameters)
+    wide = Widener(flow, strides, helpers, mathematics, writes, unread, widenable).function(
+        NAME, parameters
+    )
     if "@adbridge_id(" not in text:
         text += "declare i32 @adbridge_id(i32)\n"
     loops = any(block.startswith(AGAIN) for block in flow.order)

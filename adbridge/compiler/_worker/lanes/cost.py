@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
+from ..fast_path import ANY
 from ..ir import size_of
 from .flow import AGAIN, Flow
 from .listing import Instruction
@@ -35,7 +36,11 @@ def gain(flow: Flow, strides: Mapping[str, int], adjoints: Collection[str]) -> f
             return _SCATTERED if offset in strides or offset in scattered else _MAYBE_IN_A_ROW
         if x.opcode == "fdiv" or "sqrt" in x.detail:
             return _DIVISION
-        if x.opcode == "call" and x.detail != "adbridge_id" and not is_instruction(x.detail):
+        if (
+            x.opcode == "call"
+            and x.detail not in ("adbridge_id", ANY)
+            and not is_instruction(x.detail)
+        ):
             return _MATHEMATICS
         return _SIMPLE
 
@@ -48,7 +53,8 @@ def gain(flow: Flow, strides: Mapping[str, int], adjoints: Collection[str]) -> f
             spread = x.opcode == "mul" and x.name not in strides and given & strides.keys()
             if x.name in flow.varying and (x.array or spread or given & scattered):
                 scattered.add(x.name)
-            if x.type != "i32" or x.array:  # most of the rest is free addressing
+            # Most integers are free addressing, and a slow path hardly ever runs.
+            if (x.type != "i32" or x.array) and not block.endswith(".slow"):
                 one, other = costs(x)
                 in_turn += one * _PASSES**depth
                 in_lanes += other * _PASSES**depth

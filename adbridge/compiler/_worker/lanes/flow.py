@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from graphlib import TopologicalSorter
 
+from ..fast_path import ANY
 from . import Unfit
 from .listing import Blocks, Instruction, Operand
 
@@ -99,11 +100,15 @@ class Flow:
 
     def _visit(self, block: str) -> None:
         for x in self.blocks[block]:
-            if x.name and (
-                self.varies(x.operands)
-                or x.opcode == "atomicrmw"
-                or (x.opcode == "phi" and block in self.joins)
-                or (x.detail == "adbridge_id" and x.operands[0].value == "0")
+            if (
+                x.name
+                and x.detail != ANY
+                and (
+                    self.varies(x.operands)
+                    or x.opcode == "atomicrmw"
+                    or (x.opcode == "phi" and block in self.joins)
+                    or (x.detail == "adbridge_id" and x.operands[0].value == "0")
+                )
             ):
                 self.varying.add(x.name)
         for labels in self._outcomes(block):

@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
-
-from .. import ir
+from .. import ir, ssa
 from ..body import MATH
+from ..fast_path import ANY
+from ..primitives import literal
+from ..ssa import edit_functions
 from . import Unfit
 
 _MOST_LINES = 4000
@@ -24,7 +25,7 @@ _VALUE = r"[%@][-\w.$]+|[-+\w.]+"
 _OPERAND = re.compile(rf"({_TYPE}) ({_VALUE})")
 _NOISE = re.compile(
     r", (align \d+|!.*)| #\d+| +;.*| range\([^)]*\)| nofpclass\([^)]*\)| (tail|nsw|nuw|nusw|exact"
-    r"|nneg|samesign|inbounds|noundef|zeroext|signext|nnan|ninf|nsz|arcp|contract|afn"
+    r"|nneg|samesign|inbounds|noundef|zeroext|signext|nnan|ninf|nsz|arcp|afn"
     r"|reassoc|fast|monotonic)(?= |,|$)"
 )
 _BINARY = (
@@ -32,9 +33,9 @@ _BINARY = (
 )
 CASTS = "trunc zext sext fptrunc fpext fptoui fptosi uitofp sitofp bitcast".split()
 _PURE = re.compile(
-    rf"adbridge_id|{MATH.pattern}|llvm\.({MATH.pattern}|fabs|copysign|(min|max)(num|imum|imumnum)"
+    rf"adbridge_id|{ANY}|{MATH.pattern}|llvm\.({MATH.pattern}|fabs|copysign|(min|max)(num|imum|imumnum)"
     r"|fma|fmuladd|powi|roundeven|[su](min|max|cmp)|abs|ct(pop|lz|tz)|fsh[lr]|bswap|bitreverse"
-    r"|is\.fpclass|[su](add|sub)\.sat)\..*"
+    r"|arithmetic\.fence|is\.fpclass|[su](add|sub)\.sat)\..*"
 )
 
 
@@ -58,6 +59,8 @@ class Instruction:
     array: str = ""
     labels: list[str] = field(default_factory=list)
     """A branch's targets, or the blocks that a phi's operands come from."""
+    fuses: bool = False
+    """Whether it may be part of a fused multiply-add."""
 
 
 Blocks = dict[str, list[Instruction]]
@@ -65,10 +68,20 @@ Blocks = dict[str, list[Instruction]]
 
 def read(text: str, name: str) -> tuple[list[str], Blocks]:
     """The parameters and the blocks. A value leaves a loop only through a phi."""
-    module = llvm.parse_assembly(ir.edit(text, name, _split_sincos))
+    text = edit_functions(ir.edit(text, name, _split_sincos), _saturate_by_hand, name)
+    module = ir.parse(text)
     passes = "dead_code_elimination", "lower_switch", "loop_simplify", "lcssa", "instruction_namer"
     ir.run_passes(module, ir.host_machine(), *passes)
-    function = ir.definition(str(module), name)[0]
+    text = str(module)
+    function = ir.definition(text, name)[0]
+    # An array of structs is indexed by their size.
+    function = re.sub(
+        r"(getelementptr [a-z ]*)((?:\[\d+ x )*(?:%[-\w.$]+|%\"[^\"]*\")\]*)"
+        r"(, ptr [^,]*, i\d+ [^,\n]*$)",
+        lambda m: f"{m[1]}[{ir.bytes_of(m[2], text)} x i8]{m[3]}",
+        function,
+        flags=re.M,
+    )
     function = re.sub(r'(?<=[%\n])"([^"]*)"', lambda m: f"q{m[1].encode().hex()}", function)
     head, *lines, _ = function.split("\n")
     if len(lines) > _MOST_LINES:
@@ -86,7 +99,7 @@ def read(text: str, name: str) -> tuple[list[str], Blocks]:
     for line in filter(None, lines):
         if line[0] != " ":
             block = blocks["%" + line.partition(":")[0]] = []
-        elif "@llvm.assume(" not in line:
+        elif not re.search(r"@llvm\.(assume|experimental\.noalias)", line):
             block += _with_offsets(
                 _parse(_NOISE.sub("", line.replace("or disjoint", "add")).strip()), array_of
             )
@@ -105,9 +118,34 @@ def _split_sincos(function: str) -> str:
     return function
 
 
+def _saturate_by_hand(function: ssa.Function) -> None:
+    """The processors have no vector instruction for a saturating conversion."""
+
+    def expanded(x: ssa.Instruction) -> list[str] | None:
+        if not x.callee.startswith(("llvm.fptosi.sat", "llvm.fptoui.sat")):
+            return None
+        t, kind, (value,) = function.fresh(), x.type, x.operands
+        if value.type == "half":
+            raise Unfit("it converts a half to an integer")
+        end = 2 ** (int(kind[1:]) - ("fptosi" in x.callee))
+        least = -end if "fptosi" in x.callee else 0
+        return [
+            f"{t}.plain = {x.callee.split('.')[1]} {value} to {kind}",
+            f"{t}.below = fcmp olt {value}, {literal(value.type, least)}",
+            f"{t}.above = fcmp oge {value}, {literal(value.type, end)}",
+            f"{t}.nan = fcmp uno {value}, 0.0",
+            f"{t}.low = select i1 {t}.below, {kind} {least}, {kind} {t}.plain",
+            f"{t}.high = select i1 {t}.above, {kind} {end - 1}, {kind} {t}.low",
+            f"{x.name} = select i1 {t}.nan, {kind} 0, {kind} {t}.high",
+        ]
+
+    function.rewrite(expanded)
+
+
 def _parse(line: str) -> Instruction:
     name, _, rest = line.rpartition(" = ")
     opcode, _, rest = rest.partition(" ")
+    fuses, rest = rest.startswith("contract "), rest.removeprefix("contract ")
 
     def match(pattern: str) -> re.Match[str]:
         if not (found := re.fullmatch(pattern, rest)):
@@ -123,7 +161,7 @@ def _parse(line: str) -> Instruction:
     if opcode in (*_BINARY, "icmp", "fcmp"):
         predicate, kind, *values = match(rf"(?:(\w+) )?({_TYPE}) ({_VALUE}), ({_VALUE})").groups("")
         pair = [Operand(kind, value) for value in values]
-        return Instruction(name, opcode, "i1" if predicate else kind, pair, predicate)
+        return Instruction(name, opcode, "i1" if predicate else kind, pair, predicate, fuses=fuses)
     if opcode in CASTS:
         source, kind = match(rf"(.*) to ({_TYPE})").groups()
         return Instruction(name, opcode, kind, operands(source))

@@ -11,7 +11,7 @@ from .listing import Operand
 
 _INSTRUCTIONS = re.compile(
     r"llvm\.(fabs|sqrt|floor|ceil|trunc|round|roundeven|rint|nearbyint|copysign|fma|fmuladd|abs"
-    r"|(?:min|max)(?:num|imum|imumnum)|[su](?:min|max)|is\.fpclass)\.\w+"
+    r"|(?:min|max)(?:num|imum|imumnum)|[su](?:min|max)|is\.fpclass|arithmetic\.fence)\.\w+"
 )
 
 

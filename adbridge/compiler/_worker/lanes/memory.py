@@ -128,18 +128,42 @@ class Memory:
             step += _mark(0) if write is Write.SUMMED else ""
         return self.ir.each_lane([Operand(offsets, "%given"), Operand(values, "%new")], kind, step)
 
-    def total(self, operation: str, kind: str) -> str:
-        """A sum at one offset, which all lanes share."""
+    def total(self, operation: str, kind: str, into: str) -> str:
+        """A sum at one offset, which all lanes share, in an array of the type `into`."""
         values, masks = self.ir.wide(kind), self.ir.masks
         body = f"""{_unless_null(values)}
             %terms = select {masks} %mask, {values} %new, {values} zeroinitializer
             %total = call reassoc {kind} {self.ir.intrinsic("vector.reduce.fadd", kind)}(
                 {kind} -0.0, {values} %terms)
+            %term = {"bitcast" if into == kind else "fpext"} {kind} %total to {into}
             %at = getelementptr i8, ptr %array, i32 %offset
-            {self._update(operation, kind, kind, new="%total")}{_mark(0)}
+            {self._update(operation, into, into, new="%term")}{_mark(0)}
             ret {values} poison"""
         parameters = self._passing_on(kind, "i32 %offset")
-        return self.ir.define(f"lanes.total.{operation}.{kind}", values, parameters, True, body)
+        name = f"lanes.total.{operation}.{kind}.{into}"
+        return self.ir.define(name, values, parameters, True, body)
+
+    def either(self, narrow: str, wide: str, offset: str, converts: bool) -> str:
+        """Adds floats by `narrow`, or by `wide` if the array's address says that it has doubles.
+        With `converts`, that one takes doubles."""
+        floats = self.ir.wide("float")
+        passed = self.ir.wide("double" if converts else "float")
+        parameters = self._passing_on("float", f"{offset} %offset")
+        body = f"""%doubles = getelementptr i8, ptr %array, i64 -1
+            %twice = add {offset} %offset, %offset
+            %terms = {"fpext" if converts else "bitcast"} {floats} %new to {passed}
+            call {passed} @{wide}(
+                ptr %doubles, {offset} %twice, {passed} %terms, {self.ir.masks} %mask, ptr %touched)
+            ret {floats} poison"""
+        widened = self.ir.define(f"{narrow}.widened", floats, parameters, not converts, body)
+        body = f"""%address = ptrtoint ptr %array to i64
+            %tag = trunc i64 %address to i1
+            br i1 %tag, label %wide, label %narrow
+            wide:
+            {self._finish(widened, "float", f"{offset} %offset")}
+            narrow:
+            {self._finish(narrow, "float", f"{offset} %offset")}"""
+        return self.ir.define(f"{narrow}.either", floats, parameters, True, body)
 
 
 def _unless_null(values: str) -> str:

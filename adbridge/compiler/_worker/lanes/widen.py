@@ -5,8 +5,10 @@ What passes between blocks goes through stack variables, which LLVM turns back i
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 
+from ..fast_path import ANY
 from ..ir import size_of
 from .flow import Flow
 from .helpers import Helpers
@@ -27,8 +29,11 @@ class Widener:
         mathematics: Mathematics,
         writes: Mapping[str, Write],
         unread: Collection[str],
+        widenable: Collection[str],
     ) -> None:
-        """`writes` says how each array's atomics are done. Writes to the `unread` are left out."""
+        """`writes` says how each array's atomics are done. Writes to the `unread` are left out.
+        The `widenable` may be summed in float64, as sums.py describes."""
+        self.widenable = widenable
         self.flow, self.helpers, self.writes, self.unread = flow, helpers, writes, unread
         self.strides, self.mathematics, self.memory = strides, mathematics, Memory(helpers)
         self.wide, self.masks = helpers.wide, helpers.wide("i1")
@@ -155,6 +160,11 @@ class Widener:
             return self._get(f"phi {x.name}", kind)
         if x.array:
             return self._access(x)
+        if x.detail == ANY:
+            holds, none = self._use(x.operands[0], True), f"{self.masks} zeroinitializer"
+            working = self._emit(f"select {self.masks} {self.mask}, {holds}, {none}")
+            some = self._emit(self.helpers.some(working))
+            return self._emit(f"call i1 @llvm.expect.i1(i1 {some}, i1 false)")
         if wide and x.detail == "adbridge_id":
             return self._thread_index()
         if wide and x.opcode in ("call", "frem"):
@@ -171,13 +181,10 @@ class Widener:
             return self._emit(f"{x.opcode} {listed}")
         right = given[1].value
         if wide and x.opcode in _DIVISIONS and x.operands[1].value[0] == "%":
-            # Dividing by zero gives some number on a GPU; here it would end the process.
-            fit = self._emit(f"icmp ne {given[1]}, zeroinitializer")
-            fit = self._emit(
-                f"select {self.masks} {self.mask}, {self.masks} {fit}, {self.masks} zeroinitializer"
-            )
-            right = self._emit(f"select {self.masks} {fit}, {given[1]}, {kind} splat ({x.type} 1)")
-        flag = "contract" if x.opcode in ("fadd", "fsub", "fmul") else x.detail
+            # An idle lane may hold any divisor, and a zero would end the process.
+            one = f"{kind} splat ({x.type} 1)"
+            right = self._emit(f"select {self.masks} {self.mask}, {given[1]}, {one}")
+        flag = "contract" if x.fuses else x.detail
         return self._emit(" ".join(filter(None, [x.opcode, flag, f"{given[0]}, {right}"])))
 
     def _access(self, x: Instruction) -> str | None:
@@ -188,17 +195,21 @@ class Widener:
             return self._emit(f"load {x.type}, ptr {at}, align 1")
         if x.array in self.unread:
             return None
-        write = self.writes.get(x.array)
+        write, kind = self.writes.get(x.array), x.type
+        choose: Callable[[str], str]
         if write is Write.SUMMED and one_place:
-            helper, offset = memory.total(x.detail, x.type), self._use(offset)
-        elif self.strides.get(offset.value) == size_of(x.type) and not (
-            x.detail and write is Write.ATOMIC
-        ):
-            helper = memory.row(x.detail or x.opcode, x.type, write if x.detail else None)
-            offset = self._use(Operand("i32", offset.value + FIRST))
+            choose, offset = partial(memory.total, x.detail, kind), self._use(offset)
         else:
-            helper = memory.access(x.detail or x.opcode, x.type, write if x.detail else None)
-            offset = self._use(offset, True)
-        value = self._use(x.operands[1], True) if x.operands[1:] else f"{self.wide(x.type)} poison"
+            in_a_row = self.strides.get(offset.value) == size_of(kind) and not (
+                x.detail and write is Write.ATOMIC
+            )
+            way = memory.row if in_a_row else memory.access
+            choose = partial(way, x.detail or x.opcode, write=write if x.detail else None)
+            first = Operand("i32", offset.value + FIRST)
+            offset = self._use(first) if in_a_row else self._use(offset, True)
+        helper = choose(kind)
+        if x.array in self.widenable:
+            helper = memory.either(helper, choose("double"), offset.type, converts=not one_place)
+        value = self._use(x.operands[1], True) if x.operands[1:] else f"{self.wide(kind)} poison"
         given = f"ptr {x.array}, {offset}, {value}, {self.masks} {self.mask}, ptr %touched"
-        return self._emit(f"call {self.wide(x.type)} @{helper}({given})")
+        return self._emit(f"call {self.wide(kind)} @{helper}({given})")

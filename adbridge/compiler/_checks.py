@@ -1,0 +1,86 @@
+"""Checked mode: a run on host copies that finds bad accesses and races.
+
+The table's layout is that of `Checks` in _worker/include/checks.h.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._errors import OutOfBoundsError, RaceError
+from .._memory import namespace
+from ._host import CpuCode
+from ._launch import Launch, slot_of
+from ._program import Program, Types
+
+_HEADER_WORDS, _ELEMENT_BYTES = 13, 40
+_OUT_OF_BOUNDS = 1
+_VERBS = "reads", "stores to", "atomically updates"
+
+
+class _Region(NamedTuple):
+    name: str
+    memory: np.ndarray | None
+    item_bytes: int
+    is_shared: bool = False
+
+
+def check_accesses(program: Program, types: Types, values: Sequence[Any], launch: Launch) -> None:
+    code: CpuCode = program.code(types, (), "cpu", "checked")
+    copies = [
+        x if x is None or isinstance(x, np.generic) else x.copy() if namespace(x) is np else x.get()
+        for x in values
+    ]
+    shared, scratch = np.empty(code.shared_bytes(launch), np.uint8), np.zeros(1024)
+    regions = [
+        _Region(
+            f"'{leaf.name}'", x if isinstance(x, np.ndarray) else None, np.dtype(dtype).itemsize
+        )
+        for leaf, dtype, x in zip(program.leaves, types.leaves, copies, strict=True)
+    ]
+    for name, start, size, item_bytes in code.facts["shared"]:
+        regions.append(
+            _Region(f"'{name}' in shared memory", shared[start:][:size], item_bytes, True)
+        )
+    words, histories = [*[0] * _HEADER_WORDS, slot_of(scratch), len(regions)], []
+    for region, piece in zip(regions, code.facts["pieces"], strict=True):
+        size = 0 if region.memory is None else region.memory.nbytes
+        histories.append(np.zeros((size // piece + 1, _ELEMENT_BYTES), "u1") if piece else None)
+        words += [slot_of(region.memory), size, piece, region.is_shared, slot_of(histories[-1])]
+    table = np.array(words, np.int64)
+    code.run_checked(copies, launch, shared, table)
+    fault, at, offset, size, *sides = table[:10].tolist()
+    if not fault:
+        return
+    name, memory, item_bytes, _ = regions[at]
+    place = f"index {offset // item_bytes} of {name}"
+    if fault == _OUT_OF_BOUNDS:
+        extent = "is absent" if memory is None else f"has {memory.nbytes // item_bytes} elements"
+        raise OutOfBoundsError(
+            f"{program.owner}: an access of {size} bytes at {place}, which {extent}. Check the "
+            "kernel's bounds test, and the sizes that it is given."
+        )
+    kinds, blocks, threads = sides[:2], sides[2:4], sides[4:]
+    first, second = (
+        f"thread {_index(thread, launch.block)} of block {_index(block, launch.grid)} "
+        f"{_VERBS[kind]} it"
+        for kind, block, thread in zip(kinds, blocks, threads, strict=True)
+    )
+    cure = (
+        "Put a __syncthreads() between them, or use atomicAdd"
+        if blocks[0] == blocks[1]
+        else "Give each block its own elements, or use atomicAdd"
+    )
+    raise RaceError(
+        f"{program.owner}: a race at {place}: {first}, and {second}. Neither the result nor its "
+        f"derivative is then defined. {cure}."
+    )
+
+
+def _index(number: int, sizes: Sequence[int]) -> str:
+    """As (x, y, z), or as x alone on one axis."""
+    xyz = tuple(map(int, np.unravel_index(number, sizes, order="F")))
+    return str(xyz if max(sizes[1:]) > 1 else xyz[0])

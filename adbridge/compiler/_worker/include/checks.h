@@ -1,0 +1,91 @@
+// Checked mode: finds accesses that are out of bounds, and races. compiler/_checks.py makes the
+// tables and reads the result. Blocks run in turn, and so do a block's threads between two barriers.
+// That stretch is a phase. Two accesses can race if they are in different blocks, or in one phase.
+enum : long { READ, STORE, ATOMIC, INTEGER_STORE };
+enum : long { OUT_OF_BOUNDS = 1, RACE };
+
+struct Visits {  // of one kind, to one element
+  unsigned first_block;  // counted from 1; 0 if there has been none
+  unsigned phase;        // the latest with such a visit
+  unsigned short first_thread, phase_thread;  // the first ever, and the first in that phase
+};
+struct Element {
+  Visits visits[3];
+  unsigned last_to_store;
+};
+struct Region {
+  char* start;
+  long bytes, element_bytes, is_shared;
+  Element* elements;  // null if nothing writes to it
+};
+
+struct Checks {
+  long fault, region, offset, bytes;          // the first fault
+  long kinds[2], blocks[2], threads[2];       // of a race's two accesses
+  long block, thread, phase;                  // of what runs now
+  char* scratch;
+  long count;
+  Region regions[];
+
+  bool note(long found, long at, long where, long size) {
+    if (fault) return false;
+    fault = found, region = at, offset = where, bytes = size;
+    return true;
+  }
+
+  void visit(long at, long index, long kind, bool changes) {
+    const Region& array = regions[at];
+    Element& element = array.elements[index];
+    const bool integer = kind == INTEGER_STORE;
+    if (integer) kind = STORE;
+    const bool stored = element.visits[STORE].phase == phase;
+    // A block's threads may all store one value, and each may then read it. So may blocks, if it is
+    // an integer, which has no derivative.
+    const bool repeats = kind == STORE && !changes;
+    const bool own = kind == READ && stored && element.last_to_store == thread;
+    for (long other = READ; other <= ATOMIC; other++) {
+      const Visits& earlier = element.visits[other];
+      if (!earlier.first_block || (other == kind && kind != STORE)) continue;
+      const bool across = !array.is_shared && earlier.first_block != block + 1 &&
+                          !(integer && repeats && other == STORE);
+      const bool within = earlier.phase == phase && earlier.phase_thread != thread &&
+                          (other == ATOMIC || !((repeats && stored) || own));
+      if ((across || within) && note(RACE, at, index * array.element_bytes, array.element_bytes)) {
+        kinds[0] = other, kinds[1] = kind;
+        blocks[0] = across ? earlier.first_block - 1 : block, blocks[1] = block;
+        threads[0] = across ? earlier.first_thread : earlier.phase_thread, threads[1] = thread;
+      }
+    }
+    Visits& now = element.visits[kind];
+    if (!now.first_block) now.first_block = block + 1, now.first_thread = thread;
+    if (now.phase != phase) now.phase = phase, now.phase_thread = thread;
+    if (kind == STORE) element.last_to_store = thread;
+  }
+};
+
+#define ADBRIDGE_NEXT_PHASE(number) ((Checks*)touched)->block = number, ((Checks*)touched)->phase++
+#define ADBRIDGE_NEXT_THREAD(number) ((Checks*)touched)->thread = number
+
+// `region` is -1 if the pointer may be in any, and -2 if it may also be in none, as in a local array.
+// `value` has the bytes to be stored, if they are known. An access that is out of bounds is sent to
+// scratch memory, so that the kernel runs on.
+extern "C" __attribute__((used, noinline)) void* adbridge_check(
+    char* address, long bytes, long region, long kind, const char* value, Checks* checks) {
+  long nearest = -1, least = 0;
+  for (long r = region < 0 ? 0 : region; r < (region < 0 ? checks->count : region + 1); r++) {
+    const Region& array = checks->regions[r];
+    const long offset = address - array.start;
+    if (offset >= 0 && bytes >= 0 && bytes <= array.bytes - offset) {
+      bool changes = !value;
+      for (long i = 0; i < bytes && !changes; i++) changes = value[i] != address[i];
+      if (array.elements)
+        for (long i = offset / array.element_bytes; i * array.element_bytes < offset + bytes; i++)
+          checks->visit(r, i, kind, changes);
+      return address;
+    }
+    if (nearest < 0 || __builtin_labs(offset) < least) nearest = r, least = __builtin_labs(offset);
+  }
+  if (region == -2 || !bytes) return address;
+  checks->note(OUT_OF_BOUNDS, nearest, address - checks->regions[nearest].start, bytes);
+  return checks->scratch;
+}

@@ -1,0 +1,141 @@
+"""One random kernel's values and derivatives, against the oracle's."""
+
+import random
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+
+import adbridge
+from adbridge import tape
+from adbridge.compiler._program import Program
+
+from . import oracle
+from .grammar import IN_LANES, Kernel
+
+N, MOST_THREADS = 21, 40
+FORMS = {"threads": ("", 1), "lanes": ("lanes", 8), "the GPU's": ("atomic", 1)}
+SPECIAL = [0, 0, 1, -1, 0.5, 2, -1000, 1000]
+
+
+class Launch:
+    """Inputs on which the kernel is well conditioned, and what it must give."""
+
+    def __init__(self, kernel, rng, block):
+        self.block, self.grid, self.dtype = block, -(-N // block), kernel.dtype
+        oracle.Dual.margin = 1e-9 if kernel.dtype == "float64" else 1e-4
+        for _ in range(30):
+            try:
+                self.draw(kernel, rng)
+                return
+            except oracle.IllConditioned as error:
+                failure = error
+        raise failure
+
+    def draw(self, kernel, rng):
+        def floats(*arrays):
+            return tuple(np.array(x, kernel.dtype) for x in arrays)
+
+        wide = 2 * MOST_THREADS
+        self.inputs = floats(
+            rng.uniform(-1, 1, N), rng.choice(SPECIAL, N), rng.uniform(-1, 1, wide)
+        )
+        (self.fixed,), self.index = floats(rng.uniform(-1, 1, N)), rng.integers(0, 50, N, np.int32)
+        self.u, self.v = (floats(*(rng.uniform(-1, 1, x.size) for x in self.inputs)) for _ in "uv")
+        self.cotangents = floats(*(rng.uniform(-1, 1, size) for size in (wide, wide, N)))
+        x, z, io = (
+            [oracle.Dual(*map(float, parts)) for parts in zip(*arrays, strict=True)]
+            for arrays in zip(self.inputs, self.u, self.v, strict=True)
+        )
+        outputs = {"io": io, "y": [oracle.dual(0)] * wide, "sums": [oracle.dual(0)] * N}
+        given = {"fixed": [*map(oracle.dual, self.fixed)], "index": self.index.tolist()}
+        oracle.run(kernel.program, {"x": x, "z": z} | given | outputs, N, self.grid, self.block)
+        results = [oracle.dual(y) for array in outputs.values() for y in array]
+        self.expected = {
+            part: np.array([getattr(y, part) for y in results]) for part in ("value", "u", "uv")
+        }
+
+    def require(self, what, found, expected, scale):
+        tolerance = (1e-9 if self.dtype == "float64" else 2e-4) * (1 + scale)
+        if not np.all(abs(found - expected) <= tolerance):
+            error = np.max(abs(found - expected))
+            raise AssertionError(f"{what}, in blocks of {self.block}: off by {error:.3g}")
+
+    def compare(self, op, mode, xp):
+        fixed, index = xp.asarray(self.fixed), xp.asarray(self.index)
+        inputs, u, v, cotangents = (
+            tuple(map(xp.asarray, arrays))
+            for arrays in (self.inputs, self.u, self.v, self.cotangents)
+        )
+
+        def f(x, z, io):
+            return op(x, z, fixed, index, io, n=N, pad=0.75, blocks=self.grid, size=self.block)
+
+        def pullback(*inputs):
+            return tape.vjp(f, *inputs)[1](cotangents)
+
+        def flat(arrays):
+            return np.concatenate(
+                [x.get() if hasattr(x, "get") else x for x in arrays], dtype=float
+            )
+
+        if mode in ("pullback", "hessian"):  # compared along u, which no wrong term is normal to
+            found = pullback(*inputs) if mode == "pullback" else tape.vjp(pullback, *inputs)[1](v)
+            terms = flat(self.cotangents) * self.expected["u" if mode == "pullback" else "uv"]
+            self.require(mode, flat(found) @ flat(self.u), terms.sum(), abs(terms).sum())
+            return
+        if mode == "value":
+            found, expected = f(*inputs), self.expected["value"]
+        elif mode == "pushforward":
+            found, expected = tape.jvp(f, inputs, u)[1], self.expected["u"]
+        else:
+            found = tape.jvp(lambda *x: tape.jvp(f, x, u)[1], inputs, v)[1]
+            expected = self.expected["uv"]
+        self.require(mode, flat(found), expected, abs(expected).max())
+
+
+def op_of(kernel, checked):
+    return adbridge.cuda_kernel(
+        kernel.source,
+        "k",
+        inout="io",
+        nondiff="fixed",
+        out=lambda x, z, fixed, index, io: (io, io, x),
+        grid=lambda *_, blocks: blocks,
+        block=lambda *_, size: size,
+        shared=32 * 20,
+        checked=checked,
+    )
+
+
+@contextmanager
+def in_forms(forms):
+    """`forms` says which code each kind of derivative runs as. Gives the forms that really ran."""
+    ran = set()
+
+    def cpu_code(program, types, steps, *_):
+        variant, width = FORMS[form := forms[steps]]
+        code = program.code(types, steps, "cpu", variant, width)
+        ran.add(form if code.lanes == width else "threads")
+        return code
+
+    with mock.patch.object(Program, "cpu_code", cpu_code):
+        yield ran
+
+
+def check(seed, xp=np):
+    """Raises if anything differs. Gives the forms of code that ran on the CPU."""
+    kernel, choose, rng = Kernel(seed), random.Random(f"forms {seed}"), np.random.default_rng(seed)
+    launches = [
+        Launch(kernel, rng, block)
+        for block in (choose.choice([1, 3, 5]), choose.choice([8, 11, 32]))
+    ]
+    steps = (), ("vjp",), ("jvp",), ("vjp", "jvp"), ("jvp", "jvp")
+    modes = "value", "pullback", "pushforward", choose.choice(["hessian", "hessian", "second"])
+    op = op_of(kernel, checked=seed % 10 == 0)  # that must raise no false alarm
+    forms = ["threads", "the GPU's", *["lanes"] * 4 * (kernel.uses <= set(IN_LANES))]
+    with in_forms({key: choose.choice(forms) for key in steps}) as ran:
+        for mode in modes:
+            for launch in launches:
+                launch.compare(op, mode, xp)
+    return ran

@@ -1,0 +1,165 @@
+"""Runs a kernel's flat program in Python, on numbers that carry two directions of derivative."""
+
+import math
+from collections import defaultdict
+
+
+class IllConditioned(Exception):
+    """On these inputs, rounding could change a branch, or swamp the result."""
+
+
+def times(*factors):
+    """A zero wins over an infinity."""
+    return 0.0 if 0 in factors else math.prod(factors)
+
+
+class Dual:
+    """A value, its slopes along u and along v, and its second derivative along both."""
+
+    __slots__ = ("u", "uv", "v", "value")
+    margin = 0.0
+
+    def __init__(self, value, u=0.0, v=0.0, uv=0.0):
+        self.value, self.u, self.v, self.uv = value, u, v, uv
+
+    def through(self, value, slope, curvature=0.0):
+        uv = times(slope, self.uv) + times(curvature, self.u, self.v)
+        return Dual(value, times(slope, self.u), times(slope, self.v), uv)
+
+    def __add__(self, other):
+        o = dual(other)
+        return Dual(self.value + o.value, self.u + o.u, self.v + o.v, self.uv + o.uv)
+
+    def __mul__(self, other):
+        a, b = self, dual(other)
+        uv = a.uv * b.value + a.u * b.v + a.v * b.u + a.value * b.uv
+        if abs(uv) > 1e4 or abs(a.value * b.value) > 1e4:
+            raise IllConditioned
+        return Dual(
+            a.value * b.value, a.u * b.value + a.value * b.u, a.v * b.value + a.value * b.v, uv
+        )
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self):
+        return self * -1
+
+    def __sub__(self, other):
+        return self + -dual(other)
+
+    def __rsub__(self, other):
+        return -self + other
+
+    def __truediv__(self, other):
+        return self * power(other, -1)
+
+    def __rtruediv__(self, other):
+        return power(self, -1) * other
+
+    def order(self, other):
+        gap = self.value - dual(other).value
+        if 0 < abs(gap) < Dual.margin:
+            raise IllConditioned
+        return (gap > 0) - (gap < 0)
+
+
+def dual(x):
+    return x if isinstance(x, Dual) else Dual(float(x))
+
+
+def power(x, n):
+    x = dual(x)
+    t = x.value
+    return x.through(t**n, n * t ** (n - 1), n * (n - 1) * t ** (n - 2))
+
+
+def smooth(f, slope, curvature):
+    return lambda x: dual(x).through(*(g(dual(x).value) for g in (f, slope, curvature)))
+
+
+def sigmoid(x):
+    s = 0.5 + 0.5 * math.tanh(dual(x).value / 2)
+    return dual(x).through(s, s * (1 - s), s * (1 - s) * (1 - 2 * s))
+
+
+def fmax(a, b):
+    order = dual(a).order(b)
+    return dual(a) * (0.5 + order / 2) + dual(b) * (0.5 - order / 2)
+
+
+def floor(x):
+    dual(x).order(round(dual(x).value))
+    return math.floor(dual(x).value)
+
+
+def gaussian(t):
+    return 2 / math.sqrt(math.pi) * math.exp(-t * t)
+
+
+exp = smooth(math.exp, math.exp, math.exp)
+log = smooth(math.log, lambda t: 1 / t, lambda t: -1 / t**2)
+atan = smooth(math.atan, lambda t: 1 / (1 + t * t), lambda t: -2 * t / (1 + t * t) ** 2)
+FUNCTIONS = {
+    "sin": smooth(math.sin, math.cos, lambda t: -math.sin(t)),
+    "cos": smooth(math.cos, lambda t: -math.sin(t), lambda t: -math.cos(t)),
+    "erf": smooth(math.erf, gaussian, lambda t: -2 * t * gaussian(t)),
+    "tanh": lambda x: 2 * sigmoid(2 * dual(x)) - 1,
+    "exp": exp,
+    "log": log,
+    "atan": atan,
+    "sqrt": lambda x: power(x, 0.5),
+    "rsqrt": lambda x: power(x, -0.5),
+    "pow": lambda a, b: exp(log(a) * b),
+    "hypot": lambda a, b: power(dual(a) * a + dual(b) * b, 0.5),
+    "atan2": lambda a, b: atan(dual(a) / b),  # for b > 0
+    "fma": lambda a, b, c: dual(a) * b + c,
+    "fabs": lambda x: dual(x) * dual(x).order(0),
+    "fmax": fmax,
+    "fmin": lambda a, b: -fmax(-dual(a), -dual(b)),
+    "floor": floor,
+    "sigmoid": sigmoid,
+    "order": lambda a, b: dual(a).order(b),
+    "T": dual,
+}
+
+
+class Pointer:
+    def __init__(self, array, offset=0):
+        self.array, self.offset = array, offset
+
+    def __getitem__(self, index):
+        return self.array[self.offset + index]
+
+    def __setitem__(self, index, value):
+        self.array[self.offset + index] = value
+
+
+def run(program, arrays, n, grid, block):
+    """`program` has Python statements, ("label", name), ("jump", name, condition) and "barrier"."""
+    labels = {step[1]: at for at, step in enumerate(program) if step[0] == "label"}
+    compiled = [
+        compile(step, "", "exec")
+        if isinstance(step, str) and step != "barrier"
+        else compile(step[2], "", "eval")
+        if step[0] == "jump"
+        else None
+        for step in program
+    ]
+
+    def thread(scope):
+        at = 0
+        while at < len(program):
+            step, code, at = program[at], compiled[at], at + 1
+            if step == "barrier":
+                yield True
+            elif isinstance(step, str):
+                exec(code, scope)
+            elif step[0] == "jump" and eval(code, scope):
+                at = labels[step[1]]
+
+    for number in range(grid):
+        shared = {name: defaultdict(lambda: None) for name in ("s", "tile", "tags")}
+        common = FUNCTIONS | arrays | shared | {"n": n, "B": block, "Pointer": Pointer}
+        threads = [thread(common | {"t": t, "i": number * block + t}) for t in range(block)]
+        while threads := [one for one in threads if next(one, False)]:
+            pass
