@@ -92,8 +92,9 @@ def test_nan_and_infinity_pass_through(device):
     value, pull = fw.vjp(op, fw.array(x))
     assert_close(value, [7, np.inf, np.inf, 0, 1, 4, 9, 16])
     assert_close(host(pull(fw.array(np.ones(8)))[0]), [0, np.inf, -np.inf, 0, 2, 4, 6, 8])
-    with_nan = fw.vjp(lambda x: scale()(x, s=1), fw.array(x))[1](fw.array(np.zeros(8)))[0]
-    assert np.isnan(host(with_nan)[:3]).all()
+    pull = fw.vjp(lambda x: scale()(x, s=1), fw.array(x))[1]
+    np.testing.assert_array_equal(host(pull(fw.array(np.ones(8)))[0]), 2 * x)
+    assert not host(pull(fw.array(np.zeros(8)))[0]).any()  # a zero cotangent wins
 
 
 def test_absent_input_is_a_null_pointer(fw):
@@ -290,5 +291,5 @@ def test_rule_for_a_function_with_pointers_and_no_derivable_body(device, tmp_pat
     }"""
     op, fw = op_from(source, rules={"cube": ("cube_forward", "cube_reverse")}), Tape(device)
     assert_close(gradient(op, fw.array(X)), 6 * X**5 * np.arange(8, 0, -1))
-    with pytest.raises(adbridge.NoRuleError, match="bits of an integer"):
+    with pytest.raises(adbridge.NoRuleError, match="passes through an integer"):
         fw.jvp(op, (fw.array(X),), (fw.array(X),))

@@ -54,10 +54,11 @@ class JaxAdapter(JaxTracer, Adapter):
         # A copy: the owner could change a NumPy array before the backward pass reads it.
         if not isinstance(x, np.ndarray):
             return None
-        copied = convert(x, "jax", copy=True)
-        # Beside a GPU that copy is committed to the host. JAX's own ops leave NumPy inputs free
-        # to follow the other arguments.
-        return jnp.asarray(np.asarray(copied)) if copied.committed else copied
+        if _host_device() is None:
+            return convert(x, "jax", copy=True)
+        # Beside a GPU, it stays uncommitted and follows the other arguments, as in JAX's own ops.
+        _refuse_narrowing(x)
+        return jax.device_put(convert(x, "numpy", copy=True))
 
     def lend(self, x: Array) -> Array:
         _refuse_tracer(x)
@@ -76,11 +77,7 @@ class JaxAdapter(JaxTracer, Adapter):
         return "it is spread over several devices" if len(x.devices()) > 1 else None
 
     def adopt(self, array: Array) -> Array:
-        if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
-            raise ConversionError(
-                f"JAX would narrow {array.dtype} to 32 bits. Cast it yourself, or call "
-                "jax.config.update('jax_enable_x64', True)."
-            )
+        _refuse_narrowing(array)
         if not isinstance(array, np.ndarray):
             return jax.dlpack.from_dlpack(array)
         if array.flags.c_contiguous:
@@ -130,6 +127,14 @@ def _sharding_of(x: Array) -> Any:
 def _host_device() -> Any:
     """`None` leaves the array uncommitted, as JAX's own constructors do."""
     return None if jax.default_backend() == "cpu" else jax.devices("cpu")[0]
+
+
+def _refuse_narrowing(array: Array) -> None:
+    if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        raise ConversionError(
+            f"JAX would narrow {array.dtype} to 32 bits. Cast it yourself, or call "
+            "jax.config.update('jax_enable_x64', True)."
+        )
 
 
 def _refuse_tracer(x: Array) -> None:

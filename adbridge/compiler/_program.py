@@ -209,7 +209,7 @@ class Program:
         for slot in range(len(self.leaves), len(values)):
             copy, at = divmod(slot, len(self.leaves))
             is_result = self.leaves[at].name in self._written or ("vjp" in steps and copy % 2)
-            if is_result and given[slot] is not values[slot]:
+            if is_result and self.is_array(self.leaves[at]) and given[slot] is not values[slot]:
                 with np.errstate(over="ignore"):
                     values[slot][...] = given[slot]
 
