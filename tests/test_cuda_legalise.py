@@ -57,6 +57,13 @@ ONE_THREAD = {
     "a bound that moves": """T a = x[0]; size_t j = 0, end = n;
         for (; j < end; j++) { a = sin(a) + x[j]; if (x[j] > 1) end = j / 2; }
         y[0] = a;""",
+    "a choice made in nested loops": """const T* p = x; T w[2] = {x[2], x[3]};
+        for (int a = 0; a < n % 5; a++) {
+          int b = 0;
+          do { int c = 0; do p = c < 2 ? x : w; while (++c < a + 1 && x[0] < 1); }
+          while (++b < a && x[1] < 1);
+        }
+        if (n > 3) y[0] = sin(p[1] * x[4]);""",
     "a running maximum": "T m = -9; for (int j = 0; j < n; j++) y[j] = m = x[j] > m ? x[j] : m;",
     "a running quotient": "T m = x[0]; for (int j = 0; j < n; j++) y[j] = m /= x[j];",
 }

@@ -108,10 +108,9 @@ def test_half_gradients_are_summed_in_float32(body, grid, block, device):
 
 
 def test_a_half_is_rounded_where_the_kernel_rounds_it(device):
-    op = kernel("T v = (float)x[i] / 3; y[i] = (float)v * 3072 * (float)v;", dtype="float16")
-    third = float(np.float16(1 / 3))
-    for found in jacobians(op, np.ones(1, np.float16), device):
-        assert found == np.float16(2048 * third) != np.float16(2048 / 3)
+    body = "T v = (float)x[i] / 3; float gap = (float)v - 0.333f; y[i] = 3072 * gap * gap;"
+    for found in jacobians(kernel(body, dtype="float16"), np.ones(1, np.float16), device):
+        assert_close(found[0, 0], 2048 * (float(np.float16(1 / 3)) - 0.333), 1e-3)  # not 0.683
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_a_constant_that_the_host_sets_is_refused(host_code):
 
 
 def test_a_constant_that_the_host_leaves_keeps_its_initialiser():
-    before = """__constant__ double c[1] = {3}, d[1] = {0};
+    before = """__constant__ double c[1] = {3}, e[1] = {4}; __constant__ double d[1] = {0};
     void set(double c) { cudaMemcpyToSymbol(d, &c, 8); }"""
     assert run(kernel("y[i] = c[0] * x[i];", before), [2]) == [6]
 

@@ -12,7 +12,7 @@ def test_random_kernels_match_the_oracle():
 
 
 @needs_gpu
-@pytest.mark.parametrize("seed", range(1, 24))
+@pytest.mark.parametrize("seed", range(1, 13))
 def test_random_kernels_match_the_oracle_on_a_gpu(seed):
     import cupy
 

@@ -297,6 +297,8 @@ ODD = (float("-inf"), float("nan"), -0.0, complex(-0.0, np.inf), np.float32(0.1)
 def same(x, *, odd):
     return x + (repr(odd) == repr(ODD))
 
+same.pullback(lambda x, out, *, odd: out.grad)
+
 class Model(torch.nn.Module):
     def forward(self, x):
         return square(same(x, odd=ODD))

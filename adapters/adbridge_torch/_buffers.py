@@ -42,11 +42,17 @@ class Buffers:
         return np.concatenate([np.empty(0, np.uint8), *(x.numpy(force=True) for x in parts)])
 
     def unpack(self, packed: Array) -> None:
+        """Into new tensors, as a graph may have saved the present ones."""
         start = 0
-        for x in self._small().values():
+        for name, x in self._small().items():
             part, start = packed[start : start + x.nbytes], start + x.nbytes
-            # Through `.data`, so that a graph that has saved the buffer stays valid.
-            x.data.copy_(torch.tensor(part).view(x.dtype).view(x.shape))
+            with torch.inference_mode(False):
+                self._set(name, torch.tensor(part, device=x.device).view(x.dtype).view(x.shape))
+
+    def _set(self, name: str, x: Tensor) -> None:
+        assert self._module is not None
+        owner, _, attribute = name.rpartition(".")
+        setattr(self._module.get_submodule(owner), attribute, x)
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -56,7 +62,5 @@ class Buffers:
             yield
         finally:
             for name, (x, values) in before.items():
-                assert self._module is not None
-                owner, _, attribute = name.rpartition(".")
-                x.data.copy_(values)
-                setattr(self._module.get_submodule(owner), attribute, x)
+                x.data.copy_(values)  # by `.data`, so that a graph that has saved it stays valid
+                self._set(name, x)

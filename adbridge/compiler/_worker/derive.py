@@ -70,10 +70,10 @@ def differentiate(body: Body, legal: Legal, job: dict[str, Any], folder: Path) -
         text, printed = enzyme(text, folder)
         if not text:
             raise NoDerivative(enzyme_refusal(printed))
-        text = ir.flatten(primitives.define_rules(text), [name], "sroa", "dead_code_elimination")
+        text = ir.flatten(primitives.define_rules(text), [name], "sroa", "aggressive_dce")
         if step == "vjp":
             function = ssa.functions(text)[name]
-            if any(x.opcode == "getelementptr" and " undef" in x.text for x in function):
+            if any(map(_reads_undefined, function)):
                 raise NoDerivative("Enzyme loses track of a loop in it. Simplify its nested loops")
             products.restore(function)
             _free_outgrown(function)
@@ -137,6 +137,13 @@ def _mark_stores(objects: Objects) -> None:
         return None if local else [f"store volatile {x.text}"]
 
     function.rewrite(marked)
+
+
+def _reads_undefined(x: ssa.Instruction) -> bool:
+    """Enzyme was given no undefined value, so one in an address or a sum is its own mistake."""
+    return x.opcode in ("getelementptr", "load", "br", "icmp", "fadd", "fmul") and any(
+        operand.name in ("undef", "poison") for operand in x.operands
+    )
 
 
 def _free_outgrown(function: ssa.Function) -> None:
