@@ -15,6 +15,8 @@ ALL_THREADS = {
     "an element or a table": "y[i] = (i >= 2 ? x[i - 2] : edge[i]) * x[i];",
     "a row or local zeros": """T none[3] = {}; const T* row = i % 2 ? x + 3 : none;
         for (int j = 0; j < n / 3; j++) y[i] += row[j] * x[i];""",
+    "an overwrite through a chosen pointer": """T w[2] = {x[0], x[i]}, v = sin(w[n % 7] * x[1]);
+        *(x[i] > 0.6 ? w + 1 : y + i) = v; y[i] += w[i % 2];""",
     "a switch into a loop": """T a = x[i]; int m = i + 1, c = (m + 1) / 2, j = 0;
         switch (m % 2) { case 0: do { a = sin(a) * x[j++]; case 1: a = a * x[j++] + .3; }
                          while (--c > 0); }
@@ -64,6 +66,16 @@ ONE_THREAD = {
           while (++b < a && x[1] < 1);
         }
         if (n > 3) y[0] = sin(p[1] * x[4]);""",
+    "an overwrite through a moving pointer": """T w[8]; for (int j = 0; j < n; j++) w[j] = x[j];
+        for (T* p = w; p < w + n; p++) *p = sin(w[n / 3] * *p);
+        y[0] = w[2], y[1] = w[7];""",
+    "storage that grows in an outer loop": """T w[4] = {x[1], x[2]}, b = x[0];
+        for (int r = 0; r < 3; r++) {
+          int j = 0;
+          do { const T* rows[3] = {x, edge, w}; b += rows[r][j % 2] * b / 9; }
+          while (++j < n && b < 99);
+        }
+        y[0] = b;""",
     "a running maximum": "T m = -9; for (int j = 0; j < n; j++) y[j] = m = x[j] > m ? x[j] : m;",
     "a running quotient": "T m = x[0]; for (int j = 0; j < n; j++) y[j] = m /= x[j];",
 }

@@ -129,3 +129,10 @@ def test_long_float32_sums_keep_their_digits(body, grid, block, weights, device)
     x, w = Tape(device).arrays(np.ones(1 << 22, "f"), np.ones(weights, "f"))
     gradient = tape.vjp(scaling(body, "float32", grid, block), x, w)[1](x / 10)[1]
     assert_close(gradient.sum() / (1 << 22), np.array(0.1), 1e-6)
+
+
+def test_the_reverse_pass_rounds_a_quotient_as_the_kernel_does(device):
+    """49 / 49 is 1, but 49 * (1 / 49) is just below it."""
+    op = kernel("for (int j = 0; j < n; j++) y[j] = x[(int)(x[j] / x[0])];", threads=1)
+    for found in jacobians(op, np.array([49.0, 1]), device):
+        assert found.tolist() == [[0, 1], [1, 0]]

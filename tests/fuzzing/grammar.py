@@ -348,6 +348,10 @@ class Kernel:
             * 3,
             Text("std::swap(front, back)", "front, back = back, front"),
             "back[{1} % 4] = {0}",
+            Text(
+                "for (T* e = back; e < back + {1} % 5; e++) *e = sin(*e * w[{2} % 4])",
+                "for e in range({1} % 5): back[e] = sin(back[e] * w[{2} % 4])",
+            ),
             Text("{{ T e = {0}; ({3} ? a : b) = e; }}", "e = {0}\nif {3}: a = e\nelse: b = e"),
             Text(
                 "{{ const T& e = {3} ? x[{1} % n] : pad; c = c * e; }}",

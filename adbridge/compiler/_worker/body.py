@@ -98,10 +98,13 @@ def _optimised(job: dict[str, Any], folder: Path, pad: bool) -> Body:
     rules = sorted(tuple(name[1:].strip('"') for name in rule) for rule in found)
     body, source = Body("", [], "__kmpc_barrier" in ir.declared(text), rules), ssa.Source(text)
     text = _name_shared(_REGISTER.sub("", text), body.shared)
+    if "@llvm.global_ctors" in text:  # work out `sqrt(2.0)` and the like, while LLVM still can
+        text = ir.flatten(text, body.roots, "sroa", "sccp", "global_opt")
+        source = ssa.Source(text)
 
     def prepare(function: ssa.Function) -> None:
         arithmetic.as_on_a_gpu(function)
-        if job["steps"] and not function.name.startswith("__cxx_global_var_init"):
+        if job["steps"]:
             arithmetic.copy_by_field(function, source)
             arithmetic.abstract(function, body.opaque)
         if function.name == NAME:

@@ -54,7 +54,7 @@ def differentiate(body: Body, legal: Legal, job: dict[str, Any], folder: Path) -
         if step == "vjp":
             text = ir.with_declarations(text, products.DECLARATIONS)
             sums.widen_running_totals(function, active, f"{_ZERO}double")
-            products.expose(function)
+            products.expose(function, active)
             control.hide_recurrences(function, active, _ZERO)
             _mark_stores(objects)
         _annotate(function, attributes)

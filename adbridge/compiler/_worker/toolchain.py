@@ -142,7 +142,9 @@ def clang(source: str, folder: Path, lines: bool = False) -> tuple[str, str]:
 def enzyme(ir: str, folder: Path) -> tuple[str, str]:
     """Carry out the module's `__enzyme_` calls. Gradients are added atomically, as for a GPU."""
     configure_enzyme()
-    return _compile("", ir, folder, _ENZYME_ALONE, ["-triple", GPU_TRIPLE])
+    text, printed = _compile("", ir, folder, _ENZYME_ALONE, ["-triple", GPU_TRIPLE])
+    # It promises that the address of a loop's storage stays the same, though the storage may grow.
+    return re.sub(r", !(invariant\.group|dereferenceable) !\d+", "", text), printed
 
 
 def enzyme_refusal(printed: str) -> str:

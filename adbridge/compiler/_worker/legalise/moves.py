@@ -13,7 +13,8 @@ from collections.abc import Iterator, Mapping
 from ..ir import size_of
 from ..primitives import literal
 from ..ssa import FLOATS, Function, Instruction, closure, float_in, is_integer
-from .objects import Objects, floats_held, is_block_move
+from .objects import Objects, accesses, floats_held, is_block_move
+from .opaque import Opaque
 
 _MOST_UNROLLED = 16
 
@@ -190,3 +191,19 @@ def _as_floats(packed: bytes, kind: str) -> list[str]:
 def retype(objects: Objects, declared: Mapping[str, set[str]]) -> None:
     """`declared` has the scalar types in each object's declaration, where it has one."""
     objects.function.rewrite(_Moves(objects, declared))
+
+
+def admit_aliases(objects: Objects, opaque: Opaque) -> None:
+    """Enzyme takes a pointer that was chosen or advanced to be apart from an array that has not
+    escaped, and would load again what was overwritten through it. So such arrays escape at once."""
+    function = objects.function
+    written = {o for x in function for a in accesses(x) if a.writes for o in objects(a.pointer)}
+    merged = [x for x in function if x.opcode in ("phi", "select", "freeze") and x.type == "ptr"]
+    escaping = written & {name for x in merged for name in objects(x.name)}
+
+    def escape(name: str) -> Instruction:
+        address = Instruction(function.fresh(), "ptrtoint", f"ptr {name} to i64")
+        return Instruction.parse(opaque.hide(address, "once"))
+
+    function.rewrite(lambda x: [x, escape(x.name)] if x.name in escaping else None)
+    function.entry[:0] = [escape(name) for name in function.parameters if name in escaping]

@@ -83,6 +83,7 @@ def legalise(body: Body, job: dict[str, Any]) -> Legal:
     control.hide_exit_tests(function, body.opaque)
     if "vjp" in job["steps"]:
         control.keep_results_of_nests(function, body.opaque)
+        moves.admit_aliases(Objects(function, rules), body.opaque)
     body.text = body.declare(ir.replace(text, NAME, str(function)))
     return legal
 
