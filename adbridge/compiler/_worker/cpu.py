@@ -91,14 +91,18 @@ def emit(
     headers = ["storage.h", *["checks.h"] * checked, "cpu_driver.h"]
     driver, printed = clang(settings + "".join(map(header, headers)), folder)
     assert driver, printed
-    # Each target sets its own CPU; a mismatch would forbid inlining.
-    driver = re.sub(r' "(target-features|target-cpu|tune-cpu)"="[^"]*"', "", tidy(driver))
-    driver = re.sub(r"^@llvm\.(compiler\.)?used = .*\n", "", driver, flags=re.M)
-    driver = re.sub(r"^define internal (?=.*@adbridge_)", "define ", driver, flags=re.M)
     if not barriers:
         text = re.sub(r"(define ptr @adbridge_step\(.*\)).*\{", r"\1 alwaysinline {", text)
-    parts = [driver, (text.replace(" noinline", "") if barriers else text) + _STORAGE, _CONTROL]
+    parts = [portable(driver), (text.replace(" noinline", "") if barriers else text) + _STORAGE, _CONTROL]
     return link(parts, ["adbridge_run", "adbridge_xla"], job)
+
+
+def portable(text: str) -> str:
+    """One of our headers as clang compiled it, ready to link. A CPU of its own would forbid
+    inlining, and the wheel has made every function internal."""
+    text = re.sub(r' "(target-features|target-cpu|tune-cpu)"="[^"]*"', "", tidy(text))
+    text = re.sub(r"^@llvm\.(compiler\.)?used = .*\n", "", text, flags=re.M)
+    return re.sub(r"^define internal (?=[^(]*@adbridge_)", "define ", text, flags=re.M)
 
 
 def link(parts: list[str], entries: list[str], job: dict[str, Any]) -> bytes:

@@ -1,8 +1,10 @@
 """`python main.py FOLDER` does the job in FOLDER/job.json, and leaves the answer beside it."""
 
+import gc
 import importlib
 import importlib.util
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -25,4 +27,6 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    gc.disable()  # the process is brief
     main(Path(sys.argv[1]))
+    os._exit(0)  # taking two copies of LLVM down would add a tenth to the time

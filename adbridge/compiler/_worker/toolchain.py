@@ -68,19 +68,24 @@ def _enzyme() -> Any:
 
 
 @cache
-def _image() -> tuple[mmap.mmap, Any, Any]:
-    """The wheel's file, and where its symbols' names and its symbols are in it."""
+def _image() -> mmap.mmap:
+    with open(_enzyme().__file__, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+
+
+@cache
+def _tables() -> tuple[Any, Any]:
+    """Where the symbols' names and the symbols are in the wheel's file."""
     from elftools.elf.elffile import ELFFile
 
     with open(_enzyme().__file__, "rb") as file:
         sections = {section.name: section.header for section in ELFFile(file).iter_sections()}
-        image = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-    return image, sections[".strtab"], sections[".symtab"]
+    return sections[".strtab"], sections[".symtab"]
 
 
 def _offset(name: str) -> int:
     """Of a symbol, exported or not. pyelftools' own search would build a million objects."""
-    image, names, symbols = _image()
+    image, (names, symbols) = _image(), _tables()
     index = image.find(f"\0{name}\0".encode(), names["sh_offset"]) + 1 - names["sh_offset"]
     at = image.find(struct.pack("<I", index), symbols["sh_offset"])
     while (at - symbols["sh_offset"]) % symbols["sh_entsize"]:
@@ -92,8 +97,9 @@ def _offset(name: str) -> int:
 @cache
 def _base() -> int:
     """Where the wheel is loaded."""
-    entry = ctypes.cast(ctypes.CDLL(_enzyme().__file__).PyInit_enzyme_call, ctypes.c_void_p)
-    return (entry.value or 0) - _offset("PyInit_enzyme_call")
+    found = (ctypes.c_void_p * 4)()  # a Dl_info, whose second field is this
+    ctypes.CDLL(None).dladdr(ctypes.CDLL(_enzyme().__file__).PyInit_enzyme_call, found)
+    return int(found[1])
 
 
 @cache
@@ -102,7 +108,7 @@ def _pipeline() -> int:
 
     As built, it always optimises before Enzyme, which would undo all that `legalise` did.
     """
-    address = _base() + _image()[0].find(_BUILT_IN_PIPELINE, 0)
+    address = _base() + _image().find(_BUILT_IN_PIPELINE, 0)
     assert ctypes.string_at(address, len(_BUILT_IN_PIPELINE)) == _BUILT_IN_PIPELINE
     page, protection = address - address % mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE
     failed = ctypes.CDLL(None).mprotect(ctypes.c_void_p(page), 2 * mmap.PAGESIZE, protection)

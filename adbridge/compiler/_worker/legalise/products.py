@@ -1,9 +1,9 @@
 """Products and quotients for Enzyme's reverse mode.
 
 Enzyme stores every operand of a call with a rule, even the running total of `fma(a, b, total)`. So
-these few become LLVM's own operations, of which it stores only what the slope needs. Their names say
-which primitive each was, and Enzyme's copies keep that. Any other multiplication or division that
-comes back is by a slope, and becomes a `product`.
+these few become LLVM's own operations, of which it stores only what the slope needs. Their names
+say which primitive each was, and Enzyme's copies keep that. Any other multiplication or division
+that comes back is by a slope, and becomes a `product`.
 """
 
 from __future__ import annotations
