@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from . import NoDerivative, Refusal, header, ir, primitives, ssa
+from . import NoDerivative, Refusal, header, ir, primitives, shared_memory, ssa
 from .legalise import arithmetic
-from .legalise.objects import Objects, accesses, scalars_of
+from .legalise.objects import Objects, accesses
 from .legalise.opaque import Opaque
 from .thread import HEAP
 from .toolchain import clang
@@ -35,20 +35,9 @@ _BY_HAND = "It can still run on a GPU, with a hand-written pullback."
 
 
 @dataclass
-class Shared:
-    """A `__shared__` variable. All `extern` ones are one, which has no size."""
-
-    name: str
-    bytes: int | None
-    scalars: set[str]
-    """The scalar types in its declaration."""
-    item_bytes: int
-
-
-@dataclass
 class Body:
     text: str
-    shared: list[Shared]
+    shared: list[shared_memory.Shared]
     barriers: bool
     rules: list[tuple[str, ...]]
     """For each function with a rule, its own name and those of the rule's parts."""
@@ -81,7 +70,8 @@ def compile_body(job: dict[str, Any], folder: Path) -> Body:
     source = ssa.Source(body.text)
 
     def finish(function: ssa.Function) -> None:
-        _shared_as_parameters(function, body)
+        body.shared = shared_memory.as_parameters(function, body.shared)
+        function.head = function.plain_head(after=KEEP_SIMPLE)
         _check_locals(function, body.text)
         _check_writes(Objects(function), job["leaves"], source)
 
@@ -97,7 +87,7 @@ def _optimised(job: dict[str, Any], folder: Path, pad: bool) -> Body:
     found = {tuple(re.findall(ir.NAME, call)) for call in _REGISTER.findall(text)}
     rules = sorted(tuple(name[1:].strip('"') for name in rule) for rule in found)
     body, source = Body("", [], "__kmpc_barrier" in ir.declared(text), rules), ssa.Source(text)
-    text = _name_shared(_REGISTER.sub("", text), body.shared)
+    text = shared_memory.name_uses(_REGISTER.sub("", text), body.shared)
     if "@llvm.global_ctors" in text:  # work out `sqrt(2.0)` and the like, while LLVM still can
         text = ir.flatten(text, body.roots, "sroa", "sccp", "global_opt")
         source = ssa.Source(text)
@@ -164,72 +154,6 @@ def _translate(job: dict[str, Any], folder: Path, pad: bool) -> str:
     if not text:
         raise Refusal(f"the source does not compile:\n{printed}")
     return text
-
-
-def _name_shared(text: str, shared: list[Shared]) -> str:
-    """Each use of a `__shared__` variable becomes a call that gives its address. The optimiser then
-    cannot assume that it may be read at any time, or that no other thread writes to it."""
-    use = re.compile(rf"call [^@\n]*@llvm\.threadlocal\.address\.p0\([^@]*({ir.NAME})\)( #\d+)?")
-    if not (names := dict.fromkeys(found[1] for found in use.finditer(text))):
-        return text
-    module, layout = ir.parse(text), ir.host_machine().target_data
-    variables = {variable.name: variable for variable in module.global_variables}
-    numbers: dict[str, int] = {}
-    for name in names:
-        variable = variables[name[1:].strip('"')]
-        kind = variable.global_value_type
-        item = re.sub(r"\[\d+ x |\]", "", str(kind).partition(" = ")[0])
-        one = Shared(_plain_name(variable.name), None, set(), max(ir.bytes_of(item, text), 1))
-        if not variable.is_declaration:
-            one.bytes = layout.get_abi_size(kind)
-            one.scalars = scalars_of(item, text)
-        same = [i for i, known in enumerate(shared) if known.bytes is one.bytes is None]
-        numbers[name] = same[0] if same else len(shared)
-        shared += [] if same else [one]
-    text = use.sub(lambda found: f"call ptr @adbridge_shared(i32 {numbers[found[1]]})", text)
-    return f"{text}declare ptr @adbridge_shared(i32) {primitives.PURE}\n"
-
-
-def _plain_name(symbol: str) -> str:
-    """A variable's own name, which ends its mangled one."""
-    for found in re.finditer(r"(?<!\d)\d+", symbol) if symbol.startswith("_Z") else ():
-        end = found.end() + int(found[0])
-        if end <= len(symbol) and re.fullmatch(r"E?(_\d|__\d+_)?", symbol[end:]):
-            return symbol[found.end() : end]
-    return symbol
-
-
-def _shared_as_parameters(function: ssa.Function, body: Body) -> None:
-    """Those that are still used."""
-    calls = [x for x in function if x.callee == "adbridge_shared"]
-    first = len(function.parameters)
-    names: dict[str, str] = {}
-
-    def addressed(x: ssa.Instruction) -> list[str] | None:
-        if x not in calls:
-            return None
-        # The optimiser may have merged the calls of two branches into one with a choice of numbers.
-        chosen, lines = f"%adbridge_p{first + used.index(possible[x][0])}", []
-        for number in possible[x][1:]:
-            t = function.fresh()
-            other = f"%adbridge_p{first + used.index(number)}"
-            lines += [f"{t}.is = icmp eq {x.operands[0]}, {number}"]
-            lines += [f"{t} = select i1 {t}.is, ptr {other}, ptr {chosen}"]
-            chosen = t
-        names[x.name] = chosen
-        return lines
-
-    known = [x.operands[0].name for x in calls]
-    possible = {
-        x: [int(n)] if n.isdigit() else [*range(len(body.shared))]
-        for x, n in zip(calls, known, strict=True)
-    }
-    used = sorted({number for numbers in possible.values() for number in numbers})
-    function.rewrite(addressed)
-    function.substitute(names)
-    body.shared = [body.shared[number] for number in used]
-    function.parameters += [f"%adbridge_p{first + i}" for i in range(len(used))]
-    function.head = function.plain_head(after=KEEP_SIMPLE)
 
 
 def _unsupported(body: Body) -> Iterator[str]:

@@ -93,13 +93,19 @@ def emit(
     assert driver, printed
     if not barriers:
         text = re.sub(r"(define ptr @adbridge_step\(.*\)).*\{", r"\1 alwaysinline {", text)
-    parts = [portable(driver), (text.replace(" noinline", "") if barriers else text) + _STORAGE, _CONTROL]
+    parts = [
+        portable(driver),
+        (text.replace(" noinline", "") if barriers else text) + _STORAGE,
+        _CONTROL,
+    ]
     return link(parts, ["adbridge_run", "adbridge_xla"], job)
 
 
 def portable(text: str) -> str:
-    """One of our headers as clang compiled it, ready to link. A CPU of its own would forbid
-    inlining, and the wheel has made every function internal."""
+    """One of our headers as clang compiled it, ready to link.
+
+    A CPU of its own would forbid inlining, and the wheel has made every function internal.
+    """
     text = re.sub(r' "(target-features|target-cpu|tune-cpu)"="[^"]*"', "", tidy(text))
     text = re.sub(r"^@llvm\.(compiler\.)?used = .*\n", "", text, flags=re.M)
     return re.sub(r"^define internal (?=[^(]*@adbridge_)", "define ", text, flags=re.M)

@@ -99,7 +99,7 @@ def _base() -> int:
     """Where the wheel is loaded."""
     found = (ctypes.c_void_p * 4)()  # a Dl_info, whose second field is this
     ctypes.CDLL(None).dladdr(ctypes.CDLL(_enzyme().__file__).PyInit_enzyme_call, found)
-    return int(found[1])
+    return found[1] or 0
 
 
 @cache

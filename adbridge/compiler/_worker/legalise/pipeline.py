@@ -90,7 +90,8 @@ def legalise(body: Body, job: dict[str, Any]) -> Legal:
 
 def _dropped(verifier: Verifier, leaves: list[dict[str, Any]], source: ssa.Source) -> list[str]:
     """The outputs with no shadow in which active floats are stored, and that are read again."""
-    objects, found = verifier.objects, {}
+    objects = verifier.objects
+    found: dict[str, tuple[ssa.Instruction, dict[str, Any]]] = {}
     read = objects.read()
     named = zip(objects.function.parameters, leaves, strict=False)
     plain = {name: leaf for name, leaf in named if name in read and not leaf["varies"]}
