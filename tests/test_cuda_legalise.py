@@ -76,6 +76,9 @@ ONE_THREAD = {
           while (++j < n && b < 99);
         }
         y[0] = b;""",
+    "a sweep that reads ahead": """for (int j = 0; j < n; j++) y[j] = x[j];
+        for (int j = 0; j < n - 2; j++) y[j] = sin(y[j + 2] * y[j]);
+        for (int j = n - 1; j > 0; j--) y[j] = sin(y[j - 1] + y[j]);""",
     "a running maximum": "T m = -9; for (int j = 0; j < n; j++) y[j] = m = x[j] > m ? x[j] : m;",
     "a running quotient": "T m = x[0]; for (int j = 0; j < n; j++) y[j] = m /= x[j];",
 }

@@ -20,7 +20,8 @@ __global__ void k(const T* x, const T* z, const T* fixed, const int* index,
                   T* io, T* y, T* sums, int n, T pad) {{
   const int t = threadIdx.x, B = blockDim.x, i = blockIdx.x * B + t;
   {start}
-  T a = x[i % n], b = 0.5, c = pad, w[4] = {{0, 0.25, b, a}}, v[4] = {{}}, *front = w, *back = v;
+  T a = x[i % n], b = 0.5, c = pad, w[4] = {{0, 0.25, b, a}}, v[4] = {{c, a, 0, b}};
+  T *front = w, *back = v;
   int k = i, m = n % 7, j0 = 0, j1 = 0, j2 = 0, j3 = 0, fuel = 3;
   P ps[2] = {{{{a, i, b}}, {{c, 1, a}}}};
   Q qs[2] = {{{{a, b}}, {{c, a}}}};
@@ -29,7 +30,7 @@ __global__ void k(const T* x, const T* z, const T* fixed, const int* index,
 }}"""
 START = """pad = T(0.75); table = [1.5, -0.25, 0.75, 0.5]
 a, b, c = x[i % n], T(0.5), pad
-w, v = [0, 0.25, b, a], [0] * 4
+w, v = [0, 0.25, b, a], [c, a, 0, b]
 front, back, p = Pointer(w), Pointer(v), Pointer(x)
 k, m, j0, j1, j2, j3, fuel = i, n % 7, 0, 0, 0, 0, 3
 ps, qs = [[a, i, b], [c, 1, a]], [[a, b], [c, a]]"""
@@ -297,10 +298,27 @@ class Kernel:
         parts = self.number(counters), self.integer(counters), self.integer(counters)
         self.add(self.fill(self.pick(*forms), *parts, self.condition(counters)))
 
+    def sweeps(self, *arrays):
+        """Updates in place, up or down, that read ahead or behind."""
+        for name in arrays:
+            to, read = self.pick(("j", "j + 1"), ("j + 1", "j"))
+            step = f"{name}[{to}] = sin({name}[{read}] * {self.pick('a', f'{name}[{to}]')})"
+            yield self.pick(
+                Text(
+                    f"for (int j = 0; j < {{1}} % 4; j++) {step}",
+                    f"for j in range({{1}} % 4): {step}",
+                ),
+                Text(
+                    f"for (int j = {{1}} % 3; j >= 0; j--) {step}",
+                    f"for j in range({{1}} % 3, -1, -1): {step}",
+                ),
+            )
+
     def local(self, counters, *_):
         self.simple(
             counters,
             "w[{1} % 4] = {0}",
+            *self.sweeps("w", "v"),
             "v[{1} % 4] = v[{1} % 4] + {0} / 4",
             Text(
                 "for (int j = 0; j < 3; j++) w[j] = w[j + 1]; w[3] = {0}",
@@ -397,6 +415,10 @@ class Kernel:
         self.simple(
             counters,
             "io[2 * i + {1} % 2] = {0}",
+            Text(
+                "for (int j = 0; j < {1} % 3; j++) io[2 * i + j] = sin(io[2 * i + 1] * x[j])",
+                "for e in range({1} % 3): io[2 * i + e] = sin(io[2 * i + 1] * x[e])",
+            ),
             "io[2 * i] = io[2 * i] * cos({0})",
             "y[2 * i + 1] = y[2 * i + 1] + {0} / 4",
             Text(

@@ -57,6 +57,8 @@ def differentiate(body: Body, legal: Legal, job: dict[str, Any], folder: Path) -
             products.expose(function, active)
             control.hide_recurrences(function, active, _ZERO)
             _mark_stores(objects)
+        # Enzyme's own trip counts may subtract addresses, which a next step would take as active.
+        function.rewrite(lambda x: [body.opaque.hide(x)] if x.opcode.startswith("ptrto") else None)
         _annotate(function, attributes)
         _settle_activity(function, active)
         text = ir.replace(text, name, str(function))

@@ -141,18 +141,19 @@ def hide_recurrences(function: Function, active: Collection[str], zero: str) -> 
     function.rewrite(hidden)
 
 
-def keep_results_of_nests(function: Function, opaque: Opaque) -> None:
-    """Asked to recompute a value that has left nested loops, Enzyme may read their stored trip
-    counts at an undefined pass. So each goes through a call that cannot be repeated, and is stored.
-    The function must be in loop-closed form."""
+def keep_results(function: Function, opaque: Opaque) -> None:
+    """Asked to recompute a value that has left a loop, Enzyme may read what it stored for that
+    loop at an undefined pass. So each integer, and each float that leaves nested loops, goes
+    through a call that cannot be repeated, and is stored. The function must be in loop-closed form."""
     every = [*loops(function)]
     nests = [loop for loop in every if any(set(inner) < set(loop) for inner in every)]
-    for block in {target for nest in nests for _, target in exits(function, nest)}:
+    after_nests = {target for nest in nests for _, target in exits(function, nest)}
+    for block in sorted({target for loop in every for _, target in exits(function, loop)}):
         code = function.blocks[block]
         count = sum(x.opcode == "phi" for x in code)
         for i, x in enumerate(code[:count]):
             value = Value(x.type, function.fresh())
-            if x.type in FLOATS:
+            if x.type in FLOATS and block in after_nests:
                 line = f"{x.name} = {call('kept', [value])}"
             elif is_integer(x.type):
                 line = opaque.hide(Instruction(x.name, "freeze", str(value)), "once")

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from ..ir import size_of
 from ..primitives import literal
 from ..ssa import FLOATS, Function, Instruction, closure, float_in, is_integer
+from .control import cycles
 from .objects import Objects, accesses, floats_held, is_block_move
 from .opaque import Opaque
 
@@ -207,3 +208,26 @@ def admit_aliases(objects: Objects, opaque: Opaque) -> None:
 
     function.rewrite(lambda x: [x, escape(x.name)] if x.name in escaping else None)
     function.entry[:0] = [escape(name) for name in function.parameters if name in escaping]
+
+
+def blur_stores(objects: Objects, opaque: Opaque) -> None:
+    """In `y[j] = f(y[j + 1])`, Enzyme's test of address ranges misses that the next pass overwrites
+    what this one read. So a store to an array that is read, and used in a loop, gets an offset of 0
+    that Enzyme cannot see through."""
+    function = objects.function
+    looping = (b for loop in cycles(function, function.blocks.keys()) for b in loop)
+    used = (a.pointer for b in looping for x in function.blocks[b] for a in accesses(x))
+    at_risk = objects.read() & {name for pointer in used for name in objects(pointer)}
+
+    def blurred(x: Instruction) -> list[str | Instruction] | None:
+        if not (x.stored and x.address and objects(x.address) & at_risk) or x.type == "ptr":
+            return None
+        t = function.fresh()
+        zero = opaque.hide(Instruction(f"{t}.zero", "freeze", "i64 0"))
+        return [
+            zero,
+            f"{t} = getelementptr i8, ptr {x.address}, i64 {t}.zero",
+            x.renamed({x.address: t}),
+        ]
+
+    function.rewrite(blurred)

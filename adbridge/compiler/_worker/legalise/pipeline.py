@@ -82,7 +82,8 @@ def legalise(body: Body, job: dict[str, Any]) -> Legal:
     function = ssa.functions(text)[NAME]
     control.hide_exit_tests(function, body.opaque)
     if "vjp" in job["steps"]:
-        control.keep_results_of_nests(function, body.opaque)
+        control.keep_results(function, body.opaque)
+        moves.blur_stores(Objects(function, rules), body.opaque)
         moves.admit_aliases(Objects(function, rules), body.opaque)
     body.text = body.declare(ir.replace(text, NAME, str(function)))
     return legal

@@ -130,13 +130,11 @@ class Verifier:
         casts = [x for x in code if x.opcode == "bitcast"]
         bits = {x.name for x in casts if is_integer(x.type) and x.operands[0].name in self.active}
         # Where an object also holds integers of its own, an integer load is taken to read those.
-        bits |= {
-            name
-            for name in self.active
-            if self.floats.get(name)
-            and (self.declared.get(name, {""}) <= FLOATS.keys() or name not in integers_stored)
-            and name not in objects.in_rules
-        }
+        for name in self.active - objects.in_rules:
+            kinds = self.declared.get(name, {""})
+            is_struct = bool(kinds & FLOATS.keys() and kinds - FLOATS.keys())
+            only_floats = kinds <= FLOATS.keys() or not (is_struct or name in integers_stored)
+            bits |= {name} if self.floats.get(name) and only_floats else set()
         bits = closure(bits, lambda name: flows[name])
         for x in code:
             places = objects(x.address) if x.address else set()
