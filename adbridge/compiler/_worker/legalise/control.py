@@ -144,7 +144,7 @@ def hide_recurrences(function: Function, active: Collection[str], zero: str) -> 
 def keep_results(function: Function, opaque: Opaque) -> None:
     """Asked to recompute a value that has left a loop, Enzyme may read what it stored for that
     loop at an undefined pass. So each integer, and each float that leaves nested loops, goes
-    through a call that cannot be repeated, and is stored. The function must be in loop-closed form."""
+    through a call that cannot be repeated, and is stored. It needs loop-closed form."""
     every = [*loops(function)]
     nests = [loop for loop in every if any(set(inner) < set(loop) for inner in every)]
     after_nests = {target for nest in nests for _, target in exits(function, nest)}
