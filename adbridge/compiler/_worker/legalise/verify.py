@@ -143,8 +143,8 @@ class Verifier:
             ):
                 yield x, _AS_INTEGER
             elif x.stored and x.stored.name in self.active:
-                kinds = [self.declared.get(name, {""}) for name in places & objects.read()]
-                if any(k < FLOATS.keys() and x.type not in k for k in kinds):
+                held = [self.declared.get(name, {""}) for name in places & objects.read()]
+                if any(k < FLOATS.keys() and x.type not in k for k in held):
                     yield x, f"a {x.type} is stored in an array of other floats. Use one type"
 
     def _comes_from(self, value: str, places: Collection[str]) -> bool:
