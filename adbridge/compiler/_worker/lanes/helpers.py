@@ -6,9 +6,8 @@ import itertools
 from collections.abc import Sequence
 
 from ..ir import element_of
+from ..primitives import SUFFIX
 from .listing import Operand
-
-_SUFFIX = {"half": "f16", "float": "f32", "double": "f64"}
 
 
 class Helpers:
@@ -29,7 +28,7 @@ class Helpers:
 
     def intrinsic(self, name: str, kind: str) -> str:
         """LLVM's parser declares an intrinsic at its first call."""
-        return f"@llvm.{name}.v{self.width}{_SUFFIX.get(kind, kind)}"
+        return f"@llvm.{name}.v{self.width}{SUFFIX.get(kind, kind)}"
 
     def some(self, mask: str) -> str:
         return f"call i1 {self.intrinsic('vector.reduce.or', 'i1')}({self.masks} {mask})"

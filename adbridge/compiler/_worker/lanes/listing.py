@@ -28,9 +28,6 @@ _NOISE = re.compile(
     r"|nneg|samesign|inbounds|noundef|zeroext|signext|nnan|ninf|nsz|arcp|afn"
     r"|reassoc|fast|monotonic)(?= |,|$)"
 )
-_BINARY = (
-    "add sub mul shl lshr ashr and or xor udiv sdiv urem srem fadd fsub fmul fdiv frem".split()
-)
 CASTS = "trunc zext sext fptrunc fpext fptoui fptosi uitofp sitofp bitcast".split()
 _PURE = re.compile(
     rf"adbridge_id|{ANY}|{MATH.pattern}|llvm\.({MATH.pattern}|fabs|copysign|(min|max)(num|imum|imumnum)"
@@ -158,7 +155,7 @@ def _parse(line: str) -> Instruction:
             raise Unfit(line)
         return [Operand(*m.groups()) for m in found if m]
 
-    if opcode in (*_BINARY, "icmp", "fcmp"):
+    if opcode in (*ssa.BINARY, "icmp", "fcmp"):
         predicate, kind, *values = match(rf"(?:(\w+) )?({_TYPE}) ({_VALUE}), ({_VALUE})").groups("")
         pair = [Operand(kind, value) for value in values]
         return Instruction(name, opcode, "i1" if predicate else kind, pair, predicate, fuses=fuses)

@@ -9,7 +9,7 @@ from typing import Any
 from .. import NoDerivative, ir, ssa
 from ..body import NAME, Body
 from . import control, halves, moves
-from .objects import Objects, floats_held, scalars_of
+from .objects import Objects, scalars_of
 from .verify import Verifier
 
 _HINTS = "llvm.lifetime", "llvm.assume", "llvm.experimental.noalias", "llvm.stack", "llvm.dbg"
@@ -132,8 +132,7 @@ def _declared(
 
 def _to_widen(objects: Objects, declared: dict[str, set[str]], verifier: Verifier) -> set[str]:
     """The objects with halves. None if a rule gets one, as the rule expects 16 bits."""
-    floats = floats_held(objects, declared)
-    wide = {name for name, kinds in floats.items() if "half" in kinds and name[0] == "%"}
+    wide = {name for name, kinds in verifier.floats.items() if "half" in kinds and name[0] == "%"}
     if wide & objects.in_rules:
         return set()
     wide -= {name for name in wide if declared.get(name) == {"integer"}}
