@@ -4,8 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from . import registry
-from ._convert import convert
-from ._errors import (
+from ._base.errors import (
     ArgumentError,
     CompileError,
     ConversionError,
@@ -18,11 +17,15 @@ from ._errors import (
     RuleError,
     UnknownOpError,
 )
-from ._explain import explain
-from ._linear import linear
-from ._memory import namespace
-from ._op import Op, op
-from ._spec import Spec
+from ._base.memory import namespace
+from ._base.pickling import keep_old_pickles_loading, publish
+from ._base.spec import Spec
+from ._base.version import __version__ as __version__
+from ._frameworks.convert import convert
+from ._ops.explain import explain
+from ._ops.linear import linear
+from ._ops.op import Op
+from ._ops.python_kernel import op
 
 if TYPE_CHECKING:
     from . import compiler, foreign, jacobians, rules, tape, testing
@@ -38,7 +41,6 @@ _LAZY = {
     "testing": (),
     "tape": (),
 }
-__version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
     "Banded",
@@ -76,6 +78,8 @@ __all__ = [
     "tape",
     "testing",
 ]
+publish(globals())
+keep_old_pickles_loading()
 
 
 def __getattr__(name: str) -> Any:

@@ -4,9 +4,9 @@ import argparse
 import subprocess
 import sys
 
-from ._errors import Error
+from ._base.errors import Error
+from ._commands import check, doctor
 from .compiler._deploy import set_up
-from .testing._commands import check, doctor
 
 
 def main() -> None:

@@ -3,19 +3,26 @@
 docs/architecture.md explains how the pieces fit.
 """
 
-from ._batching import mapped
-from ._binding import bind
-from ._calculus import Calculus
-from ._call import Call, Mask, Record, Rows, Tracer, mask_of, pick, spread
-from ._containers import map_leaves
-from ._dispatch import Adapter, adapter_of
-from ._memory import aligned_empty, device_of, on_device_of, on_gpu, read_only, require
-from ._op import live_ops
-from ._primal import Primal
-from ._results import Buffers
-from ._spec import Array, DType, as_dtype, bfloat16, is_bfloat16, is_inexact, spec_of
-from ._static import static_key
-from ._stored import restore_call, store_call
+from ._base.containers import map_leaves
+from ._base.masks import Mask, mask_of, pick, spread
+from ._base.memory import aligned_empty, device_of, on_device_of, on_gpu, read_only, require
+from ._base.pickling import publish
+from ._base.spec import Array, DType, as_dtype, bfloat16, is_bfloat16, is_inexact, spec_of
+from ._base.static import static_key
+from ._calls.batching import mapped
+from ._calls.call import Call, FrameworkOps, Record, Rows
+from ._calls.results import Buffers
+from ._calls.rule_call import RuleCall
+from ._frameworks.adapter import Adapter
+from ._frameworks.calculus import Calculus
+from ._frameworks.dispatch import adapter_of
+from ._frameworks.engine import Engine, Guest, Harness
+from ._ops.op import bind, live_ops
+from ._ops.stored import restore_call, store_call
+
+Primal = RuleCall
+Tracer = FrameworkOps
+"""Those two are second names, which existing adapters import."""
 
 __all__ = [
     "Adapter",
@@ -24,10 +31,15 @@ __all__ = [
     "Calculus",
     "Call",
     "DType",
+    "Engine",
+    "FrameworkOps",
+    "Guest",
+    "Harness",
     "Mask",
     "Primal",
     "Record",
     "Rows",
+    "RuleCall",
     "Tracer",
     "adapter_of",
     "aligned_empty",
@@ -52,3 +64,4 @@ __all__ = [
     "static_key",
     "store_call",
 ]
+publish(globals())

@@ -12,7 +12,7 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from adbridge._containers import map_leaves
+from adbridge._base.containers import map_leaves
 
 host_reads = []
 

@@ -79,7 +79,7 @@ def test_second_order(case, device):
 def test_the_gpus_atomic_derivative_on_the_cpu(case, monkeypatch):
     """The code that becomes PTX, with all cores adding into the same gradients, through the
     Python rules that a GPU's launches take."""
-    monkeypatch.setattr(_cuda_op.CudaOp, "_native", lambda *_: None)
+    monkeypatch.setattr(_cuda_op.CompiledKernel, "native", lambda *_: None)
     case = dataclasses.replace(case)  # a new op, which has prepared no launch
     monkeypatch.setattr(
         _program.Program,

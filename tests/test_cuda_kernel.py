@@ -62,7 +62,7 @@ def test_any_size_and_scalar_with_one_compilation():
         assert_close(gradient(lambda x: op(x, s=s), x), 2 * s * x)
 
     check()
-    assert len(op._program._codes) == 2  # the kernel and its pullback
+    assert len(op._definition.implementation._program._codes) == 2  # the kernel and its pullback
 
 
 def test_dynamic_scalar(fw):

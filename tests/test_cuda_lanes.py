@@ -16,7 +16,10 @@ from random_kernels import N, RandomKernel
 
 def in_lanes(op):
     """For each derivative that has run, whether it did so in lanes."""
-    return {steps: code.lanes > 1 for (_, steps, *_), code in op._program._codes.items()}
+    return {
+        steps: code.lanes > 1
+        for (_, steps, *_), code in op._definition.implementation._program._codes.items()
+    }
 
 
 @pytest.fixture(scope="class")

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import adbridge
 from adbridge import Spec
-from adbridge._prepared import Prepared
+from adbridge._calls.prepared import Prepared
 from frameworks import Jit, assert_close, python
 from kernels import CASES, THREAD
 

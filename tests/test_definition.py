@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import adbridge
+import styles
 from adbridge import DuplicateError, RuleError, Spec, registry
 from frameworks import assert_close, python
 from styles import difference, ramp, square
@@ -113,7 +114,7 @@ def test_explain():
     text = adbridge.explain(ramp, x, x, start=2)
     assert "styles.ramp(x: float32[2, 3], y: float32[2, 3]) -> float32[2, 3]" in text
     assert "adapter: torch (adbridge_torch)\ndevice: cpu" in text
-    assert f"pullback: {square._kernel.place.rpartition(':')[0]}:" in text
+    assert f"pullback: {styles.__file__}:" in text
     assert "pushforward: none\ncopies: none" in text
     text = adbridge.explain("styles.ramp", x.T, (x * 1j).conj().imag.T, start=2)
     assert "x: it is not C-contiguous" in text

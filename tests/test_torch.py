@@ -1,5 +1,6 @@
 """What is particular to PyTorch."""
 
+import collections
 import copy
 import dataclasses
 import enum
@@ -239,7 +240,7 @@ def test_saved_program_never_guesses_between_ops_of_one_name():
         return adbridge.from_torch(lambda d: d["x"] * k, **options)
 
     def run(op):
-        key = {"id": op._token, "format": 1, "mapped": 0, "op": op.name, "adjoint": None}
+        key = {"id": str(id(op)), "format": 1, "mapped": 0, "op": op.name, "adjoint": None}
         key |= {"path": [], "present": [1], "static": "{'_tree': (({'x': 0},), {})}"}
         return torch.ops.adbridge.call([torch.ones(1)], json.dumps(key))[0]
 
@@ -311,3 +312,28 @@ class Model(torch.nn.Module):
     load = "y = torch.export.load('model.pt2').module()(x.requires_grad_()); y.sum().backward();"
     found = python("-c", f"{start}{load} print(y.tolist(), x.grad.tolist())", cwd=tmp_path)
     assert found.stdout == "[4.0, 4.0] [4.0, 4.0]\n"
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@pytest.mark.parametrize("value", [Pair(1, 2.0), torch.Size([2, 3]), (1, (2.5, None))], ids=repr)
+def test_compile_keeps_the_type_of_a_static_tuple(value):
+    op = adbridge.op(out=lambda x: x)(lambda x, *, v: x * len(repr(v)))
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, v: op(x, v=v), backend="aot_eager", fullgraph=True)
+    assert compiled(torch.ones(()), value) == len(repr(value))
+
+
+def test_compile_keeps_the_containers_of_foreign_ops():
+    layer = torch.nn.Linear(1, 1)
+    module = adbridge.from_torch(layer)
+    nested = adbridge.from_torch(lambda x: {"a": Pair(2 * x, [3 * x, None])})
+
+    def f(x, params):
+        return nested(module(x, params=params))
+
+    x = torch.ones(1)
+    found = torch.compile(f, backend="aot_eager", fullgraph=True)(x, layer.state_dict())
+    assert found == {"a": Pair(2 * layer(x), [3 * layer(x), None])}
+    assert type(found["a"]) is Pair

@@ -3,3 +3,4 @@
 from ._adapter import adapter, tape_op
 
 __all__ = ["adapter", "tape_op"]
+tape_op.__module__ = __name__  # so that a pickle names this path

@@ -14,6 +14,8 @@ from adbridge.adapter import (
     Buffers,
     Call,
     DType,
+    Engine,
+    Harness,
     Record,
     as_dtype,
     device_of,
@@ -24,6 +26,7 @@ from adbridge.adapter import (
 from adbridge.tape import Variable, extend
 
 from ._calculus import TapeCalculus
+from ._checking import TapeEngine, tape_harness
 
 _ORDINARY = frozenset(map(np.dtype, "?bBhHiIlLefdFD"))
 
@@ -81,6 +84,12 @@ class TapeAdapter(Adapter):
         target = device if isinstance(device, str) else f"cuda:{device.id}"
         return extend.Linear(lambda a: _moved(a, target), lambda g, _: self.move(g, source))(x)
 
+    def engine(self) -> Engine:
+        return TapeEngine()
+
+    def harness(self, device: str) -> Harness | None:
+        return tape_harness(device)
+
 
 def _moved(array: Array, device: str) -> Array:
     platform, _, index = device.partition(":")
@@ -115,7 +124,7 @@ class _OnTape:
     def pullback(
         self, args: Sequence[Array], results: Sequence[Array], active: tuple[bool, ...]
     ) -> extend.Pull:
-        record = self.call.record(args, results, _outline)
+        record = self.call.record(args, results, _shape_token)
         return lambda cotangents: self.call.pullback(adapter, record, cotangents, active)
 
     def pushforward(
@@ -124,7 +133,7 @@ class _OnTape:
         return self.call.pushforward(adapter, Record(args, (True,) * len(args), results), tangents)
 
 
-def _outline(x: Array) -> Array:
+def _shape_token(x: Array) -> Array:
     return x[..., None][..., np.empty(0, int)]  # by an index array: a view would keep the memory
 
 

@@ -7,3 +7,4 @@ require("jax", "adbridge_jax")
 from ._adapter import adapter, custom_vjp  # noqa: E402
 
 __all__ = ["adapter", "custom_vjp"]
+custom_vjp.__module__ = __name__  # so that a pickle names this path

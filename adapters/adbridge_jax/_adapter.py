@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from adbridge import ArgumentError, ConversionError, Op, convert
-from adbridge.adapter import Adapter, Array, DType, is_bfloat16, require
+from adbridge.adapter import Adapter, Array, DType, Engine, Guest, Harness, is_bfloat16, require
 
 from ._calculus import JaxCalculus
-from ._primitive import JaxTracer
+from ._guest import JaxGuest
+from ._primitive import JaxOps
 
 _ALIGNMENT, _GPU_ALIGNMENT = 64, 16
 
@@ -26,7 +27,7 @@ def _is_dense(array: Array) -> bool:
     return bool(array.transpose(order).flags.c_contiguous)
 
 
-class JaxAdapter(JaxTracer, Adapter):
+class JaxAdapter(JaxOps, Adapter):
     name = "jax"
     calculus = JaxCalculus()
     immutable = True
@@ -115,6 +116,19 @@ class JaxAdapter(JaxTracer, Adapter):
 
     def result_obstacle(self, args: Sequence[Array]) -> str | None:
         return "XLA has its own buffer for every result"
+
+    def engine(self) -> Engine:
+        return JaxGuest(self, traceable=True)
+
+    def harness(self, device: str) -> Harness | None:
+        if device != "cpu" and jax.default_backend() != "gpu":
+            return None
+        return Harness(
+            "jax", {"jax.jit": jax.jit}, vmap=jax.vmap, context=lambda: jax.enable_x64(True)
+        )
+
+    def guest(self, f: Any, traceable: bool) -> tuple[Guest, Callable[..., Any]]:
+        return JaxGuest(self, traceable), f
 
 
 def _sharding_of(x: Array) -> Any:

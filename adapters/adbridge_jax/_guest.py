@@ -10,16 +10,9 @@ import jax
 import numpy as np
 
 from adbridge import Spec, convert
-from adbridge.adapter import Array, map_leaves, pick, spread
-from adbridge.foreign import Guest
-
-from ._adapter import adapter
+from adbridge.adapter import Adapter, Array, Guest, map_leaves, pick, spread
 
 Flat = Callable[..., Sequence[Array]]
-
-
-def host(f: Any, traceable: bool) -> tuple[Guest, Callable[..., Any]]:
-    return JaxGuest(traceable), f
 
 
 def _conjugated(arrays: Sequence[Array]) -> list[Array]:
@@ -35,18 +28,18 @@ class JaxGuest(Guest):
     name = "JAX"
     state_bytes = 0  # its random keys are inputs
 
-    def __init__(self, traceable: bool) -> None:
-        self._traceable = traceable
+    def __init__(self, adapter: Adapter, traceable: bool) -> None:
+        self._adapter, self._traceable = adapter, traceable
 
     def enter(self, array: Array) -> Array:
         return convert(array, "jax")
 
     def leave(self, x: Array) -> Array:
-        return adapter.lend(x)
+        return self._adapter.lend(x)
 
     def infer(self, f: Callable[..., Any], inputs: Sequence[Spec]) -> Any:
         for x in inputs:
-            adapter.adopt(np.empty(0, x.dtype))  # refuses what JAX would narrow
+            self._adapter.adopt(np.empty(0, x.dtype))  # refuses what JAX would narrow
         found = jax.eval_shape(
             f, *(jax.ShapeDtypeStruct(tuple(map(int, x.shape)), x.dtype) for x in inputs)
         )

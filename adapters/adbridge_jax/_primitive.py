@@ -28,7 +28,7 @@ call_p.multiple_results = True
 _differentiating = ContextVar("differentiating", default=False)
 
 
-class JaxTracer:
+class JaxOps:
     def apply(self, call: Call, args: Sequence[Array]) -> Sequence[Array]:
         types = [jax.typeof(x) for x in args]
         if all(t.sharding.mesh.empty for t in types):
@@ -44,7 +44,7 @@ class JaxTracer:
         return jnp.zeros(spec.shape, spec.dtype)
 
 
-tracer = JaxTracer()
+jax_ops = JaxOps()
 
 
 def _result_specs(call: Call, inputs: Sequence[Any]) -> Sequence[Spec]:
@@ -121,7 +121,7 @@ def _lower(ctx: Any, *operands: Any, call: Call) -> Any:
     return mlir.lower_fun(run)(ctx, *operands)
 
 
-def _outline(x: Array) -> Array:
+def _shape_token(x: Array) -> Array:
     return jnp.expand_dims(x, -1)[..., :0]
 
 
@@ -131,11 +131,11 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any:
         results = call_p.bind(*primals, call=call)
     finally:
         _differentiating.reset(token)
-    record = call.record(primals, results, _outline, pushforward=True)
+    record = call.record(primals, results, _shape_token, pushforward=True)
     given = [None if type(t) is ad.Zero or t.dtype == jax.float0 else t for t in tangents]
     return results, [
         ad.Zero(jax.typeof(y).to_tangent_aval()) if t is None else t
-        for y, t in zip(results, call.pushforward(tracer, record, given), strict=True)
+        for y, t in zip(results, call.pushforward(jax_ops, record, given), strict=True)
     ]
 
 
@@ -148,7 +148,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, call: Call) -> list[Any]:
     ]
     record = Record(inputs, tuple(not unknown for unknown in linear), [None] * len(cotangents))
     given = [None if type(g) is ad.Zero else g for g in cotangents]
-    return call.transpose(tracer, record, given, linear)
+    return call.transpose(jax_ops, record, given, linear)
 
 
 def _batch(args: Sequence[Any], dims: Sequence[int | None], *, call: Call) -> Any:
@@ -156,7 +156,7 @@ def _batch(args: Sequence[Any], dims: Sequence[int | None], *, call: Call) -> An
         jnp.expand_dims(x, 0) if dim is None else jnp.moveaxis(x, dim, 0)
         for x, dim in zip(args, dims, strict=True)
     ]
-    results = tracer.apply(mapped(call), moved)
+    results = jax_ops.apply(mapped(call), moved)
     return results, [0] * len(results)
 
 

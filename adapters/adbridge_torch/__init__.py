@@ -7,3 +7,4 @@ require("torch", "adbridge_torch")
 from ._adapter import adapter, function  # noqa: E402
 
 __all__ = ["adapter", "function"]
+function.__module__ = __name__  # so that a pickle names this path

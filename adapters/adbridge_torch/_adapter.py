@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,18 @@ import torch
 from torch import Tensor
 
 from adbridge import ArgumentError, ConversionError, Op
-from adbridge.adapter import Adapter, Array, DType, read_only
+from adbridge.adapter import Adapter, Array, DType, Engine, Guest, Harness, read_only
 
-from ._autograd import TorchTracer
+from ._autograd import TorchOps
 from ._calculus import TorchCalculus
+from ._checking import torch_harness
 from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, lazy_state, tensor_on, view_of
 
 
-class TorchAdapter(TorchTracer, Adapter):
+class TorchAdapter(TorchOps, Adapter):
     name = "torch"
     calculus = TorchCalculus()
+    traces_bytecode = True
 
     def owns(self, kind: type) -> bool:
         return issubclass(kind, Tensor)
@@ -84,6 +86,27 @@ class TorchAdapter(TorchTracer, Adapter):
 
     def result_obstacle(self, args: Sequence[Tensor]) -> str | None:
         return "PyTorch must own a result on the GPU" if args[0].is_cuda else None
+
+    def is_tracing(self) -> bool:
+        return torch.compiler.is_dynamo_compiling()
+
+    def trace_call(self, token: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        from ._dynamo import call_op  # it imports Dynamo, which takes a second
+
+        return call_op(token, args, keywords)
+
+    def engine(self) -> Engine:
+        from ._guest import TorchGuest
+
+        return TorchGuest()
+
+    def harness(self, device: str) -> Harness | None:
+        return torch_harness(device)
+
+    def guest(self, f: Any, traceable: bool) -> tuple[Guest, Callable[..., Any]]:
+        from ._guest import guest_for
+
+        return guest_for(f)
 
 
 adapter = TorchAdapter()

@@ -29,7 +29,7 @@ _PLAIN = frozenset([Tensor, torch.nn.Parameter])
 _requires_grad, _is_meta = attrgetter("requires_grad"), attrgetter("is_meta")
 
 
-class TorchTracer:
+class TorchOps:
     def _may_have_tangents(self) -> bool:
         return forward_ad._current_level >= 0
 
@@ -38,12 +38,12 @@ class TorchTracer:
         if not plain and (results := _apply_to_dtensors(self, call, args)) is not None:
             return results
         if in_torch_func():
-            return Transformable.apply(call, *args, *_outlines(call, args))
+            return Transformable.apply(call, *args, *_shape_tokens(call, args))
         if any(map(_is_legacy_batched, args)):
             return _apply_legacy_batched(call, args)
         needs_grad = torch.is_grad_enabled() and any(map(_requires_grad, args))
         if needs_grad or self._may_have_tangents():
-            return Classic.apply(call, *args, *_outlines(call, args))
+            return Classic.apply(call, *args, *_shape_tokens(call, args))
         return _run(call, args)
 
     def spec(self, x: Tensor) -> Spec:
@@ -53,17 +53,17 @@ class TorchTracer:
         return torch.zeros(spec.shape, dtype=TORCH_DTYPE[spec.dtype], device=like.device)
 
 
-class GraphTracer(TorchTracer):
+class GraphOps(TorchOps):
     """A compiled graph enters forward mode without telling `forward_ad`."""
 
     def _may_have_tangents(self) -> bool:
         return torch._C._is_fwd_grad_enabled()
 
 
-tracer, graph_tracer = TorchTracer(), GraphTracer()
+torch_ops, graph_ops = TorchOps(), GraphOps()
 
 
-def _run(call: Call, args: Sequence[Tensor], lasting: bool = False) -> Sequence[Tensor]:
+def _run(call: Call, args: Sequence[Tensor], keep_graph: bool = False) -> Sequence[Tensor]:
     """The kernel directly, unless something may be recording or faking the tensors."""
     if (
         _dispatch_modes()
@@ -72,52 +72,52 @@ def _run(call: Call, args: Sequence[Tensor], lasting: bool = False) -> Sequence[
         or any(map(_is_meta, args))
     ):
         return _operator.below_autograd(call, args)
-    return execute(call, args, lasting)
+    return execute(call, args, keep_graph)
 
 
-def _outlines(call: Call, args: Sequence[Tensor]) -> list[Tensor]:
+def _shape_tokens(call: Call, args: Sequence[Tensor]) -> list[Tensor]:
     """Made outside the Function, where they join the graph. The clone lets go of the storage."""
-    held = call.keeps()[0]
-    if all(held):
+    saved_inputs = call.keeps()[0]
+    if all(saved_inputs):
         return []
     return [
         x.unsqueeze(-1).expand(*x.shape, 0).clone()
-        for x, keep in zip(args, held, strict=True)
+        for x, keep in zip(args, saved_inputs, strict=True)
         if not keep
     ]
 
 
 def remember(ctx: Any, call: Call, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-    """`tensors` are the call's arguments, then the outlines of those that it does not keep."""
-    held, kept = call.keeps()
-    inputs = record = tensors[: len(held)]
-    ctx.call, ctx.held, ctx.kept = call, held, kept
+    """`tensors` are the call's arguments, then the shape tokens of those that it does not save."""
+    saved_inputs, saved_outputs = call.keeps()
+    inputs = record = tensors[: len(saved_inputs)]
+    ctx.call, ctx.saved_inputs, ctx.saved_outputs = call, saved_inputs, saved_outputs
     ctx.set_materialize_grads(False)
     if not all(call.differentiable):
         ctx.mark_non_differentiable(*pick(results, [not d for d in call.differentiable]))
-    if len(tensors) > len(held):
-        outlines = iter(tensors[len(held) :])
-        record = [x if keep else next(outlines) for x, keep in zip(inputs, held, strict=True)]
-    ctx.save_for_backward(*record, *compress(results, kept))
+    if len(tensors) > len(saved_inputs):
+        tokens = iter(tensors[len(saved_inputs) :])
+        record = [x if keep else next(tokens) for x, keep in zip(inputs, saved_inputs, strict=True)]
+    ctx.save_for_backward(*record, *compress(results, saved_outputs))
     ctx.save_for_forward(*inputs, *results)
 
 
 def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
     if torch.compiler.is_dynamo_compiling():  # backward() was called in compiled code
         return torch.compiler.disable(_backward)(ctx, *cotangents)
-    saved, held, active = ctx.saved_tensors, ctx.held, ctx.needs_input_grad[1:]
-    count = len(held)
-    record = Record(saved[:count], held, spread(saved[count:], ctx.kept))
-    grads = ctx.call.pullback(tracer, record, cotangents, tuple(active[:count]))
+    saved, saved_inputs, active = ctx.saved_tensors, ctx.saved_inputs, ctx.needs_input_grad[1:]
+    count = len(saved_inputs)
+    record = Record(saved[:count], saved_inputs, spread(saved[count:], ctx.saved_outputs))
+    grads = ctx.call.pullback(torch_ops, record, cotangents, tuple(active[:count]))
     return None, *grads, *[None] * (len(active) - count)
 
 
 def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
     # PyTorch turns forward mode off in here: a native op on a value would drop the tangent of an
-    # enclosing jvp. So this makes no outlines, and all that it runs is calls.
-    saved, count = ctx.saved_tensors, len(ctx.held)
+    # enclosing jvp. So this makes no shape tokens, and all that it runs is calls.
+    saved, count = ctx.saved_tensors, len(ctx.saved_inputs)
     record = Record(saved[:count], (True,) * count, saved[count:])
-    found = ctx.call.pushforward(tracer, record, tangents[:count])
+    found = ctx.call.pushforward(torch_ops, record, tangents[:count])
     return tuple(
         torch.zeros_like(y) if t is None and differentiable else t
         for t, y, differentiable in zip(found, saved[count:], ctx.call.differentiable, strict=True)
@@ -125,7 +125,7 @@ def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ..
 
 
 def _forward(call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-    return tuple(_run(call, tensors[: len(call.keeps()[0])], lasting=True))
+    return tuple(_run(call, tensors[: len(call.keeps()[0])], keep_graph=True))
 
 
 class Classic(torch.autograd.Function):
@@ -159,7 +159,7 @@ class Transformable(torch.autograd.Function):
             x.unsqueeze(0) if dim is None else x.movedim(dim, 0)
             for x, dim, _ in zip(tensors, in_dims[1:], call.keeps()[0], strict=False)
         ]
-        results = tuple(tracer.apply(mapped(call), args))
+        results = tuple(torch_ops.apply(mapped(call), args))
         return results, (0,) * len(results)
 
 
@@ -169,7 +169,7 @@ def _apply_legacy_batched(call: Call, args: Sequence[Tensor]) -> Sequence[Tensor
     while any(map(_is_legacy_batched, args)):
         level += 1
         args = [torch._remove_batch_dim(x, level, 1, 0) for x in args]
-    results = tracer.apply(mapped(call, level), args)
+    results = torch_ops.apply(mapped(call, level), args)
     for axis_level in range(level, 0, -1):
         results = [
             y[0] if y.shape[0] == 1 else torch._add_batch_dim(y, 0, axis_level) for y in results
@@ -178,13 +178,13 @@ def _apply_legacy_batched(call: Call, args: Sequence[Tensor]) -> Sequence[Tensor
 
 
 def _apply_to_dtensors(
-    tracer: TorchTracer, call: Call, args: Sequence[Tensor]
+    torch_ops: TorchOps, call: Call, args: Sequence[Tensor]
 ) -> Sequence[Tensor] | None:
     if not any(hasattr(x, "device_mesh") for x in args):
         return None
     from ._dtensor import apply_to_shards
 
-    return apply_to_shards(tracer, call, args)
+    return apply_to_shards(torch_ops, call, args)
 
 
-_operator.define(graph_tracer)
+_operator.define(graph_ops)

@@ -10,10 +10,10 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from adbridge import ArgumentError
-from adbridge.adapter import Call, Rows, Tracer, pick
+from adbridge.adapter import Call, FrameworkOps, Rows, pick
 
 
-def apply_to_shards(tracer: Tracer, call: Call, args: Sequence[Any]) -> list[DTensor]:
+def apply_to_shards(torch_ops: FrameworkOps, call: Call, args: Sequence[Any]) -> list[DTensor]:
     """Rows stay where they are. Any other sharding is gathered for the kernel."""
     mesh = next(x.device_mesh for x in args if isinstance(x, DTensor))
     if not all(x.device_mesh == mesh if isinstance(x, DTensor) else x.ndim == 0 for x in args):
@@ -23,7 +23,7 @@ def apply_to_shards(tracer: Tracer, call: Call, args: Sequence[Any]) -> list[DTe
         )
     whole = [Replicate()] * mesh.ndim
     args = [x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, whole) for x in args]
-    specs = [tracer.spec(x) for x in args]
+    specs = [torch_ops.spec(x) for x in args]
     results = call.specs(specs)
     rows = call.rows(specs) or Rows((False,) * len(args), (False,) * len(results))
     split = [
@@ -54,5 +54,5 @@ def apply_to_shards(tracer: Tracer, call: Call, args: Sequence[Any]) -> list[DTe
             shape=torch.Size(spec.shape),  # shards may be uneven
             stride=torch.empty(spec.shape, device="meta").stride(),
         )
-        for y, spec, r in zip(tracer.apply(call, local), results, rows.outputs, strict=True)
+        for y, spec, r in zip(torch_ops.apply(call, local), results, rows.outputs, strict=True)
     ]

@@ -74,7 +74,7 @@ def _capturable_temporaries() -> AbstractContextManager[None]:
     return cuda.using_allocator(allocate)
 
 
-def execute(call: Call, tensors: Sequence[Tensor], lasting: bool = False) -> list[Tensor]:
+def execute(call: Call, tensors: Sequence[Tensor], keep_graph: bool = False) -> list[Tensor]:
     """Run the kernel, outside autograd."""
     owned: dict[int, Tensor] = {}
 
@@ -85,7 +85,7 @@ def execute(call: Call, tensors: Sequence[Tensor], lasting: bool = False) -> lis
         return view_of(owned[index])
 
     if tensors[0].is_cpu:
-        results = call.run([*map(view_of, tensors)], Buffers(allocate, True, lasting))
+        results = call.run([*map(view_of, tensors)], Buffers(allocate, True, keep_graph))
     else:
         # No adoption: PyTorch orders the reuse of GPU memory only for what it allocated.
         with callers_stream(tensors[0].device), _capturable_temporaries():

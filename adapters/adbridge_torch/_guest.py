@@ -15,8 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.dlpack import from_dlpack
 
 from adbridge import NoRuleError, RuleError, Spec, convert
-from adbridge.adapter import Array, is_bfloat16, map_leaves, pick, read_only
-from adbridge.foreign import Guest
+from adbridge.adapter import Array, Guest, is_bfloat16, map_leaves, pick, read_only
 
 from ._buffers import Buffers
 from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, view_of
@@ -26,7 +25,7 @@ _random = threading.RLock()
 _RANDOM_BYTES = torch.get_rng_state().numel()
 
 
-def host(f: Any, traceable: bool) -> tuple[Guest, Callable[..., Any]]:
+def guest_for(f: Any) -> tuple[Guest, Callable[..., Any]]:
     if not isinstance(f, torch.nn.Module):
         owner = getattr(f, "__self__", None)
         return TorchGuest(owner if isinstance(owner, torch.nn.Module) else None), f

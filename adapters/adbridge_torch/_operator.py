@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from adbridge.adapter import Call, Tracer
+from adbridge.adapter import Call, FrameworkOps
 
 from ._exchange import TORCH_DTYPE, execute
 from ._keys import call_for, key_of
@@ -20,20 +20,20 @@ def below_autograd(call: Call, args: Sequence[Tensor]) -> Sequence[Tensor]:
         return torch.ops.adbridge.call(list(args), key_of(call))
 
 
-def define(tracer: Tracer) -> None:
+def define(torch_ops: FrameworkOps) -> None:
     """`torch.library.custom_op` will not do: under it, forward mode silently gives zeros."""
 
     def find(args: Sequence[Tensor], key: str) -> Call:
-        return call_for(key, lambda: [tracer.spec(x) for x in args])
+        return call_for(key, lambda: [torch_ops.spec(x) for x in args])
 
     def run(args: Sequence[Tensor], key: str) -> list[Tensor]:
         return execute(find(args, key), args)
 
     def differentiate(args: Sequence[Tensor], key: str) -> list[Tensor]:
-        return list(tracer.apply(find(args, key), args))
+        return list(torch_ops.apply(find(args, key), args))
 
     def fake(args: Sequence[Tensor], key: str) -> list[Tensor]:
-        specs = find(args, key).specs([tracer.spec(x) for x in args])
+        specs = find(args, key).specs([torch_ops.spec(x) for x in args])
         return [args[0].new_empty(y.shape, dtype=TORCH_DTYPE[y.dtype]) for y in specs]
 
     # A rule is any Python, which a CUDA graph's replay would skip; so Inductor leaves it out.

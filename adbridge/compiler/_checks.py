@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._errors import OutOfBoundsError, RaceError
-from .._memory import namespace
+from .._base.errors import OutOfBoundsError, RaceError
+from .._base.memory import namespace
 from ._host import CpuCode
 from ._launch import Launch, slot_of
 from ._program import Program, Types

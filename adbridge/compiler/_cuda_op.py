@@ -12,17 +12,21 @@ from typing import Any
 
 import numpy as np
 
-from .._call import Call, Native, remember, spread
-from .._convert import convert
-from .._derivative import Derivative
-from .._errors import ArgumentError, CompileError, MissingDependencyError, RuleError
-from .._forward import Forward, declare
-from .._op import KernelOp, Op, as_names
-from .._primal import Primal
-from .._rule import Rule
-from .._signature import REQUIRED, Signature, SpecFunction
-from .._spec import Array, Spec, spec_of
-from .._static import static_key
+from .._base.errors import ArgumentError, CompileError, MissingDependencyError, RuleError
+from .._base.masks import spread
+from .._base.signature import REQUIRED, Signature, SpecFunction
+from .._base.spec import Array, Spec, spec_of
+from .._base.static import remember, static_key
+from .._calls.activity import Activity
+from .._calls.call import Native, OpOptions
+from .._calls.rule import Rule
+from .._calls.rule_call import RuleCall
+from .._calls.rule_table import RuleTable
+from .._frameworks.convert import convert
+from .._ops.declaration import Declaration
+from .._ops.implementation import Implementation
+from .._ops.op import Op
+from .._ops.options import as_names
 from . import _native
 from ._checks import check_accesses
 from ._derived import derived_rules
@@ -68,7 +72,9 @@ def cuda_kernel(
     )
     sizes = {"grid": grid, "block": block, "shared": shared, "values": values or {}}
     module = sys._getframe(1).f_globals.get("__name__", "__main__")
-    return CudaOp(parsed, roles, sizes, checked, module, out=out, **options)
+    declaration = Declaration(module, entry, out=out, **options)
+    made = CompiledKernel(parsed, roles, sizes, checked, declaration, out=out, **options)
+    return declaration.make(made, made.derived)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,21 +130,21 @@ class Roles:
         )
 
 
-class CudaOp(KernelOp):
+class CompiledKernel(Implementation):
     def __init__(
         self,
         source: Source,
         roles: Roles,
         sizes: Mapping[str, Any],
         checked: bool,
-        module: str,
+        declaration: Declaration,
         **options: Any,
     ) -> None:
         if options.get("strides", "contiguous") != "contiguous":
             raise RuleError(
                 f"{source.entry}: a kernel gets pointers, so strides= must be 'contiguous'."
             )
-        self._roles, self._checked, self._nondiff = roles, checked, roles.nondiff
+        self._roles, self._checked, self.nondiff = roles, checked, roles.nondiff
         self._sizes = {
             option: SpecFunction(given, option, source.entry) if callable(given) else given
             for option, given in sizes.items()
@@ -151,38 +157,38 @@ class CudaOp(KernelOp):
         signature = Signature(dict.fromkeys(roles.inputs, REQUIRED), static, buffers)
         forward = Rule(self._forward, signature, source.place)
         self._plans: dict[Any, Plan] = {}
-        super().__init__(forward, (module, source.entry), **options)
+        super().__init__(forward, declaration.result_specs, signature)
+        self.name = declaration.name
         inout = set(roles.inputs) & set(roles.outputs)
         self._program = Program(
             source, self.name, roles.outputs, roles.dynamic, roles.nondiff, inout
         )
-        self._derived = derived_rules(
+        self.derived = derived_rules(
             self._plan_for, signature, f"derived by Enzyme from {source.place}", checked
         )
 
-    def _rule_at(self, key: tuple[str, ...]) -> Rule | None:
-        owner: Op = getattr(self, key[0]) if len(key) > 1 else self
-        return self._rules.get(key) or (self._derived.get(key) if owner._derives() else None)
-
-    def _has_higher_rules(self) -> bool:
-        return ("pullback",) not in self._rules or super()._has_higher_rules()
-
-    def _specialise(self, inputs: Sequence[Spec | None], static: Mapping[str, Any]) -> Primal:
+    def specialise(
+        self,
+        op: OpOptions,
+        rules: RuleTable,
+        inputs: Sequence[Spec | None],
+        static: Mapping[str, Any],
+    ) -> RuleCall:
         if all(isinstance(n, int) for x in inputs if x for n in x.shape):
             self._plan_for(inputs, static)  # so that a bad call is refused before JAX compiles it
-        return super()._specialise(inputs, static)
+        return super().specialise(op, rules, inputs, static)
 
-    def _native(self, call: Call, args: Sequence[Spec]) -> Native | None:
-        if self._checked:
+    def native(
+        self, call: RuleCall, activity: Activity | None, args: Sequence[Spec]
+    ) -> Native | None:
+        if self._checked or call.rules.path:
             return None
-        if isinstance(call, Forward):
+        if activity is None:
             plan = self._plan_for(spread(args, call.layout.present), call.static)
             return _native.forward(plan, call, args)
-        if isinstance(call, Derivative) and call.op is self and all(call.held):
-            base = call.base
-            if base.rule(call.kind) is self._derived[call.kind,]:
-                inputs = spread(args[: len(call.held)], base.layout.present)
-                return _native.derivative(self._plan_for(inputs, base.static), call, args)
+        if all(activity.saved_inputs) and call.rules.is_default(activity.kind):
+            inputs = spread(args[: activity.input_count], call.layout.present)
+            return _native.derivative(self._plan_for(inputs, call.static), call, activity, args)
         return None
 
     def _forward(self, *inputs: Array, out: Any, saved: Any = (), **static: Any) -> None:
@@ -195,7 +201,9 @@ class CudaOp(KernelOp):
             check_accesses(self._program, plan.types, values, plan.launch)
         self._program.run(plan.types, (), values, plan.launch)
 
-    def _check_kernel(self, call: Primal, arrays: Sequence[Any]) -> None:
+    def check_kernel(self, call: RuleCall, arrays: Sequence[Any]) -> None:
+        if call.rules.path:
+            return
         given = [np.require(x, requirements="C") for x in convert([*arrays], "numpy")]
         plan = self._plan_for(inputs := spread(given, call.layout.present), call.static)
         values = plan.slots(inputs, [np.zeros(y.shape, y.dtype) for y in plan.results])
@@ -221,7 +229,7 @@ class CudaOp(KernelOp):
             for k, f in self._sizes.items()
         }
         numbers = self._numbers(sizes.pop("values"), static)
-        layout, results = declare(self, inputs, static)
+        layout, results = self.result_specs(inputs, static)
         if len(results) != len(roles.outputs):
             raise RuleError(
                 f"{self.name}: out= declares {len(results)} results, but the kernel writes "

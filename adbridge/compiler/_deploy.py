@@ -10,12 +10,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .._binding import bind
-from .._call import spread
-from .._errors import ArgumentError, MissingDependencyError
-from .._op import Op
-from .._spec import Spec
-from ._cuda_op import CudaOp
+from .._base.errors import ArgumentError, MissingDependencyError
+from .._base.masks import spread
+from .._base.spec import Spec
+from .._ops.op import Op, bind, definition_of
+from ._cuda_op import CompiledKernel
 from ._derived import STEPS
 from ._host import cached_runtime
 from ._jobs import toolchain_folder, working_toolchain
@@ -41,17 +40,27 @@ def warm(
     if isinstance(target, Kernel):
         program, types = target._instance(target._bind(args, static))
         return [_compile(program, types, (), arch)]
-    if not isinstance(target, CudaOp):
+    definition = definition_of(target) if isinstance(target, Op) else None
+    if (
+        not definition
+        or definition.parent
+        or not isinstance(definition.implementation, CompiledKernel)
+    ):
         raise ArgumentError(f"warm takes the result of cuda_kernel or kernel, not {target!r}.")
     adapter, call, arrays = bind(target, args, static)
     specs: list[Spec | None] = spread([adapter.spec(x) for x in arrays], call.layout.present)
-    plan = target._plan_for(specs, call.static)
-    if ("pullback",) in target._rules:
+    plan = definition.implementation._plan_for(specs, call.static)
+    if not call.rules.is_default("pullback"):
         order = 0  # its author may have no Enzyme, or a kernel that Enzyme cannot take
     derived = [
         s
         for key, s in STEPS.items()
-        if len(s) <= order and target._rule_at(key) is target._derived[key]
+        if len(s) <= order
+        and (
+            call.rules.of_derivative(key[0])  # type: ignore[arg-type]
+            if key[1:]
+            else call.rules
+        ).is_default(key[-1])
     ]
     return [_compile(plan.program, plan.types, steps, arch) for steps in [(), *derived]]
 

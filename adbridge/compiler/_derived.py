@@ -11,20 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from .._call import spread
-from .._errors import RuleError
-from .._memory import namespace
-from .._rule import Rule
-from .._signature import Signature
-from .._spec import Array, is_inexact
+from .._base.errors import RuleError
+from .._base.masks import spread
+from .._base.memory import namespace
+from .._base.signature import Signature
+from .._base.spec import Array, is_inexact
+from .._calls.rule import Rule
 from ._plan import Plan
 
 Planner = Callable[[Sequence[Any], Mapping[str, Any]], Plan]
 STEPS = {
     ("pullback",): ("vjp",),
     ("pushforward",): ("jvp",),
-    ("vjp_op", "pullback"): ("vjp", "jvp"),
-    ("jvp_op", "pushforward"): ("jvp", "jvp"),
+    ("pullback", "pullback"): ("vjp", "jvp"),
+    ("pushforward", "pushforward"): ("jvp", "jvp"),
 }
 
 
@@ -164,7 +164,7 @@ class _Run:
         direction = self.shadows(spread([v.grad for v in grads], self.float_inputs))
         second = self.shadows(reverse=True)
         first = self.shadows(outputs=seeds, reverse=True)
-        self.plan.run(STEPS["vjp_op", "pullback"], self.values(), first, direction, second)
+        self.plan.run(STEPS["pullback", "pullback"], self.values(), first, direction, second)
         return self.at_inputs(second) + self.at_outputs(direction)
 
     def second(self, tangents: Sequence[Any], _: Any) -> list[Any]:
@@ -172,5 +172,5 @@ class _Run:
         first = self.shadows(spread([v.value for v in tangents], self.float_inputs))
         direction = self.shadows(self.each(self.inputs, "tangent", self.float_inputs))
         both = self.shadows(spread([v.tangent for v in tangents], self.float_inputs))
-        self.plan.run(STEPS["jvp_op", "pushforward"], self.values(), first, direction, both)
+        self.plan.run(STEPS["pushforward", "pushforward"], self.values(), first, direction, both)
         return self.at_outputs(both)

@@ -12,9 +12,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .._errors import Error
-from .._memory import require
-from .._spec import Array
+from .._base.errors import Error
+from .._base.memory import require
+from .._base.spec import Array
 from ._jobs import cached
 from ._launch import Code, Launch, slot_of
 

@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .._errors import CompileError, MissingDependencyError, NoRuleError
+from .._base.errors import CompileError, MissingDependencyError, NoRuleError
 from ._worker import toolchain
 
 _WORKER = Path(__file__).parent / "_worker"

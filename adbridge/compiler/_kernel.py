@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import ArgumentError
-from .._memory import device_of, is_kernel_array, layout_obstacle, on_device_of
+from .._base.errors import ArgumentError
+from .._base.memory import device_of, is_kernel_array, layout_obstacle, on_device_of
 from ._checks import check_accesses
 from ._launch import Launch
 from ._program import Program, Types

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import ArgumentError
-from .._memory import address_of, require
+from .._base.errors import ArgumentError
+from .._base.memory import address_of, require
 from ._sums import needing_float64
 
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)

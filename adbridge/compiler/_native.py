@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._call import pick
-from .._derivative import Derivative
-from .._primal import Primal
-from .._spec import Spec
+from .._base.masks import pick
+from .._base.spec import Spec
+from .._calls.activity import Activity
+from .._calls.rule_call import RuleCall
 from ._derived import STEPS
 from ._host import CpuCode
 from ._plan import Plan
@@ -24,7 +24,7 @@ _NULL, _UNUSED = Entry(NUMBER), Entry(NUMBER, 64)
 class _Arrays:
     """A call's inputs and then its results, by their numbers there and by their leaves."""
 
-    def __init__(self, plan: Plan, call: Primal, inputs: Sequence[Spec]) -> None:
+    def __init__(self, plan: Plan, call: RuleCall, inputs: Sequence[Spec]) -> None:
         self.plan = plan
         self.leaves = [*pick(plan.input_at, call.layout.present), *plan.output_at]
         self.specs = dict(zip(self.leaves, [*inputs, *plan.results], strict=True))
@@ -41,7 +41,7 @@ class _Arrays:
         ]
 
 
-def forward(plan: Plan, call: Primal, inputs: Sequence[Spec]) -> Recipe:
+def forward(plan: Plan, call: RuleCall, inputs: Sequence[Spec]) -> Recipe:
     arrays = _Arrays(plan, call, inputs)
     entries = arrays.values()
     for index, at in enumerate(plan.output_at, len(inputs)):
@@ -50,8 +50,8 @@ def forward(plan: Plan, call: Primal, inputs: Sequence[Spec]) -> Recipe:
     return Recipe(arrays.code(()), plan.launch, entries, len(entries))
 
 
-def derivative(plan: Plan, call: Derivative, args: Sequence[Spec]) -> Recipe | None:
-    arrays = _Arrays(plan, call.base, args[: len(call.held)])
+def derivative(plan: Plan, base: RuleCall, call: Activity, args: Sequence[Spec]) -> Recipe | None:
+    arrays = _Arrays(plan, base, args[: call.input_count])
     code, entries, specs = arrays.code(STEPS[call.kind,]), arrays.values(), arrays.specs
     if code.widened:  # Python converts the halves
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._spec import Array, Spec
+from .._base.spec import Array, Spec
 from ._launch import Launch
 from ._program import Program, Steps, Types
 

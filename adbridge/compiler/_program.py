@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import ArgumentError
-from .._memory import device_of
-from .._spec import Array, DType, Spec
+from .._base.errors import ArgumentError
+from .._base.memory import device_of
+from .._base.spec import Array, DType, Spec
 from ._host import CpuCode, host, loading_runtime
 from ._jobs import cached
 from ._launch import Code, GpuCode, Launch, slot_of

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._spec import Array, Spec
+from .._base.spec import Array, Spec
 from ._host import CpuCode, runtime, storage_limit
 from ._launch import Launch, slot_of
 from ._sums import needing_float64

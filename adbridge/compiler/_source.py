@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import ArgumentError
+from .._base.errors import ArgumentError
 from ._jobs import cached
 from ._worker.wrapper import C_TYPES
 

@@ -1,6 +1,9 @@
 """Other systems' differentiable functions, as ops. See docs/foreign.md."""
 
-from ._function import Guest, from_jax, from_torch
+from .._base.pickling import publish
+from .._frameworks.engine import Guest
+from ._function import from_jax, from_torch
 from ._warp import from_warp
 
 __all__ = ["Guest", "from_jax", "from_torch", "from_warp"]
+publish(globals())

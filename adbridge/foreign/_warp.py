@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import ArgumentError, RuleError
-from .._memory import address_of, device_of, namespace, require
-from .._op import KernelOp, Op
-from .._results import as_list
-from .._rule import Rule
-from .._signature import REQUIRED, Signature, SpecFunction, place_of
-from .._spec import Array, Spec, is_inexact, spec_of
+from .._base.errors import ArgumentError, RuleError
+from .._base.memory import address_of, device_of, namespace, require
+from .._base.signature import REQUIRED, Signature, SpecFunction, place_of
+from .._base.spec import Array, Spec, is_inexact, spec_of
+from .._calls.results import as_list
+from .._calls.rule import Rule
+from .._ops.declaration import Declaration
+from .._ops.op import Op, definition_of
+from .._ops.python_kernel import PythonKernel
 
 
 def from_warp(
@@ -30,14 +32,13 @@ def from_warp(
         dict.fromkeys(launcher.numbers, REQUIRED),
         ("out",),
     )
-    home, place = (
-        (sys._getframe(1).f_globals.get("__name__", "__main__"), kernel.key),
-        place_of(kernel.func),
-    )
-    made = KernelOp(Rule(launcher.forward, signature, place), home, out=out, **options)
+    module, place = sys._getframe(1).f_globals.get("__name__", "__main__"), place_of(kernel.func)
+    declaration = Declaration(module, kernel.key, out=out, **options)
+    made = declaration.make(PythonKernel(Rule(launcher.forward, signature, place), declaration))
     # Without an adjoint, Warp's launch would leave the gradients zero.
     if (kernel.module.options | kernel.options).get("enable_backward", True):
-        made._rules["pullback",] = Rule(launcher.adjoint, signature, place, consumes=True)
+        adjoint = Rule(launcher.adjoint, signature, place, consumes=True)
+        definition_of(made).rules.attach("pullback", adjoint)
     return made
 
 

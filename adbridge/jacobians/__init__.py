@@ -1,5 +1,6 @@
 """Jacobians and Newton's method, for any framework's arrays. See docs/jacobians.md."""
 
+from .._base.pickling import publish
 from ._jacobian import PreparedJacobian, jacobian, prepare_jacobian
 from ._newton import NewtonResult, newton
 from ._patterns import Banded, BlockDiagonal, SparsityError
@@ -14,3 +15,4 @@ __all__ = [
     "newton",
     "prepare_jacobian",
 ]
+publish(globals())

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import ml_dtypes
 import numpy as np
 
-from .._containers import leaves, with_leaves
-from .._dispatch import adapter_of
-from .._errors import ArgumentError
-from .._memory import namespace
-from .._op import op
-from .._spec import Array
+from .._base.containers import leaves, with_leaves
+from .._base.errors import ArgumentError
+from .._base.memory import namespace
+from .._base.spec import Array
+from .._frameworks.dispatch import adapter_of
+from .._ops.python_kernel import op
 from ._passes import Passes
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from .._calculus import Function
-from .._convert import convert
-from .._errors import ArgumentError, ConversionError
-from .._memory import require
-from .._spec import Array
+from .._base.errors import ArgumentError, ConversionError
+from .._base.memory import require
+from .._base.spec import Array
+from .._frameworks.calculus import Function
+from .._frameworks.convert import convert
 from ._passes import Passes, modes_for
 from ._patterns import BlockDiagonal, SparsityError, as_pattern, colour_columns, fewest_colours
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._containers import map_leaves
-from .._dispatch import adapter_of
-from .._errors import ArgumentError
-from .._spec import Array
+from .._base.containers import map_leaves
+from .._base.errors import ArgumentError
+from .._base.spec import Array
+from .._frameworks.dispatch import adapter_of
 from ._implicit import differentiable_root
 from ._passes import Passes, modes_for
 

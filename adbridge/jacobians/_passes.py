@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-from .._calculus import Function
-from .._dispatch import adapter_of
-from .._errors import ArgumentError
-from .._spec import Array, Spec
+from .._base.errors import ArgumentError
+from .._base.spec import Array, Spec
+from .._frameworks.calculus import Function
+from .._frameworks.dispatch import adapter_of
 
 T = TypeVar("T")
 MODES = ("forward", "reverse")

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from .._convert import convert
-from .._dispatch import adapter_of
-from .._errors import ArgumentError, Error
-from .._memory import require
-from .._spec import Array, Spec
+from .._base.errors import ArgumentError, Error
+from .._base.memory import require
+from .._base.spec import Array, Spec
+from .._frameworks.convert import convert
+from .._frameworks.dispatch import adapter_of
 
 
 class SparsityError(Error, ValueError):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._spec import Array
+from .._base.spec import Array
 from ._engine import plain
 from ._forms import Elementwise, Function, Linear, is_complex, sum_to, xp_of
 

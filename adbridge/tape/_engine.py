@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol, TypeAlias
 
-from .._errors import ArgumentError
-from .._spec import Array, DType, is_inexact
+from .._base.errors import ArgumentError
+from .._base.spec import Array, DType, is_inexact
 
 Pull: TypeAlias = Callable[[Sequence[Array | None]], Sequence[Array | None]]
 _clock = itertools.count(1)

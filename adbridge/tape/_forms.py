@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import ArgumentError
-from .._memory import is_kernel_array, namespace
-from .._spec import Array, DType, Spec
+from .._base.errors import ArgumentError
+from .._base.memory import is_kernel_array, namespace
+from .._base.spec import Array, DType, Spec
 from ._engine import Box, Pull, apply, plain
 
 _ON_HOST = (np.ndarray, np.generic, float, int)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from .._errors import NoRuleError
-from .._spec import Array
+from .._base.errors import NoRuleError
+from .._base.spec import Array
 from ._forms import Function, conj, operand, sum_to, xp_of
 from ._reductions import Axes, root, squared
 

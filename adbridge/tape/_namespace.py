@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .._containers import leaves, map_leaves
-from .._errors import ArgumentError, NoRuleError
+from .._base.containers import leaves, map_leaves
+from .._base.errors import ArgumentError, NoRuleError
 from . import _elementwise, _linalg, _reductions, _shapes
 from ._engine import Box, plain
 from ._forms import xp_of

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from .._spec import Array, DType
+from .._base.spec import Array, DType
 from ._engine import plain
 from ._forms import Function, Linear, conj, xp_of
 from ._shapes import broadcast_to, concatenate, reshape

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from .._containers import map_leaves
-from .._spec import Array, Spec
+from .._base.containers import map_leaves
+from .._base.spec import Array, Spec
 from ._engine import Box, Patch, Pull, apply, plain
 from ._forms import Linear, operand, sum_to, to_dtype, xp_of
 

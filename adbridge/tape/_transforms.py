@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .._containers import leaves, map_leaves, with_leaves
-from .._errors import ArgumentError
-from .._memory import is_kernel_array, namespace, on_device_of, read_only
-from .._spec import Array, is_inexact, spec_of
+from .._base.containers import leaves, map_leaves, with_leaves
+from .._base.errors import ArgumentError
+from .._base.memory import is_kernel_array, namespace, on_device_of, read_only
+from .._base.spec import Array, is_inexact, spec_of
 from ._engine import Box, Node, Trace, backward, box, plain, require_live
 
 

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .._errors import ArgumentError
-from .._memory import is_kernel_array, read_only
-from .._spec import Array, spec_of
+from .._base.errors import ArgumentError
+from .._base.memory import is_kernel_array, read_only
+from .._base.spec import Array, spec_of
 from . import _shapes
 from ._engine import CONSTANT, Box, plain
 from ._forms import operand, xp_of

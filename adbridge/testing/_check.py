@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from .._binding import bind
-from .._convert import convert
-from .._errors import ArgumentError, NoRuleError
-from .._memory import namespace, on_device_of
-from .._op import Op
-from .._results import Buffers
-from .._spec import Array, Spec
+from .._base.errors import ArgumentError, NoRuleError
+from .._base.memory import namespace, on_device_of
+from .._base.spec import Array, Spec
+from .._calls.results import Buffers
+from .._frameworks.convert import convert
+from .._ops.op import Op, bind, definition_of
 from ._differences import Differences, flat
-from ._frameworks import Place, places
+from ._places import Place, places
 from ._subject import Subject, noise, output_names, wide
 
 
@@ -28,10 +27,10 @@ def check_op(op: Op, /, *args: Any, **static: Any) -> None:
     reference: _Trial | None = None
     with subject.step("its accesses are in bounds, and free of races", "the kernel"):
         _, call, arrays = bind(op, args, static)
-        op._check_kernel(call, arrays)
+        definition_of(op).implementation.check_kernel(call, arrays)
     for place in places(op.devices):
-        with place.context():
-            if place.vmap is None:
+        with place.harness.context():
+            if place.is_tape:
                 _check_written(op, subject, place, args, static)
                 trial = _check_rules(subject, place, order=1)
                 reference = reference or trial
@@ -211,49 +210,34 @@ def _derivative_of(subject: Subject, place: Place, trial: _Trial, mode: str) -> 
     return Subject(f"{subject.title}.{mode}_op", function, subject.inputs + seeds, names, varying)
 
 
-def _strided(x: Array) -> Array:
-    """The same values with gaps and reversed axes, where the library has strides."""
-    if x.ndim == 0 or not hasattr(x, "stride" if hasattr(x, "is_cuda") else "strides"):
-        return x
-    if hasattr(x, "is_cuda"):
-        return x.new_zeros((*x.shape, 2))[..., 0].copy_(x)
-    result = namespace(x).zeros((*x.shape[::-1], 2), x.dtype)[..., 0].T
-    result[...] = x
-    return result
-
-
 def _check_agreement(subject: Subject, place: Place, trial: _Trial) -> None:
     names, varied = output_names(trial.outputs), [subject.names[i] for i in subject.varying]
-    runs = {
-        "values and derivatives agree": (subject, place.put(subject.inputs)),
-        "non-contiguous inputs give the same": (
-            subject,
-            [_strided(x) for x in place.put(subject.inputs)],
-        ),
-    }
-    for label, transform in place.transforms.items():
-        runs[f"it runs under {label}"] = (
-            dataclasses.replace(subject, function=transform(subject.function)),
-            place.put(subject.inputs),
-        )
-    for check, (variant, inputs) in runs.items():
+    harness, inputs = place.harness, place.put(subject.inputs)
+    runs = [("values and derivatives agree", subject, inputs, True)]
+    if harness.strided:
+        strided = [harness.strided(x) if x.ndim else x for x in inputs]
+        runs.append(("non-contiguous inputs give the same", subject, strided, True))
+    for label, transform in {**harness.transforms, **harness.value_transforms}.items():
+        variant = dataclasses.replace(subject, function=transform(subject.function))
+        runs.append((f"it runs under {label}", variant, inputs, label in harness.transforms))
+    for check, variant, inputs, differentiable in runs:
         with subject.step(check, str(place)) as report:
             hint = "With strides='any', a kernel must follow the strides." * ("contiguous" in check)
             report.same(names, variant.function(*inputs), trial.outputs, hint)
-            if "compile" in check:  # torch.func cannot enter compiled code
+            if not differentiable:
                 continue
             pull, push = _derivatives(variant, place, trial, inputs)
             if trial.grads is not None:
                 report.same(varied, pull(), trial.grads, hint)
             if trial.pushed is not None:
                 report.same(output_names(trial.pushed), push(), trial.pushed, hint)
-    if place.vmap is not None:
+    if harness.vmap is not None:
         with subject.step("vmap equals a loop", str(place)) as report:
             _check_vmap(subject, place, trial, report)
 
 
 def _check_vmap(subject: Subject, place: Place, trial: _Trial, report: Any) -> None:
-    assert place.vmap is not None
+    assert place.harness.vmap is not None
     count = len(subject.inputs)
 
     def both(*args: Array) -> list[Array]:
@@ -273,7 +257,7 @@ def _check_vmap(subject: Subject, place: Place, trial: _Trial, report: Any) -> N
         for i, x in enumerate(first)
     ]
     looped = [_host(both(*place.put(example))) for example in (first, second)]
-    found = place.vmap(both)(
+    found = place.harness.vmap(both)(
         *place.put([np.stack(pair) for pair in zip(first, second, strict=True)])
     )
     names = output_names(trial.outputs) + [f"{subject.names[i]}.grad" for i in subject.varying]

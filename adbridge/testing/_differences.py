@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._spec import Array
+from .._base.spec import Array
 from ._subject import Report, Subject, epsilon, noise, wide
 
 _MOST_ELEMENTS = 48

@@ -10,11 +10,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .._containers import leaves, with_leaves
-from .._convert import convert
-from .._dispatch import adapter_of
-from .._op import Op
-from .._spec import Array, DType, is_inexact
+from .._base.containers import leaves, with_leaves
+from .._base.spec import Array, DType, is_inexact
+from .._frameworks.convert import convert
+from .._frameworks.dispatch import adapter_of
+from .._ops.op import Op, definition_of
 
 
 def epsilon(dtype: DType) -> float:
@@ -56,7 +56,9 @@ class Subject:
             )
             return list(leaves(op(*positional, **named)).values())
 
-        labels = {f"[0][{i}]": name for i, name in enumerate(op._signature.names(len(args)))}
+        labels = {
+            f"[0][{i}]": name for i, name in enumerate(definition_of(op).signature.names(len(args)))
+        }
         labels |= {f"[1][{name!r}]": name for name in static}
         names = [
             next(name + p[len(key) :] for key, name in labels.items() if p.startswith(key))
@@ -66,7 +68,7 @@ class Subject:
         varying = [
             i
             for i, x in enumerate(inputs)
-            if is_inexact(x.dtype) and names[i] not in op._root._nondiff
+            if is_inexact(x.dtype) and names[i] not in definition_of(op).implementation.nondiff
         ]
         return cls(op.name, function, inputs, names, varying)
 

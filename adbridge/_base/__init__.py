@@ -1,0 +1,1 @@
+"""Errors, specs, memory and containers. It imports nothing else of adbridge."""

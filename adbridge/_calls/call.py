@@ -1,0 +1,178 @@
+"""The unit that adapters work with: an op with all but its arrays fixed."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+from .._base.errors import ArgumentError
+from .._base.masks import Mask
+from .._base.spec import Array, Spec
+from .results import Buffers
+
+Runner: TypeAlias = Callable[[Sequence[Array], Buffers], list[Array]]
+T = TypeVar("T")
+
+
+class OpOptions(Protocol):
+    """The public attributes of an `Op`, which are all that a call reads of it."""
+
+    name: str
+    devices: tuple[str, ...]
+    batched: bool | tuple[str, ...]
+    zeroed: bool
+    strides: str
+
+    @property
+    def vjp_op(self) -> OpOptions: ...
+    @property
+    def jvp_op(self) -> OpOptions: ...
+
+
+class FrameworkOps(Protocol):
+    """What the derivative of a call needs from a framework. All of it is differentiable."""
+
+    def apply(self, call: Call, args: Sequence[Array]) -> Sequence[Array]:
+        """Run `call` as an op of the framework."""
+
+    def spec(self, x: Array) -> Spec: ...
+
+    def zeros(self, spec: Spec, like: Array) -> Array:
+        """Zeros on the device of `like`."""
+
+
+class Record(NamedTuple):
+    """What is saved of a call for its derivatives.
+
+    `held` says which inputs are saved. Any other is replaced by its *shape token*: an empty array
+    of shape `(*shape, 0)` that the framework derived from it. That keeps the input's shape, and its
+    place in the graph, without its memory. An output that is not saved is `None`.
+    """
+
+    inputs: Sequence[Array]
+    held: Mask
+    outputs: Sequence[Array | None]
+
+
+class Rows(NamedTuple):
+    """Which arrays have a leading axis of independent rows.
+
+    Other inputs are shared by all rows, and other outputs are sums over the rows.
+    """
+
+    inputs: Mask
+    outputs: Mask
+
+
+class Native(Protocol):
+    """A call on host arrays of fixed shapes, as machine code. Its buffers are contiguous: the
+    inputs, then the results."""
+
+    target: str
+    handler: int
+    """The name and the address of an XLA FFI handler."""
+    table: Array
+    """The handler's one attribute."""
+
+    def run(self, buffers: Sequence[Array]) -> None: ...
+
+
+class Call(ABC):
+    """A function from arrays to arrays, whose derivatives and batched forms are calls too.
+
+    A call knows no shapes, so it serves dynamic shapes and shards alike. It hashes by identity,
+    and asking twice for the same call gives the same object.
+    """
+
+    op: OpOptions
+    differentiable: Mask
+    """Which results have derivatives."""
+    repeatable = True
+    """A second run gives the same results, so a checkpoint may drop them."""
+
+    def __init__(self) -> None:
+        self._related: dict[Hashable, Any] = {}
+
+    def related(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Something derived from this call, made once."""
+        found: T | None = self._related.get(key)
+        if found is None:
+            found = self._related.setdefault(key, make())
+        return found
+
+    @abstractmethod
+    def specs(self, inputs: Sequence[Spec]) -> Sequence[Spec]:
+        """The results' shapes and dtypes."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Array], buffers: Buffers) -> list[Array]:
+        """Run the kernel on NumPy or CuPy arrays, on the current device and stream."""
+
+    def may_run_batch(self) -> bool:
+        """Whether `run_batch` is worth trying."""
+        return False
+
+    def run_batch(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
+        """Run a whole batch at once. False if the op has no way to, and nothing was run."""
+        return False
+
+    def native(self, inputs: Sequence[Spec]) -> Native | None:
+        """The call as machine code for the CPU, if it is a compiled kernel's."""
+        return None
+
+    def require(self, platform: str) -> None:
+        """Raise what `run` would raise for want of a rule, before anything is compiled."""
+        if platform not in self.op.devices:
+            raise ArgumentError(
+                f"{self.op.name}: the arrays are on {platform}, but the op runs only on "
+                f"{' or '.join(self.op.devices)}. Move them there."
+            )
+
+    @abstractmethod
+    def rows(self, inputs: Sequence[Spec]) -> Rows | None:
+        """How the call can be split along the leading axis, if it can."""
+
+    @abstractmethod
+    def keeps(self, pushforward: bool = False) -> tuple[Mask, Mask]:
+        """The inputs and results that the pullback (and the pushforward, if asked) needs."""
+
+    @abstractmethod
+    def pullback(
+        self, tracer: FrameworkOps, record: Record, cotangents: Sequence[Array | None], active: Mask
+    ) -> list[Array | None]:
+        """The gradient of each `active` input, in PyTorch's convention. `None` is zero."""
+
+    @abstractmethod
+    def pushforward(
+        self, tracer: FrameworkOps, record: Record, tangents: Sequence[Array | None]
+    ) -> list[Array | None]:
+        """The tangent of each result. `None` is zero."""
+
+    def transpose(
+        self, tracer: FrameworkOps, record: Record, cotangents: Sequence[Array | None], active: Mask
+    ) -> list[Array | None]:
+        """`pullback` in JAX's complex convention: the transpose, not the conjugate transpose."""
+
+        def conjugated(arrays: Sequence[Array | None]) -> list[Array | None]:
+            return [
+                x.conj() if x is not None and tracer.spec(x).dtype.kind == "c" else x
+                for x in arrays
+            ]
+
+        return conjugated(self.pullback(tracer, record, conjugated(cotangents), active))
+
+    def record(
+        self,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        outline: Callable[[Array], Array],
+        pushforward: bool = False,
+    ) -> Record:
+        """What the derivatives need. `outline` makes an array's shape token."""
+        saved_inputs, saved_outputs = self.keeps(pushforward)
+        return Record(
+            [x if keep else outline(x) for x, keep in zip(inputs, saved_inputs, strict=True)],
+            saved_inputs,
+            [y if keep else None for y, keep in zip(outputs, saved_outputs, strict=True)],
+        )

@@ -1,0 +1,1 @@
+"""What an adapter provides, how one is found, and conversion between frameworks."""

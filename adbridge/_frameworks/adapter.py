@@ -1,0 +1,95 @@
+"""The adapter protocol: all that is special to one framework."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from .._base.errors import ConversionError
+from .._base.spec import Array, DType, Spec
+from .._calls.call import FrameworkOps
+from .calculus import Calculus
+from .engine import Engine, Guest, Harness
+
+
+class Adapter(FrameworkOps, Protocol):
+    """One framework. A method that refuses an array raises `ConversionError` with the reason."""
+
+    name: str
+    calculus: Calculus | None = None
+    """Without it, ops work, but Jacobians and `newton` do not."""
+    immutable: bool = False
+    """The framework's arrays never change, so nobody may write to their memory."""
+    traces_bytecode: bool = False
+    """The framework compiles Python by interpreting its bytecode, and cannot follow `Op.__call__`.
+    While it `is_tracing`, every call of an op goes to `trace_call` instead."""
+
+    def owns(self, kind: type) -> bool:
+        """Whether this is one of the framework's array types."""
+
+    def describe(self, x: Array) -> tuple[tuple[int, ...], DType, str | None]:
+        """Shape, dtype and device, such as "cpu" or "cuda:0"; `None` if it is not settled yet."""
+
+    def spec(self, x: Array) -> Spec:
+        return Spec(*self.describe(x)[:2])
+
+    def scalar(self, value: complex, dtype: DType, like: Array) -> Array:
+        """A 0-d array on the device of `like`."""
+
+    def default_float(self) -> DType: ...
+
+    def admit(self, x: Array) -> Array | None:
+        """Another library's array as an input, if the framework's own ops would take it."""
+        return None
+
+    def lend(self, x: Array) -> Array:
+        """The values as a NumPy or CuPy array, which is read-only if a write would do harm."""
+
+    def lend_ordinary(self, x: Array) -> Array | None:
+        """What `lend` gives, if `x` is a host array with nothing to check or to copy. It only saves
+        time, so `None` is always right."""
+        return None
+
+    def lend_obstacle(self, x: Array) -> str | None:
+        """Why `lend` has to copy."""
+        return None
+
+    def adopt(self, array: Array) -> Array:
+        """The framework's array on the memory of a NumPy or CuPy array."""
+
+    def adopt_obstacle(self, array: Array) -> str | None:
+        """Why `adopt` needs a copy: aligned, writable and C-contiguous."""
+        return None
+
+    def duplicate(self, x: Array, copy: bool) -> Array:
+        """The values of `x` in the same framework, with no gradient."""
+
+    def move(self, x: Array, device: Any) -> Array:
+        """`x` on another device, with a gradient that comes back."""
+        raise ConversionError(f"{self.name} arrays cannot be moved by adbridge.")
+
+    def result_obstacle(self, args: Sequence[Array]) -> str | None:
+        """Why an array that a kernel returns for these inputs has to be copied."""
+        return None
+
+    def is_tracing(self) -> bool:
+        return False
+
+    def trace_call(self, token: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Record a call of `live_ops[token]` in the graph that is being traced."""
+        raise TypeError(
+            f"The adapter of {self.name} says that it is tracing, but has no trace_call."
+        )
+
+    def engine(self) -> Engine | None:
+        """The framework's own differentiation. With it, `check_op` covers the framework."""
+        return None
+
+    def harness(self, device: str) -> Harness | None:
+        """How `check_op` runs an op on "cpu" or "cuda"; `None` if the framework cannot."""
+        return Harness(self.name) if device == "cpu" else None
+
+    def guest(self, f: Any, traceable: bool) -> tuple[Guest, Callable[..., Any]] | None:
+        """What makes the framework's function or model `f` an op, and the function to call for it.
+        If it is not `traceable`, its shapes depend on data."""
+        return None

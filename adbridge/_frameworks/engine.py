@@ -1,0 +1,74 @@
+"""A framework as a differentiation engine: for derived rules, foreign functions and `check_op`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
+
+from .._base.spec import Array, Spec
+
+Flat: TypeAlias = Callable[..., Sequence[Array]]
+"""A function from arrays to a list of arrays."""
+Transform: TypeAlias = Callable[[Flat], Flat]
+
+
+class Engine(Protocol):
+    """Gradients are in PyTorch's convention."""
+
+    def vjp(self, f: Flat, primals: Sequence[Array], seeds: Sequence[Array]) -> Sequence[Array]: ...
+    def jvp(self, f: Flat, primals: Sequence[Array], seeds: Sequence[Array]) -> Sequence[Array]: ...
+
+
+class Guest(Engine, Protocol):
+    """The framework that a function comes from."""
+
+    name: str
+    state_bytes: int
+
+    def enter(self, array: Array) -> Array:
+        """A NumPy or CuPy array as the framework's, shared where it can be."""
+
+    def leave(self, x: Array) -> Array:
+        """The reverse. It is writable only if nothing else will use the memory."""
+
+    def infer(self, f: Callable[..., Any], inputs: Sequence[Spec]) -> Any:
+        """What `f` would return, with a Spec for each array."""
+
+    def compiled(self, f: Flat) -> Flat: ...
+
+    def recorder(
+        self, f: Flat, inexact: Sequence[bool], wanted: Sequence[bool]
+    ) -> Callable[..., Any]:
+        """A function that gives `f`'s results, and their pullback to the inexact inputs."""
+
+    def batched(
+        self, f: Flat, mapped: Sequence[bool], args: Sequence[Array]
+    ) -> Sequence[Array] | None:
+        """`f` over the leading axis of the `mapped` arguments, if the framework can do that."""
+
+    def random_state(self, device: str) -> Array:
+        """With any other state that the function changes, as `state_bytes` bytes on the host."""
+
+    def replaying(self, state: Array | None, device: str) -> AbstractContextManager[None]:
+        """Draw the same numbers as after `state`. With no state, drawing any is an error."""
+
+    def copies(self) -> Iterator[str]: ...
+
+
+@dataclass(frozen=True)
+class Harness:
+    """What `check_op` tries in one framework on one device, beyond values and derivatives."""
+
+    library: str
+    """Its name for `adbridge.convert`."""
+    transforms: Mapping[str, Transform] = field(default_factory=dict)
+    """By name, ways to run a function that must change neither its values nor its derivatives."""
+    value_transforms: Mapping[str, Transform] = field(default_factory=dict)
+    """The same, where the engine cannot differentiate the transformed function."""
+    vmap: Transform | None = None
+    strided: Callable[[Array], Array] | None = None
+    """Gives the same values in memory that is not contiguous."""
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """It is entered around all checks."""

@@ -1,0 +1,177 @@
+"""`Op`, the object that users call and attach rules to."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeVar, overload
+from weakref import WeakValueDictionary
+
+from .._base.spec import Array
+from .._calls.rule import Kind
+from .._calls.rule_call import RuleCall
+from .._calls.rule_table import DERIVATIVE_OPS, RuleTable
+from .._frameworks.adapter import Adapter
+from .._frameworks.dispatch import tracing_adapter
+from .binding import bind_arguments
+from .definition import Definition
+from .implementation import Implementation
+from .options import Options
+
+F = TypeVar("F", bound=Callable[..., Any])
+_serials = itertools.count()
+live_ops: WeakValueDictionary[str, Op] = WeakValueDictionary()
+"""By a token, for tracers that can carry a string but not an object."""
+
+
+class Op:
+    """A differentiable function on the arrays of any framework. `adbridge.op` makes one."""
+
+    T: Op
+    """Only the result of `adbridge.linear` has it."""
+
+    def __init__(
+        self,
+        options: Options,
+        implementation: Implementation,
+        rules: RuleTable,
+        parent: Op | None = None,
+    ) -> None:
+        self.name, self.devices, self.batched = options.name, options.devices, options.batched
+        self.zeroed, self.strides, self.samples = options.zeroed, options.strides, options.samples
+        self.derive = implementation.derives
+        self.__module__, self.__qualname__ = options.module, options.qualname
+        self.__name__ = options.qualname.rpartition(".")[2]
+        signature = implementation.signature
+        if parent is not None:
+            signature = replace(signature, buffers=(), rest="seeds", order=None)
+        self._parent = parent
+        self._definition: Definition = Definition(
+            self, implementation, rules, signature, parent._definition if parent else None
+        )
+        self._token = str(next(_serials))
+        live_ops[self._token] = self
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        if (tracer := tracing_adapter()) is not None:
+            return tracer.trace_call(self._token, args, keywords)
+        adapter, call, arrays = bind_arguments(self._definition, args, keywords)
+        return call.pack(adapter.apply(call, arrays))
+
+    def __repr__(self) -> str:
+        return f"<adbridge op {self.name}>"
+
+    def __deepcopy__(self, memo: object) -> Op:
+        return self
+
+    def __copy__(self) -> Op:
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if self._parent is not None:
+            return getattr, (self._parent, DERIVATIVE_OPS[self._definition.rules.path[-1]])
+        if recipe := self._definition.implementation.reduce():
+            return recipe
+        for name, value in list(getattr(sys.modules.get(self.__module__), "__dict__", {}).items()):
+            if value is self:
+                return name
+        if "<locals>" not in self.__qualname__ and "." in self.__qualname__:
+            return self.__qualname__  # an attribute of a class
+        raise pickle.PicklingError(
+            f"{self.name} cannot be pickled: like a function, an op is stored by reference. "
+            f"Give it a name at the top level of module {self.__module__}."
+        )
+
+    @overload
+    def pullback(self, function: F, /) -> F: ...
+    @overload
+    def pullback(
+        self, /, *, consumes: bool = ..., reads: Iterable[str] | None = ..., override: bool = ...
+    ) -> Callable[[F], F]: ...
+    def pullback(
+        self,
+        function: Any = None,
+        /,
+        *,
+        consumes: bool = False,
+        reads: Iterable[str] | None = None,
+        override: bool = False,
+    ) -> Any:
+        """Attach the reverse-mode rule, which accumulates into `x.grad` or returns gradients.
+
+        `consumes` gives it a private `out.grad` to overwrite. `reads` names the values that it
+        needs, so that the others can be freed. `override` replaces an earlier pullback.
+        """
+        return self._attach("pullback", function, override, consumes, reads)
+
+    @overload
+    def pushforward(self, function: F, /) -> F: ...
+    @overload
+    def pushforward(
+        self, /, *, reads: Iterable[str] | None = ..., override: bool = ...
+    ) -> Callable[[F], F]: ...
+    def pushforward(
+        self, function: Any = None, /, *, reads: Iterable[str] | None = None, override: bool = False
+    ) -> Any:
+        """Attach the forward-mode rule, which fills `out.tangent` or returns it."""
+        return self._attach("pushforward", function, override, reads=reads)
+
+    @overload
+    def batching(self, function: F, /) -> F: ...
+    @overload
+    def batching(self, /, *, override: bool = ...) -> Callable[[F], F]: ...
+    def batching(self, function: Any = None, /, *, override: bool = False) -> Any:
+        """Attach a forward for a whole batch.
+
+        Every array has one more leading axis; it has size 1 on an input that is not mapped.
+        """
+        return self._attach("batching", function, override)
+
+    @cached_property
+    def vjp_op(self) -> Op:
+        """The pullback as an op: `(*inputs, *cotangents)` gives the inputs' gradients."""
+        return self._derivative_op("pullback")
+
+    @cached_property
+    def jvp_op(self) -> Op:
+        """The pushforward as an op: `(*inputs, *tangents)` gives the outputs' tangents."""
+        return self._derivative_op("pushforward")
+
+    def _derivative_op(self, kind: Kind) -> Op:
+        name, definition = f"{self.name}.{DERIVATIVE_OPS[kind]}", self._definition
+        options = replace(options_of(self), name=name, zeroed=True, samples=None)
+        return Op(options, definition.implementation, definition.rules.of_derivative(kind), self)
+
+    def _attach(
+        self,
+        kind: str,
+        function: Any,
+        override: bool,
+        consumes: bool = False,
+        reads: Iterable[str] | None = None,
+    ) -> Any:
+        if function is None:
+            return lambda given: self._attach(kind, given, override, consumes, reads)
+        self._definition.attach(kind, function, override, consumes, reads)
+        return function
+
+
+def definition_of(op: Op) -> Definition:
+    return op._definition
+
+
+def options_of(op: Op) -> Options:
+    """As they are now: they are public attributes, which a user may have set."""
+    shared = op.zeroed, op.strides, op.devices, op.batched, op.samples
+    return Options(op.name, op.__module__, op.__qualname__, *shared)
+
+
+def bind(
+    op: Op, args: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[Adapter, RuleCall, Sequence[Array]]:
+    """Check a call. The arrays are the inputs that are present, all of one framework."""
+    return bind_arguments(op._definition, args, keywords)
