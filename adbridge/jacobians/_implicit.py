@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -15,9 +15,7 @@ from .._base.spec import Array
 from .._frameworks.dispatch import adapter_of
 from .._ops.python_kernel import op
 from ._passes import Passes
-
-if TYPE_CHECKING:
-    from ._newton import _Solver
+from ._solver import Solver
 
 _WHO = "adbridge.newton"
 _SINGULAR, _COUPLED = 1, 2
@@ -26,7 +24,7 @@ _MOST_BY_FORWARD_MODE = 16
 
 
 def differentiable_root(
-    solver: _Solver,
+    solver: Solver,
     f: Callable[..., Array],
     params: Sequence[Any],
     x: Array,
@@ -73,7 +71,7 @@ def _is_known_true(condition: Array) -> bool:
         return False
 
 
-def _coupled(solver: _Solver, x: Array, blocks: Array) -> Array:
+def _coupled(solver: Solver, x: Array, blocks: Array) -> Array:
     """The rows whose own Jacobians do not explain what a seed that differs by row gives."""
     source, xp = solver.start.source, solver.xp
     values = np.random.default_rng(0).uniform(1, 2, source.shape).astype(source.dtype)
@@ -85,7 +83,7 @@ def _coupled(solver: _Solver, x: Array, blocks: Array) -> Array:
 
 
 def _isolating(
-    solver: _Solver,
+    solver: Solver,
     f: Callable[..., Array],
     params: Sequence[Any],
     x: Array,
