@@ -6,7 +6,7 @@ import sys
 
 from ._base.errors import Error
 from ._commands import check, doctor
-from .compiler._deploy import set_up
+from .compiler._driver.set_up import set_up
 
 
 def main() -> None:

@@ -1,5 +1,4 @@
 import os
-import sys
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # three libraries share one GPU
 
@@ -23,25 +22,16 @@ def kernel_cache(tmp_path_factory):
     os.environ.setdefault("ADBRIDGE_CACHE", str(run / "kernels"))
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    try:
-        return (yield)
-    except ImportError as error:
-        if sys.version_info[:2] != (3, 11) and "enzyme-ad" in str(error):
-            pytest.skip("needs Enzyme: python -m adbridge setup-compiler")
-        raise
-
-
 def pytest_generate_tests(metafunc):
     """`fw` is every framework on every device; `device` is every device."""
-    from frameworks import DEVICES, FRAMEWORKS
+    from frameworks import DEVICES, FRAMEWORKS, OUTSIDE_FRAMEWORKS
 
     if "fw" in metafunc.fixturenames:
+        in_conformance = metafunc.definition.path.parent.name == "conformance"
         rows = [
-            pytest.param(kind(device), id=f"{kind.name}-{device}", marks=marks)
-            for kind in FRAMEWORKS
-            for device, marks in DEVICES.items()
+            pytest.param(kind(device), id=f"{kind.name}-{device}", marks=DEVICES[device])
+            for kind in FRAMEWORKS + OUTSIDE_FRAMEWORKS * in_conformance
+            for device in kind.devices
         ]
         metafunc.parametrize("fw", rows)
     if "device" in metafunc.fixturenames:

@@ -25,4 +25,4 @@ def emit_native(call: Call, args: Sequence[Any]) -> Sequence[Array] | None:
         return None
     _register(native.target, native.handler)
     results = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in call.specs(inputs)]
-    return jax.ffi.ffi_call(native.target, results)(*args, recipe=native.table)
+    return jax.ffi.ffi_call(native.target, results)(*args, descriptor=native.table)

@@ -11,7 +11,8 @@ from typing import Any
 
 _FORMAT_1_MODULES = (
     "_batching _binding _calculus _call _containers _convert _dispatch _errors _explain _linear "
-    "_memory _op _primal _results _spec _static _stored"
+    "_memory _op _primal _results _spec _static _stored compiler._cuda_op compiler._deploy "
+    "compiler._host compiler._kernel compiler._program compiler._source foreign._function"
 ).split()
 _FORMAT_1_KERNEL_PARTS = "CpuCode", "Leaf", "Program", "Source", "Types"
 
@@ -31,12 +32,12 @@ class Attributes:
 
 class _MovedModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
-        is_compiler = self.__name__.startswith("adbridge.compiler")
-        if is_compiler and name in _FORMAT_1_KERNEL_PARTS:
+        package = self.__name__.rpartition(".")[0]
+        if package == "adbridge.compiler" and name in _FORMAT_1_KERNEL_PARTS:
             return Attributes
         if not name.startswith("_"):  # tools probe every module for `__file__` and the like
-            for path in ["adbridge.compiler"] if is_compiler else ["adbridge", "adbridge.adapter"]:
-                if name in (module := import_module(path)).__all__:
+            for module in map(import_module, [package, "adbridge.adapter"]):
+                if name in module.__all__:
                     return getattr(module, name)
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
 

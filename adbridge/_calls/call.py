@@ -69,11 +69,14 @@ class Native(Protocol):
     """A call on host arrays of fixed shapes, as machine code. Its buffers are contiguous: the
     inputs, then the results."""
 
-    target: str
     handler: int
-    """The name and the address of an XLA FFI handler."""
+    """The address of an XLA FFI handler."""
     table: Array
     """The handler's one attribute."""
+
+    @property
+    def target(self) -> str:
+        """The name to register the handler under."""
 
     def run(self, buffers: Sequence[Array]) -> None: ...
 

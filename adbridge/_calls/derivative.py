@@ -85,9 +85,8 @@ class Derivative(Prepared):
 
     def run_batch(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
         activity = self.activity
-        if not all(activity.saved_inputs) or not (
-            self.as_op.rules.find("batching") or self.base.source.derives
-        ):
+        can_batch = self.as_op.rules.find("batching") or self.base.source.derives
+        if not (can_batch and all(activity.saved_inputs)):
             return False
         xp, size = namespace(inputs[0]), len(outputs[0])
         specs = self._base_specs([Spec(x.shape[1:], x.dtype) for x in inputs])
@@ -104,10 +103,8 @@ class Derivative(Prepared):
         )
 
     def keeps(self, pushforward: bool = False) -> tuple[Mask, Mask]:
-        activity = self.activity
-        return (True,) * (activity.first_seed + len(activity.seed_at)), (False,) * len(
-            activity.result_at
-        )
+        arguments = self.activity.first_seed + len(self.activity.seed_at)
+        return (True,) * arguments, (False,) * len(self.differentiable)
 
     @property
     def as_op(self) -> DerivativeOpCall:
@@ -117,10 +114,8 @@ class Derivative(Prepared):
         """Whether only the seeds vary, of all that the result depends on."""
         activity = self.activity
         # A value that was not saved matters only through the results that were.
-        varying = both(
-            active[: activity.input_count],
-            [h or any(activity.saved_outputs) for h in activity.saved_inputs],
-        )
+        matters = [saved or any(activity.saved_outputs) for saved in activity.saved_inputs]
+        varying = both(active[: activity.input_count], matters)
         if any(varying) and not all(activity.saved_inputs):
             raise NoRuleError(self.as_op.rules.missing("pullback"))
         return not any(varying)
@@ -139,13 +134,7 @@ class Derivative(Prepared):
             args[activity.seed_at[i]] if i in activity.seed_at else tracer.zeros(specs[i], args[0])
             for i in activity.seedable
         ]
-        saved = (
-            *record.held[:count],
-            *(
-                i not in activity.seed_at or record.held[activity.seed_at[i]]
-                for i in activity.seedable
-            ),
-        )
+        saved = (*record.held[:count], *self._in_op_order(record.held, True)[count:])
         return Record([*args[:count], *seeds], saved, [None] * sum(activity.can_want))
 
     def _in_op_order(self, items: Sequence[Any], gap: Any) -> list[Any]:

@@ -61,10 +61,12 @@ class RuleTable:
         rule = self._written.get(key) or (self._inherited and self._inherited.find(kind))
         return rule or (self._defaults.get(key) if self.may_derive() else None)
 
-    def is_default(self, kind: str) -> bool:
-        """Whether the implementation's own rule is the one in force."""
-        rule = self.find(kind)
-        return rule is not None and rule is self._defaults.get((*self.path, kind))
+    def is_default(self, *kinds: str) -> bool:
+        """Whether the implementation's own rule is the one in force. With several `kinds`, that of
+        a derivative op."""
+        key = (*self.path, *kinds)
+        overridden = any(key[: i + 1] in self._written for i in range(len(key)))
+        return key in self._defaults and not overridden
 
     def may_derive(self) -> bool:
         """A hand-written rule may differ from the true derivative, so none is derived from it."""
@@ -73,7 +75,7 @@ class RuleTable:
     def has_higher_rules(self) -> bool:
         depth = len(self.path)
         written = any(key[:depth] == self.path and len(key) > depth + 1 for key in self._written)
-        return written or self.of_derivative("pullback").is_default("pullback")
+        return written or self.is_default("pullback", "pullback")
 
     def has_batching_rules(self) -> bool:
         """At any order."""

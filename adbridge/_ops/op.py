@@ -74,8 +74,8 @@ class Op:
     def __reduce__(self) -> str | tuple[Any, ...]:
         if self._parent is not None:
             return getattr, (self._parent, DERIVATIVE_OPS[self._definition.rules.path[-1]])
-        if recipe := self._definition.implementation.reduce():
-            return recipe
+        if reduced := self._definition.implementation.reduce():
+            return reduced
         for name, value in list(getattr(sys.modules.get(self.__module__), "__dict__", {}).items()):
             if value is self:
                 return name

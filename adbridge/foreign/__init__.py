@@ -2,7 +2,7 @@
 
 from .._base.pickling import publish
 from .._frameworks.engine import Guest
-from ._function import from_jax, from_torch
+from ._hosted import from_jax, from_torch
 from ._warp import from_warp
 
 __all__ = ["Guest", "from_jax", "from_torch", "from_warp"]

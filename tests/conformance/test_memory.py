@@ -54,6 +54,7 @@ def test_returned_array_is_adopted(fw):
 
 
 @pytest.mark.parametrize(("reads", "freed"), [(("out",), True), (None, False)])
+@pytest.mark.slow
 def test_reads_lets_other_values_go(fw, reads, freed):
     if fw.name == "jit":
         pytest.skip("a compiled function's intermediates are not Python objects")
@@ -63,10 +64,7 @@ def test_reads_lets_other_values_go(fw, reads, freed):
 
     def f(x):
         inner = x / 1000
-        if fw.name == "torch":
-            watched.append(weakref.ref(inner.untyped_storage()))
-        else:
-            watched.append(weakref.ref(inner.primal if fw.name == "jax" else inner._inner))
+        watched.append(weakref.ref(fw.memory_owner(inner)))
         return op(inner)
 
     _, pull = fw.vjp(f, fw.array(X))
@@ -75,6 +73,7 @@ def test_reads_lets_other_values_go(fw, reads, freed):
     assert_close(pull(fw.array(X))[0], X * np.exp(X / 1000) / 1000)
 
 
+@pytest.mark.slow
 def test_100_000_kernel_calls_do_not_grow_memory(fw):
     if fw.name == "jax":
         step, repeats = square, 100_000  # eager jax.grad is slow in itself

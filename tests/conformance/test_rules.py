@@ -79,7 +79,7 @@ def test_unused_output_has_zero_grad(fw):
     assert_close(fw.grad(lambda x, y: several(x, y)[2])(*fw.arrays(X, Y)), 2 * X)
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)), ids=str)
+@pytest.mark.parametrize("order", [*itertools.permutations(range(3))], ids=str)
 def test_permuted_input(fw, order):
     base = np.arange(24.0).reshape(2, 3, 4)
     x = fw.array(base)

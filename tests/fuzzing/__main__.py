@@ -2,10 +2,10 @@
 
 import argparse
 import copy
+import dataclasses
 import functools
 import gc
 import importlib
-import json
 import multiprocessing.connection
 import os
 import sys
@@ -20,8 +20,14 @@ from unittest import mock
 import llvmlite.binding as llvm
 
 import adbridge
-from adbridge.compiler import _host, _jobs, _worker
-from adbridge.compiler._worker import body, cpu, ir, toolchain
+from adbridge.compiler._abi.jobs import CpuJob
+from adbridge.compiler._abi.refusals import Refusal
+from adbridge.compiler._driver import worker
+from adbridge.compiler._runtime import host
+from adbridge.compiler._worker import pipeline, serve
+from adbridge.compiler._worker.backends import cpu
+from adbridge.compiler._worker.ir import optimiser
+from adbridge.compiler._worker.toolchain import clang, wheel
 
 from . import compare, grammar, oracle
 
@@ -30,47 +36,46 @@ BATCH = 25
 
 def run_here(owner, job):
     with tempfile.TemporaryDirectory() as name:
-        task = importlib.import_module(f"{_worker.__name__}.{job['task']}")
         try:
-            answer = task.run(json.loads(json.dumps(job)), Path(name))
-        except _worker.NoDerivative as refusal:
-            raise adbridge.NoRuleError(refusal) from None
-        code = Path(name, "code")
-        return json.loads(json.dumps(answer)), code.read_bytes() if code.exists() else b""
+            return serve.run(job, Path(name))
+        except Refusal as refusal:
+            raise worker.as_error(owner, job, refusal) from None
 
 
 def compile_in_process():
     """Starting a compiler for each job would take most of the time."""
-    _host.runtime()
+    host.launcher()
     gc.disable()  # each process is brief
-    if _jobs._interpreter("build") != sys.executable:
+    if worker.interpreter(CpuJob.needs) != sys.executable:
         return
-    toolchain.configure_enzyme()
-    importlib.import_module(f"{_worker.__name__}.parse")
+    wheel.configure_enzyme()
+    importlib.import_module("adbridge.compiler._worker.frontends.cuda.parse")
     folder = Path(os.environ["ADBRIDGE_CACHE"])
 
     @functools.cache
-    def clang(source, lines=False):
+    def driver(source):
         (own := folder / str(os.getpid())).mkdir(exist_ok=True)
-        return toolchain.clang(source, own, lines)
+        return clang.clang(source, own)
 
-    body.clang = cpu.clang = lambda source, _, lines=False: clang(source, lines)
-    optimised, known = body._optimised, {}
+    cpu.clang = lambda source, _: driver(source)
+    simplified, known = pipeline.simplified, {}
 
-    def once(job, folder, pad):
-        """With no rules=, all of a kernel's derivatives start from one body."""
-        key = job["source"], bool(job["steps"]), pad
-        known[key] = known.get(key) or optimised(job, folder, pad)
-        return copy.deepcopy(known[key])
+    def once(instance, stages, pads_barriers):
+        """With no rules=, all of a kernel's derivatives start from one function."""
+        key = instance.source, bool(instance.steps), pads_barriers
+        known[key] = known.get(key) or simplified(instance, stages, pads_barriers)
+        shared, opaque = copy.deepcopy((known[key].shared, known[key].opaque))
+        own = {"instance": instance, "stages": stages, "shared": shared, "opaque": opaque}
+        return dataclasses.replace(known[key].copy(), **own)
 
-    body._optimised = once
-    _jobs._run = run_here
+    pipeline.simplified = once
+    worker.run = run_here
 
 
 @contextmanager
 def optimising_lightly():
     """The last stage is LLVM's own optimiser, which takes a third of the time."""
-    options, usual, link = llvm.create_pipeline_tuning_options, ir.host_machine, cpu.link
+    options, usual, link = llvm.create_pipeline_tuning_options, optimiser.host_machine, cpu.link
 
     def machine(*processor):
         target = llvm.Target.from_default_triple()
@@ -79,7 +84,7 @@ def optimising_lightly():
     def lightly(*arguments):
         with (
             mock.patch.object(llvm, "create_pipeline_tuning_options", return_value=options(0)),
-            mock.patch.object(ir, "host_machine", machine),
+            mock.patch.object(optimiser, "host_machine", machine),
         ):
             return link(*arguments)
 

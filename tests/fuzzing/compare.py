@@ -8,13 +8,18 @@ import numpy as np
 
 import adbridge
 from adbridge import tape
-from adbridge.compiler._program import Program
+from adbridge.compiler._abi.jobs import Variant
+from adbridge.compiler._runtime.program import Program
 
 from . import oracle
 from .grammar import IN_LANES, Kernel
 
 N, MOST_THREADS = 21, 40
-FORMS = {"threads": ("", 1), "lanes": ("lanes", 8), "the GPU's": ("atomic", 1)}
+FORMS = {
+    "threads": (Variant.FASTEST, 1),
+    "lanes": (Variant.LANES, 8),
+    "the GPU's": (Variant.ATOMIC, 1),
+}
 SPECIAL = [0, 0, 1, -1, 0.5, 2, -1000, 1000]
 
 
@@ -111,11 +116,13 @@ def op_of(kernel, checked):
 @contextmanager
 def in_forms(forms):
     """`forms` says which code each kind of derivative runs as. Gives the forms that really ran."""
-    ran = set()
+    ran, original = set(), Program.cpu_code
 
-    def cpu_code(program, types, steps, *_):
+    def cpu_code(program, types, steps, variant, width):
+        if variant is Variant.CHECKED:
+            return original(program, types, steps, variant, width)
         variant, width = FORMS[form := forms[steps]]
-        code = program.code(types, steps, "cpu", variant, width)
+        code = original(program, types, steps, variant, width)
         ran.add(form if code.lanes == width else "threads")
         return code
 

@@ -39,9 +39,10 @@ def test_a_pickle_is_all_that_a_new_process_needs(name):
     python("-c", f"import pickle; pickle.load(open('{name}.pickle', 'rb'))", cwd=FOLDER)
 
 
-def test_a_bare_kernel():
+@pytest.mark.parametrize("name", ["kernel", "launched_kernel"])
+def test_a_bare_kernel(name):
     y = np.empty(2)
-    load("kernel")(np.array([1.0, 2]), y, 4.0, grid=1, block=2)
+    load(name)(np.array([1.0, 2]), y, 4.0, grid=1, block=2)
     assert list(y) == [4, 8]
 
 
@@ -52,6 +53,7 @@ def test_every_public_name_is_there_and_loads_as_itself():
         assert pickle.loads(stored) == getattr(importlib.import_module(module), name)
 
 
+@pytest.mark.slow
 def test_exported_program():
     script = (
         "import adbridge_torch, styles, torch\n"

@@ -1,43 +1,132 @@
-"""What both targets need to call a thread's function.
-
-A launch passes 8-byte *slots*: one for each leaf, holding an array's address or a number itself;
-the same again for each set of shadows; then the address and the size of the shared memory.
-"""
+"""What passes work on: one thread's module, and what is known about it."""
 
 from __future__ import annotations
 
-import re
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
-from . import ir
+from .._abi.jobs import Instance, LongSum
+from .analysis.objects import Objects
+from .intrinsics import table
+from .intrinsics.opaque import Opaque
+from .ir import optimiser
+from .ir.function import Function
+from .ir.module import Module
+from .ir.nodes import Instruction
+from .stages import Stages
 
-HEAP = "declare noalias ptr @malloc(i64)\n", "declare void @free(ptr)\n"
-ID = re.compile(rf" +({ir.NAME}) = (?:tail )?call .*@adbridge_id\(i32 (?:\w+ )*(\d+)\)")
-WORKING = re.compile(rf" +({ir.NAME}) = (?:tail )?call .*@adbridge_any_working\(")
-BARRIER = re.compile(r" +(?:tail )?call .*@__kmpc_barrier\(.* (\S+)\)")
-
-
-def call_thread(
-    name: str, job: dict[str, Any], slots: str, shared: str, stride: str, *more: str
-) -> tuple[str, int]:
-    """IR that calls the function, and the number of slots that it reads."""
-    leaves, lines, arguments = job["leaves"], [], []
-    copies = 2 ** len(job["steps"])
-    for copy in range(copies):
-        for i, leaf in enumerate(leaves):
-            slot = copy * len(leaves) + i
-            lines.append(f"  %slot{slot} = getelementptr ptr, ptr {slots}, i64 {slot}")
-            if leaf["array"]:
-                lines.append(f"  %array{slot} = load ptr, ptr %slot{slot}")
-            arguments.append(f"ptr %{'array' if leaf['array'] else 'slot'}{slot}")
-        lines.append(f"  %offset{copy} = mul {stride}, {copy}")
-        lines.append(f"  %shared{copy} = getelementptr i8, {shared}, i64 %offset{copy}")
-        arguments.append(f"ptr %shared{copy}")
-    lines.append(f"  call void @{name}({', '.join([*arguments, *more])})")
-    return "\n".join(lines), copies * len(leaves)
+T = TypeVar("T")
+KEEP_SIMPLE = "nounwind", "noimplicitfloat", "optsize", '"no-builtins"'
+"""Until a target is known: no vector instructions, no unrolling, and no new library calls."""
 
 
-def tidy(text: str) -> str:
-    """Lift the limits that kept the code simple for the stages before."""
-    text = re.sub(r' (noimplicitfloat|optsize|"no-builtins")(?= )', "", text)
-    return re.sub(r"^(attributes #\d+ = \{) \}", r"\1 nounwind }", text, flags=re.M)
+@dataclass
+class Shared:
+    """A `__shared__` variable. All `extern` ones are one, which has no size."""
+
+    name: str
+    bytes: int | None
+    scalars: set[str]
+    """The scalar types in its declaration."""
+    item_bytes: int
+
+
+@dataclass
+class Activity:
+    """What Enzyme and the launch must know of a legalised function. Its parameters are the kernel's
+    arguments, and then the shared variables; numbers here are their positions."""
+
+    is_active: list[bool] = field(default_factory=list)
+    float_types: list[str | None] = field(default_factory=list)
+    """The type of each that holds nothing but floats."""
+    read: set[int] = field(default_factory=set)
+    needs_runtime_activity: bool = False
+    """Whether a pointer is chosen at run time between memory with a shadow and memory without.
+    Enzyme then takes a shadow at its primal's own address to mean that there is none."""
+    dropped: tuple[str, ...] = ()
+    """The `nondiff` outputs that carry a derivative from one part of the kernel to another."""
+    wide_objects: set[str] = field(default_factory=set)
+    """The objects whose narrow floats are to be held in the wider type."""
+    widened: set[int] = field(default_factory=set)
+    """The parameters among them."""
+    widens_values: bool = True
+    inactive: dict[Instruction, str] = field(default_factory=dict)
+    """What is to be hidden from Enzyme, each with its effect on memory."""
+
+
+@dataclass
+class Thread:
+    module: Module
+    entry: str
+    """The name of the function that one thread runs."""
+    instance: Instance
+    stages: Stages
+    shared: list[Shared] = field(default_factory=list)
+    rules: list[tuple[str, ...]] = field(default_factory=list)
+    """For each function in `rules=`, its own symbol and those of the rule's parts."""
+    has_barriers: bool = False
+    opaque: Opaque = field(default_factory=Opaque)
+    activity: Activity = field(default_factory=Activity)
+    has_doubles: bool = False
+    """Whether the kernel's own arithmetic may use float64."""
+    long_sums: tuple[LongSum, ...] = ()
+    _verified: str = ""
+    """The module's text when LLVM last verified it."""
+
+    @property
+    def function(self) -> Function:
+        return self.module.functions[self.entry]
+
+    @property
+    def rule_functions(self) -> list[str]:
+        """They are called, and never inlined."""
+        return [name for rule in self.rules for name in rule]
+
+    def objects(self) -> Objects:
+        return Objects(self.function, self.rule_functions)
+
+    def noalias(self) -> list[bool]:
+        """For each argument, whether only this thread's own pointer changes it. A bare launch may
+        pass one array twice; and across a barrier, other threads change the outputs."""
+        is_derivative = bool(self.instance.steps)
+        return [
+            is_derivative and not (self.has_barriers and arg.is_output)
+            for arg in self.instance.args
+        ]
+
+    def optimise(self, *passes: str) -> None:
+        """By LLVM's own passes."""
+        self.declare_callees()
+        self.module = optimiser.optimised(self.module, *passes)
+        self._verified = str(self.module)
+
+    def inline(self, roots: list[str], *passes: str) -> None:
+        self.declare_callees()
+        self.module = optimiser.inlined(self.module, roots, *passes)
+        self._verified = str(self.module)
+
+    def copy(self) -> Thread:
+        """For passes that may give up. Only the module and the entry are the copy's own."""
+        return replace(self, module=Module(str(self.module)))
+
+    def declare_callees(self) -> None:
+        """So a pass can call an intrinsic without declaring it."""
+        for name in sorted(self.module.callees() - self.module.functions.keys()):
+            if line := table.declaration(name) or self.opaque.declaration(name):
+                self.module.add(line)
+
+    def run(self, *passes: Callable[[Thread], None]) -> None:
+        self.run_on(self, *passes)
+
+    def run_on(self, state: T, *passes: Callable[[T], None]) -> None:
+        """For passes that share more than the thread. Each goes by its function's name. After
+        each, the module is dumped and verified."""
+        for one in passes:
+            self.stages.begin(one.__name__)
+            one(state)
+            self.declare_callees()
+            self.stages.dump(text := str(self.module))
+            if text != self._verified:
+                optimiser.verify(text)
+                self._verified = text

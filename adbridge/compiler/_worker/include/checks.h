@@ -1,4 +1,4 @@
-// Checked mode: finds accesses that are out of bounds, and races. compiler/_checks.py makes the
+// Checked mode: finds accesses that are out of bounds, and races. _runtime/checks.py makes the
 // tables and reads the result. Blocks run in turn, and so do a block's threads between two barriers.
 // That stretch is a phase. Two accesses can race if they are in different blocks, or in one phase.
 enum : long { READ, STORE, ATOMIC, INTEGER_STORE };

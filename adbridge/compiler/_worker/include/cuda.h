@@ -108,7 +108,7 @@ template <> struct Real<__half> { using type = float; };
 template <class A, class B = A> using real = typename Real<decltype(A() + B())>::type;
 }  // namespace adbridge
 
-// An operation that C++ has no name for. primitives.py gives its value and its derivative.
+// An operation that C++ has no name for. intrinsics/table.py has its value and its derivative.
 #define ADBRIDGE_PRIMITIVE(name, ...) \
   namespace adbridge { \
   namespace f32 { using T = float; extern "C" T adbridge_##name##_f32(__VA_ARGS__); } \

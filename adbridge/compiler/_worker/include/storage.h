@@ -1,5 +1,5 @@
-// What one core's threads allocate: the values that a pullback stores for its loops, large local
-// arrays, and coroutines. Every allocation is listed, so all can be freed whatever the kernel did.
+// What one core's threads allocate: a pullback's tapes, local arrays of variable length, and
+// coroutines. Every allocation is listed, so all can be freed whatever the kernel did.
 extern "C" {
 void* malloc(unsigned long);
 void free(void*);

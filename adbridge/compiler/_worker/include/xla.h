@@ -1,5 +1,6 @@
 // A launch as an XLA custom call. These are the parts of XLA's stable C interface for handlers
-// (its FFI, version 0.3) that are used. Every structure there starts with its size and extensions.
+// (its FFI) that are used. Every structure there starts with its size and extensions. A test
+// compares them with jaxlib's own header.
 namespace xla {
 struct Extension;
 struct Header { size_t size; Extension* extensions; };
@@ -20,14 +21,14 @@ struct Frame {
   Buffers arguments, results;
   Attributes attributes;
 };
-constexpr int ASKS_FOR_METADATA = 1, RESOURCE_EXHAUSTED = 8;
+constexpr int MAJOR = 0, MINOR = 3, ASKS_FOR_METADATA = 1, RESOURCE_EXHAUSTED = 8;
 }  // namespace xla
 
-// The call's one attribute is its recipe, whose buffers are the arguments and then the results.
+// The call's one attribute is its descriptor, whose buffers are the arguments and then the results.
 extern "C" __attribute__((used)) void* adbridge_handle(xla::Frame* frame, Kernel* kernel) {
   auto* question = frame->header.extensions;
   if (question && question->kind == xla::ASKS_FOR_METADATA) {
-    question->metadata->version = {{sizeof(xla::Version)}, 0, 3};
+    question->metadata->version = {{sizeof(xla::Version)}, xla::MAJOR, xla::MINOR};
     question->metadata->traits = 0;
     return nullptr;
   }
@@ -35,11 +36,12 @@ extern "C" __attribute__((used)) void* adbridge_handle(xla::Frame* frame, Kernel
   char* buffers[count];
   for (long i = 0; i < count; i++)
     buffers[i] = (i < given ? frame->arguments.items[i] : frame->results.items[i - given])->data;
-  const auto* recipe = (const Recipe*)frame->attributes.items[0]->data;
-  for (long i = 0; i < recipe->count; i++)
-    if (const Entry& entry = recipe->entries[i]; entry.source == BUFFER && entry.value >= given)
+  const auto* descriptor = (const Descriptor*)frame->attributes.items[0]->data;
+  for (long i = 0; i < descriptor->count; i++)
+    if (const Entry& entry = descriptor->entries[i];
+        entry.source == BUFFER && entry.value >= given)
       prefer_huge_pages(buffers[entry.value], entry.bytes);
-  if (adbridge_launch(kernel, recipe, buffers)) return nullptr;
+  if (adbridge_launch(kernel, descriptor, buffers)) return nullptr;
   xla::Failure failure{{sizeof failure}, "adbridge: a kernel's launch ran out of memory. Use smaller "
                        "arrays, or shorter loops: a pullback stores the values of every pass.",
                        xla::RESOURCE_EXHAUSTED};

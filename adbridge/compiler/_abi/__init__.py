@@ -1,0 +1,2 @@
+"""What the calling process and the compiler's process share. The compiler may run under another
+interpreter, so this imports only the standard library."""

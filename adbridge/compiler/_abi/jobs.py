@@ -1,0 +1,222 @@
+"""What the compiler is asked to do, and what it answers.
+
+A job's `repr` is its key in the cache, so it holds only numbers, strings, enums and tuples.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, TypeAlias
+
+from .slots import SlotLayout, Steps
+
+
+@dataclass(frozen=True)
+class ParseJob:
+    """Find a kernel in CUDA source. The answer is a `ParsedKernel`."""
+
+    needs: ClassVar[str] = "clang"
+    """The package without which an interpreter cannot do this kind of job."""
+    entry: str
+    path: str
+    text: str | None
+    """The source, if it is not the file's content."""
+    include_dirs: tuple[str, ...]
+    defines: tuple[tuple[str, str], ...]
+    template: tuple[tuple[str | int, str], ...]
+    """Each argument, after its parameter's name or position."""
+    rules: tuple[tuple[str, tuple[str, ...]], ...]
+
+
+@dataclass(frozen=True)
+class KernelArg:
+    """A number or a pointer among a kernel's parameters. A struct has one for each field."""
+
+    name: str
+    parameter: int
+    path: str
+    """The field within that parameter, as C++ writes it: ".size[0]"."""
+    type: str
+    """A dtype's name, or that of a template parameter if it is `open`."""
+    open: bool
+    bytes: int
+    width: int = 0
+    """For a pointer, the numbers in each element: 4 for `float4*`."""
+    const: bool = False
+    align: int = 1
+
+
+class Include(NamedTuple):
+    """An `#include` and what it found, so that the cache can tell when it would find more."""
+
+    parent: int
+    """The position of the include that led to this one; -1 in the main file."""
+    name: str
+    quoted: bool
+    sha256: str | None
+
+
+@dataclass(frozen=True)
+class DeviceSource:
+    """One kernel and all that it reaches, with no includes and no host code."""
+
+    text: str
+    name: str
+    template_arguments: tuple[str, ...]
+    parameter_count: int
+    rules: tuple[tuple[str, ...], ...]
+    """For each function in `rules=`, the names of its forward, reverse and tangent."""
+
+
+@dataclass(frozen=True)
+class ParsedKernel:
+    source: DeviceSource
+    args: tuple[KernelArg, ...]
+    open_types: tuple[str, ...]
+    """The template's type parameters that the arrays' dtypes will settle."""
+    line: int
+    includes: tuple[Include, ...] = ()
+
+
+@dataclass(frozen=True)
+class BoundArg:
+    """An argument with its dtype and its role."""
+
+    declared: KernelArg
+    dtype: str
+    is_array: bool
+    """Its slot holds an address: it is a pointer, or a scalar in `dynamic=`."""
+    is_input: bool
+    is_output: bool
+    """An `inout` is both."""
+    is_active: bool
+    """It has a derivative."""
+
+
+@dataclass(frozen=True)
+class Instance:
+    """A kernel with all types settled, and `steps` of differentiation applied."""
+
+    source: DeviceSource
+    types: tuple[tuple[str, str], ...]
+    """The dtype of each open type parameter."""
+    args: tuple[BoundArg, ...]
+    steps: Steps
+
+    @property
+    def slots(self) -> SlotLayout:
+        return SlotLayout(len(self.args), self.steps)
+
+    def arg_at(self, slot: int) -> BoundArg:
+        return self.args[self.slots.argument_of(slot)]
+
+
+@dataclass(frozen=True)
+class Host:
+    """What code for this machine may use."""
+
+    cpu: str
+    features: str
+    vector_maths: tuple[str, ...]
+    """The symbols that its libmvec has."""
+
+
+class Variant(enum.Enum):
+    FASTEST = enum.auto()
+    CHECKED = enum.auto()
+    """Reports bad accesses and races."""
+    ATOMIC = enum.auto()
+    """Accumulates gradients as a GPU does, so that tests can run that form."""
+    LANES = enum.auto()
+    """Uses SIMD lanes even where they are slower, for tests."""
+
+
+@dataclass(frozen=True)
+class CpuJob:
+    """The answer to this job and to the next three is a `Code`."""
+
+    needs: ClassVar[str] = "enzyme_ad"
+    instance: Instance
+    host: Host
+    variant: Variant = Variant.FASTEST
+    width: int = 1
+    """The SIMD lanes to use, if the kernel allows."""
+
+
+@dataclass(frozen=True)
+class PtxJob:
+    """A derivative for a GPU."""
+
+    needs: ClassVar[str] = "enzyme_ad"
+    instance: Instance
+    capability: int
+
+
+@dataclass(frozen=True)
+class NvrtcJob:
+    """The kernel itself for a GPU."""
+
+    needs: ClassVar[str] = "cupy"
+    instance: Instance
+    capability: int
+
+
+@dataclass(frozen=True)
+class LauncherJob:
+    """The host code that launches every CPU kernel."""
+
+    needs: ClassVar[str] = "enzyme_ad"
+    host: Host
+
+
+Job: TypeAlias = ParseJob | CpuJob | PtxJob | NvrtcJob | LauncherJob
+
+
+class LongSum(NamedTuple):
+    """A float32 gradient that the code can sum in float64, and why its terms may be many."""
+
+    slot: int
+    is_uniform: bool
+    """All threads add at one address."""
+    is_indirect: bool
+    """An address comes from data."""
+    is_in_loop: bool
+
+
+class SharedRegion(NamedTuple):
+    name: str
+    offset: int
+    bytes: int | None
+    """`None` for the dynamic part."""
+    item_bytes: int
+
+
+@dataclass(frozen=True)
+class Code:
+    """Machine code or PTX, and all that a launch must know of it."""
+
+    binary: bytes
+    used: frozenset[int] = frozenset()
+    """The slots that it follows or compares."""
+    written: frozenset[int] = frozenset()
+    sums: frozenset[int] = frozenset()
+    """The slots that it only adds to, with no atomics. Each core needs its own copy of them."""
+    long_sums: tuple[LongSum, ...] = ()
+    widened: frozenset[int] = frozenset()
+    """The arguments of a narrow float type that it takes in the wider one, in every set."""
+    needs_runtime_activity: bool = False
+    """Whether it takes a shadow at its primal's own address to mean "no derivative"."""
+    dropped: tuple[str, ...] = ()
+    """The `nondiff` outputs through which a derivative would have flowed."""
+    static_shared: int = 0
+    dynamic_shared_factor: int = 1
+    uses_heap: bool = False
+    """On a GPU."""
+    lanes: int = 1
+    why_not_lanes: str = ""
+    has_loops: bool = True
+    granules: tuple[int, ...] = ()
+    """In checked mode, the bytes that races are tracked by, for each argument and then each shared
+    region; 0 if nothing writes to it."""
+    shared_regions: tuple[SharedRegion, ...] = ()

@@ -1,0 +1,1 @@
+"""The calling side of the compiler: sources, the cache, and the compiler's process."""

@@ -1,0 +1,104 @@
+"""Running a job in the compiler's process, where a crash or a hang does no harm."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..._base.errors import (
+    CompileError,
+    Error,
+    MissingDependencyError,
+    NoRuleError,
+)
+from .._abi import files, pins
+from .._abi.jobs import (
+    Code,
+    CpuJob,
+    Job,
+    NvrtcJob,
+    ParsedKernel,
+    PtxJob,
+)
+from .._abi.refusals import MissingTool, NoDerivative, Refusal, enzyme_reasons
+from .folders import cache_folder, toolchain_folder
+
+_MAIN = Path(__file__).parent.parent / "_worker" / "main.py"
+_BY_HAND = "Write the derivative with @op.pullback or @op.pushforward, or a part of it with rules=."
+
+
+def interpreter(needs: str) -> str:
+    """This one, unless only the toolchain's has the package that a job `needs`."""
+    other = toolchain_folder() / "bin" / "python"
+    if needs == NvrtcJob.needs or not other.exists():
+        return sys.executable
+    can_load = needs != CpuJob.needs or sys.version.startswith(f"{pins.PYTHON}.")
+    return sys.executable if can_load and find_spec(needs) else str(other)
+
+
+def run(owner: str, job: Job) -> ParsedKernel | Code:
+    limit = float(os.environ.get("ADBRIDGE_COMPILE_TIMEOUT", "300"))
+    with tempfile.TemporaryDirectory(prefix="adbridge-") as name:
+        folder, python = Path(name), interpreter(job.needs)
+        (folder / files.JOB).write_bytes(pickle.dumps(job))
+        # -P keeps the script's folder off the path; -I also hides this interpreter's packages.
+        command = [python, "-P" if python == sys.executable else "-I", _MAIN, folder]
+        try:
+            done = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=limit
+            )
+        except subprocess.TimeoutExpired:
+            raise CompileError(
+                f"{owner}: the compiler was stopped after {limit:g} s{_stage(folder)}. Simplify "
+                "the kernel, or raise ADBRIDGE_COMPILE_TIMEOUT."
+            ) from None
+        if not (folder / files.ANSWER).exists():
+            raise _crash(owner, job, done, folder)
+        answer: ParsedKernel | Code | Refusal = pickle.loads((folder / files.ANSWER).read_bytes())
+    if isinstance(answer, Refusal):
+        raise as_error(owner, job, answer)
+    return answer
+
+
+def as_error(owner: str, job: Job, refusal: Refusal) -> Error:
+    if isinstance(refusal, MissingTool):
+        command = 'pip install ".[cuda12]"' if isinstance(job, NvrtcJob) else _install_command()
+        return MissingDependencyError(
+            f"{owner} is not in the cache at {cache_folder()}, and compiling it needs {refusal}. "
+            f"In adbridge's source folder, run: {command}"
+        )
+    if isinstance(refusal, NoDerivative):
+        reason = str(refusal).rstrip(".")
+        return NoRuleError(f"{owner}: no derivative can be derived: {reason}. {_BY_HAND}")
+    return CompileError(f"{owner}: {refusal}")
+
+
+def _stage(folder: Path) -> str:
+    path = folder / files.STAGES
+    begun = path.read_text().split() if path.exists() else []
+    return f" in the pass '{begun[-1]}'" if begun else ""
+
+
+def _crash(owner: str, job: Job, done: subprocess.CompletedProcess[bytes], folder: Path) -> Error:
+    """What the compiler printed is mostly IR, so it goes to a file for a bug report."""
+    printed = done.stderr + b"".join(log.read_bytes() for log in folder.glob("*.log"))
+    if done.returncode == 1 and b" Enzyme: " in printed:  # LLVM exits on some of its errors
+        return as_error(owner, job, NoDerivative(enzyme_reasons(printed.decode(errors="replace"))))
+    with tempfile.NamedTemporaryFile(prefix="adbridge-crash-", suffix=".log", delete=False) as log:
+        log.write(printed)
+    is_derivative = isinstance(job, CpuJob | PtxJob) and job.instance.steps
+    kind, cure = (NoRuleError, f" {_BY_HAND}") if is_derivative else (CompileError, "")
+    return kind(
+        f"{owner}: the compiler crashed (status {done.returncode}){_stage(folder)}. That is a "
+        f"fault in adbridge; to report it, attach {log.name}.{cure}"
+    )
+
+
+def _install_command() -> str:
+    here = sys.version.startswith(f"{pins.PYTHON}.")
+    return 'pip install ".[compile]"' + ("" if here else " && python -m adbridge setup-compiler")

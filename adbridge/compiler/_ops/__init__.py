@@ -1,0 +1,1 @@
+"""The public ways into the compiler: `cuda_kernel`, `kernel` and `warm`."""

@@ -1,0 +1,100 @@
+"""`cuda_kernel`: which of a `__global__` function's parameters is what."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from ..._base.errors import (
+    RuleError,
+)
+from ..._ops.declaration import Declaration
+from ..._ops.op import Op
+from ..._ops.options import as_names
+from .._driver.source import Folder, Source, read_source
+from .._runtime.program import Program, Roles
+from .compiled_kernel import CompiledKernel, op_signature
+
+Sizes = int | Sequence[int] | Callable[..., int | Sequence[int]]
+
+
+def cuda_kernel(
+    source: str | os.PathLike[str],
+    entry: str,
+    *,
+    out: Callable[..., Any],
+    grid: Sizes,
+    block: Sizes,
+    shared: int | Callable[..., int] = 0,
+    values: Mapping[str, Any] | Callable[..., Mapping[str, Any]] | None = None,
+    outputs: Iterable[str] | None = None,
+    inout: Iterable[str] = (),
+    nondiff: Iterable[str] = (),
+    dynamic: Iterable[str] = (),
+    defines: Mapping[str, Any] | None = None,
+    template: Mapping[str, Any] | Sequence[Any] | str | None = None,
+    include_dirs: Iterable[Folder] | Folder = (),
+    rules: Mapping[str, Sequence[str]] | None = None,
+    checked: bool = False,
+    **options: Any,
+) -> Op:
+    """An op from a `__global__` function, with derivatives from Enzyme. See docs/cuda.md.
+
+    `options` are those of `adbridge.op`.
+    """
+    parsed = read_source(source, entry, defines, template, include_dirs, rules)
+    roles = _roles(
+        parsed,
+        None if outputs is None else as_names(outputs),
+        as_names(inout),
+        as_names(nondiff),
+        as_names(dynamic),
+    )
+    sizes = {"grid": grid, "block": block, "shared": shared, "values": values or {}}
+    module = sys._getframe(1).f_globals.get("__name__", "__main__")
+    if options.get("strides", "contiguous") != "contiguous":
+        raise RuleError(f"{entry}: a kernel gets pointers, so strides= must be 'contiguous'.")
+    declaration = Declaration(module, entry, out=out, **options)
+    signature = op_signature(entry, roles, sizes.values(), out, options.get("saved"))
+    program = Program(parsed, declaration.name, roles)
+    made = CompiledKernel(program, declaration.result_specs, signature, sizes, checked)
+    return declaration.make(made, made.enzyme_rules)
+
+
+def _roles(
+    source: Source,
+    outputs: tuple[str, ...] | None,
+    inout: tuple[str, ...],
+    nondiff: tuple[str, ...],
+    dynamic: tuple[str, ...],
+) -> Roles:
+    names = [arg.name for arg in source.args]
+    pointers = [arg.name for arg in source.args if arg.width]
+    writable = [arg.name for arg in source.args if arg.width and not arg.const]
+    numbers = [name for name in names if name not in pointers]
+    for option, given, allowed in [
+        ("outputs", outputs or (), writable),
+        ("inout", inout, writable),
+        ("nondiff", nondiff, [*pointers, *dynamic]),
+        ("dynamic", dynamic, numbers),
+    ]:
+        if unknown := [name for name in given if name not in allowed]:
+            raise RuleError(f"{source.entry}: {option}= names {unknown}; choose from {allowed}.")
+    written = [n for n in writable if outputs is None or n in outputs or n in inout]
+    read = [n for n in names if n in inout or n in dynamic or (n in pointers and n not in written)]
+    if not read or not written:
+        raise RuleError(
+            f"{source.entry}: an op needs an input and an output among {pointers}. `const T*` "
+            "are inputs and `T*` outputs, unless outputs= or inout= names them."
+        )
+    if outputs and set(outputs) == set(written):
+        written = list(outputs)  # the results come in the order asked for
+    return Roles(
+        tuple(read),
+        tuple(written),
+        tuple(n for n in numbers if n not in dynamic),
+        dynamic,
+        nondiff,
+    )

@@ -1,0 +1,128 @@
+"""One call of a kernel op, checked and ready; and which arrays each kind of launch is given."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from ..._base.memory import (
+    device_of,
+)
+from ..._base.spec import Array, Spec
+from .._abi.slots import Steps
+from .._runtime.cpu import LaunchDescriptor
+from .._runtime.launch import Launch
+from .._runtime.plan import Binding, Executor
+from .._runtime.program import Program, Types, lane_width
+
+INPUTS, OUTPUTS = "inputs", "outputs"
+Group: TypeAlias = tuple[int, str]
+"""The inputs or the outputs in one set of slots."""
+Positions: TypeAlias = tuple[tuple[int | None, ...], ...]
+"""For each group, and each array in it, its position among a launch's buffers, if it has one."""
+
+
+class Mode(NamedTuple):
+    """The kernel, or one of its derivatives. All other slots start as zeros and are thrown away:
+    a derivative runs the kernel again, so it gets fresh outputs."""
+
+    steps: Steps
+    given: tuple[Group, ...]
+    results: tuple[Group, ...]
+
+
+FORWARD = Mode((), given=((0, INPUTS),), results=((0, OUTPUTS),))
+PULLBACK = Mode(("vjp",), given=((0, INPUTS), (1, OUTPUTS)), results=((1, INPUTS),))
+PUSHFORWARD = Mode(("jvp",), given=((0, INPUTS), (1, INPUTS)), results=((1, OUTPUTS),))
+HESSIAN = Mode(
+    ("vjp", "jvp"),
+    given=((0, INPUTS), (1, OUTPUTS), (2, INPUTS)),  # the values, cotangents and a direction
+    results=((3, INPUTS), (2, OUTPUTS)),  # along it: the gradients' and the outputs' derivatives
+)
+SECOND_PUSHFORWARD = Mode(
+    ("jvp", "jvp"), given=tuple((number, INPUTS) for number in range(4)), results=((3, OUTPUTS),)
+)
+
+
+class Invocation:
+    """All that depends on shapes and static values. `outputs` ends with the saved residuals."""
+
+    def __init__(
+        self,
+        program: Program,
+        types: Types,
+        launch: Launch,
+        inputs: Sequence[Spec | None],
+        outputs: Sequence[Spec],
+        numbers: Mapping[str, Any],
+    ) -> None:
+        self.program, self.types, self.launch = program, types, launch
+        self.inputs, self.outputs = inputs, outputs
+        names, roles = [arg.name for arg in program.args], program.roles
+        self._arguments = {
+            INPUTS: [*map(names.index, roles.inputs)],
+            OUTPUTS: [*map(names.index, roles.outputs)],
+        }
+        self._numbers = [
+            program.number(arg, dtype, numbers[arg.name]) if arg.name in numbers else None
+            for arg, dtype in zip(program.args, types.args, strict=True)
+        ]
+        self._executors: dict[tuple[Mode, str, Positions], Executor] = {}
+
+    def in_kernel_order(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        """Something for each argument: its number, or its input, or else its output."""
+        values: list[Any] = list(self._numbers)
+        for side, items in (OUTPUTS, outputs), (INPUTS, inputs):
+            for at, x in zip(self._arguments[side], items, strict=True):
+                values[at] = x
+        return values
+
+    def active_inputs(self) -> list[bool]:
+        """Those that are present and have a derivative."""
+        args = self.program.instance(self.types, ()).args
+        pairs = zip(self._arguments[INPUTS], self.inputs, strict=True)
+        return [x is not None and args[at].is_active for at, x in pairs]
+
+    def _bindings(self, mode: Mode, positions: Positions) -> list[Binding]:
+        """`positions` are those of the given groups, and then of the results."""
+        slots = self.program.instance(self.types, mode.steps).slots
+        values = self.in_kernel_order(self.inputs, self.outputs)
+        one_set = [Binding(x) if isinstance(x, Spec) else Binding(number=x) for x in values]
+        bindings = one_set * slots.sets
+        roles = ["given"] * len(mode.given) + ["result"] * len(mode.results)
+        groups = mode.given + mode.results
+        for role, (number, side), group in zip(roles, groups, positions, strict=True):
+            for at, position in zip(self._arguments[side], group, strict=False):
+                slot = slots.slot(number, at)
+                bindings[slot] = bindings[slot]._replace(**{role: position})  # type: ignore[arg-type]
+        return bindings
+
+    def descriptor(self, mode: Mode, positions: Positions, zero_results: bool) -> LaunchDescriptor:
+        bindings = self._bindings(mode, positions)
+        return self.program.for_cpu(self.types, mode.steps, self.launch, bindings, zero_results)
+
+    def run(self, mode: Mode, *groups: Sequence[Array | None]) -> None:
+        """Launch on the arrays of the given groups, and then of the results, which must hold zeros.
+        `None` is a zero that is not given, or a result that is not wanted."""
+        buffers = [x for group in groups for x in group if x is not None]
+        numbers = iter(range(len(buffers)))
+        positions = tuple(tuple([None if x is None else next(numbers) for x in g]) for g in groups)
+        key = mode, device_of(buffers[0]), positions
+        if key not in self._executors:
+            self._executors[key] = self._executor(*key)
+        self._executors[key].run(buffers)
+
+    def _executor(self, mode: Mode, device: str, positions: Positions) -> Executor:
+        if device == "cpu":
+            return self.descriptor(mode, positions, zero_results=False)
+        bindings = self._bindings(mode, positions)
+        return self.program.for_gpu(self.types, mode.steps, self.launch, bindings, device)
+
+    def lanes(self, steps: Steps) -> str:
+        """For `explain`: whether the CPU runs it in SIMD lanes, or why not. This compiles it."""
+        specs = filter(None, [*self.inputs, *self.outputs])
+        width, reason = lane_width(self.program.instance(self.types, steps), self.launch, specs)
+        if width > 1:
+            code = self.program.compile_for_cpu(self.types, steps, width=width)
+            width, reason = code.lanes, code.why_not_lanes
+        return f"{width} threads at a time" if width > 1 else f"no, as {reason}"

@@ -1,0 +1,70 @@
+"""Executes a plan on the host, as a table of numbers that include/launcher.h carries out."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from ..._base.spec import Array, Spec
+from .._abi.dtypes import FLOAT_CODES
+from .host import launcher, load_kernel, out_of_memory, storage_limit
+from .plan import Entry, LaunchPlan
+
+_SHARE_WITH_LOOPS, _SHARE = 1024, 32768
+"""The threads or elements that make it worth waking another core."""
+_PRIVATE_BYTES = 1 << 30
+"""The most memory that cores may take for their own copies of the sums."""
+
+
+def _bytes_of(entry: Entry) -> int:
+    return entry.spec.size * entry.spec.dtype.itemsize if entry.spec else 0
+
+
+def _cores(plan: LaunchPlan) -> int:
+    """The most that are worth using."""
+    elements = sum(entry.spec.size for entry in plan.entries if entry.spec)
+    private = sum(_bytes_of(plan.entries[slot]) for slot in plan.code.sums)
+    share = _SHARE_WITH_LOOPS if plan.code.has_loops else _SHARE
+    return min(
+        max(plan.launch.blocks, 1),
+        1 + max(plan.launch.threads, elements) // share,
+        1 + _PRIVATE_BYTES // (private + 1),
+    )
+
+
+def _words(entry: Entry, is_summed: bool) -> list[int]:
+    """The `Entry` of include/launcher.h."""
+    spec = entry.spec or Spec(0, bool)
+    buffer_dtype = spec.dtype if entry.buffer_dtype is None else entry.buffer_dtype
+    types = (FLOAT_CODES.get(dtype.name, -1) for dtype in (spec.dtype, buffer_dtype))
+    start = entry.origin, entry.value, _bytes_of(entry), spec.size, entry.fill, entry.store
+    return [*start, *types, is_summed and entry.spec is not None, entry.is_tagged]
+
+
+class LaunchDescriptor:
+    """Python and XLA both pass its `table` to the launcher. For XLA, it is a call's `Native`."""
+
+    def __init__(self, plan: LaunchPlan) -> None:
+        code, launch = plan.code, plan.launch
+        self.plan, (self._kernel, self.handler) = plan, load_kernel(code)
+        words = [*launch.block, *launch.grid, plan.shared_bytes, _cores(plan), storage_limit()]
+        words += [code.lanes > 1, plan.instance.slots.count, len(plan.entries)]
+        for slot, entry in enumerate(plan.entries):
+            words += _words(entry, slot in code.sums)
+        self.table = np.array([word % 2**64 for word in words], np.uint64).view(np.int64)
+        self._address = self.table.ctypes.data
+
+    @cached_property
+    def target(self) -> str:
+        """By content, so that XLA's own cache of compiled programs stays right across processes."""
+        return f"adbridge_{hashlib.sha256(self.plan.code.binary).hexdigest()[:32]}"
+
+    def run(self, buffers: Sequence[Array]) -> None:
+        """Other Python threads run meanwhile."""
+        addresses = (ctypes.c_void_p * len(buffers))(*[x.ctypes.data for x in buffers])
+        if not launcher()(self._kernel, self._address, addresses):
+            raise out_of_memory(self.plan.owner, self.plan.instance)

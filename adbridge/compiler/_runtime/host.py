@@ -1,0 +1,131 @@
+"""Loading compiled code into this process. It stays loaded, as XLA may hold on to it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..._base.errors import (
+    Error,
+)
+from ..._base.memory import (
+    require,
+)
+from .._abi.jobs import (
+    Code,
+    Host,
+    Instance,
+    LauncherJob,
+)
+from .._driver.cache import compiled
+
+_LIBMVEC = "libmvec.so.1"
+_UNARY = "acos acosh asin asinh atan atanh cbrt cos cosh erf erfc exp exp10 exp2 expm1 log log10 "
+_UNARY += "log1p log2 sin sinh tan tanh"
+_loading = threading.Lock()
+_loaded: dict[bytes, list[int]] = {}
+
+
+def _llvm() -> Any:
+    return require("llvmlite.binding", "Running a kernel on the CPU")
+
+
+@cache
+def host() -> Host:
+    """What code for this processor may use."""
+    features = _llvm().get_host_cpu_features()
+    vector_maths = _vector_maths() if features.get("avx2") else []
+    return Host(_llvm().get_host_cpu_name(), features.flatten(), tuple(vector_maths))
+
+
+def _vector_maths() -> list[str]:
+    """glibc's AVX2 mathematics. How much of it there is depends on the release."""
+    try:
+        library = ctypes.CDLL(_LIBMVEC)
+    except OSError:
+        return []
+    names = [*(f"v_{n}" for n in _UNARY.split()), "vv_atan2", "vv_hypot", "vv_pow"]
+    symbols = [symbol for name in names for symbol in (f"_ZGVdN4{name}", f"_ZGVdN8{name}f")]
+    return [symbol for symbol in symbols if hasattr(library, symbol)]
+
+
+def _load(code: bytes, *functions: str) -> list[int]:
+    llvm = _llvm()
+    with _loading:
+        if code not in _loaded:
+            llvm.initialize_native_target()
+            llvm.initialize_native_asmprinter()
+            libraries = ["libm.so.6", "libpthread.so.0", "libgcc_s.so.1"]  # the last for float16
+            for library in libraries + [_LIBMVEC] * bool(host().vector_maths):
+                llvm.load_library_permanently(library)
+            machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            _loaded[code] = [engine.get_function_address(name) for name in functions]
+            engine.detach()  # so it is not freed, even at exit, when helper threads are still in it
+        return _loaded[code]
+
+
+@cache
+def storage_limit() -> int:
+    """The most that a launch's threads may allocate: half of the machine's or the container's
+    memory. Linux grants more than it has, and then ends the process that uses it."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_bytes()))
+    return total // 2
+
+
+def launcher_code() -> bytes:
+    return compiled("adbridge's launcher", LauncherJob(host())).binary
+
+
+@cache
+def launcher() -> Callable[..., bool]:
+    """Loads what all kernels share, and gives its `adbridge_launch`."""
+    launch, forked, handle = _load(
+        launcher_code(), "adbridge_launch", "adbridge_forked", "adbridge_handle"
+    )
+    os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(forked))
+    _llvm().add_symbol("adbridge_handle", handle)
+    return ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_void_p] * 3)(launch)
+
+
+@contextmanager
+def loading_launcher() -> Iterator[None]:
+    """With an empty cache, it compiles on another core while the first kernel does."""
+
+    def load() -> None:
+        with suppress(Error):  # the launch asks again, and raises in the caller's thread
+            launcher()
+
+    thread = threading.Thread(target=load)
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
+
+
+class HostKernel(NamedTuple):
+    """The addresses of a loaded kernel's two entries, which include/cpu_driver.h defines."""
+
+    run: int
+    xla_handler: int
+
+
+def load_kernel(code: Code) -> HostKernel:
+    launcher()  # the kernel refers to it
+    return HostKernel(*_load(code.binary, "adbridge_run", "adbridge_xla"))
+
+
+def out_of_memory(owner: str, instance: Instance) -> MemoryError:
+    cure = ", or shorter loops: a pullback stores the values of every pass" * bool(instance.steps)
+    return MemoryError(f"{owner}: the launch ran out of memory. Use smaller arrays{cure}.")

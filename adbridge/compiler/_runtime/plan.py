@@ -1,0 +1,152 @@
+"""The launch plan: what each slot holds, and what is done before and after the kernel runs.
+
+A plan has no addresses. It refers to the *buffers* of a call by their positions, so it serves every
+call with the same shapes, from Python or from XLA, on the CPU or on a GPU.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ..._base.spec import Array, DType, Spec
+from .._abi.dtypes import FLOAT_DTYPES
+from .._abi.jobs import (
+    Code,
+    Instance,
+)
+from .launch import Launch
+from .sums import needing_float64
+
+NONE, ZERO = -2, -1
+"""For `Entry.fill` and `Entry.store`; from 0 on, they are a buffer's position."""
+_NOT_NULL = 64
+"""For an array that the code never follows, but may test for null."""
+
+
+class Binding(NamedTuple):
+    """What the caller means by one slot. With no `spec`, it is the `number`, or a null pointer."""
+
+    spec: Spec | None = None
+    given: int | None = None
+    """The buffer with its first contents, which are otherwise zeros. It is only read, unless it is
+    the `result` too."""
+    result: int | None = None
+    """The buffer that is to have its final contents."""
+    number: np.generic | None = None
+
+
+class Origin(enum.IntEnum):
+    """include/launcher.h has the same numbers."""
+
+    NUMBER = 0
+    BUFFER = 1
+    SCRATCH = 2
+    """Memory of the launch's own."""
+
+
+class Entry(NamedTuple):
+    origin: Origin
+    value: int = 0
+    """The number's bits, or the buffer's position."""
+    spec: Spec | None = None
+    fill: int = NONE
+    """What it starts as."""
+    store: int = NONE
+    """The buffer that scratch is copied to at the end."""
+    buffer_dtype: DType | None = None
+    """That of `fill` and `store`, where the copies convert."""
+    is_tagged: bool = False
+    """The kernel gets its address with the lowest bit set, which means float64 sums."""
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    owner: str
+    instance: Instance
+    code: Code
+    launch: Launch
+    entries: tuple[Entry, ...]
+    """One for each slot; then one for each result that the kernel never sees, but is zeroed."""
+
+    @property
+    def shared_bytes(self) -> int:
+        return shared_bytes(self.instance, self.code, self.launch)
+
+
+class Executor(Protocol):
+    def run(self, buffers: Sequence[Array]) -> None:
+        """Carry a plan out, on contiguous arrays."""
+
+
+def shared_bytes(instance: Instance, code: Code, launch: Launch) -> int:
+    """For one block. Each set of slots has its own, aligned to 16 bytes."""
+    size, sets = (
+        code.static_shared + launch.shared * code.dynamic_shared_factor,
+        instance.slots.sets,
+    )
+    return sets * -(-size // 16) * 16 if sets > 1 else size
+
+
+def bits_of(number: np.generic | None) -> int:
+    return 0 if number is None else int.from_bytes(number.tobytes(), "little")
+
+
+def _wider(dtype: DType) -> DType:
+    """What code takes a widened argument as. It may be a wide array that is accessed as halves."""
+    return np.dtype(FLOAT_DTYPES[dtype.name].summed_as or dtype)
+
+
+def plan_launch(
+    owner: str,
+    instance: Instance,
+    code: Code,
+    launch: Launch,
+    bindings: Sequence[Binding],
+    zero_results: bool,
+) -> LaunchPlan:
+    """There is a binding for each slot. Without `zero_results`, a result's buffer that is not given
+    other contents keeps its own."""
+    slots = instance.slots
+    sizes = [binding.spec.size if binding.spec else 0 for binding in bindings]
+    in_float64 = needing_float64(code.long_sums, sizes, launch.threads)
+    unseen: list[Entry] = []
+
+    def entry(slot: int, binding: Binding) -> Entry:
+        spec, given, result, number = binding
+        is_shadow = slots.is_shadow(slot)
+        is_widened = slots.argument_of(slot) in code.widened
+        if spec is None:
+            if is_widened and number is not None:
+                number = _wider(number.dtype).type(number)
+            return Entry(Origin.NUMBER, bits_of(number))
+        if is_shadow and not instance.arg_at(slot).is_active:
+            if result is not None and zero_results:
+                unseen.append(Entry(Origin.BUFFER, result, spec, ZERO))
+            return Entry(Origin.NUMBER)
+        dtype = spec.dtype
+        if result is not None and slot in in_float64:
+            dtype = np.dtype(np.float64)
+        elif is_widened:
+            dtype = _wider(dtype)
+        fill, store = ZERO if given is None else given, NONE if result is None else result
+        if dtype == spec.dtype and result is not None:
+            keeps = given == result or (given is None and not zero_results)
+            return Entry(Origin.BUFFER, result, spec, NONE if keeps else fill)
+        # Copy a tangent that may alias its primal, which Enzyme would read as inactive.
+        needs_copy = slot in code.written or (is_shadow and code.needs_runtime_activity)
+        if dtype == spec.dtype and given is not None and not needs_copy:
+            return Entry(Origin.BUFFER, given, spec)
+        # Code in lanes skips a sum whose array is null.
+        is_skipped = is_shadow and slot in code.sums and code.lanes > 1
+        if result is None and (slot not in code.used or is_skipped):
+            return Entry(Origin.NUMBER, 0 if is_shadow else _NOT_NULL)
+        is_tagged = result is not None and slot in in_float64
+        return Entry(Origin.SCRATCH, 0, Spec(spec.shape, dtype), fill, store, spec.dtype, is_tagged)
+
+    entries = [*map(entry, range(slots.count), bindings)]
+    return LaunchPlan(owner, instance, code, launch, (*entries, *unseen))

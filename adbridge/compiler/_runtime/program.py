@@ -1,0 +1,194 @@
+"""A kernel with a role for each argument: it checks their types, and compiles for them."""
+
+from __future__ import annotations
+
+import numbers
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._base.errors import (
+    ArgumentError,
+)
+from ..._base.spec import Array, DType, Spec
+from .._abi.dtypes import DTYPES, FLOAT_DTYPES
+from .._abi.jobs import (
+    BoundArg,
+    Code,
+    CpuJob,
+    Instance,
+    KernelArg,
+    NvrtcJob,
+    PtxJob,
+    Variant,
+)
+from .._abi.slots import Steps
+from .._driver.cache import compiled
+from .._driver.source import Source
+from .cpu import LaunchDescriptor
+from .gpu import GpuKernel, GpuLaunch, current_capability
+from .host import host, loading_launcher
+from .launch import Launch
+from .plan import Binding, plan_launch
+
+WIDTHS = (32, 16, 8, 1)
+"""How many threads CPU code may run at once, in SIMD lanes."""
+_LANE_REACH = 2**31 - 1024
+"""Lanes address an array with 32 bits."""
+
+
+class Roles(NamedTuple):
+    """The arguments' names by role. An `inout` is both an input and an output."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    scalars: tuple[str, ...] = ()
+    dynamic: tuple[str, ...] = ()
+    nondiff: tuple[str, ...] = ()
+
+
+class Types(NamedTuple):
+    """The dtypes of one instance of a kernel."""
+
+    template: tuple[tuple[str, str], ...]
+    args: tuple[str, ...]
+
+
+def lane_width(instance: Instance, launch: Launch, specs: Iterable[Spec]) -> tuple[int, str]:
+    """The lanes to ask for; and if that is 1, why."""
+    least = 4 if instance.steps else 1  # a derivative holds halves in float32
+    if any(x.size * max(x.dtype.itemsize, least) >= _LANE_REACH for x in specs):
+        return 1, "an array has 2 GiB or more"
+    most = 16 if any(DTYPES[arg.dtype].llvm == "double" for arg in instance.args) else 32
+    *fitting, one = (n for n in WIDTHS if n <= min(most, launch.block[0]))
+    if not fitting:
+        return one, f"its block is narrower than {WIDTHS[-2]} threads"
+    return next((n for n in fitting if launch.block[0] % n == 0), fitting[0]), ""
+
+
+class Program:
+    def __init__(self, source: Source, owner: str, roles: Roles) -> None:
+        self.source, self.owner, self.roles, self.args = source, owner, roles, source.args
+        self._instances: dict[tuple[Types, Steps], Instance] = {}
+        self._cpu_codes: dict[tuple[Types, Steps, Variant, int], Code] = {}
+        self._gpu_codes: dict[tuple[Types, Steps, str], tuple[Code, GpuKernel]] = {}
+
+    def types(self, arrays: Mapping[str, Spec | Array | None]) -> Types:
+        """Settle the template's open types by the arrays, and check those against the kernel."""
+        settled: dict[str, tuple[str, str]] = {}
+        for arg in sorted(self.args, key=lambda arg: not arg.width):
+            if (x := arrays.get(arg.name)) is None:
+                continue
+            dtype = x.dtype.name
+            if dtype not in DTYPES:
+                *others, last = FLOAT_DTYPES
+                raise self._mismatch(
+                    arg, x, f"must be boolean, integer, {', '.join(others)} or {last}"
+                )
+            needed, by = (
+                settled.setdefault(arg.type, (dtype, arg.name)) if arg.open else (arg.type, "")
+            )
+            if not arg.width and x.shape != ():
+                raise self._mismatch(arg, x, "is a C scalar. Pass a number or a 0-d array")
+            if arg.width and dtype != needed:
+                raise self._mismatch(arg, x, f"must be {needed}{by and f', as {by!r} is'}. Cast it")
+            if arg.width > 1 and x.shape[-1:] != (arg.width,):
+                raise self._mismatch(arg, x, f"needs a last axis of {arg.width}")
+        for name in self.source.parsed.open_types:
+            if name not in settled:
+                raise ArgumentError(
+                    f"{self.owner}: no array settles the type '{name}'. Give it in template=."
+                )
+        template = {name: dtype for name, (dtype, _) in settled.items()}
+
+        def dtype_of(arg: KernelArg) -> str:
+            x = arrays.get(arg.name)
+            return x.dtype.name if x is not None else template[arg.type] if arg.open else arg.type
+
+        return Types(tuple(sorted(template.items())), tuple(map(dtype_of, self.args)))
+
+    def _mismatch(self, arg: KernelArg, x: Any, problem: str) -> ArgumentError:
+        return ArgumentError(
+            f"{self.owner}: '{arg.name}' is {Spec(x.shape, x.dtype)}, but {problem}."
+        )
+
+    def number(self, arg: KernelArg, dtype_name: str, value: Any) -> np.generic:
+        dtype: DType = np.dtype(dtype_name)
+        if dtype_name in FLOAT_DTYPES:
+            fits = isinstance(value, numbers.Real)
+        else:
+            low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            fits = isinstance(value, numbers.Integral | np.bool_) and low <= int(value) <= high
+        if not fits:
+            raise ArgumentError(
+                f"{self.owner}: '{arg.name}' must be a number that fits {dtype}, not {value!r}."
+            )
+        return dtype.type(value)
+
+    def instance(self, types: Types, steps: Steps) -> Instance:
+        if (types, steps) not in self._instances:
+            args = tuple(map(self._bound, self.args, types.args))
+            source = self.source.parsed.source
+            self._instances[types, steps] = Instance(source, types.template, args, steps)
+        return self._instances[types, steps]
+
+    def _bound(self, arg: KernelArg, dtype: str) -> BoundArg:
+        roles = self.roles
+        is_array, is_output = arg.width > 0 or arg.name in roles.dynamic, arg.name in roles.outputs
+        is_active = is_array and dtype in FLOAT_DTYPES and arg.name not in roles.nondiff
+        is_input = arg.name in roles.inputs or not is_output
+        return BoundArg(arg, dtype, is_array, is_input, is_output, is_active)
+
+    def compile_for_cpu(
+        self, types: Types, steps: Steps, variant: Variant = Variant.FASTEST, width: int = 1
+    ) -> Code:
+        return compiled(self.owner, CpuJob(self.instance(types, steps), host(), variant, width))
+
+    def compile_for_gpu(self, types: Types, steps: Steps, capability: int) -> Code:
+        kind = PtxJob if steps else NvrtcJob
+        return compiled(self.owner, kind(self.instance(types, steps), capability))
+
+    def cpu_code(self, types: Types, steps: Steps, variant: Variant, width: int) -> Code:
+        key = types, steps, variant, width
+        if key not in self._cpu_codes:
+            with loading_launcher():
+                self._cpu_codes[key] = self._with_warnings(self.compile_for_cpu(*key))
+        return self._cpu_codes[key]
+
+    def _with_warnings(self, code: Code) -> Code:
+        for name in code.dropped:
+            warnings.warn(
+                f"{self.owner}: the kernel reads back what it writes to '{name}'. As that is in "
+                "nondiff=, no derivative flows through it. For a workspace, declare it in saved= "
+                "instead.",
+                stacklevel=2,
+            )
+        return code
+
+    def for_cpu(
+        self,
+        types: Types,
+        steps: Steps,
+        launch: Launch,
+        bindings: Sequence[Binding],
+        zero_results: bool,
+        may_use_lanes: bool = True,
+    ) -> LaunchDescriptor:
+        instance, specs = self.instance(types, steps), (x.spec for x in bindings if x.spec)
+        width = lane_width(instance, launch, specs)[0] if may_use_lanes else 1
+        code = self.cpu_code(types, steps, Variant.FASTEST, width)
+        plan = plan_launch(self.owner, instance, code, launch, bindings, zero_results)
+        return LaunchDescriptor(plan)
+
+    def for_gpu(
+        self, types: Types, steps: Steps, launch: Launch, bindings: Sequence[Binding], device: str
+    ) -> GpuLaunch:
+        """`device` must be the current one. The results' buffers are not zeroed."""
+        if (key := (types, steps, device)) not in self._gpu_codes:
+            code = self._with_warnings(self.compile_for_gpu(types, steps, current_capability()))
+            self._gpu_codes[key] = code, GpuKernel(code)
+        code, kernel = self._gpu_codes[key]
+        plan = plan_launch(self.owner, self.instance(types, steps), code, launch, bindings, False)
+        return GpuLaunch(plan, kernel)

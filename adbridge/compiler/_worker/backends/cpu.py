@@ -1,0 +1,154 @@
+"""A thread's function, as an object file that runs blocks of threads on the host."""
+
+from __future__ import annotations
+
+import llvmlite.binding as llvm
+
+from ..._abi.jobs import (
+    CpuJob,
+    Host,
+    Variant,
+)
+from ..ir import optimiser
+from ..ir.module import Module
+from ..passes.lowering import lower_for_cpu
+from ..stages import Stages
+from ..thread import Thread
+from ..toolchain.clang import clang
+from ..toolchain.cpp import header, macros
+from .entry import call_thread, lift_limits
+
+_STEP = "adbridge_step"
+"""include/cpu_driver.h calls it for each thread, or for each vector of them."""
+_PLAIN = """
+define ptr @adbridge_step({parameters}) {{
+start:
+{call}
+  ret ptr null
+}}
+"""
+_COROUTINE = """
+define ptr @adbridge_step({parameters}) presplitcoroutine {{
+begin:
+  %coro.id = call token @llvm.coro.id(i32 16, ptr null, ptr null, ptr null)
+  %coro.size = call i64 @llvm.coro.size.i64()
+  %coro.memory = call ptr @malloc(i64 %coro.size)
+  %coro = call ptr @llvm.coro.begin(token %coro.id, ptr %coro.memory)
+  %ids = alloca [12 x i32]
+  call void @llvm.memcpy.p0.p0.i64(ptr %ids, ptr %given.ids, i64 48, i1 false)
+  %vote.result = getelementptr i32, ptr %vote, i64 1
+{call}
+  %coro.last = call i8 @llvm.coro.suspend(token none, i1 true)
+  switch i8 %coro.last, label %coro.pause [ i8 1, label %coro.free ]
+coro.free:
+  %coro.freed = call ptr @llvm.coro.free(token %coro.id, ptr %coro)
+  call void @free(ptr %coro.freed)
+  br label %coro.pause
+coro.pause:
+  call void @llvm.coro.end(ptr %coro, i1 false, token none)
+  ret ptr %coro
+}}
+"""
+_CONTROL = """
+define void @adbridge_resume(ptr %thread) {
+  call void @llvm.coro.resume(ptr %thread)
+  ret void
+}
+define zeroext i1 @adbridge_release_if_done(ptr %thread) {
+  %done = call i1 @llvm.coro.done(ptr %thread)
+  br i1 %done, label %release, label %end
+release:
+  call void @llvm.coro.destroy(ptr %thread)
+  br label %end
+end:
+  ret i1 %done
+}
+"""
+_STORAGE = """
+declare noalias ptr @adbridge_malloc(ptr, i64) nounwind
+declare void @adbridge_free(ptr, ptr) nounwind
+"""
+
+
+def emit(thread: Thread, job: CpuJob, lanes: int = 1) -> bytes:
+    """With `lanes`, the thread's function runs that many threads."""
+    is_checked = job.variant is Variant.CHECKED
+    thread.run(inline_into_cpu_entry)
+    allocates = "malloc" in thread.function.callees()
+    thread.run(bind_to_driver)
+    thread.stages.begin("cpu_driver")
+    settings = macros(
+        BARRIERS=int(thread.has_barriers),
+        LANES=lanes,
+        ALLOCATES=int(allocates),
+        SHARED_SLOT=thread.instance.slots.extra,
+    )
+    headers = ["storage.h", *["checks.h"] * is_checked, "cpu_driver.h"]
+    driver = compile_headers(settings + "".join(map(header, headers)), thread.stages)
+    parts = [driver, str(thread.module), _CONTROL]
+    return link(parts, ["adbridge_run", "adbridge_xla"], job.host, thread.stages)
+
+
+def _add_entry(thread: Thread) -> None:
+    """With barriers it is a coroutine, which outlives the driver's array of indices."""
+    slots = thread.instance.slots
+    # In lanes and in checked mode, the function has one more parameter.
+    more = ["ptr %touched"] * (len(thread.function.parameters) - slots.count - slots.sets)
+    shared = (
+        f"  %shared.at = getelementptr ptr, ptr %slots, i64 {slots.extra}\n"
+        "  %shared = load ptr, ptr %shared.at\n"
+    )
+    template, ids = (_COROUTINE, "%given.ids") if thread.has_barriers else (_PLAIN, "%ids")
+    parameters = f"ptr {ids}, ptr %slots, ptr %vote, ptr %touched, ptr %storage"
+    lift_limits(thread.module)
+    thread.module.add(
+        template.format(parameters=parameters, call=shared + call_thread(thread, *more))
+    )
+    thread.entry = _STEP
+
+
+def inline_into_cpu_entry(thread: Thread) -> None:
+    """All but the vectoriser's helpers for rare cases."""
+    _add_entry(thread)
+    helpers = (f for f in thread.module.definitions() if f.name.startswith("lanes."))
+    thread.inline([_STEP, *(f.name for f in helpers if "noinline" in f.attributes)])
+
+
+def bind_to_driver(thread: Thread) -> None:
+    """The entry gets its indices and storage from the driver, and is to be inlined into it."""
+    lower_for_cpu(thread)
+    thread.module.add(_STORAGE)
+    if thread.has_barriers:
+        thread.module.remove_attributes(["noinline"])
+    else:
+        thread.function.attributes = ["alwaysinline"]
+
+
+def compile_headers(source: str, stages: Stages) -> str:
+    """C++ of our own, as IR that is ready to link."""
+    text, printed = clang(source, stages.folder)
+    assert text, printed
+    lift_limits(module := Module(text))
+    optimiser.release_unused(module)
+    for function in module.definitions():  # the wheel has made them all internal
+        if function.name.startswith("adbridge_"):
+            function.qualifiers = [word for word in function.qualifiers if word != "internal"]
+    return str(module)
+
+
+def link(parts: list[str], entries: list[str], host: Host, stages: Stages) -> bytes:
+    """An optimised object file for the host's processor, which exports only the `entries`."""
+    stages.begin("generate_host_code")
+    module, *others = map(llvm.parse_assembly, parts)
+    for other in others:
+        module.link_in(other)
+    for function in module.functions:
+        if not function.is_declaration and function.name not in entries:
+            function.linkage = "internal"
+    machine = optimiser.host_machine(host.cpu, host.features)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    optimiser.run_passes(module, machine, "O3")
+    if stages.dumps:
+        stages.dump(str(module))
+    return bytes(machine.emit_object(module))

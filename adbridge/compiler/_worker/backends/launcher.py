@@ -1,0 +1,21 @@
+"""A `LauncherJob`: the host code that all CPU kernels share."""
+
+from __future__ import annotations
+
+from ..._abi.dtypes import FLOAT_CODES, FLOAT_DTYPES
+from ..._abi.jobs import Code, LauncherJob
+from ..passes.lanes.memory import PAGE_BITS, PAGE_MARKS
+from ..stages import Stages
+from ..toolchain.cpp import header, macros
+from .cpu import compile_headers, link
+
+_ENTRIES = ["adbridge_launch", "adbridge_forked", "adbridge_handle"]
+
+
+def compile_launcher(job: LauncherJob, stages: Stages) -> Code:
+    stages.begin("clang")
+    floats = (f"X({code}, {FLOAT_DTYPES[name].builtins[0]})" for name, code in FLOAT_CODES.items())
+    settings = macros(PAGE_BITS=PAGE_BITS, PAGE_MARKS=PAGE_MARKS)
+    settings += f"#define ADBRIDGE_FLOATS(X) {' '.join(floats)}\n"
+    text = compile_headers(settings + header("launcher.h") + header("xla.h"), stages)
+    return Code(link([text], _ENTRIES, job.host, stages))

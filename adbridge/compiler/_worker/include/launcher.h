@@ -1,0 +1,311 @@
+// Launches on the host: it prepares the arrays, shares the blocks out among the cores, and adds up
+// their sums. Python and XLA both call it, with a descriptor that _runtime/cpu.py writes.
+// ADBRIDGE_FLOATS(X) lists each float type as X(code, type).
+// No compiler here has the system's headers, so what Linux and glibc provide is declared.
+typedef unsigned long size_t;
+struct Semaphore { long opaque[8]; };
+struct Mutex { long opaque[8]; };
+struct FloatEnvironment { long opaque[8]; };
+
+extern "C" {
+void* aligned_alloc(size_t, size_t);
+void free(void*);
+void* mmap(void*, size_t, int protection, int flags, int file, long offset);
+int munmap(void*, size_t);
+int madvise(void*, size_t, int);
+int sched_getaffinity(int, size_t, unsigned long*);
+int sched_yield();
+int pthread_create(unsigned long*, const void*, void* (*)(void*), void*);
+int pthread_mutex_lock(Mutex*);
+int pthread_mutex_unlock(Mutex*);
+int sem_init(Semaphore*, int, unsigned);
+int sem_post(Semaphore*);
+int sem_trywait(Semaphore*);
+int sem_wait(Semaphore*);
+int fegetenv(FloatEnvironment*);
+int fesetenv(const FloatEnvironment*);
+}
+
+enum : long { NUMBER, BUFFER, SCRATCH };  // Entry::source
+enum : long { NONE = -2, ZERO = -1 };     // Entry::fill and store; from 0 on, a buffer's index
+
+// _runtime/plan.py says what these mean.
+struct Entry {
+  long source, value, bytes, elements, fill, store;
+  long type, buffer_type;  // float codes; they differ if the fill and the store convert
+  long is_summed;          // each core adds into its own copy
+  long is_tagged;          // the kernel gets its address with the lowest bit set
+};
+struct Descriptor {
+  long block[3], grid[3], shared_bytes, most_cores, storage_bytes, marks_pages, slots, count;
+  Entry entries[];  // the kernel's slots, then results that are only filled
+};
+typedef bool Kernel(char** slots, const unsigned* sizes, long first, long last, char* touched,
+                    long storage_bytes);
+
+namespace {
+constexpr long MOST_CORES = 1024, PAGE = 1L << ADBRIDGE_PAGE_BITS, MARKS = ADBRIDGE_PAGE_MARKS;
+
+constexpr long HUGE_PAGE = 2 << 20, MOST_KEPT = 256 << 20;
+constexpr int READ_WRITE = 3, PRIVATE_ANONYMOUS = 0x22, USE_HUGE_PAGES = 14;
+long round_up(long bytes, long unit) { return (bytes + unit - 1) / unit * unit; }
+long spaced(long bytes) { return round_up(bytes + 1, 64); }
+
+// For new memory. Faulting in small pages takes longer than a simple kernel.
+void prefer_huge_pages(char* memory, long bytes) {
+  const long skip = round_up((long)memory, PAGE) - (long)memory;
+  if (bytes >= HUGE_PAGE) madvise(memory + skip, bytes - skip, USE_HUGE_PAGES);
+}
+
+// Memory that a core keeps between launches. The caller's has the scratch arrays. A helper's has
+// its page marks and its copies of the sums, which are left zero. Pages never used take no room.
+struct Arena {
+  char* memory;
+  long bytes;
+
+  bool reserve(long needed) {
+    if (needed <= bytes) return true;
+    release();
+    if (needed > HUGE_PAGE) needed = round_up(needed, HUGE_PAGE);
+    memory = (char*)mmap(nullptr, needed, READ_WRITE, PRIVATE_ANONYMOUS, -1, 0);
+    if (memory == (char*)-1) return false;
+    prefer_huge_pages(memory, bytes = needed);
+    return true;
+  }
+  void release() {
+    if (bytes) munmap(memory, bytes);
+    bytes = 0;
+  }
+};
+
+struct Launch;
+typedef void Phase(Launch&, long core);
+
+// The helper threads. A launch that uses them holds `busy`.
+struct {
+  Mutex busy;
+  long helpers;
+  Semaphore done, start[MOST_CORES];
+  Arena arenas[MOST_CORES];
+  Phase* phase;
+  Launch* launch;
+  FloatEnvironment environment;  // XLA flushes tiny numbers to zero; all cores follow the caller
+} pool;
+
+void await(Semaphore& semaphore) {
+  for (int spin = 0; spin < 200; spin++) {  // the next phase often comes sooner than a wake-up
+    if (!sem_trywait(&semaphore)) return;
+    sched_yield();
+  }
+  while (sem_wait(&semaphore)) {}  // a signal interrupted it
+}
+
+void* help(void* core) {
+  for (;;) {
+    await(pool.start[(long)core]);
+    fesetenv(&pool.environment);
+    pool.phase(*pool.launch, (long)core);
+    sem_post(&pool.done);
+  }
+}
+
+long start_helpers(long wanted) {
+  unsigned long allowed[MOST_CORES / 64] = {}, thread;
+  long cores = 0;
+  if (sched_getaffinity(0, sizeof allowed, allowed)) cores = MOST_CORES;
+  for (unsigned long bits : allowed) cores += __builtin_popcountl(bits);
+  if (cores < wanted) wanted = cores;
+  if (!pool.helpers) sem_init(&pool.done, 0, 0);
+  for (long core = pool.helpers + 1; core < wanted; pool.helpers = core++) {
+    sem_init(&pool.start[core], 0, 0);
+    if (pthread_create(&thread, nullptr, help, (void*)core)) return core;
+  }
+  return wanted;
+}
+
+struct Launch {
+  Kernel* kernel;
+  const Descriptor& descriptor;
+  char* const* buffers;
+  bool pooled;
+  long cores;
+  bool exhausted;  // a core found no room for its threads' storage
+  char* scratch;
+  char** tables;  // for each core: an address for each entry, its shared memory, its page marks
+
+  char** table(long core) { return tables + core * (descriptor.count + 2); }
+  long share(long total, long core) { return total / cores * core + total % cores * core / cores; }
+
+  void everywhere(Phase* phase) {
+    if (cores > 1) pool.phase = phase, pool.launch = this, fegetenv(&pool.environment);
+    for (long core = 1; core < cores; core++) sem_post(&pool.start[core]);
+    phase(*this, 0);
+    for (long core = 1; core < cores; core++) await(pool.done);
+  }
+
+  bool allocate() {
+    long sums = 0, scratch_bytes = 0;
+    for (long i = 0; i < descriptor.count; i++)
+      if (descriptor.entries[i].source == SCRATCH) scratch_bytes += spaced(descriptor.entries[i].bytes);
+    if (scratch_bytes) {
+      if (!pooled) scratch = (char*)aligned_alloc(64, scratch_bytes);
+      else if (pool.arenas[0].reserve(scratch_bytes)) scratch = pool.arenas[0].memory;
+      if (!scratch) return false;
+    }
+    char* next = scratch;
+    for (long i = 0; i < descriptor.count; i++) {
+      const Entry& entry = descriptor.entries[i];
+      if (entry.source == SCRATCH) tables[i] = next, next += spaced(entry.bytes);
+      else tables[i] = entry.source == BUFFER ? buffers[entry.value] : (char*)entry.value;
+      if (entry.is_summed) sums += round_up(entry.bytes, PAGE);
+    }
+    for (long core = 0; core < cores; core++) {
+      char** own = table(core);
+      if (descriptor.shared_bytes) {
+        own[descriptor.count] = (char*)aligned_alloc(64, spaced(descriptor.shared_bytes));
+        if (!own[descriptor.count]) return false;
+      }
+      if (!core) continue;
+      __builtin_memcpy(own, tables, descriptor.count * sizeof(char*));
+      if (!sums) continue;
+      if (!pool.arenas[core].reserve(MARKS + sums)) return false;
+      char* unused = own[descriptor.count + 1] = pool.arenas[core].memory;
+      __builtin_memset(unused, !descriptor.marks_pages, MARKS), unused += MARKS;
+      for (long i = 0; i < descriptor.count; i++)
+        if (descriptor.entries[i].is_summed)
+          own[i] = unused, unused += round_up(descriptor.entries[i].bytes, PAGE);
+    }
+    return true;
+  }
+
+  void release() {
+    if (!pooled) free(scratch);
+    for (long core = 0; core < cores; core++) {
+      free(table(core)[descriptor.count]);
+      if (pooled && pool.arenas[core].bytes > MOST_KEPT / cores) pool.arenas[core].release();
+    }
+  }
+};
+
+// One core's share of an entry, from one float type to another, by way of float.
+__attribute__((noinline))
+void convert(Launch& launch, long core, long elements, char* to, long to_type, const char* from,
+             long from_type) {
+  constexpr long PIECE = 1024;
+  const long end = launch.share(elements, core + 1);
+  for (long at = launch.share(elements, core); at < end; at += PIECE) {
+    const long count = end - at < PIECE ? end - at : PIECE;
+    float piece[PIECE];
+#define LOAD(code, T) \
+  if (from_type == code) for (long i = 0; i < count; i++) piece[i] = ((const T*)from)[at + i];
+#define STORE(code, T) \
+  if (to_type == code) for (long i = 0; i < count; i++) ((T*)to)[at + i] = piece[i];
+    ADBRIDGE_FLOATS(LOAD)
+    ADBRIDGE_FLOATS(STORE)
+  }
+}
+
+void fill(Launch& launch, long core) {
+  for (long i = 0; i < launch.descriptor.count; i++) {
+    const Entry& entry = launch.descriptor.entries[i];
+    const long from = launch.share(entry.bytes, core), to = launch.share(entry.bytes, core + 1);
+    if (entry.fill >= 0 && entry.type != entry.buffer_type)
+      convert(launch, core, entry.elements, launch.tables[i], entry.type,
+              launch.buffers[entry.fill], entry.buffer_type);
+    else if (from == to)
+      continue;
+    else if (entry.fill >= 0)
+      __builtin_memcpy(launch.tables[i] + from, launch.buffers[entry.fill] + from, to - from);
+    else if (entry.fill == ZERO)
+      __builtin_memset(launch.tables[i] + from, 0, to - from);
+  }
+}
+
+void run(Launch& launch, long core) {
+  const Descriptor& descriptor = launch.descriptor;
+  char **own = launch.table(core), *slots[descriptor.slots + 2], ignored[MARKS];
+  for (long i = 0; i < descriptor.slots; i++) slots[i] = own[i] + descriptor.entries[i].is_tagged;
+  slots[descriptor.slots] = own[descriptor.count], slots[descriptor.slots + 1] = (char*)descriptor.shared_bytes;
+  unsigned sizes[6];
+  for (int axis = 0; axis < 3; axis++)
+    sizes[axis] = descriptor.block[axis], sizes[3 + axis] = descriptor.grid[axis];
+  const long blocks = descriptor.grid[0] * descriptor.grid[1] * descriptor.grid[2];
+  const long first = launch.share(blocks, core), last = launch.share(blocks, core + 1);
+  char* const touched = own[descriptor.count + 1] ?: ignored;
+  const long room = descriptor.storage_bytes / launch.cores;
+  if (first < last && !launch.kernel(slots, sizes, first, last, touched, room))
+    __atomic_store_n(&launch.exhausted, true, __ATOMIC_RELAXED);
+}
+
+template <class T> void add(char* __restrict total, char* __restrict part, long bytes) {
+  for (long i = 0; i < bytes / (long)sizeof(T); i++) ((T*)total)[i] += ((T*)part)[i];
+  __builtin_memset(part, 0, bytes);
+}
+
+bool is_zero(const char* page) {
+  long bits = 0;
+  for (long at = 0; at < PAGE && !bits; at += 256)
+    for (int i = 0; i < 32; i++) bits |= ((const long*)(page + at))[i];
+  return !bits;
+}
+
+// Always in the cores' order, so a result does not change from run to run.
+void add_up(Launch& launch, long core) {
+  const Descriptor& descriptor = launch.descriptor;
+  for (long i = 0; i < descriptor.count; i++) {
+    const Entry& entry = descriptor.entries[i];
+    if (!entry.is_summed) continue;
+    const long bytes = entry.bytes;
+    void (*adder)(char*, char*, long) = nullptr;
+#define CHOOSE(code, T) if (entry.type == code) adder = add<T>;
+    ADBRIDGE_FLOATS(CHOOSE)
+    const long pages = round_up(bytes, PAGE) / PAGE;
+    const long end = launch.share(pages, core + 1) * PAGE;
+    for (long at = launch.share(pages, core) * PAGE; at < end; at += PAGE)
+      for (long helper = 1; helper < launch.cores; helper++) {
+        char* part = launch.table(helper)[i] + at;
+        const char* marks = launch.table(helper)[descriptor.count + 1];
+        if (marks[(size_t)part / PAGE % MARKS] && !is_zero(part))
+          adder(launch.tables[i] + at, part, bytes - at < PAGE ? bytes - at : PAGE);
+      }
+  }
+}
+
+void store(Launch& launch, long core) {
+  for (long i = 0; i < launch.descriptor.slots; i++)
+    if (const Entry& entry = launch.descriptor.entries[i]; entry.store >= 0)
+      convert(launch, core, entry.elements, launch.buffers[entry.store], entry.buffer_type,
+              launch.tables[i], entry.type);
+}
+}  // namespace
+
+// False if there was not enough memory. The results are then unfinished.
+extern "C" __attribute__((used)) bool adbridge_launch(Kernel* kernel, const Descriptor* descriptor,
+                                                      char* const* buffers) {
+  const bool pooled = descriptor->most_cores > 1;
+  if (pooled) pthread_mutex_lock(&pool.busy);
+  Launch launch{kernel, *descriptor, buffers, pooled, pooled ? start_helpers(descriptor->most_cores) : 1};
+  char* tables[launch.cores * (descriptor->count + 2)];
+  __builtin_memset(launch.tables = tables, 0, sizeof tables);
+  const bool enough = launch.allocate();
+  if (enough) {
+    bool fills = false, sums = false, stores = false;
+    for (long i = 0; i < descriptor->count; i++) {
+      const Entry& entry = descriptor->entries[i];
+      fills |= entry.fill != NONE, sums |= entry.is_summed, stores |= entry.store != NONE;
+    }
+    if (fills) launch.everywhere(fill);
+    launch.everywhere(run);
+    if (sums && launch.cores > 1) launch.everywhere(add_up);
+    if (stores) launch.everywhere(store);
+  }
+  launch.release();
+  if (pooled) pthread_mutex_unlock(&pool.busy);
+  return enough && !launch.exhausted;
+}
+
+// A forked child has none of its parent's threads, and one of those may have been adding.
+extern "C" __attribute__((used)) void adbridge_forked() {
+  for (; pool.helpers; pool.helpers--) pool.arenas[pool.helpers].release();
+  pool.busy = {};
+}

@@ -1,0 +1,69 @@
+"""The control-flow graph: edges and loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+from .function import Function
+
+Edge = tuple[str, str]
+
+
+def closure(start: Iterable[str], following: Callable[[str], Iterable[str]]) -> set[str]:
+    """All that can be reached from `start`, which is included."""
+    seen: set[str] = set()
+    due = list(start)
+    while due:
+        if (name := due.pop()) not in seen:
+            seen.add(name)
+            due += following(name)
+    return seen
+
+
+def cycles(function: Function, blocks: Collection[str]) -> Iterator[list[str]]:
+    """The strongly connected parts of these blocks: the outermost loops among them."""
+    onward = {b: [t for t in function.blocks[b][-1].labels if t in blocks] for b in blocks}
+    back: dict[str, list[str]] = {b: [] for b in blocks}
+    for b, targets in onward.items():
+        for target in targets:
+            back[target].append(b)
+    placed: set[str] = set()
+    for b in [b for b in function.blocks if b in blocks]:
+        if b not in placed and b in (after := closure(onward[b], onward.__getitem__)):
+            placed |= (loop := after & closure([b], back.__getitem__))
+            yield [member for member in function.blocks if member in loop]
+
+
+def edges(function: Function) -> list[Edge]:
+    return [(b, t) for b, code in function.blocks.items() for t in dict.fromkeys(code[-1].labels)]
+
+
+def entries(function: Function, loop: Collection[str]) -> list[str]:
+    return [*dict.fromkeys(t for b, t in edges(function) if t in loop and b not in loop)]
+
+
+def exits(function: Function, loop: Collection[str]) -> list[Edge]:
+    return [(b, t) for b, t in edges(function) if b in loop and t not in loop]
+
+
+def loops(function: Function, blocks: Collection[str] | None = None) -> Iterator[list[str]]:
+    """All loops, each before those inside it."""
+    for loop in cycles(function, set(function.blocks if blocks is None else blocks)):
+        yield loop
+        yield from loops(function, set(loop) - set(entries(function, loop)[:1] or loop))
+
+
+def back_edges(function: Function, loop: Collection[str]) -> list[Edge]:
+    heads = entries(function, loop)
+    return [(b, t) for b, t in edges(function) if t in heads and b in loop]
+
+
+def is_simple(function: Function, loop: Collection[str]) -> bool:
+    """Whether it has one entry, and at most one exit, which is at its start or at its end."""
+    heads, again = entries(function, loop), back_edges(function, loop)
+    leaving = [b for b, _ in exits(function, loop)]
+    return len(heads) == 1 and leaving in ([], heads, [again[0][0]] * (len(again) == 1))
+
+
+def looping_blocks(function: Function) -> set[str]:
+    return {block for loop in cycles(function, function.blocks.keys()) for block in loop}

@@ -1,0 +1,98 @@
+"""LLVM's own passes and its verifier, through llvmlite."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from functools import cache, lru_cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from .module import Module
+
+_KEEP_ALIVE = "@llvm.used", "@llvm.compiler.used"
+
+
+@cache
+def host_machine(cpu: str = "", features: str = "") -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_default_triple()
+    return target.create_target_machine(cpu=cpu, features=features, opt=3, jit=True)
+
+
+@lru_cache(1)
+def _allow_duplication(allowed: bool) -> None:
+    """Whether LLVM may duplicate code into branches. Enzyme and lanes prefer plain diamonds."""
+    llvm.set_option("adbridge", f"-jump-threading-threshold={6 * allowed}")
+    llvm.set_option("adbridge", f"-enable-pre={allowed:d}")
+
+
+def run_passes(module: Any, machine: Any, *passes: str) -> None:
+    """A name is one of llvmlite's passes; "O3" is the whole pipeline; and "simplify" is that with
+    no vectorisation and no duplicated code, for code that has more stages to go through."""
+    for name in passes:
+        options = llvm.create_pipeline_tuning_options(speed_level=3)
+        options.loop_vectorization = options.slp_vectorization = name == "O3"
+        options.loop_unrolling = options.loop_interleaving = name == "O3"
+        builder = llvm.create_pass_builder(machine, options)
+        _allow_duplication(name != "simplify")
+        if name in ("O3", "simplify"):
+            manager = builder.getModulePassManager()
+        else:
+            manager = llvm.create_new_module_pass_manager()
+            getattr(manager, f"add_{name}_pass")()
+        manager.run(module, builder)
+
+
+def _load(text: str) -> Any:
+    """With the host's data layout, which is a GPU's too."""
+    layout = f'target datalayout = "{host_machine().target_data}"\n'
+    loaded = llvm.parse_assembly(layout + text)
+    loaded.triple = host_machine().triple
+    return loaded
+
+
+def verify(text: str) -> None:
+    """Raises `RuntimeError` with LLVM's message unless the module is well formed."""
+    # In the global context, each parse would rename the named types.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as loaded:
+        loaded.verify()
+
+
+def optimised(module: Module | str, *passes: str) -> Module:
+    """The module after these passes, with a name for every value."""
+    run_passes(loaded := _load(str(module)), host_machine(), *passes, "instruction_namer")
+    loaded.verify()
+    return Module(str(loaded))
+
+
+def release_unused(module: Module) -> None:
+    """Let the optimiser delete what was marked as used."""
+    for name in _KEEP_ALIVE:
+        module.globals.pop(name, None)
+
+
+def inlined(module: Module, roots: Collection[str], *passes: str) -> Module:
+    """Inline all that the `roots` call, but for each other, and drop everything else."""
+    release_unused(module)
+    module.remove_attributes(["noinline", "optnone", "cold", "alwaysinline"])
+    loaded = _load(str(module))
+    for function in loaded.functions:
+        if not function.is_declaration:
+            is_root = function.name in roots
+            function.linkage = "external" if is_root else "internal"
+            function.add_function_attribute("noinline" if is_root else "alwaysinline")
+    before = "always_inliner", "global_dead_code_eliminate"
+    after = "strip_dead_prototype", "instruction_namer"
+    run_passes(loaded, host_machine(), *before, *passes, *after)
+    loaded.verify()
+    return Module(str(loaded))
+
+
+def allocation_size(module: Module, kind: str) -> int:
+    """The bytes that any type of this module takes, with its padding."""
+    types = "".join(f"{name} = type {fields}\n" for name, fields in module.types.items())
+    variable = _load(f"{types}@it = external global {kind}").get_global_variable("it")
+    size: int = host_machine().target_data.get_abi_size(variable.global_value_type)
+    return size

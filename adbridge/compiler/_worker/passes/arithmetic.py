@@ -1,0 +1,146 @@
+"""What must happen before the optimiser runs, while the code still says what the source did."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from ..._abi.dtypes import BY_BUILTIN, FLOATS, WIDER
+from ..intrinsics import formulas, table
+from ..intrinsics.opaque import Opaque
+from ..intrinsics.table import (
+    INTRINSICS,
+    call,
+)
+from ..ir import parser
+from ..ir.function import Function, Line
+from ..ir.module import Module
+from ..ir.nodes import Instruction, Value
+from ..ir.types import (
+    integer_of,
+    suffix_of,
+)
+from ..thread import Thread
+
+_INSTRUCTIONS = {"fmul": "mul", "fdiv": "div", "frem": "fmod"}
+_SAME_HERE = {"maximumnum": "maxnum", "minimumnum": "minnum"}
+"""They differ only in signalling NaNs."""
+_MOST_FIELDS = 64
+
+
+def introduce_primitives(thread: Thread) -> None:
+    """Leave no operation on floats but sums, so that no rewriting can change a slope."""
+    for function in thread.module.definitions():
+        function.rewrite(partial(_as_primitive, function, thread.opaque))
+    formulas.declare_primitives(thread.module)
+
+
+def _as_primitive(function: Function, opaque: Opaque, x: Instruction) -> list[Line] | None:
+    if (name := _primitive_for(x)) and x.type in FLOATS:
+        return [f"{x.name} = {call(name, x.operands)}"]
+    if x.opcode in ("fadd", "fsub"):
+        return [x.but(flags=("contract", *x.flags))]
+    if x.opcode == "fptrunc" and x.type in WIDER:
+        rounded = Value(x.operands[0].type, function.fresh())
+        return [
+            f"{rounded.name} = {call(f'round_to_{x.type}', x.operands)}",
+            f"{x.name} = fptrunc {rounded} to {x.type}",
+        ]
+    if x.opcode == "fcmp" or x.intrinsic in ("is.fpclass", "fptosi.sat", "fptoui.sat"):
+        return [opaque.hide(x)]
+    return None
+
+
+def _primitive_for(x: Instruction) -> str | None:
+    if x.opcode != "call":
+        return _INSTRUCTIONS.get(x.opcode)
+    name = table.mathematical(x.callee) or ""
+    found = INTRINSICS.get(name := _SAME_HERE.get(name, name))
+    return name if found and found.code and len(x.operands) == found.arity else None
+
+
+def split_struct_copies(thread: Thread) -> None:
+    """Copy a struct that has floats field by field. The optimiser would move it as one integer."""
+    for function in thread.module.definitions():
+        function.rewrite(partial(_by_field, thread.module, function))
+
+
+def _fields(module: Module, node: str) -> Iterator[tuple[int, int, str]]:
+    """Each field's offset, size and type, from clang's alias information. An array or a union has
+    no type."""
+
+    def items(name: str) -> list[str]:
+        return parser.node_items(module.metadata[name])
+
+    parts = items(node)
+    for offset, size, tag in zip(parts[::3], map(int, parts[1::3]), parts[2::3], strict=True):
+        name = items(items(tag)[1])[0]
+        first_word = name.partition(" ")[0]
+        if name in BY_BUILTIN and BY_BUILTIN[name].llvm in FLOATS:
+            kind = BY_BUILTIN[name].llvm
+        elif " " in name and (first_word == "any" or first_word.removeprefix("p").isdigit()):
+            kind = "ptr"  # "any pointer", or as in "p1 float"
+        else:
+            kind = f"i{8 * size}" if name != "omnipotent char" and size in (1, 2, 4, 8) else ""
+        yield int(offset), size, kind
+
+
+def _by_field(module: Module, function: Function, x: Instruction) -> list[str] | None:
+    if "tbaa.struct" not in x.metadata or x.intrinsic != "memcpy":
+        return None
+    fields = [*_fields(module, x.metadata["tbaa.struct"])]
+    if len(fields) > _MOST_FIELDS or not any(kind in (*FLOATS, "ptr") for *_, kind in fields):
+        return None
+    loads, stores = [], []
+    for offset, size, kind in fields:
+        at = function.fresh()
+        loads.append(f"{at}.from = getelementptr i8, {x.operands[1]}, i64 {offset}")
+        stores.append(f"{at}.to = getelementptr i8, {x.operands[0]}, i64 {offset}")
+        if kind:
+            loads.append(f"{at} = load {kind}, ptr {at}.from")
+            stores.append(f"store {kind} {at}, ptr {at}.to")
+        else:
+            given = f"ptr {at}.to, ptr {at}.from, i64 {size}, i1 false"
+            stores.append(f"call void @llvm.memcpy.p0.p0.i64({given})")
+    return loads + stores
+
+
+def define_arithmetic_as_on_a_gpu(thread: Thread) -> None:
+    """C++ leaves these undefined, and a GPU does not trap on them: a float that does not fit an
+    integer saturates, and an integer division by 0, or of the least integer by -1, goes on."""
+    for function in thread.module.definitions():
+        function.rewrite(partial(_defined, function))
+
+
+def _defined(function: Function, x: Instruction) -> list[str] | None:
+    if x.opcode not in ("fptosi", "fptoui", "sdiv", "srem", "udiv", "urem"):
+        return None
+    t = function.fresh()
+    if x.opcode in ("fptosi", "fptoui") and x.operands[0].type in FLOATS:
+        (value,), bits = x.operands, int(x.type[1:])
+        wide = f"i{max(bits, 32)}"  # a GPU converts to 32 bits, and drops the high ones
+        kind = x.opcode if bits >= 32 else "fptosi"
+        suffix = f"{wide}.{suffix_of(value.type)}"
+        return [
+            f"{t} = call {wide} @llvm.{kind}.sat.{suffix}({value})",
+            f"{x.name} = {'trunc' if bits < 32 else 'bitcast'} {wide} {t} to {x.type}",
+        ]
+    if x.opcode.startswith("fpto"):
+        return None
+    (a, b), signed = x.operands, x.opcode[0] == "s"
+    if (integer_of(b.name) or 0) > 0:
+        return None
+    lines = [
+        f"{t}.shifted = add {b}, {signed:d}",
+        f"{t}.traps = icmp ule {b.type} {t}.shifted, {signed:d}",
+        f"{t}.safe = select i1 {t}.traps, {b.type} 1, {b}",
+    ]
+    if x.opcode != "sdiv":
+        return [*lines, f"{x.name} = {x.opcode} {a}, {t}.safe"]
+    return [
+        *lines,
+        f"{t}.plain = sdiv {a}, {t}.safe",
+        f"{t}.negated = sub {a.type} 0, {t}.plain",
+        f"{t}.minus = icmp eq {b}, -1",
+        f"{x.name} = select i1 {t}.minus, {a.type} {t}.negated, {a.type} {t}.plain",
+    ]

@@ -1,0 +1,148 @@
+"""Makes `product` nearly free.
+
+A product differs from a multiplication only where that gives NaN, and a NaN spreads through all the
+sums and products after it. So each stretch of such arithmetic runs with plain multiplications. Only
+if one of its results is NaN does it run again, carefully. Its stores wait until that is known.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from ..._abi.dtypes import FLOATS
+from ..analysis.objects import UNKNOWN, Objects
+from ..intrinsics.table import (
+    ANY_LANE,
+    call,
+    primitive_of,
+)
+from ..ir import parser
+from ..ir.function import Function, Line
+from ..ir.nodes import Instruction
+from ..ir.syntax import derived_name
+from ..ir.types import (
+    number_of,
+    suffix_of,
+)
+from ..thread import Thread
+
+_LINEAR = "fadd", "fsub", "fneg", "select", "fpext", "fptrunc"
+_RARELY = {"prof": '!{!"branch_weights", i32 1, i32 2000}'}
+
+
+def fold_constant_factors(thread: Thread) -> None:
+    """Products with a constant need no care, and those with the tangent of a constant vanish.
+    So do the zeros that Enzyme starts its sums with; the kernel's own sums have a flag."""
+    function = thread.function
+    values: dict[str, str] = {}
+
+    def folded(x: Instruction) -> list[str | Instruction]:
+        x = x.renamed(values)
+        name = primitive_of(x) or x.opcode
+        if name not in ("product", "fadd", "identity", "taped") or x.type not in FLOATS:
+            return [x]
+        numbers = [number_of(v.name) for v in x.operands]
+        if name == "product" and 0 in numbers:
+            values[x.name] = "0.0"
+        elif name in ("identity", "taped"):
+            values[x.name] = x.operands[0].name
+        elif name == "fadd" and 0 in numbers and "contract" not in x.flags:
+            values[x.name] = x.operands[1 - numbers.index(0)].name
+        elif name == "product" and any(n is not None and math.isfinite(n) for n in numbers):
+            return [f"{x.name} = {call('mul', x.operands)}"]
+        return [x]
+
+    function.rewrite(folded)
+    function.substitute(values)
+
+
+def simplify(thread: Thread) -> None:
+    thread.optimise("simplify")
+
+
+def clean_up(thread: Thread) -> None:
+    thread.optimise("instruction_combine", "new_gvn", "aggressive_dce")
+
+
+def add_fast_paths(thread: Thread) -> None:
+    _add(thread.function, lanes=False)
+
+
+def add_fast_paths_for_lanes(thread: Thread) -> None:
+    """All lanes take the slow path together, if any needs it."""
+    _add(thread.function, lanes=True)
+
+
+def _add(function: Function, lanes: bool) -> None:
+    objects, users = Objects(function), function.users()
+    stretch: dict[str, Instruction] = {}
+    waiting: list[Instruction] = []
+
+    def version(x: Instruction, which: str) -> Instruction:
+        y = x.renamed({name: derived_name(name, which) for name in stretch})
+        if which == "fast" and primitive_of(x) == "product":
+            return parser.instruction(f"{derived_name(x.name, which)} = {call('mul', y.operands)}")
+        return y.but(name=derived_name(x.name, which), metadata={})
+
+    def slow_path(t: str) -> Iterator[Line]:
+        """Its inputs pass a fence. If it shared work with the fast path, that would have to keep
+        every intermediate value, and could fuse nothing."""
+        given = {v for x in stretch.values() for v in x.operands if v.name not in stretch}
+        fenced = {}
+        for n, v in enumerate(sorted(v for v in given if v.type in FLOATS and v.name[0] == "%")):
+            fenced[v.name] = f"{t}.input{n}"
+            yield f"{t}.input{n} = call {v.type} @llvm.arithmetic.fence.{suffix_of(v.type)}({v})"
+        yield from (version(x, "slow").renamed(fenced) for x in stretch.values())
+
+    def finish() -> Iterator[Line]:
+        inside = set(stretch.values())
+        results = [x for x in stretch.values() if not inside.issuperset(users[x.name])]
+        t, any_nan = function.fresh(), "false"
+        reaches_result: set[Instruction] = set()  # a NaN there shows in a later result
+        for x in reversed(stretch.values()):
+            later = [y for y in users[x.name] if y in inside and y.opcode != "select"]
+            if any(y in results or y in reaches_result for y in later):
+                reaches_result.add(x)
+        for n, x in enumerate(x for x in results if x not in reaches_result):
+            yield f"{t}.nan{n} = fcmp uno {x.type} {derived_name(x.name, 'fast')}, 0.0"
+            yield f"{t}.any_nan{n} = or i1 {t}.nan{n}, {any_nan}"
+            any_nan = f"{t}.any_nan{n}"
+        if results:
+            yield (
+                f"{t} = call i1 @{ANY_LANE}(i1 {any_nan})"
+                if lanes
+                else f"{t} = or i1 {any_nan}, false"
+            )
+            yield from (f"br label {t}.test", f"{t}.test:")
+            yield parser.instruction(f"br i1 {t}, label {t}.slow, label {t}.done", _RARELY)
+            yield f"{t}.slow:"
+            yield from slow_path(t)
+            yield from (f"br label {t}.done", f"{t}.done:")
+        for x in results:
+            fast, slow = (derived_name(x.name, which) for which in ("fast", "slow"))
+            yield f"{x.name} = phi {x.type} [ {fast}, {t}.test ], [ {slow}, {t}.slow ]"
+        yield from waiting
+        stretch.clear()
+        waiting.clear()
+
+    def split(x: Instruction) -> list[Line]:
+        name, follows = primitive_of(x), not stretch.keys().isdisjoint(x.uses)
+        linear = x.type in FLOATS and (x.opcode in _LINEAR or name == "mul")
+        if name == "product" or (follows and linear):
+            stretch[x.name] = x
+            return [version(x, "fast")]
+        if follows and x.stored and not (x.name and users[x.name]):
+            waiting.append(x)
+            return []
+        if x.address:
+            here, touched = (
+                objects(x.address),
+                {o for y in waiting for o in objects.touched(y)},
+            )
+            ends = bool(waiting) and (UNKNOWN in here | touched or not here.isdisjoint(touched))
+        else:
+            ends = not x.name or x.callee == "malloc"  # a branch, or a call with an effect
+        return [*finish(), x] if stretch and (follows or ends) else [x]
+
+    function.rewrite(split)

@@ -1,0 +1,75 @@
+"""From clang's module to one simplified function, beside those of the user's rules."""
+
+from __future__ import annotations
+
+from ..._abi.refusals import Refusal
+from ..intrinsics.table import (
+    BARRIER,
+)
+from ..ir import optimiser
+from ..ir.function import Line
+from ..ir.nodes import Instruction
+from ..ir.positions import strip_positions
+from ..ir.syntax import plain_name
+from ..thread import KEEP_SIMPLE, Thread
+
+_MOST_LOCAL_BYTES = 512 * 1024
+"""CUDA's limit for one thread."""
+_REGISTER_RULE = "adbridge_register"
+
+
+def collect_rules(thread: Thread) -> None:
+    """include/rules.h names each rule's functions in a call that does nothing."""
+    found: set[tuple[str, ...]] = set()
+
+    def collected(x: Instruction) -> list[Line] | None:
+        if x.callee != _REGISTER_RULE:
+            return None
+        found.add(tuple(map(plain_name, x.uses)))
+        return []
+
+    for function in thread.module.definitions():
+        if _REGISTER_RULE in function.callees():
+            function.rewrite(collected)
+    thread.rules = sorted(found)
+
+
+def fold_initialisers(thread: Thread) -> None:
+    """Work out a constant such as `sqrt(2.0)`, before its arithmetic becomes primitives."""
+    if "@llvm.global_ctors" in thread.module.globals:
+        thread.inline([thread.entry, *thread.rule_functions], "sroa", "sccp", "global_opt")
+
+
+def inline_and_simplify(thread: Thread) -> None:
+    thread.function.reset_attributes(KEEP_SIMPLE, ["noalias" * on for on in thread.noalias()])
+    thread.inline([thread.entry, *thread.rule_functions], "simplify", "always_inliner")
+    thread.has_barriers = BARRIER in thread.module.externals()
+
+
+def place_local_arrays(thread: Thread) -> None:
+    """An array whose length is known only at run time goes on the heap, which can say no."""
+    function = thread.function
+    allocas = [x for x in function if x.opcode == "alloca"]
+    sizes = {x: optimiser.allocation_size(thread.module, x.type) for x in allocas}
+
+    def placed(x: Instruction) -> list[str] | None:
+        if x not in sizes or not x.operands:
+            return None
+        if x.operands[0].name.isdigit():
+            sizes[x] *= int(x.operands[0].name)
+            return None
+        t = function.fresh()
+        return [f"{t} = mul {x.operands[0]}, {sizes[x]}", f"{x.name} = call ptr @malloc(i64 {t})"]
+
+    function.rewrite(placed)
+    if (total := sum(sizes.values())) > _MOST_LOCAL_BYTES:
+        name = plain_name(max(sizes, key=sizes.__getitem__).name).partition(".")[0]
+        raise Refusal(
+            f"its local arrays take {total} bytes, the most in '{name}'. A GPU gives a thread "
+            f"{_MOST_LOCAL_BYTES}. Make the array smaller, or pass a workspace in saved=."
+        )
+
+
+def drop_positions(thread: Thread) -> None:
+    """No later pass refuses anything by its line."""
+    strip_positions(thread.module)

@@ -1,0 +1,16 @@
+"""Neighbouring threads as the SIMD lanes of the host, in lockstep as a GPU's warp is.
+
+    offsets    makes every access an array and a 32-bit offset, or declines the function
+    flow       which values are divergent, and the order in which divergent lanes take turns
+    strides    which offsets are known to be consecutive
+    cost       whether it pays
+    vectorise  the pass that uses those, and decides how lanes may write to each array
+    widen      the same function for all lanes at once
+    memory, mathematics and helpers   what that function calls
+
+Each lane does its thread's operations in their order. Only reductions over threads are reordered.
+"""
+
+
+class NotVectorizable(Exception):
+    """The function runs one thread at a time. The message is the reason, for `explain`."""

@@ -1,0 +1,73 @@
+"""Whether lanes would be faster than threads in turn.
+
+They are not where most of the work is fetching scattered elements. Costs are for one thread, in
+simple scalar instructions, and were fitted on a processor with AVX2. They affect only speed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from ...intrinsics import table
+from ...intrinsics.table import (
+    ANY_LANE,
+    THREAD_ID,
+)
+from ...ir.nodes import Instruction
+from ...ir.types import (
+    size_of,
+)
+from .flow import LATCH, Flow
+from .mathematics import is_instruction
+from .offsets import Address
+
+_TRIP_COUNT = 8
+"""What every loop's is taken to be."""
+_SIMPLE, _DIVISION, _MATHEMATICS, _ATOMIC = (1, 0.2), (10, 2), (40, 10), (60, 15)
+_SCATTERED, _MAYBE_IN_A_ROW = (1, 15), (1, 5)
+"""In turn, and in lanes."""
+
+
+def gain(
+    flow: Flow,
+    addresses: Mapping[Instruction, Address],
+    strides: Mapping[str, int],
+    adjoints: Collection[str],
+) -> float:
+    """The estimated speed-up. On the `adjoints`, threads in turn need no atomics."""
+    heads = {block.removeprefix(LATCH) for block in flow.order if block.startswith(LATCH)}
+    scattered: set[str] = set()
+
+    def costs(x: Instruction) -> tuple[float, float]:
+        if x in addresses and flow.diverges([addresses[x].offset]):
+            array, (_, offset) = addresses[x]
+            if x.operation and array not in adjoints:
+                return _ATOMIC
+            if strides.get(offset) == size_of(x.type):
+                return _SIMPLE
+            return _SCATTERED if offset in strides or offset in scattered else _MAYBE_IN_A_ROW
+        if x.opcode == "fdiv" or table.mathematical(x.callee) == "sqrt":
+            return _DIVISION
+        if (
+            x.opcode == "call"
+            and x.callee not in (THREAD_ID, ANY_LANE)
+            and not is_instruction(x.callee)
+        ):
+            return _MATHEMATICS
+        return _SIMPLE
+
+    in_turn = in_lanes = 0.0
+    depth = 0
+    for block in flow.order:
+        depth += (block in heads) - block.startswith(LATCH)
+        for x in flow.blocks[block]:
+            given = {value for _, value in x.operands}
+            spread = x.opcode == "mul" and x.name not in strides and given & strides.keys()
+            if x.name in flow.divergent and (x in addresses or spread or given & scattered):
+                scattered.add(x.name)
+            # Most integers are free addressing, and a slow path hardly ever runs.
+            if (x.type not in ("i32", "ptr") or x in addresses) and not block.endswith(".slow"):
+                one, other = costs(x)
+                in_turn += one * _TRIP_COUNT**depth
+                in_lanes += other * _TRIP_COUNT**depth
+    return in_turn / in_lanes

@@ -1,0 +1,121 @@
+"""Divergence analysis: which values differ between lanes, and where control goes at a branch on
+one of them.
+
+The blocks stand in one order, in which a loop's are together and end with a latch that starts the
+next iteration. Lanes wait at their next block, and the earliest block where some may wait runs
+first. A uniform branch stays a branch. This is partial linearisation (Moll and Hack,
+PLDI 2018).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from graphlib import TopologicalSorter
+
+from ...intrinsics.table import (
+    ANY_LANE,
+    THREAD_ID,
+)
+from ...ir.cfg import closure
+from ...ir.function import Function
+from ...ir.nodes import Instruction, Value
+from . import NotVectorizable
+
+LATCH = "latch:"
+"""Before the name of a loop's header, it names the latch that goes back there."""
+
+
+def _arrange(members: Sequence[str], first: str, edges: Mapping[str, Sequence[str]]) -> list[str]:
+    """`first` is the function's entry, or the head of the loop that `members` make up."""
+    inside = set(members) - {first}
+    onward = {b: [s for s in edges[b] if s in inside] for b in members}
+    reached = {b: closure(onward[b], onward.__getitem__) for b in members}
+    loop = {b: tuple(m for m in members if m in reached[b] and b in reached[m]) for b in members}
+    sorter: TopologicalSorter[tuple[str, ...]] = TopologicalSorter({(first,): ()})
+    heads: dict[tuple[str, ...], str] = {}
+    for b in members:
+        for s in onward[b]:
+            if s not in loop[b]:
+                sorter.add(loop[s] or (s,), loop[b] or (b,))
+                if heads.setdefault(loop[s] or (s,), s) != s:
+                    raise NotVectorizable("a loop has two entries")
+    order: list[str] = []
+    for part in sorter.static_order():
+        is_loop = loop[part[0]]
+        order += [*_arrange(part, heads[part], edges), LATCH + heads[part]] if is_loop else part
+    return order
+
+
+def _branch(terminator: Instruction) -> Instruction:
+    labels = tuple(dict.fromkeys(terminator.labels))
+    return Instruction("", "br", "void", terminator.operands if labels[1:] else (), labels=labels)
+
+
+class Flow:
+    def __init__(self, function: Function) -> None:
+        self.blocks = blocks = {b: [*x[:-1], _branch(x[-1])] for b, x in function.blocks.items()}
+        """The function's, and the latches. Each ends in a branch to 0, 1 or 2 different blocks."""
+        entry = next(iter(blocks))
+        self.order = _arrange([*blocks], entry, {b: code[-1].labels for b, code in blocks.items()})
+        self._place = {b: i for i, b in enumerate(self.order)}
+        for b in self.order:
+            if b.startswith(LATCH):
+                self.blocks[b] = [Instruction("", "br", "void", labels=(b.removeprefix(LATCH),))]
+        self.divergent: set[str] = set()
+        self.waiting: dict[str, set[str]] = {b: set() for b in self.order}
+        """Where other lanes may wait while a block runs."""
+        self.guarded: set[str] = set()
+        """Blocks that control may reach with no lane."""
+        self.joins: set[str] = set()
+        """Blocks whose phis are filled for some lanes at a time."""
+        known = None
+        while known != (known := self._facts()):
+            for b in self.order:
+                self._visit(b)
+
+    def _facts(self) -> int:
+        return sum(map(len, [self.divergent, self.guarded, self.joins, *self.waiting.values()]))
+
+    def diverges(self, operands: Sequence[Value]) -> bool:
+        return any(x.name in self.divergent for x in operands)
+
+    def stop(self, block: str, label: str) -> str:
+        """Where lanes wait that branch from `block` to `label`."""
+        back = self._place[label] <= self._place[block] and not block.startswith(LATCH)
+        return LATCH + label if back else label
+
+    def next(self, block: str, labels: Sequence[str]) -> str | None:
+        """What runs after `block` has sent lanes to `labels`."""
+        return min(self._stops(block, labels), key=self._place.__getitem__, default=None)
+
+    def _stops(self, block: str, labels: Sequence[str]) -> set[str]:
+        return self.waiting[block] | {self.stop(block, label) for label in labels}
+
+    def _outcomes(self, block: str) -> Iterator[Sequence[str]]:
+        branch = self.blocks[block][-1]
+        if self.diverges(branch.operands):
+            self.guarded |= self._stops(block, branch.labels)
+            yield branch.labels
+        else:
+            yield from ([label] for label in branch.labels)
+        if block in self.guarded or not branch.labels:
+            yield []
+
+    def _visit(self, block: str) -> None:
+        for x in self.blocks[block]:
+            if (
+                x.name
+                and x.callee != ANY_LANE
+                and (
+                    self.diverges(x.operands)
+                    or x.opcode == "atomicrmw"
+                    or (x.opcode == "phi" and block in self.joins)
+                    or (x.callee == THREAD_ID and x.operands[0].name == "0")
+                )
+            ):
+                self.divergent.add(x.name)
+        for labels in self._outcomes(block):
+            self.joins |= {s for s in labels if self.stop(block, s) in self.waiting[block]}
+            if (following := self.next(block, labels)) is not None:
+                self.waiting[following] |= self._stops(block, labels) - {following}
+                self.guarded |= self.waiting[following]

@@ -1,0 +1,186 @@
+"""Loads, stores and atomics for all lanes.
+
+Every access takes `(array, offsets, values, mask, touched)` and gives what memory held. Consecutive
+offsets take one vector instruction. Others go lane by lane, in the threads' order, so lanes that
+collide lose nothing.
+"""
+
+from __future__ import annotations
+
+import enum
+
+from ...ir.nodes import Value
+from ...ir.types import (
+    size_of,
+)
+from .helpers import Helpers
+
+PAGE_BITS, PAGE_MARKS = 12, 1 << 14
+"""A sum marks its page in the table `touched`, modulo the table's size. launcher.h reads it."""
+_LIKELY = '!prof !{!"branch_weights", i32 100, i32 1}'
+
+
+class Write(enum.Enum):
+    """How an array's atomic operations are done."""
+
+    ATOMIC = enum.auto()
+    """Other cores may be at the same element."""
+    PLAIN = enum.auto()
+    """Only one block comes to each element."""
+    SUMMED = enum.auto()
+    """Each core adds into its own copy. Where the array is null, nobody wants the sum."""
+
+
+class Memory:
+    def __init__(self, ir: Helpers) -> None:
+        self.ir = ir
+
+    def _passing_on(self, kind: str, offset: str) -> str:
+        return (
+            f"ptr %array, {offset}, {self.ir.wide(kind)} %new, {self.ir.masks} %mask, ptr %touched"
+        )
+
+    def _finish(self, name: str, kind: str, offset: str) -> str:
+        values, result = self.ir.wide(kind), self.ir.fresh()
+        call = f"call {values} @{name}({self._passing_on(kind, offset)})"
+        return f"{result} = {call}\nret {values} {result}"
+
+    def row(self, operation: str, kind: str, write: Write | None) -> str:
+        """At consecutive elements. `operation` is "load", "store", or an atomic's."""
+        name, values = f"lanes.row.{operation}.{kind}.{write and write.name}", self.ir.wide(kind)
+        parameters, summed = self._passing_on(kind, "i32 %first"), write is Write.SUMMED
+        marks = _mark(0) + _mark(self.ir.width * size_of(kind) - 1) if summed else ""
+
+        def update(masked: bool) -> str:
+            return f"""%at = getelementptr i8, ptr %array, i32 %first
+                {self._update(operation, kind, values, masked)}{marks}
+                ret {values} %result"""
+
+        self.ir.define(f"{name}.masked", values, parameters, False, update(masked=True))
+        # Masked stores are slow on some processors, so whole vectors go without.
+        body = f"""{_unless_null(values) if summed else ""}
+            %whole = call i1 {self.ir.intrinsic("vector.reduce.and", "i1")}({self.ir.masks} %mask)
+            br i1 %whole, label %plain, label %masked, {_LIKELY}
+            plain:
+            {update(masked=False)}
+            masked:
+            {self._finish(f"{name}.masked", kind, "i32 %first")}"""
+        return self.ir.define(name, values, parameters, True, body)
+
+    def access(self, operation: str, kind: str, write: Write | None) -> str:
+        """At any offsets."""
+        name, values = f"lanes.{operation}.{kind}.{write and write.name}", self.ir.wide(kind)
+        offsets, masks, bits = self.ir.offsets, self.ir.masks, self.ir.bits
+        parameters = self._passing_on(kind, f"{offsets} %given")
+        apart = self._apart(operation, kind, write)
+        if write is Write.ATOMIC:
+            return self.ir.define(name, values, parameters, False, apart)
+        self.ir.define(f"{name}.apart", values, parameters, True, apart)
+        body = f"""{_unless_null(values) if write is Write.SUMMED else ""}
+            %offsets = freeze {offsets} %given
+            %starts = sub {offsets} %offsets, {self.ir.ramp(size_of(kind))}
+            %lanes = bitcast {masks} %mask to {bits}
+            %lead = call {bits} @llvm.cttz.{bits}({bits} %lanes, i1 true)
+            %first = extractelement {offsets} %starts, {bits} %lead
+            %one = insertelement {offsets} poison, i32 %first, i32 0
+            %all = shufflevector {offsets} %one, {offsets} poison, {offsets} zeroinitializer
+            %same = icmp eq {offsets} %starts, %all
+            %fine = select {masks} %mask, {masks} %same, {masks} splat (i1 true)
+            %in_a_row = call i1 {self.ir.intrinsic("vector.reduce.and", "i1")}({masks} %fine)
+            br i1 %in_a_row, label %row, label %apart
+            row:
+            {self._finish(self.row(operation, kind, write), kind, "i32 %first")}
+            apart:
+            {self._finish(f"{name}.apart", kind, f"{offsets} %given")}"""
+        return self.ir.define(name, values, parameters, False, body)
+
+    def _update(
+        self, operation: str, kind: str, of: str, masked: bool = False, new: str = "%new"
+    ) -> str:
+        """Plain code for `operation` on the value of type `of` at %at. It defines %result."""
+        under = f"ptr align 1 %at, {self.ir.masks} %mask"
+        load = f"%result = load {of}, ptr %at, align 1"
+        store = f"store {of} %sum, ptr %at, align 1"
+        if masked:
+            reader = self.ir.intrinsic("masked.load", kind)
+            load = f"%result = call {of} {reader}.p0({under}, {of} poison)"
+            store = f"call void {self.ir.intrinsic('masked.store', kind)}.p0({of} %sum, {under})"
+        if operation == "store":
+            load = f"%result = freeze {of} poison"
+        if operation in ("store", "xchg"):
+            return f"{load}\n{store.replace('%sum', new)}"
+        if operation == "load":
+            return load
+        return f"{load}\n%sum = {operation} {of} %result, {new}\n{store}"
+
+    def _apart(self, operation: str, kind: str, write: Write | None) -> str:
+        values, offsets, masks = self.ir.wide(kind), self.ir.offsets, self.ir.masks
+        if operation == "load":  # idle lanes read the first element, which spares branches
+            pointers, gather = self.ir.wide("ptr"), self.ir.intrinsic("masked.gather", kind)
+            return f"""%safe = select {masks} %mask, {offsets} %given, {offsets} zeroinitializer
+                %at = getelementptr i8, ptr %array, {offsets} %safe
+                %found = call {values} {gather}.v{self.ir.width}p0(
+                    {pointers} align 1 %at, {masks} splat (i1 true), {values} poison)
+                ret {values} %found"""
+        step = "%at = getelementptr i8, ptr %array, i32 %given.one\n"
+        if write is Write.ATOMIC:
+            step += f"%result = atomicrmw {operation} ptr %at, {kind} %new.one monotonic"
+        else:
+            step += self._update(operation, kind, kind, new="%new.one")
+            step += _mark(0) if write is Write.SUMMED else ""
+        return self.ir.each_lane([Value(offsets, "%given"), Value(values, "%new")], kind, step)
+
+    def total(self, operation: str, kind: str, into: str) -> str:
+        """A sum at one offset, which all lanes share, in an array of the type `into`."""
+        values, masks = self.ir.wide(kind), self.ir.masks
+        body = f"""{_unless_null(values)}
+            %terms = select {masks} %mask, {values} %new, {values} zeroinitializer
+            %total = call reassoc {kind} {self.ir.intrinsic("vector.reduce.fadd", kind)}(
+                {kind} -0.0, {values} %terms)
+            %term = {"bitcast" if into == kind else "fpext"} {kind} %total to {into}
+            %at = getelementptr i8, ptr %array, i32 %offset
+            {self._update(operation, into, into, new="%term")}{_mark(0)}
+            ret {values} poison"""
+        parameters = self._passing_on(kind, "i32 %offset")
+        name = f"lanes.total.{operation}.{kind}.{into}"
+        return self.ir.define(name, values, parameters, True, body)
+
+    def either(self, narrow: str, wide: str, offset: str, converts: bool) -> str:
+        """Adds floats by `narrow`, or by `wide` if the array's address says that it has doubles.
+        With `converts`, that one takes doubles."""
+        floats = self.ir.wide("float")
+        passed = self.ir.wide("double" if converts else "float")
+        parameters = self._passing_on("float", f"{offset} %offset")
+        body = f"""%doubles = getelementptr i8, ptr %array, i64 -1
+            %twice = add {offset} %offset, %offset
+            %terms = {"fpext" if converts else "bitcast"} {floats} %new to {passed}
+            call {passed} @{wide}(
+                ptr %doubles, {offset} %twice, {passed} %terms, {self.ir.masks} %mask, ptr %touched)
+            ret {floats} poison"""
+        widened = self.ir.define(f"{narrow}.widened", floats, parameters, not converts, body)
+        body = f"""%address = ptrtoint ptr %array to i64
+            %tag = trunc i64 %address to i1
+            br i1 %tag, label %wide, label %narrow
+            wide:
+            {self._finish(widened, "float", f"{offset} %offset")}
+            narrow:
+            {self._finish(narrow, "float", f"{offset} %offset")}"""
+        return self.ir.define(f"{narrow}.either", floats, parameters, True, body)
+
+
+def _unless_null(values: str) -> str:
+    return f"""%unwanted = icmp eq ptr %array, null
+        br i1 %unwanted, label %skip, label %wanted
+        skip:
+        ret {values} poison
+        wanted:"""
+
+
+def _mark(byte: int) -> str:
+    return f"""
+        %address{byte} = ptrtoint ptr %at to i64
+        %byte{byte} = add i64 %address{byte}, {byte}
+        %page{byte} = lshr i64 %byte{byte}, {PAGE_BITS}
+        %mark{byte} = and i64 %page{byte}, {PAGE_MARKS - 1}
+        %mark{byte}.at = getelementptr i8, ptr %touched, i64 %mark{byte}
+        store i8 1, ptr %mark{byte}.at"""

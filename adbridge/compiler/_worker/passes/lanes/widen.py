@@ -1,0 +1,224 @@
+"""A thread's function for all lanes at once, under a mask of the active ones.
+
+What passes between blocks goes through stack variables, which LLVM turns back into registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+
+from ...intrinsics.table import (
+    ANY_LANE,
+    THREAD_ID,
+)
+from ...ir.nodes import CASTS, Instruction, Value
+from ...ir.types import (
+    size_of,
+)
+from .flow import Flow
+from .helpers import Helpers
+from .mathematics import Mathematics
+from .memory import Memory, Write
+from .offsets import Address
+from .strides import first_lane
+
+_DIVISIONS = ("udiv", "sdiv", "urem", "srem")
+
+
+class Widener:
+    def __init__(
+        self,
+        flow: Flow,
+        addresses: Mapping[Instruction, Address],
+        strides: Mapping[str, int],
+        helpers: Helpers,
+        mathematics: Mathematics,
+        writes: Mapping[str, Write],
+        unread: Collection[str],
+        widenable: Collection[str],
+    ) -> None:
+        """`writes` says how each array's atomics are done. Writes to the `unread` are left out.
+        The `widenable` may be summed in float64, as sums.py describes."""
+        self.addresses, self.widenable = addresses, widenable
+        self.flow, self.helpers, self.writes, self.unread = flow, helpers, writes, unread
+        self.strides, self.mathematics, self.memory = strides, mathematics, Memory(helpers)
+        self.wide, self.masks = helpers.wide, helpers.wide("i1")
+        self.lines: list[str] = []
+        self.variables: dict[str, tuple[str, str]] = {}
+        self.labels = {block: f"%block{i}" for i, block in enumerate(flow.order)}
+        self.defined = {x.name for code in flow.blocks.values() for x in code if x.name}
+        self.mask = ""
+
+    def function(self, name: str, parameters: Sequence[str]) -> str:
+        for block in self.flow.order:
+            self._block(block)
+        body, self.lines = self.lines, []
+        for block in sorted(self.flow.guarded):
+            self._set(f"mask {block}", self.masks, "zeroinitializer")
+        size = self._splat(Value("i32", self._emit(f"call i32 @{THREAD_ID}(i32 6)")))
+        inside = self._emit(f"icmp ult {self.wide('i32')} {self._thread_index()}, {size}")
+        self._set(f"mask {self.flow.order[0]}", self.masks, inside)
+        typed = ", ".join(f"ptr {p}" for p in [*parameters, "%touched"])
+        return "\n".join(
+            [
+                f"define void @{name}({typed}) {{\nstart:",
+                *(f"  {at} = alloca {kind}" for at, kind in self.variables.values()),
+                *self.lines,
+                "  br label %block0",
+                *body,
+                "end:\n  ret void\n}\n",
+            ]
+        )
+
+    def _emit(self, operation: str) -> str:
+        self.lines.append(f"  {(name := self.helpers.fresh())} = {operation}")
+        return name
+
+    def _variable(self, key: str, kind: str) -> str:
+        return self.variables.setdefault(key, (self.helpers.fresh(), kind))[0]
+
+    def _get(self, key: str, kind: str) -> str:
+        return self._emit(f"load {kind}, ptr {self._variable(key, kind)}")
+
+    def _set(self, key: str, kind: str, value: str) -> None:
+        self.lines.append(f"  store {kind} {value}, ptr {self._variable(key, kind)}")
+
+    def _type(self, name: str, kind: str) -> str:
+        return self.wide(kind) if name in self.flow.divergent else kind
+
+    def _use(self, x: Value, wide: bool = False) -> Value:
+        kind = self._type(x.name, x.type)
+        value = "zeroinitializer" if x.name in ("undef", "poison") else x.name
+        if value in self.defined:
+            value = self._get(value, kind)
+        if wide and kind == x.type:
+            return Value(self.wide(kind), self._splat(Value(kind, value)))
+        return Value(kind, value)
+
+    def _splat(self, x: Value) -> str:
+        if x.name[0] != "%":
+            return f"splat ({x})"
+        first = self._emit(f"insertelement {self.wide(x.type)} poison, {x}, i32 0")
+        kind, zeros = self.wide(x.type), f"{self.wide('i32')} zeroinitializer"
+        return self._emit(f"shufflevector {kind} {first}, {kind} poison, {zeros}")
+
+    def _thread_index(self) -> str:
+        first = self._splat(Value("i32", self._emit(f"call i32 @{THREAD_ID}(i32 0)")))
+        return self._emit(f"add {self.wide('i32')} {first}, {self.helpers.ramp(1)}")
+
+    def _label(self, block: str | None) -> str:
+        return f"label {self.labels[block] if block else '%end'}"
+
+    def _block(self, block: str) -> None:
+        flow, label = self.flow, self.labels[block]
+        self.lines.append(f"{label[1:]}:")
+        self.mask = self._get(f"mask {block}", self.masks)
+        if block in flow.guarded:
+            self._set(f"mask {block}", self.masks, "zeroinitializer")
+            some = self._emit(self.helpers.some(self.mask))
+            skip = self._label(flow.next(block, []))
+            self.lines += [f"  br i1 {some}, label {label}.run, {skip}", f"{label[1:]}.run:"]
+        *code, branch = flow.blocks[block]
+        for x in code:
+            if (value := self._instruction(x)) and x.name:
+                self._set(x.name, self._type(x.name, x.type), value)
+        if flow.diverges(branch.operands):
+            condition, none = self._use(branch.operands[0]), f"{self.masks} zeroinitializer"
+            # A select, as an `and` would pass on the poison of idle lanes.
+            taken = self._emit(f"select {self.masks} {self.mask}, {condition}, {none}")
+            self._send(block, branch.labels[0], taken)
+            self._send(
+                block, branch.labels[1], self._emit(f"xor {self.masks} {self.mask}, {taken}")
+            )
+        elif branch.operands:
+            condition = self._use(branch.operands[0])
+            self.lines.append(f"  br {condition}, label {label}.0, label {label}.1")
+            for side, target in enumerate(branch.labels):
+                self.lines.append(f"{label[1:]}.{side}:")
+                self._send(block, target, self.mask)
+                self.lines.append(f"  br {self._label(flow.next(block, [target]))}")
+            return
+        elif branch.labels:
+            self._send(block, branch.labels[0], self.mask)
+        self.lines.append(f"  br {self._label(flow.next(block, branch.labels))}")
+
+    def _send(self, block: str, target: str, mask: str) -> None:
+        """The lanes in `mask` take an edge: they fill the target's phis, and wait their turn."""
+        flow = self.flow
+        for phi in flow.blocks[target]:
+            if phi.opcode == "phi" and block in phi.labels:
+                given = phi.operands[phi.labels.index(block)]
+                kind, value = self._use(given, phi.name in flow.divergent)
+                if target in flow.joins:
+                    others = self._get(f"phi {phi.name}", kind)
+                    value = self._emit(
+                        f"select {self.masks} {mask}, {kind} {value}, {kind} {others}"
+                    )
+                self._set(f"phi {phi.name}", kind, value)
+        stop = flow.stop(block, target)
+        if stop in flow.waiting[block]:
+            mask = self._emit(f"or {self.masks} {mask}, {self._get(f'mask {stop}', self.masks)}")
+        self._set(f"mask {stop}", self.masks, mask)
+
+    def _instruction(self, x: Instruction) -> str | None:
+        wide, kind = x.name in self.flow.divergent, self._type(x.name, x.type)
+        if x.opcode == "phi":
+            return self._get(f"phi {x.name}", kind)
+        if x.opcode == "getelementptr":  # its access takes the array and the offset themselves
+            return None
+        if x in self.addresses:
+            return self._access(x, *self.addresses[x])
+        if x.callee == ANY_LANE:
+            holds, none = self._use(x.operands[0], True), f"{self.masks} zeroinitializer"
+            working = self._emit(f"select {self.masks} {self.mask}, {holds}, {none}")
+            some = self._emit(self.helpers.some(working))
+            return self._emit(f"call i1 @llvm.expect.i1(i1 {some}, i1 false)")
+        if wide and x.callee == THREAD_ID:
+            return self._thread_index()
+        if wide and x.opcode in ("call", "frem"):
+            callee = x.callee or "frem"
+            given = [self._use(operand, operand.name[0] == "%") for operand in x.operands]
+            return self._emit(self.mathematics.call(callee, x.type, given, self.mask))
+        given = [self._use(operand, wide) for operand in x.operands]
+        listed = ", ".join(map(str, given))
+        if x.opcode == "call":
+            return self._emit(f"call {kind} @{x.callee}({listed})")
+        if x.opcode in CASTS:
+            return self._emit(f"{x.opcode} {listed} to {kind}")
+        if x.opcode in ("fneg", "freeze", "select"):
+            return self._emit(f"{x.opcode} {listed}")
+        right = given[1].name
+        if wide and x.opcode in _DIVISIONS and x.operands[1].name[0] == "%":
+            # An idle lane may hold any divisor, and a zero would end the process.
+            one = f"{kind} splat ({x.type} 1)"
+            right = self._emit(f"select {self.masks} {self.mask}, {given[1]}, {one}")
+        flag = x.operation or "contract" * ("contract" in x.flags)  # an idle lane keeps no others
+        return self._emit(" ".join(filter(None, [x.opcode, flag, f"{given[0]}, {right}"])))
+
+    def _access(self, x: Instruction, array: str, offset: Value) -> str | None:
+        memory = self.memory
+        is_uniform = not self.flow.diverges([offset])
+        if x.opcode == "load" and is_uniform:
+            at = self._emit(f"getelementptr i8, ptr {array}, {self._use(offset)}")
+            return self._emit(f"load {x.type}, ptr {at}, align 1")
+        if array in self.unread:
+            return None
+        write, kind = self.writes.get(array), x.type
+        choose: Callable[[str], str]
+        if write is Write.SUMMED and is_uniform:
+            choose, offset = partial(memory.total, x.operation, kind), self._use(offset)
+        else:
+            is_consecutive = self.strides.get(offset.name) == size_of(kind) and not (
+                x.operation and write is Write.ATOMIC
+            )
+            way = memory.row if is_consecutive else memory.access
+            choose = partial(way, x.operation or x.opcode, write=write if x.operation else None)
+            first = Value("i32", first_lane(offset.name))
+            offset = self._use(first) if is_consecutive else self._use(offset, True)
+        helper = choose(kind)
+        if array in self.widenable:
+            helper = memory.either(helper, choose("double"), offset.type, converts=not is_uniform)
+        value = self._use(x.stored, True) if x.stored else f"{self.wide(kind)} poison"
+        given = f"ptr {array}, {offset}, {value}, {self.masks} {self.mask}, ptr %touched"
+        return self._emit(f"call {self.wide(kind)} @{helper}({given})")

@@ -1,0 +1,88 @@
+"""Activity analysis: what has a derivative. What has none is hidden from Enzyme."""
+
+from __future__ import annotations
+
+from ...._abi.dtypes import DTYPES, FLOAT_DTYPES, FLOATS, WIDER
+from ...._abi.jobs import (
+    BoundArg,
+)
+from ...._abi.refusals import NoDerivative
+from ...ir.nodes import Instruction
+from ...ir.positions import message_prefix
+from ...thread import Activity, Thread
+from .halves import objects_to_widen
+from .verify import Verifier
+
+
+def declared_types(thread: Thread) -> dict[str, set[str]]:
+    """The scalar types of each object that has a declaration to go by."""
+    module, function = thread.module, thread.function
+    kinds = [
+        {DTYPES[arg.dtype].llvm if arg.dtype in FLOAT_DTYPES else "integer"}
+        for arg in thread.instance.args
+    ]
+    kinds += [variable.scalars for variable in thread.shared]
+    found = dict(zip(function.parameter_names, kinds, strict=True))
+    found |= {x.name: module.scalars_of(x.type) for x in function if x.opcode == "alloca"}
+    found |= {
+        x.name: module.scalars_of(x.type) for x in module.globals.values() if x.kind == "constant"
+    }
+    return {name: scalars for name, scalars in found.items() if scalars}
+
+
+def analyse_activity(thread: Thread) -> None:
+    """Refuses what is not on the verifier's list, and fills in `thread.activity`."""
+    args, parameters = thread.instance.args, thread.function.parameter_names
+    objects, declared = thread.objects(), declared_types(thread)
+    sources = {name for name, arg in zip(parameters, args, strict=False) if arg.is_active}
+    verifier = Verifier(objects, declared, sources, thread.rule_functions)
+    for x, problem in verifier.problems():
+        prefix = message_prefix(thread.module, x, *verifier.users.get(x.name, []))
+        raise NoDerivative(prefix + problem)
+    dropped = _dropped(thread, verifier)
+    shadowed = sources | verifier.active.intersection(parameters[len(args) :])
+    has_constant_floats = any(
+        arg.dtype in FLOAT_DTYPES and arg.declared.width and not arg.is_active for arg in args
+    )
+    may_mix = any(found & verifier.active and not found <= shadowed for found in objects.choices())
+    wide = objects_to_widen(objects, declared, verifier.floats)
+
+    def float_type(name: str) -> str | None:
+        kind, *others = declared.get(name) or [""]
+        kind = WIDER.get(kind, kind) if name in wide else kind
+        return kind if kind in FLOATS and not others else None
+
+    in_rules = {kind for name in objects.in_rules for kind in verifier.floats[name]}
+    thread.activity = Activity(
+        is_active=[name in shadowed for name in parameters],
+        float_types=[*map(float_type, parameters)],
+        read={i for i, name in enumerate(parameters) if name in verifier.read},
+        needs_runtime_activity=may_mix or (bool(thread.rules) and has_constant_floats),
+        dropped=dropped,
+        wide_objects=wide,
+        widened={i for i, name in enumerate(parameters) if name in wide},
+        widens_values=bool(wide) or in_rules.isdisjoint(WIDER),
+        inactive={x: how for x in thread.function if (how := verifier.hiding(x)) is not None},
+    )
+
+
+def _dropped(thread: Thread, verifier: Verifier) -> tuple[str, ...]:
+    """The outputs with no shadow in which active floats are stored, and that are read again."""
+    named = zip(thread.function.parameter_names, thread.instance.args, strict=False)
+    plain = {name: arg for name, arg in named if name in verifier.read and not arg.is_active}
+    found: dict[BoundArg, Instruction] = {}
+    for x in thread.function:
+        if x.stored and x.stored.name in verifier.active:
+            found |= {plain[name]: x for name in verifier.objects.touched(x) & plain.keys()}
+    for arg, x in found.items():
+        if arg.dtype not in FLOAT_DTYPES:
+            raise NoDerivative(
+                f"{message_prefix(thread.module, x)}it keeps floats in '{arg.declared.name}', an "
+                "array of integers, which has no derivative. Make that a float array"
+            )
+    return tuple(sorted(arg.declared.name for arg in found))
+
+
+def hide_inactive(thread: Thread) -> None:
+    inactive, opaque = thread.activity.inactive, thread.opaque
+    thread.function.rewrite(lambda x: [opaque.hide(x, inactive[x])] if x in inactive else None)

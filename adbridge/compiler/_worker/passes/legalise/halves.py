@@ -1,0 +1,93 @@
+"""Holds a derivative's 16-bit floats in 32 bits, so that gradients are summed in float32.
+
+The values stay what they were, as each is still rounded where the kernel rounds it. An object with
+halves in it becomes twice as large, and every offset into it doubles.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+
+from ...._abi.dtypes import WIDER
+from ...._abi.refusals import NoDerivative
+from ...analysis.objects import Objects
+from ...intrinsics.table import (
+    call,
+    primitive_of,
+)
+from ...ir.function import Line
+from ...ir.nodes import Instruction
+from ...ir.types import (
+    float_in,
+    is_integer,
+    literal,
+    narrow_number_of,
+)
+from ...thread import Thread
+
+
+def objects_to_widen(
+    objects: Objects, declared: Mapping[str, set[str]], floats: Mapping[str, set[str]]
+) -> set[str]:
+    """The objects with halves. None if a rule gets one, as the rule expects 16 bits."""
+    wide = {name for name, kinds in floats.items() if kinds & WIDER.keys() and name[0] == "%"}
+    if wide & objects.in_rules:
+        return set()
+    wide -= {name for name in wide if declared.get(name) == {"integer"}}
+    if any(found & wide and not found <= wide for found in objects.choices()):
+        raise NoDerivative(
+            "a pointer is chosen between halves and other memory. Choose between the values"
+        )
+    for x in objects.function:
+        pointers = {o for v in x.operands if v.type == "ptr" for o in objects(v.name)}
+        whole = (
+            is_integer(x.type)
+            and x.address
+            and all(declared.get(name, {""}) <= WIDER.keys() for name in pointers)
+        )
+        if pointers & wide and (x.opcode.startswith("ptrto") or x.callee or whole):
+            raise NoDerivative("it handles an array of halves as bytes. Index it as __half")
+    return wide
+
+
+def widen_halves(thread: Thread) -> None:
+    """Halves in an object that is not widened, a constant, stay 16 bits wide."""
+    if not thread.activity.widens_values:
+        return
+    function, objects, wide = thread.function, thread.objects(), thread.activity.wide_objects
+    for variable, name in zip(thread.shared[::-1], function.parameter_names[::-1], strict=False):
+        variable.bytes = variable.bytes and variable.bytes * (1 + (name in wide))
+
+    def is_wide(pointer: str) -> bool:
+        return not wide.isdisjoint(objects(pointer))
+
+    def widened(x: Instruction) -> list[Line] | None:
+        if x.opcode == "alloca":
+            count = x.operands[0].name if x.operands else "1"
+            twice = f"{x.name} = alloca [2 x {x.type}], i64 {count}, align 16"
+            return [twice] if x.name in wide else None
+        if x.opcode == "getelementptr":
+            if not is_wide(x.operands[0].name):
+                return None
+            halfway = x.but(name=function.fresh(), flags=())  # the offset is added twice
+            return [halfway, x.but(flags=()).with_operand(0, halfway.name)]
+        kinds = [x.type, *(operand.type for operand in x.operands)]
+        if not (narrow := next((k for k in map(float_in, kinds) if k and k in WIDER), None)):
+            return None
+        if x.opcode == "load" and not is_wide(x.operands[0].name):
+            load = x.but(name=function.fresh())
+            return [load, f"{x.name} = fpext {narrow} {load.name} to {WIDER[narrow]}"]
+        y = x.with_words(partial(_wider_word, WIDER[narrow])).but(options=(), metadata={})
+        if name := primitive_of(x):
+            return [f"{x.name} = {call(name, y.operands)}"]
+        if y.opcode in ("fpext", "fptrunc") and y.operands[0].type == y.type:
+            return [f"{x.name} = {call('identity', y.operands)}"]
+        return [y]
+
+    function.rewrite(widened)
+
+
+def _wider_word(wider: str, word: str) -> str:
+    number = narrow_number_of(word)
+    return WIDER.get(word, word) if number is None else literal(wider, number)

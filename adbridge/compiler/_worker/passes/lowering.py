@@ -1,0 +1,80 @@
+"""Replaces intrinsics by the forms in their table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+
+from ..._abi.dtypes import FLOATS
+from ..intrinsics import table
+from ..intrinsics.table import (
+    INTRINSICS,
+    PURE,
+    primitive_of,
+)
+from ..ir.function import Function, Line
+from ..ir.nodes import Instruction
+from ..ir.types import (
+    suffix_of,
+)
+from ..thread import Thread
+
+
+def lower_primitives(thread: Thread) -> None:
+    """Sums may then fuse with them, as under nvcc."""
+    for function in thread.module.definitions():
+
+        def lowered(x: Instruction, function: Function = function) -> Sequence[Line] | None:
+            if x.opcode in ("fadd", "fsub", "fmul") and "contract" not in x.flags:
+                return [x.but(flags=("contract", *x.flags))]
+            code = INTRINSICS[name].code if (name := primitive_of(x)) else None
+            return code(x, function.fresh()) if code else None
+
+        function.rewrite(lowered)
+
+
+def lower_for_cpu(thread: Thread) -> None:
+    _lower(thread.function, attrgetter("cpu"))
+
+
+def lower_for_gpu(thread: Thread) -> None:
+    _lower(thread.function, attrgetter("gpu"))
+
+
+def _lower(function: Function, form_of: Callable[[table.Intrinsic], table.Form | None]) -> None:
+    def lowered(x: Instruction) -> Sequence[Line] | None:
+        form = form_of(INTRINSICS[x.callee]) if table.is_thread_intrinsic(x.callee) else None
+        return form(x, function.fresh()) if form else None
+
+    function.rewrite(lowered)
+
+
+def split_sincos(thread: Thread) -> None:
+    """The optimiser may join a sine and a cosine in one call whose result is a pair, which neither
+    SIMD lanes nor libdevice have."""
+    pairs = {x.name: x for x in thread.function if x.intrinsic == "sincos"}
+
+    def split(x: Instruction) -> list[str] | None:
+        if x.opcode != "extractvalue" or x.operands[0].name not in pairs:
+            return None
+        name, (angle,) = ("sin", "cos")[int(x.options[0])], pairs[x.operands[0].name].operands
+        return [f"{x.name} = call {x.type} @llvm.{name}.{suffix_of(x.type)}({angle})"]
+
+    if pairs:
+        thread.function.rewrite(split)
+        thread.optimise("dead_code_elimination")
+
+
+def use_libdevice(thread: Thread) -> None:
+    """For the mathematics that a GPU has no instruction for."""
+
+    def redirected(x: Instruction) -> list[Line] | None:
+        name, scalar = table.mathematical(x.callee), FLOATS.get(x.type)
+        if not (name and INTRINSICS[name].in_libdevice and scalar) or scalar.libm_suffix is None:
+            return None
+        symbol = f"__nv_{name}{scalar.libm_suffix}"
+        types = ", ".join(operand.type for operand in x.operands)
+        thread.module.declare(f"declare {x.type} @{symbol}({types}) {PURE}")
+        return [x.but(callee=symbol)]
+
+    thread.function.rewrite(redirected)

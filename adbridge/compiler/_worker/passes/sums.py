@@ -1,0 +1,184 @@
+"""How a thread adds to gradients, starting from the GPU's form, in which every sum is atomic.
+
+A float32 sum of millions of terms stalls. So a launch may give a gradient as float64, and *tag* it
+by setting the lowest bit of its address. _runtime/sums.py decides, from what is found here.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from ..._abi.jobs import (
+    Instance,
+    LongSum,
+)
+from ..analysis.objects import UNKNOWN, Objects, accesses
+from ..intrinsics.table import (
+    THREAD_ID,
+)
+from ..ir import cfg
+from ..ir.cfg import closure
+from ..ir.function import Function, Line
+from ..ir.nodes import Instruction
+from ..ir.syntax import words_in
+from ..thread import Thread
+
+_THREAD_OR_BLOCK = {str(which) for which in range(6)}
+
+
+def _is_sum(x: Instruction) -> bool:
+    return x.opcode == "atomicrmw" and x.operation in ("fadd", "fsub")
+
+
+def gradient_slots(instance: Instance) -> list[int]:
+    """The adjoints of the pure inputs. They are only added to."""
+    adjoints = filter(instance.slots.is_adjoint, range(instance.slots.count))
+    return [slot for slot in adjoints if not instance.arg_at(slot).is_output]
+
+
+def note_doubles(thread: Thread) -> None:
+    """Before any pass brings in float64 of its own."""
+    types = (
+        kind for x in thread.function for kind in (x.type, x.element, *(v.type for v in x.operands))
+    )
+    thread.has_doubles = bool(thread.rules) or any("double" in words_in(t) for t in set(types))
+
+
+def find_long_sums(thread: Thread) -> None:
+    """The float32 gradients that are only added to, each with why its terms may be many."""
+    function, names = thread.function, thread.function.parameter_names
+    gradients = {names[slot]: slot for slot in gradient_slots(thread.instance)}
+    if not gradients:
+        return
+    objects, known, looping = (
+        Objects(function),
+        function.definitions(),
+        cfg.looping_blocks(function),
+    )
+    reasons: dict[str, list[tuple[bool, bool, bool]]] = defaultdict(list)
+    other: set[str] = set()
+    for block, code in function.blocks.items():
+        for x, access in [(y, a) for y in code for a in accesses(y)]:
+            reached = objects(access.pointer)
+            if not (_is_sum(x) and x.type == "float" and len(reached) == 1):
+                other |= reached
+                continue
+            used = closure([access.pointer], lambda n: known[n].uses if n in known else [])
+            inputs = [known[name] for name in used if name in known]
+            ids = {y.operands[0].name for y in inputs if y.callee == THREAD_ID}
+            # A C scalar is loaded from its parameter's own address.
+            is_indirect = any(y.address in known for y in inputs if y.opcode == "load")
+            is_taped = any(y.opcode == "alloca" or y.callee == "malloc" for y in inputs)
+            is_uniform = not (ids & _THREAD_OR_BLOCK or is_taped)
+            reasons[min(reached)].append((is_uniform, is_indirect, block in looping))
+    thread.long_sums = tuple(
+        LongSum(gradients[name], *map(any, zip(*found, strict=True)))
+        for name, found in reasons.items()
+        if name in gradients and name not in other
+    )
+
+
+def long_sum_names(thread: Thread) -> list[str]:
+    return [thread.function.parameters[one.slot].name for one in thread.long_sums]
+
+
+def check_tags_in_place(thread: Thread) -> None:
+    """Each sum tests its gradient's tag."""
+    _test_each_sum(thread.function, long_sum_names(thread))
+
+
+def check_tags_once(thread: Thread) -> None:
+    """As `check_tags_in_place`; but a launch that tags nothing runs a copy that tests nothing.
+    Unless the kernel has doubles of its own, that copy keeps its running totals in float32 too."""
+    function, gradients = thread.function, long_sum_names(thread)
+    if not gradients:
+        return
+    mixed, plain = (function.copy(f"{thread.entry}.{label}") for label in ("mixed", "plain"))
+    _test_each_sum(mixed, gradients)
+    if not thread.has_doubles:
+        plain.rewrite(_in_float32)
+    given = ", ".join(f"ptr {name}" for name in function.parameter_names)
+    lines, tagged = [f"define void @{thread.entry}({given}) {{", "start:"], "false"
+    for n, array in enumerate(gradients):
+        lines += [
+            f"%address{n} = ptrtoint ptr {array} to i64",
+            f"%tag{n} = trunc i64 %address{n} to i1",
+        ]
+        lines.append(f"%some{n} = or i1 %tag{n}, {tagged}")
+        tagged = f"%some{n}"
+    lines.append(f"br i1 {tagged}, label %mixed, label %plain")
+    for label, copy in ("mixed", mixed), ("plain", plain):
+        lines += [f"{label}:", f"call void @{copy.name}({given})", "ret void"]
+        thread.module.functions[copy.name] = copy
+    thread.module.add("\n".join([*lines, "}"]))
+
+
+def _in_float32(x: Instruction) -> list[Line]:
+    y = x.with_words(lambda word: "float" if word == "double" else word)
+    if y is not x and y.opcode in ("fpext", "fptrunc") and y.operands[0].type == y.type:
+        return [y.but(opcode="bitcast", flags=())]
+    if y is not x and y.intrinsic:
+        return [y.but(callee=y.callee.replace(".f64", ".f32"))]
+    return [y]
+
+
+def _test_each_sum(function: Function, gradients: Collection[str]) -> None:
+    objects = Objects(function)
+
+    def either(x: Instruction) -> list[Line] | None:
+        if not _is_sum(x) or not (found := objects(x.operands[0].name) & set(gradients)):
+            return None
+        t, (pointer, term), (array,) = function.fresh(), x.operands, found
+        return [
+            f"{t}.start = ptrtoint ptr {array} to i64",
+            f"{t}.tag = trunc i64 {t}.start to i1",
+            f"br i1 {t}.tag, label {t}.wide, label {t}.narrow",
+            f"{t}.wide:",
+            f"{t}.address = ptrtoint {pointer} to i64",
+            f"{t}.offset = sub i64 {t}.address, {t}.start",
+            f"{t}.more = sub i64 {t}.offset, 1",
+            f"{t}.at = getelementptr i8, {pointer}, i64 {t}.more",
+            f"{t}.term = fpext {term} to double",
+            f"{t}.old = atomicrmw {x.operation} ptr {t}.at, double {t}.term monotonic",
+            f"br label {t}.done",
+            f"{t}.narrow:",
+            x,
+            f"br label {t}.done",
+            f"{t}.done:",
+        ]
+
+    function.rewrite(either)
+
+
+def drop_private_atomics(thread: Thread) -> None:
+    """On the CPU, plain loads and stores do for an adjoint: each core has its own copy of an
+    input's, and one block comes to each element of an output's. An inout's is both read and added
+    to, so it keeps its atomics, as do the kernel's own arrays."""
+    instance = thread.instance
+    contended = {
+        name
+        for slot, name in enumerate(thread.function.parameter_names[: instance.slots.count])
+        if not instance.slots.is_adjoint(slot)
+        or (instance.arg_at(slot).is_input and instance.arg_at(slot).is_output)
+    }
+    for function in thread.module.definitions():
+        _without_atomics(function, contended)
+
+
+def _without_atomics(function: Function, contended: Collection[str]) -> None:
+    objects = Objects(function)
+
+    def plain(x: Instruction) -> list[str] | None:
+        if x.opcode != "atomicrmw" or x.operation not in ("fadd", "fsub", "xchg"):
+            return None
+        (pointer, term), t = x.operands, function.fresh()
+        if objects(pointer.name) & {*contended, UNKNOWN}:
+            return None
+        lines = [f"{x.name} = load {x.type}, {pointer}, align 1"]
+        if x.operation == "xchg":
+            return [*lines, f"store {term}, {pointer}, align 1"]
+        lines.append(f"{t} = {x.operation} contract {x.type} {x.name}, {term.name}")
+        return [*lines, f"store {x.type} {t}, {pointer}, align 1"]
+
+    function.rewrite(plain)

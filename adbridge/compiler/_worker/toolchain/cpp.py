@@ -1,0 +1,42 @@
+"""C++ as the compilers see it: our headers, line directives and mangled names."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+
+INCLUDE = Path(__file__).parent.parent / "include"
+
+
+def header(name: str) -> str:
+    text = (INCLUDE / name).read_text(encoding="utf-8")
+    return f'#line 1 "<adbridge>/{name}"\n{text}\n'
+
+
+def macros(**values: int | str) -> str:
+    """Definitions of `ADBRIDGE_<name>`, which configure our headers."""
+    return "".join(f"#define ADBRIDGE_{name} {value}\n" for name, value in values.items())
+
+
+def place_of_line(source: str, number: int) -> str:
+    """The file and line that the #line directives assign; neither tool's messages honour them."""
+    lines = source.split("\n")[:number]
+    start = max(i for i, line in enumerate(lines) if line.startswith("#line "))
+    _, first, name = lines[start].split(" ", 2)
+    return f"{json.loads(name)}:{int(first) + number - start - 2}"
+
+
+def function_name(symbol: str) -> str:
+    """The first name in a mangled one, which for a free function is its own."""
+    found = re.match(r"_Z\w*?(\d+)", symbol)
+    return symbol[found.end() :][: int(found[1])] if found else symbol
+
+
+def variable_name(symbol: str) -> str:
+    """A variable's own name, which ends its mangled one."""
+    for found in re.finditer(r"(?<!\d)\d+", symbol) if symbol.startswith("_Z") else ():
+        end = found.end() + int(found[0])
+        if end <= len(symbol) and re.fullmatch(r"E?(_\d|__\d+_)?", symbol[end:]):
+            return symbol[found.end() : end]
+    return symbol

@@ -1,0 +1,201 @@
+"""The compiler's subprocess, its cache and its set-up."""
+
+import pickle
+import shutil
+import subprocess
+import sys
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import adbridge
+from adbridge._ops.op import definition_of
+from adbridge.compiler._abi import files, pins
+from adbridge.compiler._abi.jobs import CpuJob
+from adbridge.compiler._driver import set_up, worker
+from adbridge.compiler._driver.cache import compiler_files
+from adbridge.compiler._runtime.host import host
+from adbridge.compiler._runtime.program import Types
+from cuda_ops import X, gradient, op_from, scale, write_project
+from frameworks import ROOT, assert_close, python
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ADBRIDGE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def forbid_the_compiler(monkeypatch):
+    monkeypatch.setattr(worker, "run", lambda *_: pytest.fail("the compiler ran"))
+
+
+@pytest.mark.slow
+def test_warm_cache_serves_another_folder_with_no_compiler(cache, tmp_path, monkeypatch):
+    op = write_project(tmp_path / "here")
+    codes = adbridge.compiler.warm(op, X, arch="sm_90")
+    adbridge.compiler.warm(op, X, arch="cpu")
+    monkeypatch.setenv("ADBRIDGE_CACHE", str(shutil.move(cache, tmp_path / "moved")))
+    forbid_the_compiler(monkeypatch)
+    op = write_project(tmp_path / "there")
+    assert_close(gradient(op), 3 * X)
+    assert adbridge.compiler.warm(op, X[:3], arch="sm_90") == codes
+
+
+def test_a_change_to_headers_or_options_is_seen(cache, tmp_path):
+    def value(**options):
+        options = {
+            "defines": {"GAIN": 1},
+            "include_dirs": [tmp_path / "first", tmp_path / "include"],
+        } | options
+        return op_from(tmp_path / "main.cu", **options)(X)[1]
+
+    write_project(tmp_path)
+    assert value() == 3
+    assert value(defines={"GAIN": 2}) == 6
+    header = tmp_path / "include/far.h"
+    header.write_text(header.read_text().replace("3", "4"))
+    assert value() == 4
+    (tmp_path / "first").mkdir()
+    (tmp_path / "first/far.h").write_text(header.read_text().replace("4", "5"))
+    assert value() == 5
+
+
+def test_another_toolchain_version_compiles_again(cache, monkeypatch):
+    scale()
+    monkeypatch.setattr("adbridge.compiler._driver.cache._version", lambda: b"later")
+    scale()
+    assert len(list(cache.iterdir())) == 2
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-9], lambda b: b[:-1] + b"?"])
+@pytest.mark.slow
+def test_damaged_entry_is_rebuilt(cache, damage):
+    scale()(X, s=1)
+    for entry in cache.iterdir():
+        entry.write_bytes(damage(entry.read_bytes()))
+    assert_close(scale()(X, s=2), 2 * X**2)
+
+
+SCRIPT = """
+import adbridge, numpy, os, pathlib, sys
+if sys.argv[1] == "die":
+    def half(self, data, write=pathlib.Path.write_bytes):
+        write(self, data[: len(data) // 2])
+        os.kill(os.getpid(), 9)
+    pathlib.Path.write_bytes = half
+source = "__global__ void k(const double* x, double* y) { *y = *x * *x; }"
+op = adbridge.cuda_kernel(source, "k", out=lambda x: x, grid=1, block=1)
+print(adbridge.tape.grad(op)(3.0))
+"""
+
+
+@pytest.mark.slow
+def test_processes_at_once_and_a_kill_in_mid_write(cache):
+    assert python("-c", SCRIPT, "die", check=False).returncode == -9
+    with ThreadPoolExecutor(3) as pool:
+        runs = list(pool.map(lambda _: python("-c", SCRIPT, "live").stdout, range(3)))
+    assert runs == ["6.0\n"] * 3
+
+
+def test_unwritable_cache_only_warns(cache):
+    cache.write_text("a file, where a folder should be")
+    with pytest.warns(UserWarning, match="cannot keep compiled kernels"):
+        assert_close(scale()(X, s=2), 2 * X**2)
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [("kill -SEGV $$", r"crashed \(status -11\)"), ("exec sleep 60", "stopped after 1 s")],
+)
+def test_compiler_crash_or_hang_is_an_error(cache, tmp_path, monkeypatch, script, message):
+    (tmp_path / "python").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "python").chmod(0o755)
+    monkeypatch.setattr(worker, "interpreter", lambda needs: str(tmp_path / "python"))
+    monkeypatch.setenv("ADBRIDGE_COMPILE_TIMEOUT", "1")
+    with pytest.raises(adbridge.CompileError, match=message):
+        scale()
+
+
+def test_missing_compiler_gives_the_install_command(cache, tmp_path, monkeypatch):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    monkeypatch.setattr(worker, "interpreter", lambda needs: str(tmp_path / "bare/bin/python"))
+    with pytest.raises(ImportError, match=r'not in the cache.*pip install "\.\[compile\]"'):
+        scale()
+
+
+@pytest.mark.slow
+def test_setup_compiler_and_use_it_from_another_environment(cache, tmp_path, monkeypatch):
+    if not sys.version.startswith(f"{pins.PYTHON}."):
+        pytest.skip("here every kernel test runs through the toolchain that was set up")
+    monkeypatch.setenv("ADBRIDGE_TOOLCHAIN", str(tmp_path / "toolchain"))
+    refused = python("-m", "adbridge", "setup-compiler", "--python", "absent", check=False)
+    assert "Enzyme needs Python 3.11" in refused.stderr
+    python("-m", "adbridge", "setup-compiler", "--python", sys.executable)
+    monkeypatch.setattr(worker, "find_spec", lambda name: None)
+    assert worker.interpreter("enzyme_ad") == str(tmp_path / "toolchain/bin/python")
+    assert_close(gradient(lambda x: scale()(x, s=1)), 2 * X)
+    shutil.rmtree(tmp_path / "toolchain")
+
+
+def test_setup_asks_uv_where_no_python_is_on_the_path(tmp_path, monkeypatch):
+    """This uv has the interpreter only after it has been told to install it."""
+    wanted, uv = tmp_path / "python", tmp_path / "uv"
+    wanted.write_text('#!/bin/sh\necho "Python 3.11.9"\n')
+    uv.write_text(
+        f'#!/bin/sh\ncase $2 in install) : >"$0.done";; '
+        f'*) test -e "$0.done" && echo "{wanted}";; esac\n'
+    )
+    for program in wanted, uv:
+        program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(set_up, "find_spec", lambda name: None)
+    assert set_up._from_uv() == str(wanted)
+
+
+def test_setup_if_needed_leaves_a_working_compiler_alone():
+    done = python("-m", "adbridge", "setup-compiler", "--if-needed", env={"PATH": ""})
+    assert done.stdout.startswith("The compiler is ready")
+    assert len(done.stdout.splitlines()) == 1
+
+
+def test_a_crash_does_not_show_what_the_compiler_printed(cache, tmp_path, monkeypatch):
+    (tmp_path / "python").write_text("#!/bin/sh\necho '%x = load ptr' >&2; kill -ABRT $$\n")
+    (tmp_path / "python").chmod(0o755)
+    monkeypatch.setattr(worker, "interpreter", lambda needs: str(tmp_path / "python"))
+    with pytest.raises(adbridge.CompileError, match="crashed") as raised:
+        scale()
+    assert "%x" not in str(raised.value)
+    log = Path(str(raised.value).rpartition("attach ")[2].rstrip("."))
+    assert log.read_text() == "%x = load ptr\n"
+    log.unlink()
+
+
+def test_the_extra_pins_the_toolchains_versions():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    listed = dict(
+        line.partition(";")[0].split("==")
+        for line in project["optional-dependencies"]["compile"]
+        if not line.startswith("uv")
+    )
+    assert listed == pins.PINS
+
+
+def test_the_hash_covers_all_that_the_compiler_reads(tmp_path):
+    """A build, in a process that notes every file of the package that it opens."""
+    types = Types((("T", "float64"),), ("float64", "float64", "int32", "float64"))
+    job = CpuJob(definition_of(scale()).implementation.program.instance(types, ("vjp",)), host())
+    (tmp_path / files.JOB).write_bytes(pickle.dumps(job))
+    script = (
+        "import runpy, sys; main = sys.argv.pop(1); "
+        "sys.addaudithook(lambda event, args: event == 'open' and print(args[0], flush=True)); "
+        "runpy.run_path(main, run_name='__main__')"
+    )
+    fresh = ["-B", "-X", f"pycache_prefix={tmp_path}"]  # so that it opens the sources themselves
+    command = [worker.interpreter(job.needs), "-I", *fresh, "-c", script, worker._MAIN, tmp_path]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    opened = {Path(x) for x in printed.splitlines() if Path(x).is_relative_to(ROOT / "adbridge")}
+    assert {"cuda.h", "dtypes.py", "table.py"} <= {path.name for path in opened}
+    assert opened <= set(compiler_files())

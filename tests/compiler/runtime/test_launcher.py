@@ -1,0 +1,173 @@
+"""The host's native launcher: sums across cores, threads, forks, and calls from XLA."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from hypothesis import strategies as st
+
+import adbridge
+from adbridge import Spec
+from adbridge._calls.prepared import Prepared
+from frameworks import Jit, assert_close, python
+from kernels import CASES, THREAD
+from small_kernels import kernel
+
+
+@cache
+def shifted_product(block=64):
+    """Threads far apart add to the same elements of x's gradient. A block of 1 has no lanes."""
+    return adbridge.cuda_kernel(
+        f"""__global__ void k(const double* x, const double* w, double* y, int n, int shift) {{
+          {THREAD} if (i + shift < n) y[i] = w[0] * x[i] * x[i + shift];
+        }}""",
+        "k",
+        out=lambda x, w: x,
+        values=lambda x, w: {"n": x.size},
+        grid=lambda x, w: -(-x.size // block),
+        block=block,
+    )
+
+
+def by_hand(x, w, g, shift):
+    dx, n = np.zeros_like(x), len(x) - shift
+    dx[:n] += w * g[:n] * x[shift:]
+    dx[shift:] += w * g[:n] * x[:n]
+    return dx, (g[:n] * x[:n] * x[shift:]).sum(keepdims=True)
+
+
+def inputs(size):
+    x, g = np.random.default_rng(size).random((2, size))
+    return x, np.array([1.5]), g
+
+
+@pytest.mark.parametrize("block", [1, 64])
+@hypothesis.given(size=st.integers(0, 300_000), share=st.floats(0, 1))
+def test_cores_add_up_and_leave_nothing_behind(block, size, share):
+    op, shift, args = shifted_product(block), int(size * share), inputs(size)
+    found = op.vjp_op(*args, shift=shift)
+    assert_close(found, by_hand(*args, shift))
+    assert all(map(np.array_equal, found, op.vjp_op(*args, shift=shift)))
+    assert all(map(np.array_equal, args, inputs(size)))
+
+
+def test_sums_larger_than_the_table_of_page_marks():
+    args = inputs(9_000_000)
+    assert_close(shifted_product().vjp_op(*args, shift=77), by_hand(*args, 77))
+
+
+@pytest.mark.parametrize("block", [1, 64])
+@pytest.mark.parametrize("wanted", [0, 1])
+def test_one_gradient_of_two(block, wanted):
+    args = inputs(200_000)
+    *given, g = map(torch.from_numpy, args)
+    given[wanted].requires_grad_()
+    shifted_product(block)(*given, shift=5).backward(g)
+    assert_close(given[wanted].grad, by_hand(*args, 5)[wanted])
+
+
+def test_launches_from_many_threads():
+    def check(size):
+        args = inputs(size)
+        assert_close(shifted_product().vjp_op(*args, shift=9), by_hand(*args, 9))
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(check, [100, 70_000, 200_000] * 20))
+
+
+def test_a_forked_child_launches_too():
+    python(
+        "-c",
+        """if True:
+        import os, signal, numpy as np, adbridge
+        total = adbridge.kernel("__global__ void k(float* y) { atomicAdd(y, 1); }", "k")
+        def check():
+            total(y := np.zeros(1, "f"), grid=4096, block=256)
+            assert y[0] == 2**20
+        check()
+        if not (child := os.fork()):
+            signal.alarm(60)
+            check()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        check()""",
+    )
+
+
+def test_a_launch_that_cannot_get_its_memory_raises():
+    op = adbridge.cuda_kernel(
+        "__global__ void k(const float* x, float* y, float* big) { big[0] = y[0] = x[0]; }",
+        "k",
+        out=lambda x, *, size: x,
+        saved=lambda x, *, size: Spec(size, x.dtype),
+        grid=1,
+        block=1,
+    )
+    x = np.ones(1, np.float32)
+    with pytest.raises(MemoryError, match=r"k: .* out of memory"):
+        op.vjp_op(x, x, size=2**50)
+    assert_close(op.vjp_op(x, x, size=1), x)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.slow
+def test_xla_runs_the_kernel_and_its_derivatives_with_no_python(case, monkeypatch):
+    monkeypatch.setattr(Prepared, "run", lambda *_: pytest.fail("XLA called Python"))
+    given = case.inputs()
+
+    def sine_sum(f, xp, first, *others):
+        return sum(xp.sin(y).sum() for y in jax.tree.leaves(f(first, *others)))
+
+    def ours(x):
+        return sine_sum(lambda *args: case.op(*args, **case.static), jnp, x, *given[1:])
+
+    tensors = [torch.as_tensor(x) for x in given]
+    grad, value = torch.func.grad_and_value(lambda *x: sine_sum(case.native, torch, *x))(*tensors)
+    assert_close(jax.jit(jax.value_and_grad(ours))(given[0]), (value, grad), tol=1e-6)
+    assert_close(Jit("cpu").jvp(ours, given[:1], given[:1])[1], (grad * tensors[0]).sum(), tol=1e-6)
+
+
+@pytest.mark.parametrize("size", [5, 100_003])
+def test_the_launcher_converts_halves(size, monkeypatch):
+    monkeypatch.setattr(Prepared, "run", lambda *_: pytest.fail("XLA called Python"))
+    op = kernel("y[i] = x[i] * x[i];", dtype="float16")
+    x = (np.arange(size) % 64 / 8).astype("e")
+    assert_close(Jit("cpu").vjp(op, x)[1](x)[0], (2 * x.astype("f") ** 2).astype("e"))
+    assert_close(Jit("cpu").jvp(op, [x], [x])[1], (2 * x.astype("f") ** 2).astype("e"))
+
+
+def test_a_rule_attached_later_replaces_the_prepared_launch():
+    op, x = shifted_product.__wrapped__(), jnp.ones(8)
+
+    def gradients():
+        grad = jax.grad(lambda x: op(x, x[:1] * 0 + 1, shift=0).sum())
+        return grad(x), jax.jit(grad)(x)
+
+    assert_close(gradients(), (2 * x, 2 * x))
+    op.pullback(lambda x, w, out: (7 * out.grad, None))
+    assert_close(gradients(), (7 * x, 7 * x))
+
+
+def test_jax_export_refuses_a_native_call():
+    x = jnp.ones(8)
+    with pytest.raises(ValueError, match="custom call"):
+        jax.export.export(jax.jit(lambda x: shifted_product()(x, x[:1], shift=0)))(x)
+
+
+def test_each_shard_of_a_mesh_is_a_native_call(monkeypatch):
+    monkeypatch.setattr(Prepared, "run", lambda *_: pytest.fail("XLA called Python"))
+    x, w, _ = inputs(400_000)
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "rows")
+    sharded = jax.shard_map(
+        lambda x, w: shifted_product()(x, w, shift=0),
+        mesh=mesh,
+        in_specs=(jax.P("rows"), jax.P()),
+        out_specs=jax.P("rows"),
+    )
+    found = jax.jit(jax.grad(lambda *args: sharded(*args).sum(), (0, 1)))(x, w)
+    assert_close(found, by_hand(x, w, np.ones_like(x), 0))

@@ -1,0 +1,64 @@
+"""include/xla.h declares parts of XLA's C interface by hand. Here it meets jaxlib's own header."""
+
+import os
+import subprocess
+
+import jax
+
+from adbridge.compiler._worker.toolchain.cpp import INCLUDE
+
+FIELDS = {
+    ("Header", "XLA_FFI_CallFrame"): {"size": "struct_size", "extensions": "extension_start"},
+    ("Version", "XLA_FFI_Api_Version"): {"major": "major_version", "minor": "minor_version"},
+    ("Metadata", "XLA_FFI_Metadata"): {"version": "api_version", "traits": "traits"},
+    ("Extension", "XLA_FFI_Metadata_Extension"): {
+        "kind": "extension_base.type",
+        "next": "extension_base.next",
+        "metadata": "metadata",
+    },
+    ("Failure", "XLA_FFI_Error_Create_Args"): {"message": "message", "code": "errc"},
+    ("Api", "XLA_FFI_Api"): {"version": "api_version", "new_error": "XLA_FFI_Error_Create"},
+    ("Buffer", "XLA_FFI_Buffer"): {"dtype": "dtype", "data": "data"},
+    ("Buffers", "XLA_FFI_Args"): {"count": "size", "kinds": "types", "items": "args"},
+    ("Buffers", "XLA_FFI_Rets"): {"count": "size", "kinds": "types", "items": "rets"},
+    ("Array", "XLA_FFI_Array"): {"dtype": "dtype", "count": "size", "data": "data"},
+    ("Attributes", "XLA_FFI_Attrs"): {"count": "size", "kinds": "types", "items": "attrs"},
+    ("Frame", "XLA_FFI_CallFrame"): {
+        "api": "api",
+        "stage": "stage",
+        "arguments": "args",
+        "results": "rets",
+        "attributes": "attrs",
+    },
+}
+CLAIMS = [
+    *(
+        claim
+        for (ours, theirs), fields in FIELDS.items()
+        for a, b in fields.items()
+        for claim in (
+            f"offsetof(xla::{ours}, {a}) == offsetof({theirs}, {b})",
+            f"sizeof(((xla::{ours}*)0)->{a}) == sizeof((({theirs}*)0)->{b})",
+        )
+    ),
+    "sizeof(xla::Version) >= XLA_FFI_Api_Version_STRUCT_SIZE",
+    "sizeof(xla::Failure) >= XLA_FFI_Error_Create_Args_STRUCT_SIZE",
+    "xla::ASKS_FOR_METADATA == XLA_FFI_Extension_Metadata",
+    "xla::RESOURCE_EXHAUSTED == XLA_FFI_Error_Code_RESOURCE_EXHAUSTED",
+    "xla::MAJOR == XLA_FFI_API_MAJOR && xla::MINOR <= XLA_FFI_API_MINOR",
+]
+
+
+def compile_against_jaxlib(declarations):
+    source = f'#include "xla/ffi/api/c_api.h"\n{declarations}\n'
+    source += "".join(f'static_assert({claim}, "{claim}");\n' for claim in CLAIMS)
+    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-fsyntax-only", "-xc++", "-"]
+    command += ["-I", jax.ffi.include_dir()]
+    return subprocess.run(command, input=source, capture_output=True, text=True).stderr
+
+
+def test_layouts_and_constants_match():
+    declarations = "".join((INCLUDE / "xla.h").read_text().partition("}  // namespace xla")[:2])
+    assert "error" not in compile_against_jaxlib(declarations)
+    shifted = declarations.replace("int stage;", "long stage, more;")
+    assert "offsetof(xla::Frame, arguments)" in compile_against_jaxlib(shifted)
