@@ -29,9 +29,12 @@ class TorchAdapter(TorchOps, Adapter):
     def describe(self, x: Tensor) -> tuple[tuple[int, ...], DType, str]:
         if x.layout is not torch.strided or x.is_nested:
             raise ConversionError("it is a sparse or nested tensor. Pass a dense one.")
-        if x.dtype not in NUMPY_DTYPE:
-            raise ConversionError(f"NumPy has no dtype like {x.dtype}. Cast it to another.")
-        return x.shape, NUMPY_DTYPE[x.dtype], "cpu" if x.is_cpu else str(x.device)
+        try:
+            return x.shape, NUMPY_DTYPE[x.dtype], "cpu" if x.is_cpu else str(x.device)
+        except KeyError:
+            raise ConversionError(
+                f"NumPy has no dtype like {x.dtype}. Cast it to another."
+            ) from None
 
     def scalar(self, value: complex, dtype: DType, like: Tensor) -> Tensor:
         return torch.full((), value, dtype=TORCH_DTYPE[dtype], device=like.device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,9 +18,20 @@ _NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
     "float16 float32 float64 complex64 complex128"
 ).split()
-NUMPY_DTYPE: dict[torch.dtype, DType] = {getattr(torch, n): np.dtype(n) for n in _NAMES}
-NUMPY_DTYPE[torch.bfloat16] = bfloat16()
-TORCH_DTYPE = {theirs: ours for ours, theirs in NUMPY_DTYPE.items()}
+
+
+class _Dtypes(dict[Any, Any]):
+    """It gains bfloat16 on the first miss, since loading ml_dtypes after PyTorch takes a second."""
+
+    def __missing__(self, key: Any) -> Any:
+        NUMPY_DTYPE[torch.bfloat16], TORCH_DTYPE[bfloat16()] = bfloat16(), torch.bfloat16
+        if key not in self:
+            raise KeyError(key)
+        return self[key]
+
+
+NUMPY_DTYPE: dict[torch.dtype, DType] = _Dtypes({getattr(torch, n): np.dtype(n) for n in _NAMES})
+TORCH_DTYPE: dict[DType, torch.dtype] = _Dtypes({b: a for a, b in NUMPY_DTYPE.items()})
 
 
 def lazy_state(x: Tensor) -> str | None:

@@ -343,3 +343,14 @@ def test_compile_keeps_the_containers_of_foreign_ops():
     found = torch.compile(f, backend="aot_eager", fullgraph=True)(x, layer.state_dict())
     assert found == {"a": Pair(2 * layer(x), [3 * layer(x), None])}
     assert type(found["a"]) is Pair
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["torch.bfloat16", "torch.float32"])
+def test_ml_dtypes_loads_only_for_bfloat16(dtype):
+    """Any op loads this adapter once PyTorch is imported, so that must be quick."""
+    script = (
+        "import sys, torch, adbridge; op = adbridge.op(out=lambda x: x)(lambda x: x + x);"
+        f"print(op(torch.ones(1, dtype={dtype})).item(), 'ml_dtypes' in sys.modules)"
+    )
+    assert python("-c", script).stdout.split() == ["2.0", str("bfloat" in dtype)]
