@@ -187,19 +187,26 @@ struct Launch {
   }
 };
 
-// One core's share of an entry, from one float type to another, by way of float.
+// One core's share of an entry, from one float type to another, by way of float. Its pieces have a
+// fixed size, which takes LLVM far less time to compile.
 __attribute__((noinline))
 void convert(Launch& launch, long core, long elements, char* to, long to_type, const char* from,
              long from_type) {
-  constexpr long PIECE = 1024;
+  constexpr long PIECE = 32;
   const long end = launch.share(elements, core + 1);
   for (long at = launch.share(elements, core); at < end; at += PIECE) {
     const long count = end - at < PIECE ? end - at : PIECE;
     float piece[PIECE];
 #define LOAD(code, T) \
-  if (from_type == code) for (long i = 0; i < count; i++) piece[i] = ((const T*)from)[at + i];
+  if (T given[PIECE] = {}; from_type == code) { \
+    __builtin_memcpy(given, from + at * sizeof(T), count * sizeof(T)); \
+    for (long i = 0; i < PIECE; i++) piece[i] = given[i]; \
+  }
 #define STORE(code, T) \
-  if (to_type == code) for (long i = 0; i < count; i++) ((T*)to)[at + i] = piece[i];
+  if (T made[PIECE]; to_type == code) { \
+    for (long i = 0; i < PIECE; i++) made[i] = piece[i]; \
+    __builtin_memcpy(to + at * sizeof(T), made, count * sizeof(T)); \
+  }
     ADBRIDGE_FLOATS(LOAD)
     ADBRIDGE_FLOATS(STORE)
   }
