@@ -14,16 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .._abi import files
-from .._abi.jobs import (
-    Code,
-    CpuJob,
-    Job,
-    LauncherJob,
-    NvrtcJob,
-    ParsedKernel,
-    ParseJob,
-    PtxJob,
-)
+from .._abi.jobs import Code, CpuJob, Job, LauncherJob, NvrtcJob, ParsedKernel, ParseJob, PtxJob
 from . import worker
 from .folders import cache_folder
 

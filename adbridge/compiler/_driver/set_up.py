@@ -8,13 +8,9 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..._base.errors import (
-    MissingDependencyError,
-)
+from ..._base.errors import MissingDependencyError
 from .._abi import pins
-from .._abi.jobs import (
-    CpuJob,
-)
+from .._abi.jobs import CpuJob
 from .folders import toolchain_folder
 from .worker import interpreter
 

@@ -12,15 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._base.errors import (
-    ArgumentError,
-)
+from ..._base.errors import ArgumentError
 from .._abi.dtypes import DTYPES
-from .._abi.jobs import (
-    KernelArg,
-    ParsedKernel,
-    ParseJob,
-)
+from .._abi.jobs import KernelArg, ParsedKernel, ParseJob
 from . import cache
 
 _NAME = re.compile(r"[A-Za-z_]\w*(::[A-Za-z_]\w*)*", re.ASCII)

@@ -10,21 +10,9 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..._base.errors import (
-    CompileError,
-    Error,
-    MissingDependencyError,
-    NoRuleError,
-)
+from ..._base.errors import CompileError, Error, MissingDependencyError, NoRuleError
 from .._abi import files, pins
-from .._abi.jobs import (
-    Code,
-    CpuJob,
-    Job,
-    NvrtcJob,
-    ParsedKernel,
-    PtxJob,
-)
+from .._abi.jobs import Code, CpuJob, Job, NvrtcJob, ParsedKernel, PtxJob
 from .._abi.refusals import MissingTool, NoDerivative, Refusal, enzyme_reasons
 from .folders import cache_folder, toolchain_folder
 

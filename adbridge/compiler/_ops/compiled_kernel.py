@@ -8,13 +8,7 @@ from typing import Any, final
 
 import numpy as np
 
-from ..._base.errors import (
-    ArgumentError,
-    CompileError,
-    Error,
-    MissingDependencyError,
-    RuleError,
-)
+from ..._base.errors import ArgumentError, CompileError, Error, MissingDependencyError, RuleError
 from ..._base.masks import spread
 from ..._base.signature import REQUIRED, Signature, SpecFunction
 from ..._base.spec import Array, Spec, spec_of

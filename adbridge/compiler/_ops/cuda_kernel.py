@@ -7,9 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..._base.errors import (
-    RuleError,
-)
+from ..._base.errors import RuleError
 from ..._ops.declaration import Declaration
 from ..._ops.op import Op
 from ..._ops.options import as_names

@@ -7,13 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._base.errors import (
-    RuleError,
-)
+from ..._base.errors import RuleError
 from ..._base.masks import spread
-from ..._base.memory import (
-    namespace,
-)
+from ..._base.memory import namespace
 from ..._base.signature import Signature
 from ..._base.spec import Array, is_inexact
 from ..._calls.results import as_list

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ..._base.memory import (
-    device_of,
-)
+from ..._base.memory import device_of
 from ..._base.spec import Array, Spec
 from .._abi.slots import Steps
 from .._runtime.cpu import LaunchDescriptor

@@ -8,19 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._base.errors import (
-    ArgumentError,
-)
-from ..._base.memory import (
-    device_of,
-    is_kernel_array,
-    layout_obstacle,
-    on_device_of,
-)
+from ..._base.errors import ArgumentError
+from ..._base.memory import device_of, is_kernel_array, layout_obstacle, on_device_of
 from ..._base.spec import Array, spec_of
-from .._abi.jobs import (
-    KernelArg,
-)
+from .._abi.jobs import KernelArg
 from .._driver.source import Folder, Source, read_source
 from .._runtime.checks import check_accesses
 from .._runtime.launch import Launch

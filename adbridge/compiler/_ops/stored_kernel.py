@@ -8,11 +8,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from .._abi.jobs import (
-    DeviceSource,
-    KernelArg,
-    ParsedKernel,
-)
+from .._abi.jobs import DeviceSource, KernelArg, ParsedKernel
 from .._driver.source import Source
 
 

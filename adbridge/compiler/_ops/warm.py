@@ -5,9 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ..._base.errors import (
-    ArgumentError,
-)
+from ..._base.errors import ArgumentError
 from ..._base.masks import spread
 from ..._ops.op import Op, bind, definition_of
 from .._abi import pins

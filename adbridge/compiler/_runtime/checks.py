@@ -11,19 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._base.errors import (
-    OutOfBoundsError,
-    RaceError,
-)
-from ..._base.memory import (
-    address_of,
-    namespace,
-)
+from ..._base.errors import OutOfBoundsError, RaceError
+from ..._base.memory import address_of, namespace
 from ..._base.spec import Array
-from .._abi.jobs import (
-    Code,
-    Variant,
-)
+from .._abi.jobs import Code, Variant
 from .host import load_kernel, out_of_memory, storage_limit
 from .launch import Launch
 from .plan import bits_of, shared_bytes

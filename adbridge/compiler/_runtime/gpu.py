@@ -9,18 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._base.errors import (
-    ArgumentError,
-)
-from ..._base.memory import (
-    address_of,
-    require,
-)
+from ..._base.errors import ArgumentError
+from ..._base.memory import address_of, require
 from ..._base.spec import Array, spec_of
-from .._abi.jobs import (
-    BoundArg,
-    Code,
-)
+from .._abi.jobs import BoundArg, Code
 from .plan import NONE, ZERO, Entry, LaunchPlan, Origin
 
 

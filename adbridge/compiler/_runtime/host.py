@@ -11,18 +11,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..._base.errors import (
-    Error,
-)
-from ..._base.memory import (
-    require,
-)
-from .._abi.jobs import (
-    Code,
-    Host,
-    Instance,
-    LauncherJob,
-)
+from ..._base.errors import Error
+from ..._base.memory import require
+from .._abi.jobs import Code, Host, Instance, LauncherJob
 from .._driver.cache import compiled
 
 _LIBMVEC = "libmvec.so.1"

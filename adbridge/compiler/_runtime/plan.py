@@ -15,10 +15,7 @@ import numpy as np
 
 from ..._base.spec import Array, DType, Spec
 from .._abi.dtypes import FLOAT_DTYPES
-from .._abi.jobs import (
-    Code,
-    Instance,
-)
+from .._abi.jobs import Code, Instance
 from .launch import Launch
 from .sums import needing_float64
 
@@ -85,10 +82,8 @@ class Executor(Protocol):
 
 def shared_bytes(instance: Instance, code: Code, launch: Launch) -> int:
     """For one block. Each set of slots has its own, aligned to 16 bytes."""
-    size, sets = (
-        code.static_shared + launch.shared * code.dynamic_shared_factor,
-        instance.slots.sets,
-    )
+    size = code.static_shared + launch.shared * code.dynamic_shared_factor
+    sets = instance.slots.sets
     return sets * -(-size // 16) * 16 if sets > 1 else size
 
 

@@ -9,21 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._base.errors import (
-    ArgumentError,
-)
+from ..._base.errors import ArgumentError
 from ..._base.spec import Array, DType, Spec
 from .._abi.dtypes import DTYPES, FLOAT_DTYPES
-from .._abi.jobs import (
-    BoundArg,
-    Code,
-    CpuJob,
-    Instance,
-    KernelArg,
-    NvrtcJob,
-    PtxJob,
-    Variant,
-)
+from .._abi.jobs import BoundArg, Code, CpuJob, Instance, KernelArg, NvrtcJob, PtxJob, Variant
 from .._abi.slots import Steps
 from .._driver.cache import compiled
 from .._driver.source import Source

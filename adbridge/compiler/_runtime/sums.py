@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._abi.jobs import (
-    LongSum,
-)
+from .._abi.jobs import LongSum
 
 _MANY = 4096
 """A float32 sum of this many terms is still right to about five digits."""

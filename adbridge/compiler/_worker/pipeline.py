@@ -13,6 +13,7 @@ from .passes import (
     fast_path,
     inlining,
     lowering,
+    optimise,
     refusals,
     shared_memory,
     slots,
@@ -53,7 +54,7 @@ def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
     thread.run(slots.number_by_slots)
     if steps:
         fold = fast_path.fold_constant_factors
-        thread.run(fold, fast_path.simplify, fold, sums.find_long_sums)
+        thread.run(fold, optimise.simplify, fold, sums.find_long_sums)
     code = replace(code, long_sums=thread.long_sums)
     return _for_cpu(thread, job, code) if isinstance(job, CpuJob) else _for_gpu(thread, job, code)
 
@@ -143,7 +144,7 @@ def _for_cpu(thread: Thread, job: CpuJob, code: Code) -> Code:
     if thread.instance.steps:
         if not thread.has_barriers:
             thread.run(unswitch.unswitch_bounds_tests)
-        thread.run(fast_path.add_fast_paths, lowering.lower_primitives, fast_path.clean_up)
+        thread.run(fast_path.add_fast_paths, lowering.lower_primitives, optimise.clean_up)
         # A coroutine is slow anyway.
         thread.run(sums.check_tags_in_place if thread.has_barriers else sums.check_tags_once)
     if job.variant is not Variant.ATOMIC:
@@ -156,9 +157,7 @@ def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
     if thread.has_barriers:
         raise NotVectorizable("it has barriers")
     if thread.instance.steps:
-        thread.run(
-            fast_path.add_fast_paths_for_lanes, lowering.lower_primitives, fast_path.clean_up
-        )
+        thread.run(fast_path.add_fast_paths_for_lanes, lowering.lower_primitives, optimise.clean_up)
     thread.run(
         lowering.split_sincos,
         offsets.expand_saturation,
@@ -182,7 +181,7 @@ def _for_gpu(thread: Thread, job: PtxJob, code: Code) -> Code:
     thread.run(
         fast_path.add_fast_paths,
         lowering.lower_primitives,
-        fast_path.clean_up,
+        optimise.clean_up,
         lowering.split_sincos,
         sums.check_tags_once,
     )

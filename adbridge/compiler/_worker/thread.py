@@ -33,7 +33,7 @@ class Shared:
 
 
 @dataclass
-class Activity:
+class ActivityAnalysis:
     """What Enzyme and the launch must know of a legalised function. Its parameters are the kernel's
     arguments, and then the shared variables; numbers here are their positions."""
 
@@ -52,7 +52,8 @@ class Activity:
     """The parameters among them."""
     widens_values: bool = True
     inactive: dict[Instruction, str] = field(default_factory=dict)
-    """What is to be hidden from Enzyme, each with its effect on memory."""
+    """What is to be hidden from Enzyme, each with its effect on memory. The keys are the very
+    instructions, so LLVM must not rebuild the module until they are hidden."""
 
 
 @dataclass
@@ -67,7 +68,7 @@ class Thread:
     """For each function in `rules=`, its own symbol and those of the rule's parts."""
     has_barriers: bool = False
     opaque: Opaque = field(default_factory=Opaque)
-    activity: Activity = field(default_factory=Activity)
+    activity: ActivityAnalysis = field(default_factory=ActivityAnalysis)
     has_doubles: bool = False
     """Whether the kernel's own arithmetic may use float64."""
     long_sums: tuple[LongSum, ...] = ()

@@ -68,3 +68,9 @@ def test_a_c_function_named_like_a_primitive_keeps_its_own_derivative():
     source = """extern "C" __device__ double sign(double v) { return 3 * v; }
     __global__ void k(const double* x, double* y) { y[threadIdx.x] = sign(x[threadIdx.x]); }"""
     assert_close(gradient(op_from(source)), np.full(8, 3.0))
+
+
+def test_a_string_that_looks_like_ir_stays_text():
+    text = "a, !noalias !3 comdat [ ( @f( +inf"
+    op = kernel(f'const char* text = "{text}"; y[i] = text[i];')
+    assert bytes(op(np.zeros(len(text))).astype("u1")).decode() == text

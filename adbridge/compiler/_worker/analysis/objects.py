@@ -12,18 +12,12 @@ from typing import NamedTuple
 
 from ..._abi.dtypes import FLOATS
 from ..intrinsics.opaque import is_opaque
-from ..intrinsics.table import (
-    INTRINSICS,
-    primitive_of,
-)
+from ..intrinsics.table import INTRINSICS, primitive_of
 from ..ir.cfg import closure
 from ..ir.function import Function
 from ..ir.nodes import Instruction
 from ..ir.syntax import names_in
-from ..ir.types import (
-    float_in,
-    is_integer,
-)
+from ..ir.types import float_in, is_integer
 
 UNKNOWN = "?"
 """Stands for any object, as for a pointer that was made from an integer."""

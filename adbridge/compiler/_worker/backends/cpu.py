@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import llvmlite.binding as llvm
 
-from ..._abi.jobs import (
-    CpuJob,
-    Host,
-    Variant,
-)
+from ..._abi.jobs import CpuJob, Host, Variant
 from ..ir import optimiser
 from ..ir.module import Module
 from ..passes.lowering import lower_for_cpu

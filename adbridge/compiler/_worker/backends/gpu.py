@@ -7,10 +7,7 @@ import llvmlite.binding as llvm
 from ..._abi.pins import NEWEST_TARGET
 from ..._abi.refusals import NoDerivative
 from ..analysis.objects import Objects
-from ..intrinsics.table import (
-    BARRIER,
-    THREAD_ID,
-)
+from ..intrinsics.table import BARRIER, THREAD_ID
 from ..ir import optimiser
 from ..ir.function import Line
 from ..ir.nodes import Instruction

@@ -26,12 +26,12 @@ int fegetenv(FloatEnvironment*);
 int fesetenv(const FloatEnvironment*);
 }
 
-enum : long { NUMBER, BUFFER, SCRATCH };  // Entry::source
+enum : long { NUMBER, BUFFER, SCRATCH };  // Entry::origin
 enum : long { NONE = -2, ZERO = -1 };     // Entry::fill and store; from 0 on, a buffer's index
 
 // _runtime/plan.py says what these mean.
 struct Entry {
-  long source, value, bytes, elements, fill, store;
+  long origin, value, bytes, elements, fill, store;
   long type, buffer_type;  // float codes; they differ if the fill and the store convert
   long is_summed;          // each core adds into its own copy
   long is_tagged;          // the kernel gets its address with the lowest bit set
@@ -146,7 +146,8 @@ struct Launch {
   bool allocate() {
     long sums = 0, scratch_bytes = 0;
     for (long i = 0; i < descriptor.count; i++)
-      if (descriptor.entries[i].source == SCRATCH) scratch_bytes += spaced(descriptor.entries[i].bytes);
+      if (descriptor.entries[i].origin == SCRATCH)
+        scratch_bytes += spaced(descriptor.entries[i].bytes);
     if (scratch_bytes) {
       if (!pooled) scratch = (char*)aligned_alloc(64, scratch_bytes);
       else if (pool.arenas[0].reserve(scratch_bytes)) scratch = pool.arenas[0].memory;
@@ -155,8 +156,8 @@ struct Launch {
     char* next = scratch;
     for (long i = 0; i < descriptor.count; i++) {
       const Entry& entry = descriptor.entries[i];
-      if (entry.source == SCRATCH) tables[i] = next, next += spaced(entry.bytes);
-      else tables[i] = entry.source == BUFFER ? buffers[entry.value] : (char*)entry.value;
+      if (entry.origin == SCRATCH) tables[i] = next, next += spaced(entry.bytes);
+      else tables[i] = entry.origin == BUFFER ? buffers[entry.value] : (char*)entry.value;
       if (entry.is_summed) sums += round_up(entry.bytes, PAGE);
     }
     for (long core = 0; core < cores; core++) {
@@ -232,7 +233,8 @@ void run(Launch& launch, long core) {
   const Descriptor& descriptor = launch.descriptor;
   char **own = launch.table(core), *slots[descriptor.slots + 2], ignored[MARKS];
   for (long i = 0; i < descriptor.slots; i++) slots[i] = own[i] + descriptor.entries[i].is_tagged;
-  slots[descriptor.slots] = own[descriptor.count], slots[descriptor.slots + 1] = (char*)descriptor.shared_bytes;
+  slots[descriptor.slots] = own[descriptor.count];
+  slots[descriptor.slots + 1] = (char*)descriptor.shared_bytes;
   unsigned sizes[6];
   for (int axis = 0; axis < 3; axis++)
     sizes[axis] = descriptor.block[axis], sizes[3 + axis] = descriptor.grid[axis];
@@ -291,7 +293,8 @@ extern "C" __attribute__((used)) bool adbridge_launch(Kernel* kernel, const Desc
                                                       char* const* buffers) {
   const bool pooled = descriptor->most_cores > 1;
   if (pooled) pthread_mutex_lock(&pool.busy);
-  Launch launch{kernel, *descriptor, buffers, pooled, pooled ? start_helpers(descriptor->most_cores) : 1};
+  const long cores = pooled ? start_helpers(descriptor->most_cores) : 1;
+  Launch launch{kernel, *descriptor, buffers, pooled, cores};
   char* tables[launch.cores * (descriptor->count + 2)];
   __builtin_memset(launch.tables = tables, 0, sizeof tables);
   const bool enough = launch.allocate();

@@ -4,6 +4,6 @@ arithmetic, inlining, shared_memory, refusals   from clang's module to one simpl
 legalise   brings that into the subset that Enzyme is known to get right
 derive     Enzyme, and what surrounds it
 slots      gives the function the launch's numbering
-fast_path, lowering, sums, unswitch, checks   finish it for a target
+fast_path, lowering, optimise, sums, unswitch, checks   finish it for a target
 lanes      widens it to SIMD lanes
 """

@@ -8,18 +8,12 @@ from functools import partial
 from ..._abi.dtypes import BY_BUILTIN, FLOATS, WIDER
 from ..intrinsics import formulas, table
 from ..intrinsics.opaque import Opaque
-from ..intrinsics.table import (
-    INTRINSICS,
-    call,
-)
+from ..intrinsics.table import INTRINSICS, call
 from ..ir import parser
 from ..ir.function import Function, Line
 from ..ir.module import Module
 from ..ir.nodes import Instruction, Value
-from ..ir.types import (
-    integer_of,
-    suffix_of,
-)
+from ..ir.types import integer_of, suffix_of
 from ..thread import Thread
 
 _INSTRUCTIONS = {"fmul": "mul", "fdiv": "div", "frem": "fmod"}

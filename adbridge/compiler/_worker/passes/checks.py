@@ -8,11 +8,7 @@ from ..analysis.objects import Objects, accesses, is_block_move
 from ..ir import parser
 from ..ir.function import Line
 from ..ir.nodes import Instruction, Parameter
-from ..ir.types import (
-    integer_of,
-    is_integer,
-    size_of,
-)
+from ..ir.types import integer_of, is_integer, size_of
 from ..thread import Thread
 
 _READ, _STORE, _ATOMIC, _INTEGER_STORE = range(4)

@@ -12,19 +12,12 @@ from collections.abc import Iterator
 
 from ..._abi.dtypes import FLOATS
 from ..analysis.objects import UNKNOWN, Objects
-from ..intrinsics.table import (
-    ANY_LANE,
-    call,
-    primitive_of,
-)
+from ..intrinsics.table import ANY_LANE, call, primitive_of
 from ..ir import parser
 from ..ir.function import Function, Line
 from ..ir.nodes import Instruction
 from ..ir.syntax import derived_name
-from ..ir.types import (
-    number_of,
-    suffix_of,
-)
+from ..ir.types import number_of, suffix_of
 from ..thread import Thread
 
 _LINEAR = "fadd", "fsub", "fneg", "select", "fpext", "fptrunc"
@@ -37,7 +30,7 @@ def fold_constant_factors(thread: Thread) -> None:
     function = thread.function
     values: dict[str, str] = {}
 
-    def folded(x: Instruction) -> list[str | Instruction]:
+    def folded(x: Instruction) -> list[Line]:
         x = x.renamed(values)
         name = primitive_of(x) or x.opcode
         if name not in ("product", "fadd", "identity", "taped") or x.type not in FLOATS:
@@ -57,14 +50,6 @@ def fold_constant_factors(thread: Thread) -> None:
     function.substitute(values)
 
 
-def simplify(thread: Thread) -> None:
-    thread.optimise("simplify")
-
-
-def clean_up(thread: Thread) -> None:
-    thread.optimise("instruction_combine", "new_gvn", "aggressive_dce")
-
-
 def add_fast_paths(thread: Thread) -> None:
     _add(thread.function, lanes=False)
 
@@ -77,7 +62,7 @@ def add_fast_paths_for_lanes(thread: Thread) -> None:
 def _add(function: Function, lanes: bool) -> None:
     objects, users = Objects(function), function.users()
     stretch: dict[str, Instruction] = {}
-    waiting: list[Instruction] = []
+    delayed_stores: list[Instruction] = []
 
     def version(x: Instruction, which: str) -> Instruction:
         y = x.renamed({name: derived_name(name, which) for name in stretch})
@@ -109,11 +94,8 @@ def _add(function: Function, lanes: bool) -> None:
             yield f"{t}.any_nan{n} = or i1 {t}.nan{n}, {any_nan}"
             any_nan = f"{t}.any_nan{n}"
         if results:
-            yield (
-                f"{t} = call i1 @{ANY_LANE}(i1 {any_nan})"
-                if lanes
-                else f"{t} = or i1 {any_nan}, false"
-            )
+            test = f"call i1 @{ANY_LANE}(i1 {any_nan})" if lanes else f"or i1 {any_nan}, false"
+            yield f"{t} = {test}"
             yield from (f"br label {t}.test", f"{t}.test:")
             yield parser.instruction(f"br i1 {t}, label {t}.slow, label {t}.done", _RARELY)
             yield f"{t}.slow:"
@@ -122,9 +104,9 @@ def _add(function: Function, lanes: bool) -> None:
         for x in results:
             fast, slow = (derived_name(x.name, which) for which in ("fast", "slow"))
             yield f"{x.name} = phi {x.type} [ {fast}, {t}.test ], [ {slow}, {t}.slow ]"
-        yield from waiting
+        yield from delayed_stores
         stretch.clear()
-        waiting.clear()
+        delayed_stores.clear()
 
     def split(x: Instruction) -> list[Line]:
         name, follows = primitive_of(x), not stretch.keys().isdisjoint(x.uses)
@@ -133,14 +115,13 @@ def _add(function: Function, lanes: bool) -> None:
             stretch[x.name] = x
             return [version(x, "fast")]
         if follows and x.stored and not (x.name and users[x.name]):
-            waiting.append(x)
+            delayed_stores.append(x)
             return []
         if x.address:
-            here, touched = (
-                objects(x.address),
-                {o for y in waiting for o in objects.touched(y)},
-            )
-            ends = bool(waiting) and (UNKNOWN in here | touched or not here.isdisjoint(touched))
+            here = objects(x.address)
+            touched = {name for y in delayed_stores for name in objects.touched(y)}
+            may_alias = UNKNOWN in here | touched or not here.isdisjoint(touched)
+            ends = bool(delayed_stores) and may_alias
         else:
             ends = not x.name or x.callee == "malloc"  # a branch, or a call with an effect
         return [*finish(), x] if stretch and (follows or ends) else [x]

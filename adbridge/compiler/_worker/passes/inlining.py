@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from ..._abi.refusals import Refusal
-from ..intrinsics.table import (
-    BARRIER,
-)
+from ..intrinsics.table import BARRIER
 from ..ir import optimiser
 from ..ir.function import Line
 from ..ir.nodes import Instruction

@@ -7,16 +7,10 @@ from operator import attrgetter
 
 from ..._abi.dtypes import FLOATS
 from ..intrinsics import table
-from ..intrinsics.table import (
-    INTRINSICS,
-    PURE,
-    primitive_of,
-)
+from ..intrinsics.table import INTRINSICS, PURE, primitive_of
 from ..ir.function import Function, Line
 from ..ir.nodes import Instruction
-from ..ir.types import (
-    suffix_of,
-)
+from ..ir.types import suffix_of
 from ..thread import Thread
 
 

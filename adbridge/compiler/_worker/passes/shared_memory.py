@@ -5,16 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..._abi.refusals import NoDerivative
-from ..intrinsics.table import (
-    PURE,
-)
+from ..intrinsics.table import PURE
 from ..ir import optimiser
 from ..ir.module import Module
 from ..ir.nodes import Instruction, Parameter
 from ..ir.syntax import plain_name
-from ..ir.types import (
-    element_of,
-)
+from ..ir.types import element_of
 from ..thread import KEEP_SIMPLE, Shared, Thread
 from ..toolchain import cpp
 

@@ -9,14 +9,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection
 
-from ..._abi.jobs import (
-    Instance,
-    LongSum,
-)
+from ..._abi.jobs import Instance, LongSum
 from ..analysis.objects import UNKNOWN, Objects, accesses
-from ..intrinsics.table import (
-    THREAD_ID,
-)
+from ..intrinsics.table import THREAD_ID
 from ..ir import cfg
 from ..ir.cfg import closure
 from ..ir.function import Function, Line
@@ -51,11 +46,8 @@ def find_long_sums(thread: Thread) -> None:
     gradients = {names[slot]: slot for slot in gradient_slots(thread.instance)}
     if not gradients:
         return
-    objects, known, looping = (
-        Objects(function),
-        function.definitions(),
-        cfg.looping_blocks(function),
-    )
+    objects, known = Objects(function), function.definitions()
+    looping = cfg.looping_blocks(function)
     reasons: dict[str, list[tuple[bool, bool, bool]]] = defaultdict(list)
     other: set[str] = set()
     for block, code in function.blocks.items():
@@ -85,7 +77,7 @@ def long_sum_names(thread: Thread) -> list[str]:
 
 def check_tags_in_place(thread: Thread) -> None:
     """Each sum tests its gradient's tag."""
-    _test_each_sum(thread.function, long_sum_names(thread))
+    _check_each_tag(thread.function, long_sum_names(thread))
 
 
 def check_tags_once(thread: Thread) -> None:
@@ -95,7 +87,7 @@ def check_tags_once(thread: Thread) -> None:
     if not gradients:
         return
     mixed, plain = (function.copy(f"{thread.entry}.{label}") for label in ("mixed", "plain"))
-    _test_each_sum(mixed, gradients)
+    _check_each_tag(mixed, gradients)
     if not thread.has_doubles:
         plain.rewrite(_in_float32)
     given = ", ".join(f"ptr {name}" for name in function.parameter_names)
@@ -123,7 +115,7 @@ def _in_float32(x: Instruction) -> list[Line]:
     return [y]
 
 
-def _test_each_sum(function: Function, gradients: Collection[str]) -> None:
+def _check_each_tag(function: Function, gradients: Collection[str]) -> None:
     objects = Objects(function)
 
     def either(x: Instruction) -> list[Line] | None:

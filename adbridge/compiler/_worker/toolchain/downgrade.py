@@ -15,14 +15,23 @@ _TYPE_OR_LITERAL = re.compile(
 _MAY_HAVE_FLOAT = re.compile(r"[^!].*[ (\[<](f0x|[-+]inf|[-+][qs]?nan|-?\d+\.)")
 
 
+def _without(ir: str, *patterns: str) -> str:
+    """Remove what matches, but not from inside the user's string constants."""
+    pattern = "|".join([r'(\] c"[^"]*")', *patterns])
+    return re.sub(pattern, lambda found: found[1] or "", ir, flags=re.M)
+
+
 def downgrade(ir: str) -> str:
     """LLVM 24's text as LLVM 22 reads it, without the marks that were meant for the last run."""
-    ir = re.sub(
-        r", (target_mem\d*: \w+|!llvm\.loop !\d+)| dead_on_return(\(\d+\))?", "", portable(ir)
+    ir = _without(
+        portable(ir),
+        r", (?:target_mem\d*: \w+|!llvm\.loop !\d+)",
+        r" dead_on_return(?:\(\d+\))?",
+        # Each stage chooses its own CPU and linkage. A mismatch of CPUs would also forbid inlining.
+        r' "(?:target-features|target-cpu|tune-cpu)"="[^"]*"',
+        r"^\$.* = comdat .*\n",
+        r",? comdat(?:\([^)]*\))?(?=[ ,]|$)",
     )
-    # Each stage chooses its own CPU and linkage. A mismatch of CPUs would also forbid inlining.
-    ir = re.sub(r' "(target-features|target-cpu|tune-cpu)"="[^"]*"', "", ir)
-    ir = re.sub(r"^\$.* = comdat .*\n|,? comdat(\([^)]*\))?(?=[ ,]|$)", "", ir, flags=re.M)
     ir = re.sub(r"^(attributes #\d+ = \{) \}", r"\1 nounwind }", ir, flags=re.M)
     return "\n".join(
         _exact_literals(line) if _MAY_HAVE_FLOAT.match(line) else line for line in ir.split("\n")
@@ -31,14 +40,17 @@ def downgrade(ir: str) -> str:
 
 def portable(ir: str) -> str:
     """Neither LLVM accepts the other's alias scopes. The target is each stage's to choose."""
-    ir = re.sub(r"^target (triple|datalayout) = .*\n", "", ir, flags=re.M)
-    ir = re.sub(r", !(alias\.scope|noalias) !\d+", "", ir)
-    return re.sub(r"^ .*@llvm\.experimental\.noalias\.scope\.decl.*\n", "", ir, flags=re.M)
+    return _without(
+        ir,
+        r"^target (?:triple|datalayout) = .*\n",
+        r", !(?:alias\.scope|noalias) !\d+",
+        r"^ .*@llvm\.experimental\.noalias\.scope\.decl.*\n",
+    )
 
 
 def without_tape_promises(ir: str) -> str:
     """Enzyme promises that the address of a loop's tape stays the same, though it may grow."""
-    return re.sub(r", !(invariant\.group|dereferenceable) !\d+", "", ir)
+    return _without(ir, r", !(?:invariant\.group|dereferenceable) !\d+")
 
 
 def _exact_literals(line: str) -> str:

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-from ...._abi.jobs import (
-    Instance,
-)
+from ...._abi.jobs import Instance
 from ...._abi.refusals import INLINE_PTX, Refusal, not_portable
-from ...intrinsics.table import (
-    ANY_WORKING,
-    BARRIER,
-)
+from ...intrinsics.table import ANY_WORKING, BARRIER
 from ...ir import optimiser
 from ...stages import Stages
 from ...thread import Thread

@@ -8,20 +8,11 @@ from collections.abc import Iterator
 from ...._abi.dtypes import FLOATS, WIDER
 from ...._abi.refusals import NoDerivative, enzyme_reasons
 from ...intrinsics import formulas
-from ...intrinsics.table import (
-    ANY_WORKING,
-    INACTIVE,
-    THREAD_ID,
-    call,
-    primitive_of,
-)
+from ...intrinsics.table import ANY_WORKING, INACTIVE, THREAD_ID, call, primitive_of
 from ...ir.function import Line
 from ...ir.module import Module
 from ...ir.nodes import Instruction, Parameter, Value
-from ...ir.types import (
-    is_integer,
-    number_of,
-)
+from ...ir.types import is_integer, number_of
 from ...thread import KEEP_SIMPLE, Thread
 from ...toolchain.clang import enzyme
 from .step import ZERO, Step

@@ -9,16 +9,10 @@ that comes back is by a slope, and becomes a `product`.
 from __future__ import annotations
 
 from ...._abi.dtypes import FLOATS
-from ...intrinsics.table import (
-    INACTIVE,
-    call,
-    primitive_of,
-)
+from ...intrinsics.table import INACTIVE, call, primitive_of
 from ...ir.function import Line, is_fresh
 from ...ir.nodes import Instruction, Value
-from ...ir.types import (
-    suffix_of,
-)
+from ...ir.types import suffix_of
 from .step import Step
 
 _NATIVE = {"mul": "fmul", "div": "fdiv", "mul_rn": "fmul", "add_rn": "fadd"}

@@ -7,9 +7,7 @@ from ...._abi.refusals import NoDerivative
 from ...ir import cfg, parser
 from ...ir.function import Line
 from ...ir.nodes import Instruction
-from ...ir.types import (
-    number_of,
-)
+from ...ir.types import number_of
 from ...thread import Thread
 from .step import ZERO, Step
 

@@ -9,14 +9,9 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from ...intrinsics import table
-from ...intrinsics.table import (
-    ANY_LANE,
-    THREAD_ID,
-)
+from ...intrinsics.table import ANY_LANE, THREAD_ID
 from ...ir.nodes import Instruction
-from ...ir.types import (
-    size_of,
-)
+from ...ir.types import size_of
 from .flow import LATCH, Flow
 from .mathematics import is_instruction
 from .offsets import Address

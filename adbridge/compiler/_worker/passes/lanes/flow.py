@@ -3,8 +3,7 @@ one of them.
 
 The blocks stand in one order, in which a loop's are together and end with a latch that starts the
 next iteration. Lanes wait at their next block, and the earliest block where some may wait runs
-first. A uniform branch stays a branch. This is partial linearisation (Moll and Hack,
-PLDI 2018).
+first. A uniform branch stays a branch. This is partial linearisation (Moll and Hack, PLDI 2018).
 """
 
 from __future__ import annotations
@@ -12,10 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from graphlib import TopologicalSorter
 
-from ...intrinsics.table import (
-    ANY_LANE,
-    THREAD_ID,
-)
+from ...intrinsics.table import ANY_LANE, THREAD_ID
 from ...ir.cfg import closure
 from ...ir.function import Function
 from ...ir.nodes import Instruction, Value

@@ -6,10 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from ...ir.nodes import Value
-from ...ir.types import (
-    element_of,
-    suffix_of,
-)
+from ...ir.types import element_of, suffix_of
 
 
 class Helpers:

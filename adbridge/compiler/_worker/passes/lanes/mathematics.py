@@ -6,16 +6,10 @@ from collections.abc import Collection, Sequence
 
 from ...._abi.dtypes import FLOATS
 from ...intrinsics import table
-from ...intrinsics.table import (
-    INTRINSICS,
-    Simd,
-)
+from ...intrinsics.table import INTRINSICS, Simd
 from ...ir.nodes import Value
 from ...ir.syntax import llvm_intrinsic
-from ...ir.types import (
-    element_of,
-    size_of,
-)
+from ...ir.types import element_of, size_of
 from .helpers import Helpers
 
 

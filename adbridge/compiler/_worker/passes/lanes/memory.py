@@ -10,9 +10,7 @@ from __future__ import annotations
 import enum
 
 from ...ir.nodes import Value
-from ...ir.types import (
-    size_of,
-)
+from ...ir.types import size_of
 from .helpers import Helpers
 
 PAGE_BITS, PAGE_MARKS = 12, 1 << 14

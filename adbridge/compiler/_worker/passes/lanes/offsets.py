@@ -13,22 +13,13 @@ from typing import NamedTuple
 from ...._abi.dtypes import FLOATS, WIDER
 from ...analysis.objects import UNKNOWN, Objects
 from ...intrinsics import table
-from ...intrinsics.table import (
-    ANY_LANE,
-    INTRINSICS,
-    THREAD_ID,
-)
+from ...intrinsics.table import ANY_LANE, INTRINSICS, THREAD_ID
 from ...ir import optimiser
 from ...ir.function import Function, Line
 from ...ir.module import Module
 from ...ir.nodes import BINARY, CASTS, COMPARISONS, Instruction, Value
 from ...ir.syntax import derived_name
-from ...ir.types import (
-    element_of,
-    is_scalar,
-    literal,
-    size_of,
-)
+from ...ir.types import element_of, is_scalar, literal, size_of
 from ...thread import Thread
 from . import NotVectorizable
 

@@ -6,10 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ...._abi.jobs import (
-    CpuJob,
-    Variant,
-)
+from ...._abi.jobs import CpuJob, Variant
 from ...ir.nodes import Instruction
 from ...thread import Thread
 from ..sums import long_sum_names

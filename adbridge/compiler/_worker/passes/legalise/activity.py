@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from ...._abi.dtypes import DTYPES, FLOAT_DTYPES, FLOATS, WIDER
-from ...._abi.jobs import (
-    BoundArg,
-)
+from ...._abi.jobs import BoundArg
 from ...._abi.refusals import NoDerivative
 from ...ir.nodes import Instruction
 from ...ir.positions import message_prefix
-from ...thread import Activity, Thread
+from ...thread import ActivityAnalysis, Thread
 from .halves import objects_to_widen
 from .verify import Verifier
 
@@ -53,7 +51,7 @@ def analyse_activity(thread: Thread) -> None:
         return kind if kind in FLOATS and not others else None
 
     in_rules = {kind for name in objects.in_rules for kind in verifier.floats[name]}
-    thread.activity = Activity(
+    thread.activity = ActivityAnalysis(
         is_active=[name in shadowed for name in parameters],
         float_types=[*map(float_type, parameters)],
         read={i for i, name in enumerate(parameters) if name in verifier.read},

@@ -9,16 +9,12 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from ...._abi.dtypes import FLOATS
-from ...intrinsics.table import (
-    call,
-)
+from ...intrinsics.table import call
 from ...ir import parser
 from ...ir.cfg import Edge, back_edges, cycles, edges, entries, exits, is_simple, loops
 from ...ir.function import Function
 from ...ir.nodes import Instruction, Value
-from ...ir.types import (
-    is_integer,
-)
+from ...ir.types import is_integer
 from ...thread import Thread
 
 _HINTS = "llvm.lifetime", "llvm.assume", "llvm.experimental.noalias", "llvm.stack", "llvm.dbg"

@@ -12,18 +12,10 @@ from functools import partial
 from ...._abi.dtypes import WIDER
 from ...._abi.refusals import NoDerivative
 from ...analysis.objects import Objects
-from ...intrinsics.table import (
-    call,
-    primitive_of,
-)
+from ...intrinsics.table import call, primitive_of
 from ...ir.function import Line
 from ...ir.nodes import Instruction
-from ...ir.types import (
-    float_in,
-    is_integer,
-    literal,
-    narrow_number_of,
-)
+from ...ir.types import float_in, is_integer, literal, narrow_number_of
 from ...thread import Thread
 
 

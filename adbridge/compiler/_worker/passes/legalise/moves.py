@@ -15,12 +15,7 @@ from ...analysis.objects import Objects, floats_held, is_block_move
 from ...ir.cfg import closure
 from ...ir.nodes import Instruction
 from ...ir.syntax import derived_name
-from ...ir.types import (
-    float_in,
-    is_integer,
-    literal,
-    size_of,
-)
+from ...ir.types import float_in, is_integer, literal, size_of
 from ...thread import Thread
 from .activity import declared_types
 

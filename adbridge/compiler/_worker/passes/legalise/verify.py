@@ -9,15 +9,10 @@ from ...._abi.dtypes import FLOATS
 from ...analysis.objects import UNKNOWN, Objects, floats_held, is_block_move
 from ...intrinsics import table
 from ...intrinsics.opaque import is_opaque
-from ...intrinsics.table import (
-    primitive_of,
-)
+from ...intrinsics.table import primitive_of
 from ...ir.cfg import closure
 from ...ir.nodes import Instruction
-from ...ir.types import (
-    float_in,
-    is_integer,
-)
+from ...ir.types import float_in, is_integer
 
 Problem = tuple[Instruction, str]
 _ALLOWED = frozenset(
