@@ -26,7 +26,9 @@ def call_op(token: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     for value in args:
         if type(value) is float:
             pin(value)
-    flat = _in_graph(token, args, map_leaves(_encode, keywords, plain=True))
+    flat = _in_graph(
+        token, args, map_leaves(_encode, keywords, plain=True, is_leaf=_is_special_tuple)
+    )
     return map_leaves(lambda position, _: flat[position], getattr(_skeletons, _latest_skeleton()))
 
 
@@ -36,6 +38,11 @@ def _latest_skeleton() -> str:
     name = f"skeleton_{next(_numbers)}"
     setattr(_skeletons, name, _latest.skeleton)
     return name
+
+
+def _is_special_tuple(value: Any) -> bool:
+    """As a static value, a named tuple or a `torch.Size` must keep its type."""
+    return isinstance(value, tuple) and type(value) is not tuple
 
 
 def _encode(value: Any, path: str) -> Any:
@@ -77,5 +84,6 @@ def _in_graph(token: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> An
         flat.append(result)
         return len(flat) - 1
 
-    _latest.skeleton = map_leaves(position, call.pack(ops.apply(call, arrays)))
+    # Plain, as Dynamo cannot rebuild every subclass.
+    _latest.skeleton = map_leaves(position, call.pack(ops.apply(call, arrays)), plain=True)
     return tuple(flat)
