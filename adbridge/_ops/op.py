@@ -49,7 +49,6 @@ class Op:
         signature = implementation.signature
         if parent is not None:
             signature = replace(signature, buffers=(), rest="seeds", order=None)
-        self._parent = parent
         self._definition: Definition = Definition(
             self, implementation, rules, signature, parent._definition if parent else None
         )
@@ -72,8 +71,8 @@ class Op:
         return self
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        if self._parent is not None:
-            return getattr, (self._parent, DERIVATIVE_OPS[self._definition.rules.path[-1]])
+        if (parent := self._definition.parent) is not None:
+            return getattr, (parent.op, DERIVATIVE_OPS[self._definition.rules.path[-1]])
         if reduced := self._definition.implementation.reduce():
             return reduced
         for name, value in list(getattr(sys.modules.get(self.__module__), "__dict__", {}).items()):

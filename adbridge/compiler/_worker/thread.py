@@ -87,12 +87,13 @@ class Thread:
     def objects(self) -> Objects:
         return Objects(self.function, self.rule_functions)
 
-    def noalias(self) -> list[bool]:
-        """For each argument, whether only this thread's own pointer changes it. A bare launch may
-        pass one array twice; and across a barrier, other threads change the outputs."""
+    def noalias(self, set_number: int = 0) -> list[bool]:
+        """For each argument of a set, whether only this thread's own pointer changes it. A bare
+        launch may pass one array twice; and across a barrier, other threads change the outputs
+        and all shadows, which are the sets after the first."""
         is_derivative = bool(self.instance.steps)
         return [
-            is_derivative and not (self.has_barriers and arg.is_output)
+            is_derivative and not (self.has_barriers and (arg.is_output or set_number > 0))
             for arg in self.instance.args
         ]
 

@@ -62,7 +62,11 @@ def verify(text: str) -> None:
 
 def optimised(module: Module | str, *passes: str) -> Module:
     """The module after these passes, with a name for every value."""
-    run_passes(loaded := _load(str(module)), host_machine(), *passes, "instruction_namer")
+    return _after_passes(_load(str(module)), *passes)
+
+
+def _after_passes(loaded: Any, *passes: str) -> Module:
+    run_passes(loaded, host_machine(), *passes, "instruction_namer")
     loaded.verify()
     return Module(str(loaded))
 
@@ -84,10 +88,7 @@ def inlined(module: Module, roots: Collection[str], *passes: str) -> Module:
             function.linkage = "external" if is_root else "internal"
             function.add_function_attribute("noinline" if is_root else "alwaysinline")
     before = "always_inliner", "global_dead_code_eliminate"
-    after = "strip_dead_prototype", "instruction_namer"
-    run_passes(loaded, host_machine(), *before, *passes, *after)
-    loaded.verify()
-    return Module(str(loaded))
+    return _after_passes(loaded, *before, *passes, "strip_dead_prototype")
 
 
 def allocation_size(module: Module, kind: str) -> int:

@@ -11,13 +11,12 @@ _ENTRY = "adbridge_thread"
 def number_by_slots(thread: Thread) -> None:
     """Until now, each set had its arguments and then a pointer for each shared variable."""
     slots, offsets = thread.instance.slots, shared_layout(thread.shared)[0]
-    noalias = [on and not thread.activity.needs_runtime_activity for on in thread.noalias()]
+    may_alias = thread.activity.needs_runtime_activity
     parameters, lines, arguments = [], [], []
     for number in range(slots.sets):
-        is_changed_by_others = number > 0 and thread.has_barriers
-        for i, on in enumerate(noalias):
+        for i, on in enumerate(thread.noalias(number)):
             name = f"%slot{slots.slot(number, i)}"
-            parameters.append(f"ptr {'noalias' * (on and not is_changed_by_others)} {name}")
+            parameters.append(f"ptr {'noalias' * (on and not may_alias)} {name}")
             arguments.append(f"ptr {name}")
         for i, offset in enumerate(offsets):
             name = f"%variable{number}.{i}"

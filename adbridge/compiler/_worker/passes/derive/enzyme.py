@@ -56,14 +56,13 @@ def annotate_types(step: Step) -> None:
 def _parameter_attributes(step: Step) -> Iterator[str]:
     """With `noalias`, Enzyme need not tape what it can load again."""
     thread, activity = step.thread, step.thread.activity
-    noalias = thread.noalias() + [False] * len(thread.shared)
     for number in range(2**step.number):
-        is_changed_by_others = number > 0 and thread.has_barriers  # as all shadows then are
+        noalias = thread.noalias(number) + [False] * len(thread.shared)
         for unaliased, kind, on in zip(
             noalias, activity.float_types, activity.is_active, strict=True
         ):
             typed = f'"enzyme_type"="{{[-1]:Pointer, [-1,-1]:Float@{kind}}}"' if kind and on else ""
-            yield f"{'noalias' * (unaliased and not is_changed_by_others)} {typed}".strip()
+            yield f"{'noalias' * unaliased} {typed}".strip()
 
 
 def settle_activity(step: Step) -> None:
