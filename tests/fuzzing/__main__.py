@@ -60,10 +60,10 @@ def compile_in_process():
     cpu.clang = lambda source, _: driver(source)
     simplified, known = pipeline.simplified, {}
 
-    def once(instance, stages, pads_barriers):
+    def once(instance, stages):
         """With no rules=, all of a kernel's derivatives start from one function."""
-        key = instance.source, bool(instance.steps), pads_barriers
-        known[key] = known.get(key) or simplified(instance, stages, pads_barriers)
+        key = instance.source, bool(instance.steps)
+        known[key] = known.get(key) or simplified(instance, stages)
         shared, opaque = copy.deepcopy((known[key].shared, known[key].opaque))
         own = {"instance": instance, "stages": stages, "shared": shared, "opaque": opaque}
         return dataclasses.replace(known[key].copy(), **own)

@@ -108,7 +108,7 @@ def op_of(kernel, checked):
         out=lambda x, z, fixed, index, io: (io, io, x),
         grid=lambda *_, blocks: blocks,
         block=lambda *_, size: size,
-        shared=32 * 20,
+        shared=40 * 20,
         checked=checked,
     )
 
@@ -135,7 +135,7 @@ def check(seed, xp=np):
     kernel, choose, rng = Kernel(seed), random.Random(f"forms {seed}"), np.random.default_rng(seed)
     launches = [
         Launch(kernel, rng, block)
-        for block in (choose.choice([1, 3, 5]), choose.choice([8, 11, 32]))
+        for block in (choose.choice([1, 3, 5]), choose.choice([8, 11, 32, 40]))
     ]
     steps = (), ("vjp",), ("jvp",), ("vjp", "jvp"), ("jvp", "jvp")
     modes = "value", "pullback", "pushforward", choose.choice(["hessian", "hessian", "second"])

@@ -2,6 +2,9 @@
 
 import random
 
+from .text import Text
+from .warps import WarpSteps
+
 SOURCE = """using T = {type};
 struct P {{ T u; int tag; T v; }};
 struct Q {{ T u, v; }};
@@ -18,7 +21,7 @@ __device__ T first(const T* row, int count, T limit) {{
 }}
 __global__ void k(const T* x, const T* z, const T* fixed, const int* index,
                   T* io, T* y, T* sums, int n, T pad) {{
-  const int t = threadIdx.x, B = blockDim.x, i = blockIdx.x * B + t;
+  const int t = threadIdx.x, lane = t % 32, B = blockDim.x, i = blockIdx.x * B + t;
   {start}
   T a = x[i % n], b = 0.5, c = pad, w[4] = {{0, 0.25, b, a}}, v[4] = {{c, a, 0, b}};
   T *front = w, *back = v;
@@ -29,23 +32,16 @@ __global__ void k(const T* x, const T* z, const T* fixed, const int* index,
   {body}
 }}"""
 START = """pad = T(0.75); table = [1.5, -0.25, 0.75, 0.5]
-a, b, c = x[i % n], T(0.5), pad
+a, b, c, lane = x[i % n], T(0.5), pad, t % 32
 w, v = [0, 0.25, b, a], [c, a, 0, b]
 front, back, p = Pointer(w), Pointer(v), Pointer(x)
 k, m, j0, j1, j2, j3, fuel = i, n % 7, 0, 0, 0, 0, 3
 ps, qs = [[a, i, b], [c, 1, a]], [[a, b], [c, a]]"""
-FAMILIES = "local", "pointer", "struct", "inout", "atomic", "goto", "partial", "barrier"
+FAMILIES = "local", "pointer", "struct", "inout", "atomic", "goto", "partial", "barrier", "warp"
 IN_LANES = "inout", "atomic", "goto", "partial"
 
 
-class Text:
-    """An expression or a statement in both languages."""
-
-    def __init__(self, c, python=None):
-        self.c, self.python = c, c if python is None else python
-
-
-class Kernel:
+class Kernel(WarpSteps):
     """Each uses a few of the `FAMILIES`, so that some are simple enough to run in lanes."""
 
     def __init__(self, seed):
@@ -55,11 +51,17 @@ class Kernel:
         self.uses = set(self.random.sample(families, self.pick(1, 2, 2, 3, 4)))
         self.c, self.program, self.labels = [], [START], 0
         self.has_barriers = "barrier" in self.uses
-        start = self.shared_memory() if self.has_barriers else "if (i >= n) return;"
-        if not self.has_barriers:
+        self.has_warps = "warp" in self.uses
+        self.returns_early = not self.has_barriers and not (self.has_warps and self.pick(0, 1))
+        start = self.shared_memory() if self.has_barriers else ""
+        if self.returns_early:
+            start = "if (i >= n) return;"
             self.jump("end", "i >= n")
-        for _ in range(self.pick(1, 2) if self.has_barriers else 1):
-            self.region(self.pick(1, 2) if self.has_barriers else self.pick(2, 3, 4))
+        meets = self.has_barriers or self.has_warps
+        for _ in range(self.pick(1, 2) if meets else 1):
+            self.region(self.pick(1, 2) if meets else self.pick(2, 3, 4))
+            for _ in range(self.pick(1, 2) * self.has_warps):
+                self.warp_step()
             if self.has_barriers:
                 self.cooperation()
         total = ["a * b + c * T(0.5)"]
@@ -200,7 +202,7 @@ class Kernel:
         kinds = ["assign", "assign", "count"] + ["leave"] * bool(depth)
         kinds += ["branch", "loop", "loop", "loop"][: 4 * (depth < 3)] * (1 + (not depth))
         kinds += ["switch"] * (depth < 2)
-        kinds += [*sorted(self.uses - {"partial", "barrier"})] * 2
+        kinds += [*sorted(self.uses - {"partial", "barrier", "warp"})] * 2
         getattr(self, self.pick(*kinds))(counters, loops, depth)
 
     def block(self, counters, loops, depth):
@@ -436,7 +438,7 @@ class Kernel:
             self.add(Text(line))
         self.barrier()
         return self.pick(
-            "__shared__ T s[32], tile[32]; __shared__ int tags[32];",
+            "__shared__ T s[40], tile[40]; __shared__ int tags[40];",
             "extern __shared__ T s[]; T* tile = s + B; int* tags = (int*)(tile + B);",
         )
 
@@ -483,10 +485,10 @@ class Kernel:
         self.barrier()
         step = self.pick("s[t] + s[t + h]", "fmax(s[t], s[t + h])", "sin(s[t] * s[t + h])")
         self.c.append(
-            f"for (int h = 16; h; h >>= 1) "
+            f"for (int h = 32; h; h >>= 1) "
             f"{{ if (t < h && t + h < B) s[t] = {step}; __syncthreads(); }}"
         )
-        for h in 16, 8, 4, 2, 1:
+        for h in 32, 16, 8, 4, 2, 1:
             self.program += [f"h = {h}\nif t < h and t + h < B: s[t] = {step}", "barrier"]
         self.add(Text("a = a * cos(s[0] / 4)"))
         self.barrier()

@@ -135,7 +135,8 @@ class Pointer:
 
 
 def run(program, arrays, n, grid, block):
-    """`program` has Python statements, ("label", name), ("jump", name, condition) and "barrier"."""
+    """`program` has Python statements, ("label", name), ("jump", name, condition), "barrier",
+    and ("meet", mask, value)."""
     labels = {step[1]: at for at, step in enumerate(program) if step[0] == "label"}
     compiled = [
         compile(step, "", "exec")
@@ -151,15 +152,37 @@ def run(program, arrays, n, grid, block):
         while at < len(program):
             step, code, at = program[at], compiled[at], at + 1
             if step == "barrier":
-                yield True
+                yield "barrier"
             elif isinstance(step, str):
                 exec(code, scope)
+            elif step[0] == "meet":
+                scope["met"] = yield eval(step[1], scope), eval(step[2], scope)
             elif step[0] == "jump" and eval(code, scope):
                 at = labels[step[1]]
 
     for number in range(grid):
         shared = {name: defaultdict(lambda: None) for name in ("s", "tile", "tags")}
         common = FUNCTIONS | arrays | shared | {"n": n, "B": block, "Pointer": Pointer}
-        threads = [thread(common | {"t": t, "i": number * block + t}) for t in range(block)]
-        while threads := [one for one in threads if next(one, False)]:
-            pass
+        threads = {t: thread(common | {"t": t, "i": number * block + t}) for t in range(block)}
+        while threads:
+            for first in range(0, block, 32):
+                run_warp(threads, first)
+
+
+def run_warp(threads, first):
+    """Until each lane has ended, and is removed, or is at a barrier."""
+    due, waiting = dict.fromkeys(t - first for t in threads if first <= t < first + 32), {}
+    while due:
+        for lane, met in due.items():
+            try:
+                if (request := threads[first + lane].send(met)) != "barrier":
+                    waiting[lane] = request
+            except StopIteration:
+                del threads[first + lane]
+        due = {}
+        for mask, _ in waiting.values():
+            if all(own == mask for lane, (own, _) in waiting.items() if mask >> lane & 1):
+                met = {lane: waiting.pop(lane)[1] for lane in sorted(waiting) if mask >> lane & 1}
+                due = dict.fromkeys(met, met)
+                break
+    assert not waiting

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import builtins
+import struct
 from dataclasses import dataclass
 
 
@@ -24,14 +26,27 @@ class Float(Scalar):
     suffix: str
     """In the names of LLVM's intrinsics, and of ours."""
     struct_code: str
-    """For Python's `struct`."""
+    """For Python's `struct`. If that type is wider, this one has its leading bytes."""
     libm_suffix: str | None = None
     """In the names of C's mathematical functions, if there are any for it."""
     literal_prefix: str | None = None
     """LLVM writes a constant as this and its bits; or else as the bits of the equal double."""
     summed_as: str | None = None
     """For a narrow type, the NumPy name of the wider one that a derivative holds it in."""
-    cuda_header: str | None = None
+    torch: str | None = None
+    """PyTorch's own C++ class for it."""
+
+    def pack(self, number: float) -> builtins.bytes:
+        """The nearest number's bytes, the most significant first."""
+        packed = struct.pack(f">{self.struct_code}", number)
+        if not (spare := 8 * (len(packed) - self.bytes)):
+            return packed
+        bits = int.from_bytes(packed)
+        return ((bits + (1 << spare - 1) - 1 + (bits >> spare & 1)) >> spare).to_bytes(self.bytes)
+
+    def unpack(self, packed: builtins.bytes) -> float:
+        code = f">{self.struct_code}"
+        return float(struct.unpack(code, packed.ljust(struct.calcsize(code), b"\0"))[0])
 
 
 def _integers(bits: int, *names: str) -> tuple[Scalar, Scalar]:
@@ -49,10 +64,16 @@ _ALL = (
     *_integers(32, "int"),
     *_integers(64, "long", "long long"),
     Float(
-        *("float16", "__half", ("_Float16",), "half", 2, "f16", "e"),
+        *("float16", "__half", ("_Float16", "c10::Half"), "half", 2, "f16", "e"),
         literal_prefix="0xH",
         summed_as="float32",
-        cuda_header="cuda_fp16.h",
+        torch="at::Half",
+    ),
+    Float(
+        *("bfloat16", "__nv_bfloat16", ("__bf16", "c10::BFloat16"), "bfloat", 2, "bf16", "f"),
+        literal_prefix="0xR",
+        summed_as="float32",
+        torch="at::BFloat16",
     ),
     Float("float32", "float", ("float",), "float", 4, "f32", "f", libm_suffix="f"),
     Float("float64", "double", ("double",), "double", 8, "f64", "d", libm_suffix=""),
@@ -66,3 +87,7 @@ WIDER = {x.llvm: DTYPES[x.summed_as].llvm for x in FLOATS.values() if x.summed_a
 """From each narrow float to the type that it is summed in, by LLVM's names."""
 FLOAT_CODES = {name: code for code, name in enumerate(FLOAT_DTYPES)}
 """How a launch descriptor names a float dtype."""
+INDEX_CODES = {"int32": -2, "uint32": -3}
+"""And how it names the integers that it can widen."""
+WIDER_INDEX = {"int32": "int64", "uint32": "uint64"}
+"""A launch makes the second from the first, as JAX has no 64-bit integers by default."""

@@ -11,6 +11,8 @@ from typing import ClassVar, NamedTuple, TypeAlias
 
 from .slots import SlotLayout, Steps
 
+ANY_DTYPE = "void"
+
 
 @dataclass(frozen=True)
 class ParseJob:
@@ -35,16 +37,23 @@ class KernelArg:
 
     name: str
     parameter: int
+    """Its position. The variables come after the kernel's own."""
     path: str
     """The field within that parameter, as C++ writes it: ".size[0]"."""
     type: str
-    """A dtype's name, or that of a template parameter if it is `open`."""
+    """A dtype's name; that of a template parameter if it is `open`; or `ANY_DTYPE`."""
     open: bool
     bytes: int
     width: int = 0
     """For a pointer, the numbers in each element: 4 for `float4*`."""
     const: bool = False
     align: int = 1
+    rank: int = 0
+    """For an accessor's array, the number of its axes."""
+    size_of: tuple[str, int] | None = None
+    """For a size that goes with an accessor: that array's name, and the axis."""
+    follows: tuple[tuple[str, str], ...] = ()
+    """For a type that is computed from the open one: each dtype of that, and its own dtype then."""
 
 
 class Include(NamedTuple):
@@ -67,6 +76,10 @@ class DeviceSource:
     parameter_count: int
     rules: tuple[tuple[str, ...], ...]
     """For each function in `rules=`, the names of its forward, reverse and tangent."""
+    variables: tuple[str, ...] = ()
+    """The `__constant__` and `__device__` variables that have become parameters."""
+    omitted: tuple[tuple[str, str], ...] = ()
+    """The names whose definitions did not compile and were left out, each with the errors."""
 
 
 @dataclass(frozen=True)
@@ -220,3 +233,5 @@ class Code:
     """In checked mode, the bytes that races are tracked by, for each argument and then each shared
     region; 0 if nothing writes to it."""
     shared_regions: tuple[SharedRegion, ...] = ()
+    warp_sites: tuple[str, ...] = ()
+    """In checked mode, the file and line of each warp operation."""

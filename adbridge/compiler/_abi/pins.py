@@ -6,6 +6,7 @@ PINS = {
     "enzyme-ad": "0.0.16",  # clang and Enzyme, LLVM 24; `compile_to_llvm` is no documented API
     "libclang": "18.1.1",
     "llvmlite": "0.50.0",  # LLVM 22
+    "nvidia-cuda-cccl-cu12": "12.9.27",  # libcu++
     "nvidia-cuda-nvcc-cu12": "12.9.86",  # libdevice
     "pyelftools": "0.33",
 }

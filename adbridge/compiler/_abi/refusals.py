@@ -17,13 +17,10 @@ class MissingTool(Refusal):
     """The message is the name of a package that the job needs."""
 
 
-INLINE_PTX = "it has inline PTX, which the CPU cannot run and Enzyme cannot differentiate"
-
-
-def not_portable(problem: str, in_derivative: bool, details: str = "") -> Refusal:
-    """For what only NVIDIA's compiler can take."""
-    kind = NoDerivative if in_derivative else Refusal
-    return kind(f"{problem}. It can still run on a GPU, with a hand-written pullback.{details}")
+GRID_SYNC = (
+    "it calls grid_group::sync, and adbridge has no barrier for a whole grid, on any device. "
+    "Split the kernel in two there, and make an op of each"
+)
 
 
 def enzyme_reasons(printed: str) -> str:

@@ -18,7 +18,7 @@ from .._abi.jobs import KernelArg, ParsedKernel, ParseJob
 from . import cache
 
 _NAME = re.compile(r"[A-Za-z_]\w*(::[A-Za-z_]\w*)*", re.ASCII)
-_TEMPLATE_ARGUMENT = re.compile(r"[\w:<>,*+\- ]+", re.ASCII)
+_TEMPLATE_ARGUMENT = re.compile(r"[\w:<>,*&+\- ]+", re.ASCII)
 Folder = str | os.PathLike[str]
 
 

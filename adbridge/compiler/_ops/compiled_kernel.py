@@ -173,6 +173,7 @@ class CompiledKernel(Implementation):
             if arrays[name] is None:
                 raise ArgumentError(f"{owner}: '{name}' is a C scalar, and cannot be absent.")
         types = program.types(arrays)
+        numbers |= program.sizes(arrays)
         return Invocation(program, types, Launch.of(owner, **sizes), inputs, results, numbers)
 
     def _numbers(self, supplied: Any, static: Mapping[str, Any]) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def _roles(
     nondiff: tuple[str, ...],
     dynamic: tuple[str, ...],
 ) -> Roles:
-    names = [arg.name for arg in source.args]
+    names = [arg.name for arg in source.args if not arg.size_of]
     pointers = [arg.name for arg in source.args if arg.width]
     writable = [arg.name for arg in source.args if arg.width and not arg.const]
     numbers = [name for name in names if name not in pointers]
@@ -80,12 +80,14 @@ def _roles(
     ]:
         if unknown := [name for name in given if name not in allowed]:
             raise RuleError(f"{source.entry}: {option}= names {unknown}; choose from {allowed}.")
-    written = [n for n in writable if outputs is None or n in outputs or n in inout]
+    accessors = [arg.name for arg in source.args if arg.rank]
+    named = (*(outputs or ()), *inout)
+    written = [n for n in writable if n in named or (outputs is None and n not in accessors)]
     read = [n for n in names if n in inout or n in dynamic or (n in pointers and n not in written)]
     if not read or not written:
         raise RuleError(
             f"{source.entry}: an op needs an input and an output among {pointers}. `const T*` "
-            "are inputs and `T*` outputs, unless outputs= or inout= names them."
+            "and accessors are inputs and `T*` outputs, unless outputs= or inout= names them."
         )
     if outputs and set(outputs) == set(written):
         written = list(outputs)  # the results come in the order asked for

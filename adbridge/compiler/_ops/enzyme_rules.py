@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from ..._base.errors import RuleError
@@ -111,7 +112,7 @@ class _Run:
         invocation.run(PUSHFORWARD, self.values, direction, tangents)
         grads = _grads(self.inputs)
         floats = FLOAT_DTYPES.keys() & invocation.types.args
-        eps = max((float(np.finfo(dtype).eps) for dtype in floats), default=0)
+        eps = max((float(ml_dtypes.finfo(dtype).eps) for dtype in floats), default=0)
         with np.errstate(all="ignore"):
             pushed, pulled = (
                 [

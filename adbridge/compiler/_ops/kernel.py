@@ -43,6 +43,7 @@ class Kernel:
                 f"{self._source.entry}: pass arrays that are all on one device, not {devices}."
             )
         program, types = self._instance(given)
+        given |= program.sizes(arrays)
         launch = Launch.of(program.owner, grid, block, shared)
         values = [
             given[arg.name]
@@ -63,7 +64,7 @@ class Kernel:
         self._programs = {}
 
     def _bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-        names = [arg.name for arg in self._source.args]
+        names = [arg.name for arg in self._source.args if not arg.size_of]
         if len(args) > len(names) or sorted(named) != sorted(names[len(args) :]):
             raise ArgumentError(
                 f"{self._source.entry} takes ({', '.join(names)}), but got {len(args)} arguments"

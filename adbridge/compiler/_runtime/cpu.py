@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from ..._base.spec import Array, Spec
-from .._abi.dtypes import FLOAT_CODES
+from .._abi.dtypes import FLOAT_CODES, INDEX_CODES
 from .host import launcher, load_kernel, out_of_memory, storage_limit
 from .plan import Entry, LaunchPlan
 
@@ -40,7 +40,9 @@ def _words(entry: Entry, is_summed: bool) -> list[int]:
     """The `Entry` of include/launcher.h."""
     spec = entry.spec or Spec(0, bool)
     buffer_dtype = spec.dtype if entry.buffer_dtype is None else entry.buffer_dtype
-    types = (FLOAT_CODES.get(dtype.name, -1) for dtype in (spec.dtype, buffer_dtype))
+    types = (
+        (FLOAT_CODES | INDEX_CODES).get(dtype.name, -1) for dtype in (spec.dtype, buffer_dtype)
+    )
     start = entry.origin, entry.value, _bytes_of(entry), spec.size, entry.fill, entry.store
     return [*start, *types, is_summed and entry.spec is not None, entry.is_tagged]
 

@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ..._base.spec import Array, DType, Spec
-from .._abi.dtypes import FLOAT_DTYPES
+from .._abi.dtypes import FLOAT_DTYPES, WIDER_INDEX
 from .._abi.jobs import Code, Instance
 from .launch import Launch
 from .sums import needing_float64
@@ -128,6 +128,8 @@ def plan_launch(
             dtype = np.dtype(np.float64)
         elif is_widened:
             dtype = _wider(dtype)
+        elif dtype.name in WIDER_INDEX:
+            dtype = np.dtype(instance.arg_at(slot).dtype)
         fill, store = ZERO if given is None else given, NONE if result is None else result
         if dtype == spec.dtype and result is not None:
             keeps = given == result or (given is None and not zero_results)

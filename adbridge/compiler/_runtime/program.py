@@ -11,8 +11,18 @@ import numpy as np
 
 from ..._base.errors import ArgumentError
 from ..._base.spec import Array, DType, Spec
-from .._abi.dtypes import DTYPES, FLOAT_DTYPES
-from .._abi.jobs import BoundArg, Code, CpuJob, Instance, KernelArg, NvrtcJob, PtxJob, Variant
+from .._abi.dtypes import DTYPES, FLOAT_DTYPES, WIDER_INDEX
+from .._abi.jobs import (
+    ANY_DTYPE,
+    BoundArg,
+    Code,
+    CpuJob,
+    Instance,
+    KernelArg,
+    NvrtcJob,
+    PtxJob,
+    Variant,
+)
 from .._abi.slots import Steps
 from .._driver.cache import compiled
 from .._driver.source import Source
@@ -67,36 +77,68 @@ class Program:
     def types(self, arrays: Mapping[str, Spec | Array | None]) -> Types:
         """Settle the template's open types by the arrays, and check those against the kernel."""
         settled: dict[str, tuple[str, str]] = {}
-        for arg in sorted(self.args, key=lambda arg: not arg.width):
-            if (x := arrays.get(arg.name)) is None:
-                continue
-            dtype = x.dtype.name
-            if dtype not in DTYPES:
+        given = [(arg, x) for arg in self.args if (x := arrays.get(arg.name)) is not None]
+        for arg, x in sorted(given, key=lambda pair: not pair[0].width):
+            if x.dtype.name not in DTYPES:
                 *others, last = FLOAT_DTYPES
                 raise self._mismatch(
                     arg, x, f"must be boolean, integer, {', '.join(others)} or {last}"
                 )
-            needed, by = (
-                settled.setdefault(arg.type, (dtype, arg.name)) if arg.open else (arg.type, "")
-            )
-            if not arg.width and x.shape != ():
-                raise self._mismatch(arg, x, "is a C scalar. Pass a number or a 0-d array")
-            if arg.width and dtype != needed:
-                raise self._mismatch(arg, x, f"must be {needed}{by and f', as {by!r} is'}. Cast it")
-            if arg.width > 1 and x.shape[-1:] != (arg.width,):
-                raise self._mismatch(arg, x, f"needs a last axis of {arg.width}")
+            if arg.open and not arg.follows:
+                settled.setdefault(arg.type, (x.dtype.name, arg.name))
         for name in self.source.parsed.open_types:
             if name not in settled:
                 raise ArgumentError(
                     f"{self.owner}: no array settles the type '{name}'. Give it in template=."
                 )
         template = {name: dtype for name, (dtype, _) in settled.items()}
+        dtypes = [self._dtype(arg, arrays.get(arg.name), settled) for arg in self.args]
+        return Types(tuple(sorted(template.items())), tuple(dtypes))
 
-        def dtype_of(arg: KernelArg) -> str:
-            x = arrays.get(arg.name)
-            return x.dtype.name if x is not None else template[arg.type] if arg.open else arg.type
+    def _dtype(self, arg: KernelArg, x: Any, settled: Mapping[str, tuple[str, str]]) -> str:
+        """`settled` has each open type's dtype, and the array that gave it."""
+        needed, by = settled[arg.type] if arg.open else (arg.type, "")
+        if arg.follows and not (needed := dict(arg.follows).get(needed, "")):
+            raise ArgumentError(
+                f"{self.owner}: the type of '{arg.name}' is computed from {arg.type}, which is "
+                f"{settled[arg.type][0]}. Give that in template=."
+            )
+        if x is None:
+            return "uint8" if needed == ANY_DTYPE else needed
+        dtype: str = x.dtype.name
+        if not arg.width:
+            if x.shape != ():
+                raise self._mismatch(arg, x, "is a C scalar. Pass a number or a 0-d array")
+            return dtype
+        is_widened = WIDER_INDEX.get(dtype) == needed and not arg.open
+        if is_widened and arg.name in self.roles.outputs:
+            raise self._mismatch(
+                arg, x, f"the kernel writes {needed} to it. Use that dtype; in JAX, it needs "
+                'jax.config.update("jax_enable_x64", True)'
+            )  # fmt: skip
+        if needed not in (dtype, ANY_DTYPE) and not is_widened:
+            reason = by and f", as {by!r} is {settled[arg.type][0] if arg.follows else ''}".rstrip()
+            raise self._mismatch(arg, x, f"must be {needed}{reason}. Cast it")
+        if arg.width > 1 and x.shape[-1:] != (arg.width,):
+            raise self._mismatch(arg, x, f"needs a last axis of {arg.width}")
+        if arg.rank and len(x.shape) != (rank := arg.rank + (arg.width > 1)):
+            raise self._mismatch(arg, x, f"its accessor needs {rank} axes. Reshape it")
+        return needed if is_widened else dtype
 
-        return Types(tuple(sorted(template.items())), tuple(map(dtype_of, self.args)))
+    def sizes(self, arrays: Mapping[str, Spec | Array | None]) -> dict[str, int]:
+        """The numbers that go with the accessors' arrays."""
+        found = {}
+        for arg in self.args:
+            if arg.size_of:
+                name, axis = arg.size_of
+                x = arrays.get(name)
+                found[arg.name] = 0 if x is None else x.shape[axis]
+                if x is not None and x.size > np.iinfo(arg.type).max:
+                    raise ArgumentError(
+                        f"{self.owner}: '{name}' has {x.size} elements, too many for an accessor "
+                        f"with {arg.type} indices. Use PackedTensorAccessor64."
+                    )
+        return found
 
     def _mismatch(self, arg: KernelArg, x: Any, problem: str) -> ArgumentError:
         return ArgumentError(
@@ -106,7 +148,7 @@ class Program:
     def number(self, arg: KernelArg, dtype_name: str, value: Any) -> np.generic:
         dtype: DType = np.dtype(dtype_name)
         if dtype_name in FLOAT_DTYPES:
-            fits = isinstance(value, numbers.Real)
+            fits = isinstance(value, numbers.Real | dtype.type)
         else:
             low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
             fits = isinstance(value, numbers.Integral | np.bool_) and low <= int(value) <= high

@@ -7,7 +7,7 @@ backends    a thread's function ─> a host object or PTX; device code ─NVRTC�
 passes      each rewrites or checks a `Thread`
 frontends   a kernel's source ─> one thread's module
 thread, stages   what passes work on, and how they are run, verified and dumped
-analysis    points-to and activity
+analysis    points-to, activity and provenance
 intrinsics  the functions that the compiler knows
 ir          the parsed form of LLVM IR
 toolchain   clang, Enzyme and libdevice

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .._abi.jobs import Code, CpuJob, Instance, PtxJob, SharedRegion, Variant
-from .backends import cpu, gpu
-from .frontends.cuda.translate import has_own_barriers, mentions_barriers, translate
+from .backends import cpu, gpu, gpu_warps
+from .frontends.cuda.translate import translate
 from .passes import (
     arithmetic,
     checks,
@@ -19,37 +19,42 @@ from .passes import (
     slots,
     sums,
     unswitch,
+    variables,
+    warps,
 )
-from .passes.derive import enzyme, products, reverse
+from .passes.derive import enzyme, meetings, products, reverse
 from .passes.derive.step import Step
 from .passes.lanes import NotVectorizable, offsets
 from .passes.lanes.vectorise import Lanes, vectorise
-from .passes.legalise import activity, aliasing, control, halves, moves
+from .passes.legalise import activity, aliasing, control, halves, moves, pieces
 from .stages import Stages
 from .thread import Thread
 
 
 def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
     steps = job.instance.steps
-    # Reverse mode needs padded barriers, but only the optimiser can tell whether there are any.
-    pads = "vjp" in steps and mentions_barriers(job.instance)
-    thread = simplified(job.instance, stages, pads)
-    if "vjp" in steps and pads != has_own_barriers(thread):
-        thread = simplified(job.instance, stages, not pads)
+    is_checked = isinstance(job, CpuJob) and job.variant is Variant.CHECKED
+    thread = simplified(job.instance, stages)
     thread.run(
         refusals.refuse_unsupported,
         shared_memory.pass_shared_as_parameters,
+        refusals.refuse_spin_waits,
+        warps.order_volatile_accesses,
+        warps.number_convergence_points,
         inlining.place_local_arrays,
         refusals.refuse_writes_to_inputs,
+        refusals.refuse_other_dtypes,
     )
+    if is_checked:
+        thread.run(warps.note_sites)
     if steps:
         _legalise(thread)
     thread.run(inlining.drop_positions)
     if steps:
         _differentiate(thread)
     code = _facts(thread)
-    if isinstance(job, CpuJob) and job.variant is Variant.CHECKED:
-        code = replace(code, granules=checks.race_granules(thread))
+    if is_checked:
+        code = replace(code, granules=checks.race_granules(thread), warp_sites=thread.warp_sites)
         thread.run(checks.check_accesses)
     thread.run(slots.number_by_slots)
     if steps:
@@ -59,11 +64,13 @@ def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
     return _for_cpu(thread, job, code) if isinstance(job, CpuJob) else _for_gpu(thread, job, code)
 
 
-def simplified(instance: Instance, stages: Stages, pads_barriers: bool) -> Thread:
+def simplified(instance: Instance, stages: Stages) -> Thread:
     """The kernel as one function. For a derivative, its arithmetic is in primitives."""
-    thread = translate(instance, stages, pads_barriers)
+    thread = translate(instance, stages)
     thread.run(
         inlining.collect_rules,
+        shared_memory.skip_constructors,
+        variables.localise_variables,
         shared_memory.hide_shared_variables,
         inlining.fold_initialisers,
         arithmetic.define_arithmetic_as_on_a_gpu,
@@ -72,7 +79,7 @@ def simplified(instance: Instance, stages: Stages, pads_barriers: bool) -> Threa
         thread.run(arithmetic.split_struct_copies, arithmetic.introduce_primitives)
     else:
         thread.run(lowering.lower_primitives)
-    thread.run(inlining.inline_and_simplify)
+    thread.run(variables.find_constants, inlining.inline_and_simplify)
     return thread
 
 
@@ -83,9 +90,15 @@ def _legalise(thread: Thread) -> None:
         control.drop_endless_loops,
         moves.restore_pointers,
         moves.move_floats_as_floats,
+        pieces.find_floats_in_integers,
+        warps.share_ties_between_lanes,
         activity.analyse_activity,
-        halves.widen_halves,
         activity.hide_inactive,
+        halves.widen_halves,
+    )
+    if "vjp" in thread.instance.steps:
+        thread.run(meetings.pad_barriers)
+    thread.run(
         control.structure_loops,
         control.zero_undefined_values,
         control.close_loops,
@@ -108,6 +121,7 @@ def _differentiate(thread: Thread) -> None:
                 products.expose_products,
                 reverse.hide_recurrences,
                 reverse.mark_stores,
+                meetings.mirror_warp_operations,
             )
         thread.run_on(
             step,
@@ -125,7 +139,7 @@ def _differentiate(thread: Thread) -> None:
                 reverse.free_outgrown_tapes,
             )
     if "vjp" in thread.instance.steps:
-        thread.run(reverse.exchange_marked)
+        thread.run(reverse.exchange_marked, meetings.restore_warp_barriers)
     thread.run(enzyme.reveal_opaque)
 
 
@@ -147,7 +161,9 @@ def _for_cpu(thread: Thread, job: CpuJob, code: Code) -> Code:
         thread.run(fast_path.add_fast_paths, lowering.lower_primitives, optimise.clean_up)
         # A coroutine is slow anyway.
         thread.run(sums.check_tags_in_place if thread.has_barriers else sums.check_tags_once)
-    if job.variant is not Variant.ATOMIC:
+    if job.variant is Variant.ATOMIC:
+        thread.run(gpu_warps.define_reverse_operations)
+    else:
         thread.run(sums.drop_private_atomics)
         code = replace(code, sums=frozenset(sums.gradient_slots(thread.instance)))
     return replace(code, binary=cpu.emit(thread, job))
@@ -155,7 +171,7 @@ def _for_cpu(thread: Thread, job: CpuJob, code: Code) -> Code:
 
 def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
     if thread.has_barriers:
-        raise NotVectorizable("it has barriers")
+        raise NotVectorizable("it has barriers or warp operations")
     if thread.instance.steps:
         thread.run(fast_path.add_fast_paths_for_lanes, lowering.lower_primitives, optimise.clean_up)
     thread.run(
@@ -184,6 +200,7 @@ def _for_gpu(thread: Thread, job: PtxJob, code: Code) -> Code:
         optimise.clean_up,
         lowering.split_sincos,
         sums.check_tags_once,
+        gpu_warps.define_reverse_operations,
     )
     ptx, uses_heap = gpu.emit(thread, job.capability)
     return replace(code, binary=ptx, uses_heap=uses_heap)

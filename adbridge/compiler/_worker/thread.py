@@ -10,6 +10,7 @@ from .._abi.jobs import Instance, LongSum
 from .analysis.objects import Objects
 from .intrinsics import table
 from .intrinsics.opaque import Opaque
+from .intrinsics.threads import COLLECTIVES
 from .ir import optimiser
 from .ir.function import Function
 from .ir.module import Module
@@ -67,6 +68,8 @@ class Thread:
     rules: list[tuple[str, ...]] = field(default_factory=list)
     """For each function in `rules=`, its own symbol and those of the rule's parts."""
     has_barriers: bool = False
+    """Whether threads meet, in a block or in a warp."""
+    warp_sites: tuple[str, ...] = ()
     opaque: Opaque = field(default_factory=Opaque)
     activity: ActivityAnalysis = field(default_factory=ActivityAnalysis)
     has_doubles: bool = False
@@ -83,6 +86,9 @@ class Thread:
     def rule_functions(self) -> list[str]:
         """They are called, and never inlined."""
         return [name for rule in self.rules for name in rule]
+
+    def note_collectives(self) -> None:
+        self.has_barriers = not COLLECTIVES.isdisjoint(self.module.callees())
 
     def objects(self) -> Objects:
         return Objects(self.function, self.rule_functions)

@@ -13,4 +13,6 @@ def test_a_row(name):
     assert scalar.bytes == dtype.itemsize
     assert (name in FLOAT_DTYPES) == is_inexact(dtype)  # or it would silently get no gradient
     if name in FLOAT_DTYPES:
-        assert np.dtype(scalar.struct_code) == dtype
+        third = np.array(1 / 3, dtype)
+        assert scalar.pack(1 / 3) == third.tobytes()[::-1]
+        assert scalar.unpack(scalar.pack(1 / 3)) == third

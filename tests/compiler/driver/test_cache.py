@@ -197,5 +197,5 @@ def test_the_hash_covers_all_that_the_compiler_reads(tmp_path):
     command = [worker.interpreter(job.needs), "-I", *fresh, "-c", script, worker._MAIN, tmp_path]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     opened = {Path(x) for x in printed.splitlines() if Path(x).is_relative_to(ROOT / "adbridge")}
-    assert {"cuda.h", "dtypes.py", "table.py"} <= {path.name for path in opened}
+    assert {"language.h", "dtypes.py", "table.py"} <= {path.name for path in opened}
     assert opened <= set(compiler_files())

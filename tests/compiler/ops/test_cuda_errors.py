@@ -40,8 +40,7 @@ def test_syntax_error_is_at_the_users_line(tmp_path):
         ('double v; asm("mov.f64 %0, %1;" : "=d"(v) : "d"(x[i])); y[i] = v;', "", "inline PTX"),
         ('asm volatile("membar.gl;"); y[i] = x[i];', "", "inline PTX"),
         ("y[i] = mystery(x[i]);", "__device__ double mystery(double);", "'mystery', which has no"),
-        ("y[i] = __shfl_xor_sync(~0u, x[i], 1);", "", "calls __shfl_xor_sync"),
-        ("volatile __shared__ double s[9]; s[i] = x[i]; y[i] = s[i + 1];", "", "volatile"),
+        ("while (!*(volatile double*)y) {} y[i] = x[i];", "", "source.cu:3: it waits in a loop"),
         (
             "y[i] = f(x[i], i);",
             "__device__ double f(double v, int n) { return n ? sin(f(v, n - 1)) : v; }",
@@ -68,7 +67,6 @@ def test_what_the_cpu_cannot_run(body, before, message):
         ),
         ("y[i] = __longlong_as_double(__double_as_longlong(x[i]) >> 1);", "derivative"),
         ("((long*)y)[i] = ((const long*)x)[i] + (1L << 52);", "derivative"),
-        ("y[i] = lgamma(x[i]);", "derivative"),
     ],
 )
 @pytest.mark.slow
@@ -122,9 +120,7 @@ def test_bad_calls_are_refused_before_the_launch(fw):
         (lambda: op_from("__global__ void k(double* x, double* y) {}"), RuleError, "outputs="),
         (lambda: op_from("__global__ void k(float** x) {}"), CompileError, "'x' has the type"),
         (
-            lambda: op_from(
-                "struct A { int n; }; struct B : A { float* p; }; __global__ void k(B b) {}"
-            ),
+            lambda: op_from("union U { int n; float* p; }; __global__ void k(U u) {}"),
             CompileError,
             "plain structs",
         ),

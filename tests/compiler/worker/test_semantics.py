@@ -52,9 +52,11 @@ def test_integer_division_cannot_trap(block):
         "#define PUT(to, h) cudaMemcpyToSymbolAsync(to, &h, 8)\nvoid set(double h) { PUT(c, h); }",
     ],
 )
-def test_a_constant_that_the_host_sets_is_refused(host_code):
-    with pytest.raises(CompileError, match=r"source\.cu:1: host code sets 'c'.*parameter"):
-        kernel("y[i] = c[0] * x[i];", f"__constant__ double c[1] = {{0}};\n{host_code}")
+def test_a_constant_that_the_host_sets_is_a_parameter(host_code):
+    before = f"__constant__ double c[1] = {{0}};\n{host_code}"
+    source = f"{before}\n__global__ void k(const double* x, double* y) {{ *y = c[0] * *x; }}"
+    op = adbridge.cuda_kernel(source, "k", out=lambda x, c: x, grid=1, block=1)
+    assert op(np.array([2.0]), np.array([3.0])) == [6]
 
 
 def test_a_constant_that_the_host_leaves_keeps_its_initialiser():

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ..._abi.dtypes import FLOATS
 from ..intrinsics.opaque import is_opaque
 from ..intrinsics.table import INTRINSICS, primitive_of
+from ..intrinsics.threads import FLOAT_SHUFFLES
 from ..ir.cfg import closure
 from ..ir.function import Function
 from ..ir.nodes import Instruction
@@ -114,6 +115,9 @@ class Objects:
     def _flows(self, x: Instruction) -> Iterator[tuple[set[str], set[str]]]:
         if x in self._rules:
             yield self.in_rules, self.in_rules
+        elif x.callee in FLOAT_SHUFFLES:  # lanes may meet from different calls
+            yield {x.operands[1].name}, {f"shuffled {x.type}"}
+            yield {f"shuffled {x.type}"}, {x.name}
         elif is_block_move(x):
             yield self(x.operands[1].name), self(x.operands[0].name)
         elif x.address:

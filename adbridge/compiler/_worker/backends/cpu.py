@@ -5,8 +5,11 @@ from __future__ import annotations
 import llvmlite.binding as llvm
 
 from ..._abi.jobs import CpuJob, Host, Variant
+from ..analysis.objects import is_block_move
+from ..intrinsics.threads import BARRIER, COLLECTIVES, WARP_TABLE_BYTES, Request
 from ..ir import optimiser
 from ..ir.module import Module
+from ..ir.nodes import Instruction
 from ..passes.lowering import lower_for_cpu
 from ..stages import Stages
 from ..thread import Thread
@@ -32,7 +35,8 @@ begin:
   %coro = call ptr @llvm.coro.begin(token %coro.id, ptr %coro.memory)
   %ids = alloca [12 x i32]
   call void @llvm.memcpy.p0.p0.i64(ptr %ids, ptr %given.ids, i64 48, i1 false)
-  %vote.result = getelementptr i32, ptr %vote, i64 1
+  %votes = getelementptr i8, ptr %block, i64 4
+  %running = getelementptr i8, ptr %block, i64 8
 {call}
   %coro.last = call i8 @llvm.coro.suspend(token none, i1 true)
   switch i8 %coro.last, label %coro.pause [ i8 1, label %coro.free ]
@@ -60,6 +64,27 @@ end:
   ret i1 %done
 }
 """
+# Code generation calls these to round to bfloat16, and libgcc has had them only since GCC 13.
+_BFLOAT = """
+define bfloat @__truncsfbf2(float %x) {
+  %bits = bitcast float %x to i32
+  %high = lshr i32 %bits, 16
+  %odd = and i32 %high, 1
+  %half = add i32 %odd, 32767
+  %sum = add i32 %bits, %half
+  %rounded = lshr i32 %sum, 16
+  %is.nan = fcmp uno float %x, 0.0
+  %chosen = select i1 %is.nan, i32 32767, i32 %rounded
+  %short = trunc i32 %chosen to i16
+  %y = bitcast i16 %short to bfloat
+  ret bfloat %y
+}
+define bfloat @__truncdfbf2(double %x) {
+  %narrow = fptrunc double %x to float
+  %y = call bfloat @__truncsfbf2(float %narrow)
+  ret bfloat %y
+}
+"""
 _STORAGE = """
 declare noalias ptr @adbridge_malloc(ptr, i64) nounwind
 declare void @adbridge_free(ptr, ptr) nounwind
@@ -71,15 +96,20 @@ def emit(thread: Thread, job: CpuJob, lanes: int = 1) -> bytes:
     is_checked = job.variant is Variant.CHECKED
     thread.run(inline_into_cpu_entry)
     allocates = "malloc" in thread.function.callees()
-    thread.run(bind_to_driver)
+    has_warps = not (COLLECTIVES - {BARRIER}).isdisjoint(thread.function.callees())
+    thread.run(bind_to_driver, distrust_alignment)
     thread.stages.begin("cpu_driver")
     settings = macros(
         BARRIERS=int(thread.has_barriers),
+        WARPS=int(has_warps),
+        STRICT=int(job.variant is Variant.ATOMIC and "vjp" in thread.instance.steps),
+        WARP_TABLE_BYTES=WARP_TABLE_BYTES,
+        REQUESTS=", ".join(f"{request.name} = {request:d}" for request in Request),
         LANES=lanes,
         ALLOCATES=int(allocates),
         SHARED_SLOT=thread.instance.slots.extra,
     )
-    headers = ["storage.h", *["checks.h"] * is_checked, "cpu_driver.h"]
+    headers = ["storage.h", *["checks.h"] * is_checked, "scheduler.h", "cpu_driver.h"]
     driver = compile_headers(settings + "".join(map(header, headers)), thread.stages)
     parts = [driver, str(thread.module), _CONTROL]
     return link(parts, ["adbridge_run", "adbridge_xla"], job.host, thread.stages)
@@ -95,7 +125,7 @@ def _add_entry(thread: Thread) -> None:
         "  %shared = load ptr, ptr %shared.at\n"
     )
     template, ids = (_COROUTINE, "%given.ids") if thread.has_barriers else (_PLAIN, "%ids")
-    parameters = f"ptr {ids}, ptr %slots, ptr %vote, ptr %touched, ptr %storage"
+    parameters = f"ptr {ids}, ptr %slots, ptr %block, ptr %touched, ptr %storage"
     lift_limits(thread.module)
     thread.module.add(
         template.format(parameters=parameters, call=shared + call_thread(thread, *more))
@@ -120,6 +150,18 @@ def bind_to_driver(thread: Thread) -> None:
         thread.function.attributes = ["alwaysinline"]
 
 
+def distrust_alignment(thread: Thread) -> None:
+    """A source's `alignas(16)` holds for a GPU's arrays. The host's promise no more than their
+    elements' alignment, and its vector instructions would fault."""
+
+    def lowered(x: Instruction) -> list[Instruction] | None:
+        if x.opcode in ("load", "store") and not x.ordering:
+            return [x.but(options=("align 1",))]
+        return [x.but(operand_attributes=())] if is_block_move(x) else None
+
+    thread.function.rewrite(lowered)
+
+
 def compile_headers(source: str, stages: Stages) -> str:
     """C++ of our own, as IR that is ready to link."""
     text, printed = clang(source, stages.folder)
@@ -135,6 +177,8 @@ def compile_headers(source: str, stages: Stages) -> str:
 def link(parts: list[str], entries: list[str], host: Host, stages: Stages) -> bytes:
     """An optimised object file for the host's processor, which exports only the `entries`."""
     stages.begin("generate_host_code")
+    if any("bfloat" in part for part in parts):
+        parts, entries = [*parts, _BFLOAT], [*entries, "__truncsfbf2", "__truncdfbf2"]
     module, *others = map(llvm.parse_assembly, parts)
     for other in others:
         module.link_in(other)

@@ -7,7 +7,7 @@ import llvmlite.binding as llvm
 from ..._abi.pins import NEWEST_TARGET
 from ..._abi.refusals import NoDerivative
 from ..analysis.objects import Objects
-from ..intrinsics.table import BARRIER, THREAD_ID
+from ..intrinsics.threads import BARRIER, THREAD_ID, WARP_TABLE_BYTES
 from ..ir import optimiser
 from ..ir.function import Line
 from ..ir.nodes import Instruction
@@ -25,7 +25,7 @@ declare void @adbridge_release(ptr)
 
 define ptx_kernel void @adbridge_kernel(ptr byval([{slots} x i64]) align 8 %slots) convergent {{
 start:
-  %working = alloca i32
+  %votes = alloca i32
   %allocations = alloca ptr
   store ptr null, ptr %allocations
   %exhausted.at = getelementptr i64, ptr %slots, i64 {flag}
@@ -157,7 +157,8 @@ def inline_into_gpu_entry(thread: Thread) -> None:
     _add_entry(thread)
     thread.inline([_ENTRY])
     thread.module.remove_attributes(["noinline"])
-    thread.module.add(_HEAP)
+    table = f"@adbridge_warps = internal addrspace(3) global [{WARP_TABLE_BYTES} x i8] undef"
+    thread.module.add(f"{_HEAP}{table}, align 4")
 
 
 def guard_local_atomics(thread: Thread) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..._abi.dtypes import FLOAT_CODES, FLOAT_DTYPES
+from ..._abi.dtypes import FLOAT_CODES, FLOAT_DTYPES, INDEX_CODES
 from ..._abi.jobs import Code, LauncherJob
 from ..passes.lanes.memory import PAGE_BITS, PAGE_MARKS
 from ..stages import Stages
@@ -16,6 +16,7 @@ def compile_launcher(job: LauncherJob, stages: Stages) -> Code:
     stages.begin("clang")
     floats = (f"X({code}, {FLOAT_DTYPES[name].builtins[0]})" for name, code in FLOAT_CODES.items())
     settings = macros(PAGE_BITS=PAGE_BITS, PAGE_MARKS=PAGE_MARKS)
+    settings += macros(INDEX_CODES=", ".join(f"{n.upper()} = {c}" for n, c in INDEX_CODES.items()))
     settings += f"#define ADBRIDGE_FLOATS(X) {' '.join(floats)}\n"
     text = compile_headers(settings + header("launcher.h") + header("xla.h"), stages)
     return Code(link([text], _ENTRIES, job.host, stages))

@@ -2,44 +2,42 @@
 
 from __future__ import annotations
 
-from ..._abi.dtypes import FLOAT_DTYPES
+from pathlib import Path
+
 from ..._abi.jobs import Code, Instance, NvrtcJob
-from ..._abi.refusals import Refusal
+from ..._abi.refusals import GRID_SYNC, Refusal
+from ..frontends.cuda import libraries
 from ..frontends.cuda.wrapper import call_kernel, user_source, without_rules
 from ..stages import Stages
-from ..toolchain.cpp import header
 
 
 def compile_kernel(job: NvrtcJob, stages: Stages) -> Code:
+    import cupy
     from cuda.pathfinder import find_nvidia_header_directory
     from cupy.cuda import nvrtc
 
     stages.begin("nvrtc")
-    args, headers = job.instance.args, _cuda_headers(job.instance)
+    args, unit = job.instance.args, _unit(job.instance)
+    source = libraries.for_nvrtc(unit) + unit
     options = ["--std=c++17", f"--gpu-architecture=sm_{job.capability}", "-default-device", "-w"]
-    if headers and (include := find_nvidia_header_directory("cudart")):
-        options.append(f"-I{include}")
-    source = "".join(f"#include <{name}>\n" for name in headers) + _unit(job.instance)
+    if "#include" in source:
+        cccl = Path(cupy.__file__).parent / "_core" / "include" / "cupy" / "_cccl"
+        options += [f"-I{cccl / name}" for name in ("libcudacxx", "cub", "thrust")]
+        options += [f"-I{x}" for x in map(find_nvidia_header_directory, ("cudart", "nvcc")) if x]
     stages.dump(source, "cu")
     program = nvrtc.createProgram(source, "kernel.cu", (), ())
     try:
         nvrtc.compileProgram(program, options)
     except nvrtc.NVRTCError:
-        raise Refusal(f"NVRTC cannot compile it:\n{nvrtc.getProgramLog(program)}") from None
+        log = nvrtc.getProgramLog(program)
+        omitted = (report for name, report in job.instance.source.omitted if name in log)
+        raise Refusal("\n".join(["NVRTC cannot compile it:", log, *omitted])) from None
+    # A grid's barrier traps unless a cooperative launch has set these registers.
+    if all(word in str(nvrtc.getPTX(program)) for word in ("%envreg", "trap;")):
+        raise Refusal(GRID_SYNC)
     written = frozenset(slot for slot, arg in enumerate(args) if arg.is_output)
     # No `static_shared`: NVRTC places those variables itself.
     return Code(nvrtc.getCUBIN(program), used=frozenset(range(len(args))), written=written)
-
-
-def _cuda_headers(instance: Instance) -> list[str]:
-    """For the float types that the kernel may use. They are slow to compile."""
-    dtypes = {arg.dtype for arg in instance.args}
-    return [
-        scalar.cuda_header
-        for scalar in FLOAT_DTYPES.values()
-        if scalar.cuda_header
-        if scalar.name in dtypes or scalar.cuda.lstrip("_") in instance.source.text
-    ]
 
 
 def _unit(instance: Instance) -> str:
@@ -48,9 +46,7 @@ def _unit(instance: Instance) -> str:
         for i, arg in enumerate(instance.args)
     )
     return (
-        header("nvrtc.h")
-        + header("common.h")
-        + without_rules(instance.source)
+        without_rules(instance.source)
         + "#define private public\n#define protected public\n"
         + user_source(instance.source)
         + f"struct adbridge_Slots {{ void* at[{instance.slots.total}]; }};\n"

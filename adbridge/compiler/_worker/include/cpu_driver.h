@@ -1,22 +1,14 @@
 // Runs blocks `first` to `last` of a launch on the calling core.
-// ids: threadIdx, blockIdx, blockDim and gridDim, as x, y and z. The macros ADBRIDGE_BARRIERS,
-// ADBRIDGE_LANES, ADBRIDGE_ALLOCATES and ADBRIDGE_SHARED_SLOT describe the kernel. `touched` is the
-// table of marked pages, or in checked mode the `Checks`.
-#ifndef ADBRIDGE_NEXT_PHASE  // checks.h follows the threads
-#define ADBRIDGE_NEXT_PHASE(block)
-#define ADBRIDGE_NEXT_THREAD(number)
-#endif
-
+// ids: threadIdx, blockIdx, blockDim and gridDim, as x, y and z. backends/cpu.py defines the macros
+// that describe the kernel. `touched` is the table of marked pages, or in checked mode the `Checks`.
 extern "C" {
 // With barriers a thread is a coroutine, and this returns it, paused at its first.
-void* adbridge_step(const unsigned* ids, void** slots, int* vote, char* touched, Storage*);
-void adbridge_resume(void* thread);
-bool adbridge_release_if_done(void* thread);
+void* adbridge_step(const unsigned* ids, void** slots, Block*, char* touched, Storage*);
 
 #if ADBRIDGE_ALLOCATES
 __attribute__((noinline))  // out of the function that calls setjmp, which is not optimised well
 #endif
-static void run_blocks(void** __restrict given, const unsigned* __restrict size, long first,
+static bool run_blocks(void** __restrict given, const unsigned* __restrict size, long first,
                        long last, char* __restrict touched, Storage* storage) {
   void* slots[ADBRIDGE_SHARED_SLOT + 2];
   __builtin_memcpy(slots, given, sizeof slots);
@@ -37,49 +29,55 @@ static void run_blocks(void** __restrict given, const unsigned* __restrict size,
           }
   }
 #else
+  Block threads;
+  threads.touched = touched, threads.would_hang = false;
+  const unsigned count = bx * by * bz, warps = (count + 31) / 32;
   for (long block = first; block < last; block++) {
     const unsigned i = block % gx, j = block / gx % gy, k = block / gx / gy;
     if (shared_bytes) __builtin_memset(slots[ADBRIDGE_SHARED_SLOT], 0, shared_bytes);
-    // vote[0]: a thread that is still working has reached this barrier. vote[1]: the last result.
-    int vote[2] = {0, 0}, alive = 0;
-    struct { void* coroutine; int number; } threads[ADBRIDGE_BARRIERS ? 1024 : 1];
-    ADBRIDGE_NEXT_PHASE(block);
+    threads.votes = 0;
+    unsigned waiting = 0;
+    ADBRIDGE_CHECKS(next_phase(block));
     for (unsigned z = 0; z < bz; z++)
       for (unsigned y = 0; y < by; y++)
         for (unsigned x = 0; x < bx; x++) {
           const unsigned ids[12] = {x, y, z, i, j, k, bx, by, bz, gx, gy, gz};
-          const int number = (z * by + y) * bx + x;
-          ADBRIDGE_NEXT_THREAD(number);
-          void* thread = adbridge_step(ids, slots, vote, touched, storage);
-          if (ADBRIDGE_BARRIERS && !adbridge_release_if_done(thread))
-            threads[alive++] = {thread, number};
-          if (ADBRIDGE_ALLOCATES && !ADBRIDGE_BARRIERS) storage->clear();
+          const unsigned number = (z * by + y) * bx + x;
+          threads.enter(number);
+          void* thread = adbridge_step(ids, slots, &threads, touched, storage);
+#if ADBRIDGE_BARRIERS
+          if (number % 32 == 0) threads.alive[number / 32] = 0, waiting = 0;
+          threads.alive[number / 32] |= 1u << number % 32, threads.lanes[number].coroutine = thread;
+          waiting |= threads.leave(number);
+          if (waiting && (number % 32 == 31 || number + 1 == count)) threads.run_warp(number / 32, 0, waiting);
+#else
+          if (ADBRIDGE_ALLOCATES) storage->clear();
+#endif
         }
-    while (alive) {
-      vote[1] = vote[0], vote[0] = 0;
-      ADBRIDGE_NEXT_PHASE(block);
-      int left = 0;
-      for (int t = 0; t < alive; t++) {
-        ADBRIDGE_NEXT_THREAD(threads[t].number);
-        adbridge_resume(threads[t].coroutine);
-        if (!adbridge_release_if_done(threads[t].coroutine)) threads[left++] = threads[t];
-      }
-      alive = left;
+#if ADBRIDGE_BARRIERS
+    for (bool goes_on = true; goes_on;) {
+      threads.last_votes = threads.votes, threads.votes = 0, goes_on = false;
+      ADBRIDGE_CHECKS(next_phase(block));
+      for (unsigned warp = 0; warp < warps; warp++)
+        threads.run_warp(warp, threads.alive[warp], 0), goes_on |= threads.alive[warp] != 0;
     }
-    if (ADBRIDGE_BARRIERS) storage->clear();
+    storage->clear();
+    if (ADBRIDGE_STRICT && threads.would_hang) return false;
+#endif
   }
 #endif
+  return true;
 }
 
-// False if the threads need more than `room` bytes at once, or more than the system has.
+// False if the threads need more than `room` bytes at once, or more than the system has. In
+// the GPU's form, also if a warp operation would never end there.
 __attribute__((used)) bool adbridge_run(void** slots, const unsigned* size, long first, long last,
                                         char* touched, long room) {
   Storage storage(room);
 #if ADBRIDGE_ALLOCATES
   if (_setjmp(storage.escape)) return storage.clear(), false;
 #endif
-  run_blocks(slots, size, first, last, touched, &storage);
-  return true;
+  return run_blocks(slots, size, first, last, touched, &storage);
 }
 
 // This kernel's handler for XLA.

@@ -32,7 +32,7 @@ enum : long { NONE = -2, ZERO = -1 };     // Entry::fill and store; from 0 on, a
 // _runtime/plan.py says what these mean.
 struct Entry {
   long origin, value, bytes, elements, fill, store;
-  long type, buffer_type;  // float codes; they differ if the fill and the store convert
+  long type, buffer_type;  // dtypes' codes; they differ if the fill and the store convert
   long is_summed;          // each core adds into its own copy
   long is_tagged;          // the kernel gets its address with the lowest bit set
 };
@@ -213,11 +213,20 @@ void convert(Launch& launch, long core, long elements, char* to, long to_type, c
   }
 }
 
+enum : long { ADBRIDGE_INDEX_CODES };
+void widen(Launch& launch, long core, long elements, long* to, const int* from, bool is_signed) {
+  const long end = launch.share(elements, core + 1), mask = is_signed ? -1L : 0xffffffffL;
+  for (long at = launch.share(elements, core); at < end; at++) to[at] = from[at] & mask;
+}
+
 void fill(Launch& launch, long core) {
   for (long i = 0; i < launch.descriptor.count; i++) {
     const Entry& entry = launch.descriptor.entries[i];
     const long from = launch.share(entry.bytes, core), to = launch.share(entry.bytes, core + 1);
-    if (entry.fill >= 0 && entry.type != entry.buffer_type)
+    if (entry.fill >= 0 && entry.type != entry.buffer_type && entry.buffer_type <= INT32)
+      widen(launch, core, entry.elements, (long*)launch.tables[i], (int*)launch.buffers[entry.fill],
+            entry.buffer_type == INT32);
+    else if (entry.fill >= 0 && entry.type != entry.buffer_type)
       convert(launch, core, entry.elements, launch.tables[i], entry.type,
               launch.buffers[entry.fill], entry.buffer_type);
     else if (from == to)

@@ -1,6 +1,9 @@
 """The functions that have no body in a thread's module, and that the compiler knows.
 
+entry     what the table says of each
 table     each one's name, derivative, and form on each target
+threads   the part of the table for indices, barriers, warps and storage
 formulas  turns the derivatives into rules for Enzyme
+shuffles  the rules for shuffles
 opaque    functions that hide an instruction from the optimiser and from Enzyme
 """

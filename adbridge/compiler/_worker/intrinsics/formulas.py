@@ -8,7 +8,8 @@ from typing import Any
 from ..ir.module import Module
 from ..ir.nodes import Value
 from ..ir.types import literal
-from .table import INTRINSICS, ONCE, PURE, call, declaration, primitive_symbol
+from .entry import ONCE, PURE
+from .table import INTRINSICS, call, declaration, primitive_symbol
 
 
 class _Term:
@@ -88,8 +89,8 @@ def declare_primitives(module: Module) -> None:
         module.add(declaration(symbol) or "")
 
 
-def declare_rules(module: Module) -> None:
-    """Declare the primitives for Enzyme, each with the names of its rules."""
+def declare_rules(module: Module) -> list[str]:
+    """Declare the primitives for Enzyme, each with the names of its rules, and give those."""
     rules = []
     for symbol in _called_primitives(module):
         name, kind = primitive_symbol(symbol) or ("", "")
@@ -99,15 +100,13 @@ def declare_rules(module: Module) -> None:
             for role, (result, given) in _signatures(kind, primitive.arity).items():
                 module.add(f"declare {result} @{symbol}.{role}({', '.join(given)}) {PURE}")
                 attached += f" !enzyme_{role} !{{ptr @{symbol}.{role}}}"
-                rules.append(f"ptr @{symbol}.{role}")
+                rules.append(f"{symbol}.{role}")
         else:
             attributes += ' "enzyme_inactive"'
         typed = f'"enzyme_type"="{{[-1]:Float@{kind}}}"'
         listed = ", ".join([f"{kind} {typed}"] * primitive.arity)
         module.add(f"declare{attached} {typed} {kind} @{symbol}({listed}) {attributes}")
-    if rules:  # the linker would drop a function that only metadata names
-        listed = f"[{len(rules)} x ptr] [{', '.join(rules)}]"
-        module.add(f'@llvm.compiler.used = appending global {listed}, section "llvm.metadata"')
+    return rules
 
 
 def define_rules(module: Module) -> None:

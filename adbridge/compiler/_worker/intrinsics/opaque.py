@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..ir.module import Module
 from ..ir.nodes import Instruction
-from .table import INACTIVE, ONCE, PURE
+from .entry import INACTIVE, ONCE, PURE
 
 _PREFIX = "adbridge_opaque."
 

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from graphlib import TopologicalSorter
 
 from .function import Function
 
 Edge = tuple[str, str]
+LATCH = "latch:"
+"""Before the name of a loop's header, it names the latch that goes back there."""
+
+
+class Irreducible(Exception):
+    """A loop has two entries."""
 
 
 def closure(start: Iterable[str], following: Callable[[str], Iterable[str]]) -> set[str]:
@@ -67,3 +74,25 @@ def is_simple(function: Function, loop: Collection[str]) -> bool:
 
 def looping_blocks(function: Function) -> set[str]:
     return {block for loop in cycles(function, function.blocks.keys()) for block in loop}
+
+
+def arrange(members: Sequence[str], first: str, edges: Mapping[str, Sequence[str]]) -> list[str]:
+    """The blocks in an order in which a loop's are together, and end with a name for its latch.
+    `first` is the function's entry, or the head of the loop that `members` make up."""
+    inside = set(members) - {first}
+    onward = {b: [s for s in edges[b] if s in inside] for b in members}
+    reached = {b: closure(onward[b], onward.__getitem__) for b in members}
+    loop = {b: tuple(m for m in members if m in reached[b] and b in reached[m]) for b in members}
+    sorter: TopologicalSorter[tuple[str, ...]] = TopologicalSorter({(first,): ()})
+    heads: dict[tuple[str, ...], str] = {}
+    for b in members:
+        for s in onward[b]:
+            if s not in loop[b]:
+                sorter.add(loop[s] or (s,), loop[b] or (b,))
+                if heads.setdefault(loop[s] or (s,), s) != s:
+                    raise Irreducible
+    order: list[str] = []
+    for part in sorter.static_order():
+        is_loop = loop[part[0]]
+        order += [*arrange(part, heads[part], edges), LATCH + heads[part]] if is_loop else part
+    return order

@@ -71,6 +71,12 @@ def _after_passes(loaded: Any, *passes: str) -> Module:
     return Module(str(loaded))
 
 
+def linked(module: Module, library: str) -> Module:
+    loaded = _load(str(module))
+    loaded.link_in(_load(library))
+    return _after_passes(loaded)
+
+
 def release_unused(module: Module) -> None:
     """Let the optimiser delete what was marked as used."""
     for name in _KEEP_ALIVE:
@@ -87,6 +93,9 @@ def inlined(module: Module, roots: Collection[str], *passes: str) -> Module:
             is_root = function.name in roots
             function.linkage = "external" if is_root else "internal"
             function.add_function_attribute("noinline" if is_root else "alwaysinline")
+    for variable in loaded.global_variables:
+        if not variable.is_declaration and not variable.name.startswith("llvm."):
+            variable.linkage = "internal"
     before = "always_inliner", "global_dead_code_eliminate"
     return _after_passes(loaded, *before, *passes, "strip_dead_prototype")
 

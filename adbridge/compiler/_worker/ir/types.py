@@ -65,17 +65,15 @@ def literal(kind: str, number: float) -> str:
     """The float constant that is nearest to `number`."""
     scalar = FLOATS[kind]
     if scalar.literal_prefix:
-        return scalar.literal_prefix + struct.pack(f">{scalar.struct_code}", number).hex()
-    (rounded,) = struct.unpack(scalar.struct_code, struct.pack(scalar.struct_code, number))
-    return f"0x{struct.pack('>d', rounded).hex()}"
+        return scalar.literal_prefix + scalar.pack(number).hex()
+    return f"0x{struct.pack('>d', scalar.unpack(scalar.pack(number))).hex()}"
 
 
 def narrow_number_of(constant: str) -> float | None:
     """The value of a constant of a float type that has literals of its own, such as half."""
     for scalar in FLOATS.values():
         if scalar.literal_prefix and constant.startswith(scalar.literal_prefix):
-            bits = bytes.fromhex(constant.removeprefix(scalar.literal_prefix))
-            return float(struct.unpack(f">{scalar.struct_code}", bits)[0])
+            return scalar.unpack(bytes.fromhex(constant.removeprefix(scalar.literal_prefix)))
     return None
 
 

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 
 from ..._abi.dtypes import FLOATS
 from ..analysis.objects import UNKNOWN, Objects
-from ..intrinsics.table import ANY_LANE, call, primitive_of
+from ..intrinsics.table import call, primitive_of
+from ..intrinsics.threads import ANY_LANE
 from ..ir import parser
 from ..ir.function import Function, Line
 from ..ir.nodes import Instruction

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ..._abi.refusals import Refusal
-from ..intrinsics.table import BARRIER
 from ..ir import optimiser
 from ..ir.function import Line
 from ..ir.nodes import Instruction
@@ -39,9 +38,11 @@ def fold_initialisers(thread: Thread) -> None:
 
 
 def inline_and_simplify(thread: Thread) -> None:
+    thread.note_collectives()
+    thread.has_barriers |= " volatile " in str(thread.module)  # which may come to mean a barrier
     thread.function.reset_attributes(KEEP_SIMPLE, ["noalias" * on for on in thread.noalias()])
     thread.inline([thread.entry, *thread.rule_functions], "simplify", "always_inliner")
-    thread.has_barriers = BARRIER in thread.module.externals()
+    thread.note_collectives()
 
 
 def place_local_arrays(thread: Thread) -> None:

@@ -7,7 +7,8 @@ from operator import attrgetter
 
 from ..._abi.dtypes import FLOATS
 from ..intrinsics import table
-from ..intrinsics.table import INTRINSICS, PURE, primitive_of
+from ..intrinsics.entry import PURE, Form, Intrinsic
+from ..intrinsics.table import INTRINSICS, primitive_of
 from ..ir.function import Function, Line
 from ..ir.nodes import Instruction
 from ..ir.types import suffix_of
@@ -35,7 +36,7 @@ def lower_for_gpu(thread: Thread) -> None:
     _lower(thread.function, attrgetter("gpu"))
 
 
-def _lower(function: Function, form_of: Callable[[table.Intrinsic], table.Form | None]) -> None:
+def _lower(function: Function, form_of: Callable[[Intrinsic], Form | None]) -> None:
     def lowered(x: Instruction) -> Sequence[Line] | None:
         form = form_of(INTRINSICS[x.callee]) if table.is_thread_intrinsic(x.callee) else None
         return form(x, function.fresh()) if form else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..._abi.refusals import NoDerivative
-from ..intrinsics.table import PURE
+from ..intrinsics.entry import PURE
 from ..ir import optimiser
 from ..ir.module import Module
 from ..ir.nodes import Instruction, Parameter
@@ -17,6 +17,32 @@ from ..toolchain import cpp
 _ADDRESS = "adbridge_shared"
 """Gives the address of the shared variable with a given number."""
 _ALIGNMENT = 16
+_GUARD, _INITIALISERS = "@_ZGV", ("_ZTH", "__tls_init")
+"""How C++'s names for these start."""
+
+
+def skip_constructors(thread: Thread) -> None:
+    """CUDA runs none for shared memory. C++ runs one for a `thread_local`, behind a guard."""
+    module = thread.module
+    guards = {
+        n
+        for n, x in module.globals.items()
+        if n.startswith(_GUARD) and "thread_local" in x.qualifiers
+    }
+
+    def skipped(x: Instruction) -> list[str] | None:
+        if x.intrinsic == "threadlocal.address" and x.operands[0].name in guards:
+            guards.add(x.name)
+        if x.opcode == "load" and x.address in guards:
+            return [f"{x.name} = add {x.type} 1, 0"]
+        return [] if x.callee.startswith(_INITIALISERS) else None
+
+    for function in module.definitions():
+        if guards or any(name.startswith(_INITIALISERS) for name in function.callees()):
+            function.rewrite(skipped)
+            guards -= {name for name in guards if name[0] == "%"}
+    for name in [n for n in module.globals if n[1:].startswith(_INITIALISERS)]:
+        del module.globals[name]  # an alias, which would keep its function alive
 
 
 def hide_shared_variables(thread: Thread) -> None:
@@ -26,7 +52,7 @@ def hide_shared_variables(thread: Thread) -> None:
     numbers: dict[str, int] = {}
 
     def hidden(x: Instruction) -> list[str] | None:
-        if x.intrinsic != "threadlocal.address":  # include/cuda.h makes them thread_local
+        if x.intrinsic != "threadlocal.address":  # include/cuda/language.h makes them thread_local
             return None
         if (name := x.operands[0].name) not in numbers:
             variable = _describe(module, name)

@@ -11,7 +11,7 @@ from collections.abc import Collection
 
 from ..._abi.jobs import Instance, LongSum
 from ..analysis.objects import UNKNOWN, Objects, accesses
-from ..intrinsics.table import THREAD_ID
+from ..intrinsics.threads import THREAD_ID
 from ..ir import cfg
 from ..ir.cfg import closure
 from ..ir.function import Function, Line

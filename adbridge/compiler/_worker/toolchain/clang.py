@@ -12,7 +12,8 @@ from .nvidia import GPU_TRIPLE
 from .wheel import ENZYME_ALONE, NO_PASSES, configure_enzyme, enzyme_module, set_pipeline
 
 _QUIET = '#line 1 "<adbridge>"\n#pragma clang diagnostic ignored "-Weverything"\n'
-_STAND_INS = ("cstdint", "stdint.h", "tuple", "enzyme/tensor", "enzyme/utils")
+_STAND_INS = ("cstdint", "stdint.h", "tuple", "enzyme/tensor", "enzyme/utils", "version")
+"""Left empty. The wheel's preamble includes the others, and libcu++ would find the host's last."""
 
 
 def clang(source: str, folder: Path, lines: bool = False) -> tuple[str, str]:
@@ -35,7 +36,7 @@ def _compile(
 ) -> tuple[str, str]:
     set_pipeline(passes)
     (folder / "enzyme").mkdir(exist_ok=True)
-    for name in _STAND_INS:  # the wheel's preamble includes these, and we use none of it
+    for name in _STAND_INS:
         (folder / name).write_text("")
     (folder / "unit.h").write_text(_QUIET + source, encoding="utf-8")
     arguments = ["-std=c++17", "-no-implicit-float", "-ffp-contract=off", *options]
@@ -63,10 +64,8 @@ def _compile(
         lambda found: place_of_line(_QUIET + source, int(found[1])),
         log.read_text(encoding="utf-8", errors="replace").partition("Source:\n")[0],
     )
+    printed = re.sub(r"^In file included from .*\n", "", printed, flags=re.M).replace(
+        f"{folder}/", ""
+    )
     # When Enzyme cannot differentiate a call, it says so, returns normally, and leaves no body.
     return ("" if re.search(r"\berror:", printed) or not result else downgrade(result)), printed
-
-
-def rejects_assembly(printed: str) -> bool:
-    """Whether clang failed on inline PTX, which it reads as the host's assembly."""
-    return bool(re.search(r"error: .*\basm\b", printed))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import re
 from pathlib import Path
@@ -28,9 +29,13 @@ def place_of_line(source: str, number: int) -> str:
 
 
 def function_name(symbol: str) -> str:
-    """The first name in a mangled one, which for a free function is its own."""
-    found = re.match(r"_Z\w*?(\d+)", symbol)
-    return symbol[found.end() :][: int(found[1])] if found else symbol
+    """The qualified name in a mangled one, without template arguments."""
+    demangle = ctypes.CDLL("libstdc++.so.6").__cxa_demangle
+    demangle.restype = ctypes.c_char_p
+    name = (demangle(symbol.encode(), None, None, None) or symbol.encode()).decode()
+    while name != (name := re.sub(r"<[^<>]*>|\(anonymous namespace\)::", "", name)):
+        pass
+    return re.sub(r"^(?!operator).* ", "", re.split(r"(?<!operator)\(", name)[0])
 
 
 def variable_name(symbol: str) -> str:

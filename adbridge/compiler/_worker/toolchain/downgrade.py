@@ -60,17 +60,14 @@ def _exact_literals(line: str) -> str:
     def convert(match: re.Match[str]) -> str:
         nonlocal scalar
         scalar, literal = FLOATS.get(match[1], scalar), match[2]
-        code = scalar.struct_code
         if literal is None:
             return match[0]
         if literal.startswith("f0x"):
             packed = bytes.fromhex(literal[3:])
         else:
-            packed = struct.pack(
-                f">{code}", float(f"{literal[0]}nan" if "nan" in literal else literal)
-            )
+            packed = scalar.pack(float(f"{literal[0]}nan" if "nan" in literal else literal))
         if scalar.literal_prefix:
             return scalar.literal_prefix + packed.hex().upper()
-        return f"0x{struct.pack('>d', *struct.unpack(f'>{code}', packed)).hex().upper()}"
+        return f"0x{struct.pack('>d', scalar.unpack(packed)).hex().upper()}"
 
     return _TYPE_OR_LITERAL.sub(convert, line)

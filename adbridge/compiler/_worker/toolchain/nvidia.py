@@ -1,8 +1,9 @@
-"""What making PTX takes, beside LLVM."""
+"""What comes from NVIDIA: its libraries, and facts about PTX."""
 
 from __future__ import annotations
 
 import re
+from pathlib import Path
 
 from .wheel import installed
 
@@ -13,6 +14,15 @@ PTX_FEATURES = "+ptx78"
 def libdevice() -> bytes:
     path = "nvidia/cuda_nvcc/nvvm/libdevice/libdevice.10.bc"
     return installed("nvidia-cuda-nvcc-cu12", path).read_bytes()
+
+
+def standard_library(folder: Path) -> None:
+    """Make libcu++ visible in a folder, without cub and Thrust, which come with it."""
+    folder.mkdir(exist_ok=True)
+    for name in "cuda", "nv":
+        if not (folder / name).exists():
+            path = f"nvidia/cuda_cccl/include/{name}"
+            (folder / name).symlink_to(installed("nvidia-cuda-cccl-cu12", path))
 
 
 def ptx_externals(ptx: str) -> set[str]:

@@ -3,8 +3,9 @@
 import re
 
 import llvmlite.binding as llvm
+import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from adbridge.compiler._abi.dtypes import FLOATS
@@ -109,6 +110,10 @@ def test_types_of_a_module():
 @pytest.mark.parametrize("kind", FLOATS)
 @given(data=st.data())
 def test_llvm_reads_a_literal_as_its_number(kind, data):
-    number = data.draw(st.floats(allow_nan=False, width=8 * FLOATS[kind].bytes))
+    size = FLOATS[kind].bytes
+    number = float(
+        np.frombuffer(data.draw(st.binary(min_size=size, max_size=size)), FLOATS[kind].name)[0]
+    )
+    assume(number == number)
     printed = canonical(f"@x = global {kind} {types.literal(kind, number)}")
     assert types.number_of(re.search(rf"global {kind} (\S+)", printed)[1]) == number

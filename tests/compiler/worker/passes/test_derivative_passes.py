@@ -9,7 +9,14 @@ from adbridge.compiler._worker.ir import cfg
 from adbridge.compiler._worker.passes import lowering
 from adbridge.compiler._worker.passes.derive import enzyme, products, reverse
 from adbridge.compiler._worker.passes.derive.step import Step
-from adbridge.compiler._worker.passes.legalise import activity, aliasing, control, halves, moves
+from adbridge.compiler._worker.passes.legalise import (
+    activity,
+    aliasing,
+    control,
+    halves,
+    moves,
+    pieces,
+)
 from ir_threads import after, execute, thread_after
 
 
@@ -25,12 +32,17 @@ def step_after(body, *passes):
     "body",
     [
         "%bits = load i64, ptr %x\nstore i64 %bits, ptr %y",
+        "%wide = load double, ptr %x\nstore double %wide, ptr %y",
+        "%a = load i64, ptr %x\n%b = call i64 @llvm.fshl.i64(i64 %a, i64 %a, i64 32)\n"
+        "%high = shl i64 %b, 32\n%low = lshr i64 %b, 32\n%c = or i64 %high, %low\nstore i64 %c, "
+        "ptr %y",
         "%pair = load <2 x float>, ptr %x\nstore <2 x float> %pair, ptr %y",
         "call void @llvm.memcpy.p0.p0.i64(ptr %y, ptr %x, i64 8, i1 false)",
     ],
 )
 def test_floats_move_as_floats(body):
-    thread, y = thread_after(body, moves.move_floats_as_floats), np.zeros(3, "f")
+    passes = moves.move_floats_as_floats, pieces.find_floats_in_integers
+    thread, y = thread_after(body, *passes), np.zeros(3, "f")
     assert [x.type for x in thread.function if x.address] == ["float"] * 4
     execute(thread, np.float32([1, 2, 3]), y)
     assert list(y) == [1, 2, 0]

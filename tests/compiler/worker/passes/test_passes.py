@@ -140,7 +140,6 @@ def test_an_array_of_variable_length_goes_on_the_heap():
     ("body", "message"),
     [
         ('call void asm "trap;", ""()', "inline PTX"),
-        ("store volatile float 1.0, ptr %y", "volatile"),
         ("call void @_Z6absentf()", "it calls 'absent', which has no body"),
         ("call void %x()", "through a pointer"),
     ],

@@ -3,92 +3,242 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from clang.cindex import CursorKind, TypeKind
+from clang.cindex import CursorKind
 
-from ...._abi.dtypes import BY_BUILTIN
-from ...._abi.jobs import DeviceSource, KernelArg, ParsedKernel, ParseJob
+from ...._abi.jobs import DeviceSource, ParsedKernel, ParseJob
 from ...._abi.refusals import Refusal
 from ...stages import Stages
-from ...toolchain.cpp import place_of_line
-from .device_code import DeviceCode, errors_of, is_marked, qualified, translate
-from .wrapper import template_id, without_rules
+from ...toolchain.nvidia import standard_library
+from . import libclang, libraries, macros, variables
+from .arguments import STAND_INS, Probe
+from .device_code import DeviceCode, Fault
+from .files import Files, FlatText, Place
+from .libclang import errors_of, is_marked, qualified
+from .wrapper import without_rules
 
-# Stand-ins for template parameters that the arrays' dtypes will settle. No array has these types.
-_PROBES = ("long double", "__int128", "unsigned __int128", "wchar_t", "char32_t", "char16_t")
-if 32 not in (kind.value for kind in filter(None, TypeKind._kinds)):
-    TypeKind.FLOAT16 = TypeKind(32)  # libclang's Python binding lacks it
-_PROBE_FILE = "/probe.cpp"
+_PROBE_FILE = "/adbridge/probe.cpp"
+_UNKNOWN_NAME = re.compile(r"(?:undeclared identifier|type name|named) '(\w+)'")
+_TEMPLATE_PARAMETERS = (
+    CursorKind.TEMPLATE_TYPE_PARAMETER,
+    CursorKind.TEMPLATE_NON_TYPE_PARAMETER,
+    CursorKind.TEMPLATE_TEMPLATE_PARAMETER,
+)
 
 
 def parse(job: ParseJob, stages: Stages) -> ParsedKernel:
     stages.begin("parse")
-    defines = "".join(f"#define {name} {value}\n" for name, value in job.defines)
-    code = DeviceCode(job.path, job.text, [*job.include_dirs], dict(job.defines))
-    kernel = _find(code, job.entry, "global")
-    arguments, open_types = _template_arguments(kernel, dict(job.template))
-    rules = []
+    defines = "".join(f"#undef {name}\n#define {name} {value}\n" for name, value in job.defines)
+    content = Path(job.path).read_bytes() if job.text is None else job.text.encode()
+    text = defines + content.decode(errors="replace") + " ".join(x for _, x in job.template)
+    known = None if "include" in text else text
+    library = stages.folder / "library"
+    if libraries.needs_standard_library(known):
+        standard_library(library)
+    options = [f"-I{folder}" for folder in (library, *job.include_dirs)]
+
+    def read(given: Mapping[str, bytes]) -> tuple[DeviceCode, list[Fault]]:
+        unit = libclang.read(job.path, libraries.for_clang(known) + defines, options, given)
+        code = DeviceCode(unit, Files(unit, job.path, given, job.include_dirs, library))
+        return code, [_fault(error, code.files, code.files.place) for error in errors_of(unit)]
+
+    code, faults = read({job.path: content})
+    if uses := macros.broken_uses(code, faults):
+        code, faults = read({job.path: content} | macros.expanded(code, uses, defines))
+    kernel = _find(code, job.entry, "global", faults)
+    arguments, open_types = _template_arguments(code, kernel, dict(job.template))
+    rules, ruled = [], []
     for number, (name, parts) in enumerate(job.rules):
-        code.redirect(_find(code, name, "device"), number)
-        rules.append(tuple(qualified(_find(code, part, "device")) for part in parts))
-    code.keep(" ".join([kernel.spelling, *arguments, *(part for rule in rules for part in rule)]))
-    for variable in code.set_by_host():
-        at = variable.location
-        raise Refusal(
-            f"{Path(at.file.name).name}:{at.line}: host code sets '{variable.spelling}', and host "
-            "code does not run here. Make it a parameter of the kernel."
+        ruled += [_find(code, part, "device", faults) for part in (name, *parts)]
+        code.redirect(ruled[-len(parts) - 1], number)
+        rules.append(tuple(map(qualified, ruled[-len(parts) :])))
+    named = [*arguments, *(function.spelling for function in ruled)]
+    code.keep_kernel(kernel, code.words(" ".join(named).encode()))
+    source = DeviceSource("", qualified(kernel), tuple(arguments), 0, tuple(rules))
+    return _Pruning(code, kernel, ruled, library).finish(
+        source, defines, open_types, faults, stages
+    )
+
+
+class _Pruning:
+    """Parses what is kept, and removes what is broken in it, until the rest is sound."""
+
+    def __init__(self, code: DeviceCode, kernel: Any, ruled: Sequence[Any], library: Path) -> None:
+        self.code, self.kernel, self.library = code, kernel, library
+        self.needed = [*map(code.declaration_of, [kernel, *ruled])]
+        self.parameters = libclang.children(kernel, CursorKind.PARM_DECL)
+        self.written: set[str] = set()
+        """The `__device__` variables that device code changes. They are not parameters."""
+
+    def finish(
+        self,
+        source: DeviceSource,
+        defines: str,
+        open_types: Sequence[str],
+        faults: Sequence[Fault],
+        stages: Stages,
+    ) -> ParsedKernel:
+        code = self.code
+        # What specialises the standard library is sound only once it has moved to libcu++'s scope.
+        moved = [d for d in code.kept if d.scopes and qualified(d.scopes[0]) == "std"]
+        code.remove(faults, [*self.needed, *moved])
+        is_computed = any(
+            re.search("[<:]", p.type.get_canonical().spelling) for p in self.parameters
         )
-    text = defines + code.flatten()
-    if code.missing:
-        raise Refusal(f"{code.missing[0]} was not found. Add its folder to include_dirs=.")
-    stages.dump(text, "cu")
-    names = [c.spelling for c in kernel.get_children() if c.kind == CursorKind.PARM_DECL]
-    source = DeviceSource(text, qualified(kernel), tuple(arguments), len(names), tuple(rules))
-    args = _probe(source, open_types, names)
-    return ParsedKernel(source, args, tuple(open_types), kernel.location.line, tuple(code.includes))
+        while True:
+            bound = [c for c in variables.from_host(code) if c.spelling not in self.written]
+            variables.redeclare(code, bound)
+            flat = code.flatten()
+            if flat.missing:
+                raise Refusal(f"{flat.missing[0]} was not found. Add its folder to include_dirs=.")
+            source = replace(
+                source,
+                text=defines + flat.content.decode(errors="replace"),
+                parameter_count=len(self.parameters),
+                variables=tuple(map(qualified, bound)),
+                omitted=tuple(code.omitted.items()),
+            )
+            stages.dump(source.text, "cu")
+            names = [c.spelling for c in (*self.parameters, *bound)]
+            probe = Probe(source, open_types, names, is_computed)
+            unit, faults = self._read(source, defines, flat, probe)
+            if not faults:
+                break
+            if not self._mend(faults, bound):
+                raise self._refusal([fault.report for fault in self._blocking(faults)], flat)
+        if report := code.broken_callee(self.kernel):
+            raise self._refusal([report], flat)
+        self._check_variables(bound, names)
+        line, includes = self.kernel.location.line, tuple(flat.includes)
+        return ParsedKernel(source, probe.arguments(unit), tuple(open_types), line, includes)
+
+    def _read(
+        self, source: DeviceSource, defines: str, flat: FlatText, probe: Probe
+    ) -> tuple[Any, list[Fault]]:
+        head = (without_rules(source) + defines).encode()
+        checked = head + flat.content + probe.text().encode()
+        whole = checked + probe.trials().encode()
+        prelude = libraries.for_clang(text := whole.decode(errors="replace"))
+        if libraries.needs_standard_library(text):
+            standard_library(self.library)
+        unit = libclang.read(_PROBE_FILE, prelude, [f"-I{self.library}"], {_PROBE_FILE: whole})
+
+        def is_probed(at: Any) -> bool:
+            return bool(at.file and at.file.name == _PROBE_FILE)
+
+        def place(at: Any) -> Place | None:
+            return flat.origin(at.offset - len(head)) if is_probed(at) else None
+
+        def is_in_trial(error: Any) -> bool:
+            places = (x.location for x in (error, *error.children))
+            return any(is_probed(at) and at.offset >= len(checked) for at in places)
+
+        errors = [error for error in errors_of(unit) if not is_in_trial(error)]
+        return unit, [_fault(error, self.code.files, place) for error in errors]
+
+    def _mend(self, faults: Sequence[Fault], bound: Sequence[Any]) -> bool:
+        """False if nothing more can be tried."""
+        unknown = [name for fault in faults for name in _UNKNOWN_NAME.findall(fault.message)]
+        if any([self.code.keep_named(name) for name in unknown]):
+            return True
+        # A variable that is a parameter is const, so a write to it is an error.
+        about_const = " ".join(fault.report for fault in faults if "const" in fault.message)
+        words = self.code.words(about_const.encode())
+        if written := {c.spelling for c in bound if not is_marked(c, "constant")} & words:
+            self.written |= written
+            return True
+        is_own = any(d.has(fault.place) for d in self.needed for fault in faults)
+        return not is_own and self.code.remove(faults, self.needed)
+
+    def _blocking(self, faults: Sequence[Fault]) -> Sequence[Fault]:
+        """Those in the kernel itself, if it has any. The others may lie in code that it skips."""
+        return [x for x in faults if any(d.has(x.place) for d in self.needed)][:5] or faults[:5]
+
+    def _refusal(self, reports: Sequence[str], flat: FlatText) -> Refusal:
+        lines, omitted = [*reports], self.code.omitted
+        for report in lines:  # which grows, as one removal leads to another
+            names = [name for name in _UNKNOWN_NAME.findall(report) if name in omitted]
+            causes = (f"'{name}' does not compile:\n{omitted[name]}" for name in names)
+            lines += [cause for cause in dict.fromkeys(causes) if cause not in lines]
+        if flat.skipped and _UNKNOWN_NAME.search(" ".join(lines)):
+            headers = ", ".join(f"<{name}>" for name in dict.fromkeys(flat.skipped))
+            lines.append(f"If a name is from {headers}, add that header's folder to include_dirs=.")
+        return Refusal("\n".join(["the source does not compile:", *lines]))
+
+    def _check_variables(self, bound: Sequence[Any], names: Sequence[str]) -> None:
+        variables.refuse_sizes(self.code, bound)
+        for name in sorted(self.written and self.written & variables.set_by_host(self.code)):
+            raise Refusal(
+                f"both host code and the kernel write to '{name}', and host code does not run "
+                "here. Make it a parameter of the kernel."
+            )
+        for variable in bound:
+            if names.count(variable.spelling) > 1:
+                raise Refusal(
+                    f"the variable '{qualified(variable)}' becomes a parameter, and another has "
+                    "its name. Rename one."
+                )
 
 
-def _report(errors: list[Any], text: str) -> str:
-    """The messages at the user's lines."""
-    source, report = text.split("\n"), []
-    for error in errors[:5]:
-        for entry, level in (
-            (error, "error"),
-            *((note, "note") for note in list(error.children)[:2]),
-        ):
-            at = entry.location
-            if at.file is None or at.file.name != _PROBE_FILE:
-                report += [f"error: {entry.spelling}"] if entry is error else []
-                continue
-            place = place_of_line(text, at.line)
-            report += [
-                f"{place}:{at.column}: {level}: {entry.spelling}",
-                f"  {source[at.line - 1].strip()}",
-            ]
-    return "\n".join(report)
+def _fault(error: Any, files: Files, place_of: Callable[[Any], Place | None]) -> Fault:
+    """It is reported at the user's line that is nearest to it, even if it arose in a library."""
+    notes = [(note.spelling, place_of(note.location)) for note in error.children]
+    requests = [at for text, at in notes if text.endswith(("requested here", "required here"))]
+    own = place_of(error.location) or next(filter(None, requests), None)
+
+    def line(at: Place | None, level: str, text: str) -> str:
+        if at is None:
+            return f"{level}: {text}"
+        position, quoted = files.position(at)
+        return f"{position}: {level}: {text}\n  {quoted}"
+
+    shown = [line(at, "note", text) for text, at in notes[:2] if at and at != own]
+    report = "\n".join([line(own, "error", error.spelling), *shown])
+    return Fault(requests[-1] if requests else own, error.spelling, report)
 
 
-def _find(code: DeviceCode, name: str, mark: str) -> Any:
-    found = [cursor for cursor in code.functions(name) if is_marked(cursor, mark)]
-    if len(found) == 1:
+def _find(code: DeviceCode, name: str, mark: str, faults: Sequence[Fault]) -> Any:
+    """Templates of one name may exclude each other, so the compiler chooses among those."""
+    found = code.functions(name, mark)
+    found = [c for c in found if qualified(c) == name] or found
+    are_templates = mark == "global" and all(c.kind == CursorKind.FUNCTION_TEMPLATE for c in found)
+    signatures = {
+        (qualified(c), *(p.spelling for p in libclang.children(c, CursorKind.PARM_DECL)))
+        for c in found
+    }
+    if len(found) == 1 or (are_templates and len(signatures) == 1):
         return found[0]
     if found:
-        raise Refusal(f"'{name}' is defined {len(found)} times. Give one a name of its own.")
-    errors = [e for e in errors_of(code.unit) if "file not found" not in e.spelling]
+        listed = sorted({qualified(c) for c in found})
+        cure = f"Name one of {listed}" if listed[1:] else "Give one a name of its own"
+        raise Refusal(f"'{name}' is defined {len(found)} times. {cure}.")
+    # If the name is in the text, an error may have kept the parser from seeing its definition.
+    near = []
+    for file in code.files.names:
+        for use in re.finditer(
+            rf"\b{name.rpartition('::')[2]}\s*\(".encode(), code.files[file].text
+        ):
+            before = [
+                x
+                for x in faults
+                if x.place and x.place.file == file and x.place.offset <= use.end()
+            ]
+            is_seen = any(d.has(Place(file, use.start())) for d in code.declarations)
+            near += [] if is_seen else [fault.report for fault in before[-1:]]
     known = f" Its kernels are {code.kernels()}." if mark == "global" else ""
-    report = "\n".join(error.format() for error in errors[:5])
-    raise Refusal(f"the source has no __{mark}__ function '{name}'.{known}\n{report}".rstrip())
+    raise Refusal("\n".join([f"the source has no __{mark}__ function '{name}'.{known}", *near[:3]]))
 
 
-def _template_arguments(kernel: Any, listed: dict[str | int, str]) -> tuple[list[str], list[str]]:
+def _template_arguments(
+    code: DeviceCode, kernel: Any, listed: dict[str | int, str]
+) -> tuple[list[str], list[str]]:
     """The arguments as text, and the type parameters that are left open."""
-    kinds = (CursorKind.TEMPLATE_TYPE_PARAMETER, CursorKind.TEMPLATE_NON_TYPE_PARAMETER)
-    parameters = [c for c in kernel.get_children() if c.kind in kinds]
-    names = [p.spelling for p in parameters]
+    parameters = libclang.children(kernel, *_TEMPLATE_PARAMETERS)
+    names = [p.spelling or f"_{i}" for i, p in enumerate(parameters)]
     by_position: dict[str | int, str] = dict(enumerate(names))
     given = {
         key if isinstance(key, str) else by_position.get(key, f"argument {len(listed)}"): value
@@ -98,91 +248,23 @@ def _template_arguments(kernel: Any, listed: dict[str | int, str]) -> tuple[list
         raise Refusal(f"template= gives {extra}, but the kernel's template parameters are {names}.")
     arguments: list[str] = []
     free: list[str] = []
-    for parameter in parameters:
+    stated = 0
+    for name, parameter in zip(names, parameters, strict=True):
         _, has_default, default = " ".join(t.spelling for t in parameter.get_tokens()).partition(
             "="
         )
-        if parameter.spelling in given or has_default:
-            arguments.append(given.get(parameter.spelling, default))
-        elif parameter.kind == CursorKind.TEMPLATE_TYPE_PARAMETER and len(free) < len(_PROBES):
-            free.append(parameter.spelling)
-            arguments.append(parameter.spelling)
+        if name in given or has_default:
+            arguments.append(given.get(name, default))
+        elif parameter.kind == CursorKind.TEMPLATE_TYPE_PARAMETER and len(free) < len(STAND_INS):
+            free.append(name)
+            arguments.append(name)
         else:
-            raise Refusal(f"template parameter '{parameter.spelling}' needs a value in template=.")
+            raise Refusal(f"template parameter '{name}' needs a value in template=.")
+        stated = len(arguments) if name in given or not has_default else stated
+    del arguments[stated or 1 :]  # a default may not mean the same outside the kernel's namespace
     # A name that only the arguments use, as the T of "Functor<T>", is open too.
-    if not free and "T" not in names and any(re.search(r"\bT\b", a) for a in arguments):
-        free.append("T")
+    for name in "T", "scalar_t":
+        is_used = any(re.search(rf"\b{name}\b", argument) for argument in arguments)
+        if not free and name not in names and is_used and (name == "T" or not code.declares(name)):
+            free.append(name)
     return arguments, free
-
-
-def _probe(source: DeviceSource, open_types: list[str], names: list[str]) -> tuple[KernelArg, ...]:
-    """Have clang resolve the parameters' types, through typedefs, macros and templates."""
-    probes = dict(zip(_PROBES, open_types, strict=False))
-    text = (
-        without_rules(source)
-        + f'#line 1 "defines="\n{source.text}#line 1 "template="\nnamespace adbridge_probe {{\n'
-        + "".join(f"using {name} = {probe};" for probe, name in probes.items())
-        + f"\nusing Kernel = decltype({template_id(source)});\n"
-        "template <class... A> constexpr int complete(void (*)(A...)) "
-        "{ return (0 + ... + sizeof(A)); }\n"
-        "constexpr int size = complete((Kernel*)nullptr);\n}\n"
-    )
-    unit = translate(_PROBE_FILE, [], {_PROBE_FILE: text})
-    # Inline PTX is for the GPU's compiler to judge; the CPU's refuses it later, by name.
-    if errors := [e for e in errors_of(unit) if " asm" not in e.spelling]:
-        raise Refusal(f"the source does not compile:\n{_report(errors, text)}")
-    scope = next(c for c in unit.cursor.get_children() if c.spelling == "adbridge_probe")
-    alias = next(c for c in scope.get_children() if c.spelling == "Kernel")
-    types = alias.underlying_typedef_type.get_canonical().argument_types()
-    return tuple(
-        replace(arg, name=(name or f"_{i}") + arg.path, parameter=i)
-        for i, (name, kind) in enumerate(zip(names, types, strict=True))
-        for arg in _args_in(kind, "", probes, name)
-    )
-
-
-def _args_in(kind: Any, path: str, probes: dict[str, str], owner: str) -> Iterator[KernelArg]:
-    """The numbers and pointers in a type. `_probe` fills in their names and parameters."""
-    kind = kind.get_canonical()
-    plain = " ".join(w for w in kind.spelling.split() if w not in ("const", "volatile"))
-    if plain in probes or plain in BY_BUILTIN:
-        dtype = probes.get(plain) or BY_BUILTIN[plain].name
-        yield KernelArg("", 0, path, dtype, plain in probes, kind.get_size())
-    elif kind.kind == TypeKind.ENUM:
-        yield from _args_in(kind.get_declaration().enum_type, path, probes, owner)
-    elif kind.kind == TypeKind.CONSTANTARRAY:
-        for i in range(kind.element_count):
-            yield from _args_in(kind.element_type, f"{path}[{i}]", probes, owner)
-    elif kind.kind == TypeKind.RECORD and _is_plain_struct(kind):
-        for member in kind.get_fields():
-            yield from _args_in(member.type, f"{path}.{member.spelling}", probes, owner)
-    elif kind.kind == TypeKind.POINTER and (
-        array := _array(kind.get_pointee(), probes, owner + path)
-    ):
-        yield replace(array, path=path)
-    else:
-        raise Refusal(
-            f"parameter '{owner}{path}' has the type {kind.spelling}. A kernel can take numbers, "
-            "pointers to numbers or to vectors like float4, and plain structs of these."
-        )
-
-
-def _is_plain_struct(kind: Any) -> bool:
-    """Fields alone must account for it: a base class's would be left unset."""
-    members = list(kind.get_fields())
-    if kind.get_declaration().kind == CursorKind.UNION_DECL or any(
-        m.is_bitfield() for m in members
-    ):
-        return False
-    return members[0].get_field_offsetof() == 0 if members else kind.get_size() == 1
-
-
-def _array(element: Any, probes: dict[str, str], owner: str) -> KernelArg | None:
-    """A pointer to this type, if it is made of numbers of one type."""
-    parts = [replace(arg, path="") for arg in _args_in(element, "", probes, owner)]
-    if not parts or any(part != parts[0] or part.width for part in parts):
-        return None
-    if parts[0].bytes * len(parts) != element.get_size():
-        return None  # padded
-    const = element.is_const_qualified() or element.spelling.startswith("const ")
-    return replace(parts[0], width=len(parts), const=const, align=element.get_align())

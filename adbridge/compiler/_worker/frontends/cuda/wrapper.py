@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import re
 
-from ...._abi.dtypes import DTYPES
+from ...._abi.dtypes import DTYPES, FLOAT_DTYPES
 from ...._abi.jobs import DeviceSource, Instance
+
+FOR_TORCH = "ADBRIDGE_FOR_TORCH"
+"""The device code has this word if the source included a header of PyTorch's."""
+_USING_STD = re.compile(r"\busing[ \t]+namespace[ \t]+std[ \t]*;")
+ACCESSOR_DATA = ".adbridge_data"
 
 
 def user_source(source: DeviceSource) -> str:
+    text = _USING_STD.sub("using namespace adbridge::standard;", source.text)
     # Enzyme's wheel adds a function named `entry` to every unit.
-    return f'#define entry adbridge_entry\n#line 1 "defines="\n{source.text}\n#undef entry\n'
+    return f'#define entry adbridge_entry\n#line 1 "defines="\n{text}\n#undef entry\n'
 
 
 def without_rules(source: DeviceSource) -> str:
@@ -24,19 +30,31 @@ def template_id(source: DeviceSource) -> str:
     return f"::{source.name}{arguments and f'<{arguments}>'}"
 
 
+def type_for(source: DeviceSource, parameter: str, dtype: str) -> str:
+    """What an open type parameter becomes. PyTorch's dispatch macros call theirs `scalar_t`."""
+    if parameter == "scalar_t" and FOR_TORCH in source.text and dtype in FLOAT_DTYPES:
+        return FLOAT_DTYPES[dtype].torch or DTYPES[dtype].cuda
+    return DTYPES[dtype].cuda
+
+
 def call_kernel(instance: Instance, pointer: str) -> str:
     """Statements that call the kernel. `pointer.format(i)` points to argument i's data."""
-    kernel = re.sub(r"\bentry\b", "adbridge_entry", template_id(instance.source))
-    lines = [f"using {name} = {DTYPES[dtype].cuda};" for name, dtype in instance.types]
-    count = instance.source.parameter_count
+    source, count = instance.source, instance.source.parameter_count
+    kernel = re.sub(r"\bentry\b", "adbridge_entry", template_id(source))
+    lines = [f"using {name} = {type_for(source, name, dtype)};" for name, dtype in instance.types]
     for i in range(count):
         lines.append(
             f"adbridge::Argument<adbridge::Parameter<{i}, decltype({kernel})>::type> adbridge_{i};"
         )
+    holders = [f"adbridge_{i}.value" for i in range(count)] + [f"::{v}" for v in source.variables]
+    strides = []
     for i, arg in enumerate(instance.args):
         value, declared = pointer.format(i), arg.declared
+        field = holders[declared.parameter] + declared.path
         if not declared.width:
             value = f"*(const {DTYPES[arg.dtype].cuda}*){value}"
-        lines.append(f"adbridge::set(adbridge_{declared.parameter}.value{declared.path}, {value});")
-    lines.append(f"{kernel}({', '.join(f'adbridge_{i}.value' for i in range(count))});")
-    return "\n".join(lines)
+        lines.append(f"adbridge::set({field}, {value});")
+        if declared.rank:
+            at = field.removesuffix(ACCESSOR_DATA)
+            strides.append(f"adbridge::set_strides({at}.adbridge_sizes, {at}.adbridge_strides);")
+    return "\n".join([*lines, *strides, f"{kernel}({', '.join(holders[:count])});"])

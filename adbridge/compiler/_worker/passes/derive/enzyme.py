@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ...._abi.dtypes import FLOATS, WIDER
 from ...._abi.refusals import NoDerivative, enzyme_reasons
-from ...intrinsics import formulas
-from ...intrinsics.table import ANY_WORKING, INACTIVE, THREAD_ID, call, primitive_of
+from ...intrinsics import formulas, shuffles
+from ...intrinsics.table import call, primitive_of
+from ...intrinsics.threads import FLOAT_SHUFFLES
 from ...ir.function import Line
 from ...ir.module import Module
 from ...ir.nodes import Instruction, Parameter, Value
-from ...ir.types import is_integer, number_of
+from ...ir.types import is_integer, is_scalar, number_of
 from ...thread import KEEP_SIMPLE, Thread
 from ...toolchain.clang import enzyme
 from .step import ZERO, Step
@@ -43,7 +44,8 @@ def annotate_types(step: Step) -> None:
 
     def tagged(x: Instruction) -> list[Line] | None:
         # Zero bits fit any type; Enzyme clears a struct's shadow with them, field by field.
-        if x.opcode not in ("load", "store") or x.type in WIDER or x.operands[0].name == "0":
+        is_typed = x.opcode in ("load", "store") and is_scalar(x.type) and x.type not in WIDER
+        if not is_typed or x.operands[0].name == "0":
             return [x.but(metadata={})] if x.metadata else None
         name = "int" if is_integer(x.type) else "any pointer" if x.type == "ptr" else x.type
         kind = f'!{{!"{name}", !{{!"root of {name}"}}, i64 0}}'
@@ -71,7 +73,13 @@ def settle_activity(step: Step) -> None:
     The optimiser removes those sums later."""
     function, active = step.function, step.active
 
-    def settled(x: Instruction) -> list[str] | None:
+    def settled(x: Instruction) -> Sequence[Line] | None:
+        if x.callee in FLOAT_SHUFFLES:
+            if x.name not in active:
+                return [x.but(attributes=('"enzyme_inactive"',))]
+            # Even a constant: the lane that reads it may be at another call, with a derivative.
+            value = function.fresh()
+            return [f"{value} = fadd {x.operands[1]}, {ZERO}{x.type}", x.with_operand(1, value)]
         if not (name := primitive_of(x)):
             return None
         if x.name not in active:
@@ -92,9 +100,10 @@ def run_enzyme(step: Step) -> None:
     """The thread's entry becomes the derivative."""
     thread, module = step.thread, step.module
     thread.opaque.redeclare(module)
-    formulas.declare_rules(module)
-    for name in module.functions.keys() & {THREAD_ID, ANY_WORKING}:
-        module.functions[name].attributes.append(INACTIVE)
+    if rules := formulas.declare_rules(module) + shuffles.declare_rules(module):
+        # The linker would drop a function that only metadata names.
+        listed = f"[{len(rules)} x ptr] [{', '.join(f'ptr @{rule}' for rule in rules)}]"
+        module.add(f'@llvm.compiler.used = appending global {listed}, section "llvm.metadata"')
     name = f"adbridge_step{step.number}"
     module.add(_request(step, name))
     text, printed = enzyme(str(module), thread.stages.folder)
@@ -105,6 +114,7 @@ def run_enzyme(step: Step) -> None:
 
 def inline_rules(step: Step) -> None:
     formulas.define_rules(step.module)
+    shuffles.define_rules(step.module)
     step.thread.inline([step.thread.entry], "sroa", "aggressive_dce")
     step.thread.opaque.redeclare(step.module)
 

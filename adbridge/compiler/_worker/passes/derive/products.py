@@ -9,7 +9,9 @@ that comes back is by a slope, and becomes a `product`.
 from __future__ import annotations
 
 from ...._abi.dtypes import FLOATS
-from ...intrinsics.table import INACTIVE, call, primitive_of
+from ...intrinsics.entry import INACTIVE
+from ...intrinsics.table import call, primitive_of
+from ...intrinsics.threads import FLOAT_SHUFFLES
 from ...ir.function import Line, is_fresh
 from ...ir.nodes import Instruction, Value
 from ...ir.types import suffix_of
@@ -36,7 +38,8 @@ def expose_products(step: Step) -> None:
             return [x.but(callee=f"llvm.fma.{suffix_of(x.type)}", flags=(), attributes=())]
         # Enzyme would put off a call whose result is only stored, and the store with it, until the
         # reverse pass. A use that it cannot move prevents that.
-        return [x, f"call void @{_PIN}.{x.type}({x.type} {x.name})"] if name else None
+        is_pinned = name or x.callee in FLOAT_SHUFFLES
+        return [x, f"call void @{_PIN}.{x.type}({x.type} {x.name})"] if is_pinned else None
 
     function.rewrite(exposed)
     function.substitute(names)

@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from ...intrinsics import table
-from ...intrinsics.table import ANY_LANE, THREAD_ID
+from ...intrinsics.threads import ANY_LANE, THREAD_ID
+from ...ir.cfg import LATCH
 from ...ir.nodes import Instruction
 from ...ir.types import size_of
-from .flow import LATCH, Flow
+from .flow import Flow
 from .mathematics import is_instruction
 from .offsets import Address
 

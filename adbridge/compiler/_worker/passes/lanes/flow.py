@@ -8,38 +8,13 @@ first. A uniform branch stays a branch. This is partial linearisation (Moll and 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from graphlib import TopologicalSorter
+from collections.abc import Iterator, Sequence
 
-from ...intrinsics.table import ANY_LANE, THREAD_ID
-from ...ir.cfg import closure
+from ...intrinsics.threads import ANY_LANE, THREAD_ID
+from ...ir.cfg import LATCH, Irreducible, arrange
 from ...ir.function import Function
 from ...ir.nodes import Instruction, Value
 from . import NotVectorizable
-
-LATCH = "latch:"
-"""Before the name of a loop's header, it names the latch that goes back there."""
-
-
-def _arrange(members: Sequence[str], first: str, edges: Mapping[str, Sequence[str]]) -> list[str]:
-    """`first` is the function's entry, or the head of the loop that `members` make up."""
-    inside = set(members) - {first}
-    onward = {b: [s for s in edges[b] if s in inside] for b in members}
-    reached = {b: closure(onward[b], onward.__getitem__) for b in members}
-    loop = {b: tuple(m for m in members if m in reached[b] and b in reached[m]) for b in members}
-    sorter: TopologicalSorter[tuple[str, ...]] = TopologicalSorter({(first,): ()})
-    heads: dict[tuple[str, ...], str] = {}
-    for b in members:
-        for s in onward[b]:
-            if s not in loop[b]:
-                sorter.add(loop[s] or (s,), loop[b] or (b,))
-                if heads.setdefault(loop[s] or (s,), s) != s:
-                    raise NotVectorizable("a loop has two entries")
-    order: list[str] = []
-    for part in sorter.static_order():
-        is_loop = loop[part[0]]
-        order += [*_arrange(part, heads[part], edges), LATCH + heads[part]] if is_loop else part
-    return order
 
 
 def _branch(terminator: Instruction) -> Instruction:
@@ -52,7 +27,10 @@ class Flow:
         self.blocks = blocks = {b: [*x[:-1], _branch(x[-1])] for b, x in function.blocks.items()}
         """The function's, and the latches. Each ends in a branch to 0, 1 or 2 different blocks."""
         entry = next(iter(blocks))
-        self.order = _arrange([*blocks], entry, {b: code[-1].labels for b, code in blocks.items()})
+        try:
+            self.order = arrange([*blocks], entry, {b: x[-1].labels for b, x in blocks.items()})
+        except Irreducible:
+            raise NotVectorizable("a loop has two entries") from None
         self._place = {b: i for i, b in enumerate(self.order)}
         for b in self.order:
             if b.startswith(LATCH):

@@ -6,7 +6,8 @@ from collections.abc import Collection, Sequence
 
 from ...._abi.dtypes import FLOATS
 from ...intrinsics import table
-from ...intrinsics.table import INTRINSICS, Simd
+from ...intrinsics.entry import Simd
+from ...intrinsics.table import INTRINSICS
 from ...ir.nodes import Value
 from ...ir.syntax import llvm_intrinsic
 from ...ir.types import element_of, size_of

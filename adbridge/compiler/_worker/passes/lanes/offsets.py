@@ -13,7 +13,8 @@ from typing import NamedTuple
 from ...._abi.dtypes import FLOATS, WIDER
 from ...analysis.objects import UNKNOWN, Objects
 from ...intrinsics import table
-from ...intrinsics.table import ANY_LANE, INTRINSICS, THREAD_ID
+from ...intrinsics.table import INTRINSICS
+from ...intrinsics.threads import ANY_LANE, THREAD_ID
 from ...ir import optimiser
 from ...ir.function import Function, Line
 from ...ir.module import Module

@@ -6,7 +6,7 @@ the wider values wrap.
 
 from __future__ import annotations
 
-from ...intrinsics.table import THREAD_ID
+from ...intrinsics.threads import THREAD_ID
 from ...ir.nodes import Instruction, Value
 from ...ir.syntax import derived_name
 from ...ir.types import integer_of

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ...._abi.jobs import CpuJob, Variant
+from ...ir.cfg import LATCH
 from ...ir.nodes import Instruction
 from ...thread import Thread
 from ..sums import long_sum_names
 from . import NotVectorizable
 from .cost import gain
-from .flow import LATCH, Flow
+from .flow import Flow
 from .helpers import Helpers
 from .mathematics import Mathematics
 from .memory import Write

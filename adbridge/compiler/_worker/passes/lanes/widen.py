@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
-from ...intrinsics.table import ANY_LANE, THREAD_ID
+from ...intrinsics.threads import ANY_LANE, THREAD_ID
 from ...ir.nodes import CASTS, Instruction, Value
 from ...ir.types import size_of
 from .flow import Flow

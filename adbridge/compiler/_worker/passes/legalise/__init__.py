@@ -1,6 +1,7 @@
 """Brings a thread's function into the subset of LLVM IR that Enzyme is known to get right.
 
-moves     floats move as floats, one at a time, whatever the source wrote
+moves     block moves become moves of floats, one at a time
+pieces    floats move as floats, whatever type the source moved them under
 verify    the list of what Enzyme may be given
 activity  refuses all else, finds what has a derivative, and hides what has none
 halves    narrow floats are held in the type that their gradients are summed in

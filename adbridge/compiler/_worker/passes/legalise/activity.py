@@ -5,6 +5,8 @@ from __future__ import annotations
 from ...._abi.dtypes import DTYPES, FLOAT_DTYPES, FLOATS, WIDER
 from ...._abi.jobs import BoundArg
 from ...._abi.refusals import NoDerivative
+from ...analysis.objects import Objects, floats_held
+from ...analysis.provenance import INTEGER, Provenance
 from ...ir.nodes import Instruction
 from ...ir.positions import message_prefix
 from ...thread import ActivityAnalysis, Thread
@@ -16,7 +18,7 @@ def declared_types(thread: Thread) -> dict[str, set[str]]:
     """The scalar types of each object that has a declaration to go by."""
     module, function = thread.module, thread.function
     kinds = [
-        {DTYPES[arg.dtype].llvm if arg.dtype in FLOAT_DTYPES else "integer"}
+        {DTYPES[arg.dtype].llvm if arg.dtype in FLOAT_DTYPES else INTEGER}
         for arg in thread.instance.args
     ]
     kinds += [variable.scalars for variable in thread.shared]
@@ -28,13 +30,30 @@ def declared_types(thread: Thread) -> dict[str, set[str]]:
     return {name: scalars for name, scalars in found.items() if scalars}
 
 
+def given_kinds(thread: Thread) -> dict[str, set[str]]:
+    """The kinds of number in the objects that the kernel does not fill itself."""
+    arguments = thread.function.parameter_names[: len(thread.instance.args)]
+    declared = declared_types(thread).items()
+    given = ((name, kinds) for name, kinds in declared if name in arguments or name[0] == "@")
+    return {name: {k if k in FLOATS else INTEGER for k in kinds} for name, kinds in given}
+
+
+def _as_used(thread: Thread, objects: Objects) -> dict[str, set[str]]:
+    """The declared types; but a shared or local array of floats may hold other floats."""
+    declared, given = declared_types(thread), given_kinds(thread)
+    for name, used in floats_held(objects, {}).items():
+        if name in declared.keys() - given.keys() and declared[name] <= FLOATS.keys():
+            declared[name] = used
+    return declared
+
+
 def analyse_activity(thread: Thread) -> None:
     """Refuses what is not on the verifier's list, and fills in `thread.activity`."""
     args, parameters = thread.instance.args, thread.function.parameter_names
-    objects, declared = thread.objects(), declared_types(thread)
+    declared = _as_used(thread, objects := thread.objects())
     sources = {name for name, arg in zip(parameters, args, strict=False) if arg.is_active}
     verifier = Verifier(objects, declared, sources, thread.rule_functions)
-    for x, problem in verifier.problems():
+    for x, problem in verifier.problems(Provenance(objects, given_kinds(thread))):
         prefix = message_prefix(thread.module, x, *verifier.users.get(x.name, []))
         raise NoDerivative(prefix + problem)
     dropped = _dropped(thread, verifier)
@@ -43,7 +62,7 @@ def analyse_activity(thread: Thread) -> None:
         arg.dtype in FLOAT_DTYPES and arg.declared.width and not arg.is_active for arg in args
     )
     may_mix = any(found & verifier.active and not found <= shadowed for found in objects.choices())
-    wide = objects_to_widen(objects, declared, verifier.floats)
+    wide = objects_to_widen(thread.module, objects, declared, verifier.floats)
 
     def float_type(name: str) -> str | None:
         kind, *others = declared.get(name) or [""]

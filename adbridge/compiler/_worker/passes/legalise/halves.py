@@ -6,21 +6,28 @@ halves in it becomes twice as large, and every offset into it doubles.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from ...._abi.dtypes import WIDER
 from ...._abi.refusals import NoDerivative
 from ...analysis.objects import Objects
+from ...intrinsics.opaque import is_opaque
 from ...intrinsics.table import call, primitive_of
 from ...ir.function import Line
+from ...ir.module import Module
 from ...ir.nodes import Instruction
-from ...ir.types import float_in, is_integer, literal, narrow_number_of
+from ...ir.positions import message_prefix
+from ...ir.types import float_in, is_integer, literal, narrow_number_of, size_of
 from ...thread import Thread
 
 
 def objects_to_widen(
-    objects: Objects, declared: Mapping[str, set[str]], floats: Mapping[str, set[str]]
+    module: Module,
+    objects: Objects,
+    declared: Mapping[str, set[str]],
+    floats: Mapping[str, set[str]],
 ) -> set[str]:
     """The objects with halves. None if a rule gets one, as the rule expects 16 bits."""
     wide = {name for name, kinds in floats.items() if kinds & WIDER.keys() and name[0] == "%"}
@@ -31,15 +38,20 @@ def objects_to_widen(
         raise NoDerivative(
             "a pointer is chosen between halves and other memory. Choose between the values"
         )
+    integer_sizes: dict[str, set[int]] = defaultdict(set)
     for x in objects.function:
-        pointers = {o for v in x.operands if v.type == "ptr" for o in objects(v.name)}
-        whole = (
-            is_integer(x.type)
-            and x.address
-            and all(declared.get(name, {""}) <= WIDER.keys() for name in pointers)
-        )
-        if pointers & wide and (x.opcode.startswith("ptrto") or x.callee or whole):
-            raise NoDerivative("it handles an array of halves as bytes. Index it as __half")
+        pointers = {o for v in x.operands if v.type == "ptr" for o in objects(v.name)} & wide
+        as_integer = bool(x.address) and is_integer(x.type)
+        for name in pointers if as_integer else ():
+            integer_sizes[name].add(size_of(x.type))
+        # An integer keeps its size, so one cannot be read as a part of another.
+        is_pure = all(declared.get(name, {""}) <= WIDER.keys() for name in pointers)
+        is_mixed = any(len(integer_sizes[name]) > 1 for name in pointers)
+        if pointers and (x.callee or (as_integer and (is_pure or is_mixed))):
+            raise NoDerivative(
+                f"{message_prefix(module, x)}it handles memory that has 16-bit floats as bytes. "
+                "Index it under the types that it holds"
+            )
     return wide
 
 
@@ -64,12 +76,17 @@ def widen_halves(thread: Thread) -> None:
                 return None
             halfway = x.but(name=function.fresh(), flags=())  # the offset is added twice
             return [halfway, x.but(flags=()).with_operand(0, halfway.name)]
+        if is_opaque(x) and x.callee.split(".")[1].startswith("ptrto") and is_wide(x.uses[0]):
+            address = x.but(name=function.fresh())  # as a test of alignment expects it
+            return [address, f"{x.name} = lshr {x.type} {address.name}, 1"]
         kinds = [x.type, *(operand.type for operand in x.operands)]
         if not (narrow := next((k for k in map(float_in, kinds) if k and k in WIDER), None)):
             return None
         if x.opcode == "load" and not is_wide(x.operands[0].name):
             load = x.but(name=function.fresh())
             return [load, f"{x.name} = fpext {narrow} {load.name} to {WIDER[narrow]}"]
+        if x.callee and not primitive_of(x):
+            return [*_around(x, function.fresh())]
         y = x.with_words(partial(_wider_word, WIDER[narrow])).but(options=(), metadata={})
         if name := primitive_of(x):
             return [f"{x.name} = {call(name, y.operands)}"]
@@ -78,6 +95,18 @@ def widen_halves(thread: Thread) -> None:
         return [y]
 
     function.rewrite(widened)
+
+
+def _around(x: Instruction, t: str) -> Iterator[Line]:
+    """A call that has no derivative keeps its narrow types."""
+    for i, (kind, name) in enumerate(x.operands):
+        if kind in WIDER and name[0] == "%":
+            yield f"{t}.{i} = fptrunc {WIDER[kind]} {name} to {kind}"
+            x = x.with_operand(i, f"{t}.{i}")
+    if x.type in WIDER:
+        yield from (x.but(name=t), f"{x.name} = fpext {x.type} {t} to {WIDER[x.type]}")
+    else:
+        yield x
 
 
 def _wider_word(wider: str, word: str) -> str:

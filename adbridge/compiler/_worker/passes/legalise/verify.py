@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from ...._abi.dtypes import FLOATS
 from ...analysis.objects import UNKNOWN, Objects, floats_held, is_block_move
+from ...analysis.provenance import Provenance
 from ...intrinsics import table
 from ...intrinsics.opaque import is_opaque
 from ...intrinsics.table import primitive_of
@@ -68,11 +69,16 @@ class Verifier:
         known = table.is_thread_intrinsic(x.callee) or x.callee in self.rules or is_opaque(x)
         return known or primitive_of(x) is not None
 
-    def problems(self) -> Iterator[Problem]:
+    def problems(self, provenance: Provenance) -> Iterator[Problem]:
         for x in self.function:
             if x.opcode in ("atomicrmw", "cmpxchg"):
                 yield from self._atomic(x)
         yield from self._floats_as_integers()
+        for x in self.function:
+            if x.opcode == "load" and (kind := float_in(x.type)) and self._touches_active(x):
+                held = provenance.held(x.operands[0].name) & FLOATS.keys()
+                if held and kind not in held:
+                    yield x, f"it reads a {kind} where there is a {min(held)}. Use one type"
         for x in self.function:
             if x.opcode == "inttoptr" or UNKNOWN in self.objects.touched(x):
                 yield x, "it is not known which array this pointer is in. Index the array itself"

@@ -1,0 +1,90 @@
+"""The headers that stand before the user's source, in place of those that it includes.
+
+clang gets our own forms of CUDA's libraries, since NVIDIA's come out as inline PTX. NVRTC gets
+NVIDIA's. A source often counts on one header to include another, so a library is chosen by the
+names that the source mentions.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...toolchain.cpp import header
+
+
+class _Library(NamedTuple):
+    name: str
+    mentions: str
+    """A pattern that is found in every source that uses it."""
+    ours: str
+    nvidias: tuple[str, ...] = ()
+    """NVRTC takes these headers instead, if there are any."""
+    needs: tuple[str, ...] = ()
+
+
+_GROUPS = ("", "/reduce", "/scan", "/memcpy_async")
+_CUB = (f"{scope}/{scope}_{name}" for scope in ("warp", "block") for name in
+        ("reduce", "scan", "load", "store"))  # fmt: skip
+_LIBRARIES = (
+    _Library("halves", r"half|bfloat|_FP16\b|_BF16\b|\b__h[a-z]|\bh2?(exp|log|r?sqrt|rcp|sin|cos)",
+             "cuda/halves.h", ("cuda_fp16.h", "cuda_bf16.h")),
+    _Library("standard", r"\bstd\b|\bcuda\s*::|::standard\b", "shared/standard.h"),
+    _Library("groups", r"\bcooperative_groups\b", "cuda/groups.h",
+             tuple(f"cooperative_groups{part}.h" for part in _GROUPS)),
+    _Library("cub", r"\bcub\b|\bCUB_", "cuda/cub.h", tuple(f"cub/{part}.cuh" for part in _CUB)),
+    _Library("tensor cores", r"\bnvcuda\b", "cuda/tensor_cores.h", ("mma.h",), ("halves",)),
+    _Library(
+        "torch",
+        r"\b(at|c10|torch)\s*::|\bnamespace\s+(at|c10|torch)\b|\b(C10_|CUDA_KERNEL_|TORCH_VERSION)"
+        r"|\b(gpuAtomic|WARP_(SHFL|BALLOT|SYNC)|ACTIVE_MASK)",
+        "shared/torch.h",
+        needs=("halves", "standard"),
+    ),
+)  # fmt: skip
+_STANDARD = (
+    *(f"cuda/std/{name}" for name in "__algorithm_ array bit cstddef cstdint functional".split()),
+    *(f"cuda/std/{name}" for name in "initializer_list limits numeric optional span".split()),
+    *(f"cuda/std/{name}" for name in "tuple type_traits utility".split()),
+    *(f"cuda/__functional/{name}.h" for name in ("maximum", "minimum")),
+)
+_LANGUAGE = ("language", "mathematics", "memory", "warp")
+_OLD_CUB = "#if CUB_VERSION >= 300000\nnamespace cub { ADBRIDGE_CUB_FUNCTORS }\n#endif\n"
+
+
+def _needed(source: str | None) -> list[_Library]:
+    found = [x for x in _LIBRARIES if source is None or re.search(x.mentions, source)]
+    names = {name for x in found for name in (x.name, *x.needs)}
+    return [x for x in _LIBRARIES if x.name in names]
+
+
+def needs_standard_library(source: str | None) -> bool:
+    return any(x.name == "standard" for x in _needed(source))
+
+
+def _included(names: Sequence[str]) -> str:
+    """Under NVRTC, libcu++ makes these types `long long`. Under nvcc they are `long`, so its own
+    get other names."""
+    types = ("int64_t", "uint64_t", "intptr_t", "uintptr_t") if names else ()
+    lines = [f"#define {name} adbridge_{name}" for name in types]
+    lines += [f"#include <{name}>" for name in names]
+    return "".join(f"{line}\n" for line in [*lines, *(f"#undef {name}" for name in types)])
+
+
+def for_clang(source: str | None) -> str:
+    """All that this source may need. `None` stands for a source that is not yet known."""
+    parts = [header(f"cuda/{name}.h") for name in _LANGUAGE]
+    if needs_standard_library(source):
+        parts += [header("cuda/as_nvrtc.h"), _included(_STANDARD)]
+    names = ["shared/common.h", *(x.ours for x in _needed(source))]
+    return "".join([*parts, *map(header, [*names, "cuda/inline_ptx.h", "shared/environment.h"])])
+
+
+def for_nvrtc(source: str) -> str:
+    needed = _needed(source)
+    names = [name for x in needed for name in x.nvidias]
+    names += [*_STANDARD, "cuda/std/cmath"] if needs_standard_library(source) else []
+    parts = [_included(names), header("nvrtc.h"), header("shared/common.h"), _OLD_CUB]
+    parts += [header(x.ours) for x in needed if not x.nvidias]
+    return "".join([*parts, header("shared/environment.h")])

@@ -1,0 +1,206 @@
+"""The intrinsics through which a thread learns who it is, meets other threads, and allocates.
+
+On the CPU a thread that meets others is a coroutine. It writes what it wants into its `Lane` of
+include/scheduler.h, pauses, and finds the result there.
+"""
+
+from __future__ import annotations
+
+import enum
+
+from ..._abi.dtypes import FLOATS
+from ..ir.nodes import Instruction
+from ..ir.types import size_of, suffix_of
+from .entry import Form, Intrinsic, lines_form
+
+THREAD_ID = "adbridge_id"
+"""Its operand counts through threadIdx, blockIdx, blockDim and gridDim, each as x, y and z."""
+BARRIER = "__kmpc_barrier"
+"""OpenMP's, which Enzyme mirrors in the reverse pass. Its second operand is the thread's vote."""
+VOTES = "adbridge_votes"
+"""How many threads voted at the last barrier."""
+ANY_LANE = "adbridge_any"
+"""Whether a condition holds in any SIMD lane. Only the vectoriser sees it."""
+SYNCWARP, BALLOT = "adbridge_syncwarp", "adbridge_ballot"
+ACTIVEMASK = "adbridge_activemask"
+"""Its operand is the call's place in the order of the code. On the CPU, lanes that are behind catch
+up before it returns."""
+JOIN = "adbridge_join"
+"""Gives the lanes of a mask that really come, and not those that have ended or are at a barrier.
+The second operand is as for `ACTIVEMASK`. On a GPU, include/gpu_warps.h defines it."""
+JOIN_SITES = 1 << 20
+"""The numbers below this are for those operands, so that a source's `ACTIVEMASK` waits for them."""
+SITE = "adbridge_site"
+"""Tells checked mode the number of the warp operation that follows."""
+WARP_TABLE = "adbridge_warp_table"
+"""The address of the block's memory for include/gpu_warps.h."""
+WARP_TABLE_BYTES = 5 * 1024
+SHUFFLES = {
+    kind: f"adbridge_shuffle_{suffix_of(kind)}" for kind in ("i32", "i64", "float", "double")
+}
+"""The operands are a mask, the value, the lane to read from, and a guess at this lane's reader."""
+UNSHUFFLES = {kind: f"adbridge_unshuffle_{suffix_of(kind)}" for kind in ("float", "double")}
+"""The transpose of a shuffle: each lane gets the sum of the values of those that name it."""
+FLOAT_SHUFFLES = {*UNSHUFFLES.values(), *(SHUFFLES[kind] for kind in UNSHUFFLES)}
+MASKED = {SYNCWARP, BALLOT, *SHUFFLES.values()}
+"""A source's operations whose first operand is a mask of lanes."""
+COLLECTIVES = {BARRIER, ACTIVEMASK, JOIN, *MASKED, *UNSHUFFLES.values()}
+
+
+class Request(enum.IntEnum):
+    """What a lane asks of the scheduler, which gets these names as macros."""
+
+    BARRIER = 0
+    SYNCWARP = enum.auto()
+    BALLOT = enum.auto()
+    ACTIVEMASK = enum.auto()
+    SHUFFLE_INTEGER = enum.auto()
+    SHUFFLE_FLOAT = enum.auto()
+    SHUFFLE_DOUBLE = enum.auto()
+    UNSHUFFLE_FLOAT = enum.auto()
+    UNSHUFFLE_DOUBLE = enum.auto()
+
+
+_REGISTERS = [f"{name}.{axis}" for name in ("tid", "ctaid", "ntid", "nctaid") for axis in "xyz"]
+# Not `.aligned`: threads that ended early meet the others from another place in the code.
+_BARRIER_PTX = "{{ .reg .pred p; setp.ne.u32 p, $1, 0; barrier.red.popc.u32 $0, 0, p; }}"
+_PAUSE = (
+    "{t}.paused = call i8 @llvm.coro.suspend(token none, i1 false)",
+    "switch i8 {t}.paused, label %coro.pause [ i8 0, label {t} i8 1, label %coro.free ]",
+    "{t}:",
+)
+_LANE = {"value": 0, "result": 8, "request": 16, "mask": 20, "source": 24, "site": 28}
+"""The offsets of its fields."""
+
+
+def _special_register(x: Instruction, fresh: str) -> list[str] | None:
+    if not (which := x.operands[0].name).isdigit():
+        return None
+    return [f"{x.name} = call i32 @llvm.nvvm.read.ptx.sreg.{_REGISTERS[int(which)]}()"]
+
+
+def _write_lane(**fields: str) -> list[str]:
+    lines = ["{t}.lane = load ptr, ptr %running"]
+    for name, value in fields.items():
+        lines.append(f"{{t}}.{name} = getelementptr i8, ptr {{t}}.lane, i64 {_LANE[name]}")
+        lines.append(f"store {value}, ptr {{t}}.{name}")
+    return lines
+
+
+def _asking(request: Request, result: str = "", **fields: str) -> Form:
+    read = [
+        "{t}.again = load ptr, ptr %running",
+        f"{{t}}.result = getelementptr i8, ptr {{t}}.again, i64 {_LANE['result']}",
+        f"{{y}} = load {result}, ptr {{t}}.result",
+    ]
+    asked = _write_lane(request=f"i32 {request:d}", **fields)
+    return lines_form(*asked, *_PAUSE, *(read if result else []))
+
+
+def _shuffle_on_gpu(kind: str) -> Form:
+    """The hardware moves 32 bits at a time."""
+    words, whole = f"<{size_of(kind) // 4} x i32>", "poison"
+    lines = [f"{{t}} = bitcast {kind} {{b}} to {words}"]
+    for i in range(size_of(kind) // 4):
+        given = f"i32 {{a}}, i32 {{t}}.own{i}, i32 {{c}}, i32 31"
+        lines += [
+            f"{{t}}.own{i} = extractelement {words} {{t}}, i32 {i}",
+            f"{{t}}.got{i} = call i32 @llvm.nvvm.shfl.sync.idx.i32({given})",
+            f"{{t}}.with{i} = insertelement {words} {whole}, i32 {{t}}.got{i}, i32 {i}",
+        ]
+        whole = f"{{t}}.with{i}"
+    return lines_form(*lines, f"{{y}} = bitcast {words} {whole} to {kind}")
+
+
+def _collective(
+    name: str, result: str, operands: str, cpu: Form, gpu: Form | None
+) -> dict[str, Intrinsic]:
+    """To LLVM and to Enzyme it may change any memory, as other lanes may."""
+    line = f"declare {result} @{name}({operands}) nounwind convergent nomerge"
+    return {name: Intrinsic(cpu=cpu, gpu=gpu, declaration=line)}
+
+
+def _shuffles(names: dict[str, str], verb: str) -> dict[str, Intrinsic]:
+    found: dict[str, Intrinsic] = {}
+    for kind, name in names.items():
+        request = Request[f"{verb}_{kind.upper() if kind in FLOATS else 'INTEGER'}"]
+        cpu = _asking(request, kind, mask="i32 {a}", value=f"{kind} {{b}}", source="i32 {c}")
+        gpu = _shuffle_on_gpu(kind) if names is SHUFFLES else None
+        found |= _collective(name, kind, f"i32, {kind}, i32, i32", cpu, gpu)
+    return found
+
+
+THREADS = {
+    THREAD_ID: Intrinsic(
+        cpu=lines_form("{t} = getelementptr i32, ptr %ids, i32 {a}", "{y} = load i32, ptr {t}"),
+        gpu=_special_register,
+        declaration=f"declare i32 @{THREAD_ID}(i32) nounwind memory(none)",
+    ),
+    BARRIER: Intrinsic(
+        cpu=lines_form(
+            "{t}.voted = load i32, ptr %block",
+            "{t}.votes = add i32 {t}.voted, {b}",
+            "store i32 {t}.votes, ptr %block",
+            *_PAUSE,
+        ),
+        gpu=lines_form(
+            f'{{t}} = call i32 asm sideeffect "{_BARRIER_PTX}", '
+            '"=r,r,~{{memory}}"(i32 {b}) convergent',
+            "store i32 {t}, ptr %votes",
+        ),
+        declaration=f"declare void @{BARRIER}(ptr, i32) nounwind",
+    ),
+    VOTES: Intrinsic(
+        cpu=lines_form("{y} = load i32, ptr %votes"),
+        gpu=lines_form("{y} = load i32, ptr %votes"),
+        declaration=f"declare i32 @{VOTES}() nounwind",
+    ),
+    **_collective(
+        *(SYNCWARP, "void", "i32"),
+        _asking(Request.SYNCWARP, mask="i32 {a}"),
+        lines_form("call void @llvm.nvvm.bar.warp.sync(i32 {a})"),
+    ),
+    **_collective(
+        *(BALLOT, "i32", "i32, i32"),
+        _asking(Request.BALLOT, "i32", mask="i32 {a}", source="i32 {b}"),
+        lines_form(
+            "{t} = icmp ne i32 {b}, 0",
+            "{y} = call i32 @llvm.nvvm.vote.ballot.sync(i32 {a}, i1 {t})",
+        ),
+    ),
+    **_collective(
+        *(ACTIVEMASK, "i32", "i32"),
+        _asking(Request.ACTIVEMASK, "i32", mask="i32 {a}"),
+        lines_form("{y} = call i32 @llvm.nvvm.activemask()"),
+    ),
+    **_collective(
+        JOIN,
+        "i32",
+        "i32, i32",
+        _asking(Request.BALLOT, "i32", mask="i32 {a}", source="i32 1"),
+        None,
+    ),
+    **_shuffles(SHUFFLES, "SHUFFLE"),
+    **_shuffles(UNSHUFFLES, "UNSHUFFLE"),
+    SITE: Intrinsic(
+        cpu=lines_form(*_write_lane(site="i32 {a}")),
+        declaration=f"declare void @{SITE}(i32) nounwind",
+    ),
+    WARP_TABLE: Intrinsic(
+        cpu=lines_form("{y} = getelementptr i8, ptr %block, i64 16"),
+        gpu=lines_form("{y} = addrspacecast ptr addrspace(3) @adbridge_warps to ptr"),
+    ),
+    ANY_LANE: Intrinsic(declaration=f"declare i1 @{ANY_LANE}(i1) nounwind willreturn memory(none)"),
+    "malloc": Intrinsic(
+        cpu=lines_form("{y} = call ptr @adbridge_malloc(ptr %storage, i64 {a})"),
+        gpu=lines_form(
+            "{y} = call ptr @adbridge_malloc(ptr %allocations, ptr %exhausted.at, i64 {a})"
+        ),
+        declaration="declare noalias ptr @malloc(i64)",
+    ),
+    "free": Intrinsic(
+        cpu=lines_form("call void @adbridge_free(ptr %storage, ptr {a})"),
+        gpu=lines_form(),  # a thread frees all that it took when it ends
+        declaration="declare void @free(ptr)",
+    ),
+}

@@ -1,0 +1,64 @@
+"""Barriers and warp operations in reverse mode, where a thread that has returned does not end."""
+
+from __future__ import annotations
+
+from ...intrinsics.threads import BARRIER, FLOAT_SHUFFLES, JOIN, JOIN_SITES, MASKED, SYNCWARP, VOTES
+from ...ir import parser
+from ...ir.function import Line
+from ...ir.nodes import Instruction
+from ...thread import Thread
+from .step import Step
+
+_OF_A_WARP = "inttoptr (i64 1 to ptr)"
+"""As a barrier's first operand, it says that the second is a mask of lanes."""
+
+
+def pad_barriers(thread: Thread) -> None:
+    """A thread that has returned keeps meeting the others at their barriers, until none is still at
+    work. Otherwise its reverse pass would start while they still run forwards. It votes 0, as all
+    may in a `__syncthreads_count`; but never twice in a row."""
+    function = thread.function
+    if not thread.has_barriers:
+        return
+    t, rounds = function.fresh(), 1 + (VOTES in function.callees())
+    function.rewrite(lambda x: [f"br label {t}"] if x.opcode == "ret" else None)
+    blocks = {
+        t: [f"br label {t}.pad"],
+        f"{t}.pad": [
+            f"{t}.quiet = phi i32 [ 0, {t} ], [ {t}.next, {t}.pad ]",
+            f"call void @{BARRIER}(ptr null, i32 0)",
+            f"{t}.votes = call i32 @{VOTES}()",
+            f"{t}.none = icmp eq i32 {t}.votes, 0",
+            f"{t}.longer = add i32 {t}.quiet, 1",
+            f"{t}.next = select i1 {t}.none, i32 {t}.longer, i32 0",
+            f"{t}.over = icmp eq i32 {t}.next, {rounds}",
+            f"br i1 {t}.over, label {t}.end, label {t}.pad",
+        ],
+        f"{t}.end": ["ret void"],
+    }
+    function.blocks |= {name: [*map(parser.instruction, lines)] for name, lines in blocks.items()}
+
+
+def mirror_warp_operations(step: Step) -> None:
+    """A mask may name lanes that have returned, so each operation first finds those that really
+    come. The reverse pass meets the same lanes: in the shuffle's rule, or else at a barrier."""
+    function, sites = step.function, iter(range(JOIN_SITES))
+
+    def mirrored(x: Instruction) -> list[Line] | None:
+        if x.callee not in MASKED:
+            return None
+        lanes = function.fresh()
+        lines: list[Line] = [f"{lanes} = call i32 @{JOIN}({x.operands[0]}, i32 {next(sites)})"]
+        lines += [x.with_operand(0, lanes)] * (x.callee != SYNCWARP)
+        has_rule = x.callee in FLOAT_SHUFFLES and x.name in step.active
+        return lines + [f"call void @{BARRIER}(ptr {_OF_A_WARP}, i32 {lanes})"] * (not has_rule)
+
+    function.rewrite(mirrored)
+
+
+def restore_warp_barriers(thread: Thread) -> None:
+    def restored(x: Instruction) -> list[str] | None:
+        is_of_a_warp = x.callee == BARRIER and x.operands[0].name != "null"
+        return [f"call void @{SYNCWARP}({x.operands[1]})"] if is_of_a_warp else None
+
+    thread.function.rewrite(restored)
