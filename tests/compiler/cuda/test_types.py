@@ -155,6 +155,22 @@ def test_pytorchs_helpers(dtype, device):
     )
 
 
+def test_pytorchs_complex_numbers(device):
+    source = """__global__ void k(const c10::complex<double>* x, c10::complex<double>* y) {
+      if (threadIdx.x > 7) __trap();
+      auto z = x[threadIdx.x];
+      z *= z - 2.0;
+      y[threadIdx.x] = (1.0 + z) / x[0];
+    }"""
+
+    def reference(x):
+        z = torch.complex(x[:, 0], x[:, 1])
+        z = (1 + z * (z - 2)) / z[0]
+        return torch.stack([z.real, z.imag], 1)
+
+    agrees(op_from(source), reference, random(8, 2), device=device)
+
+
 def test_an_accumulation_type_is_checked():
     op = op_from(TORCH_STYLE, out=lambda x, _: (x, x), block=32)
     with pytest.raises(
@@ -291,6 +307,15 @@ def test_shared_vectors_and_structs(dtype, device):
         start="const float f = x[t];",
         shared=32 * 12,
     )
+
+
+def test_pairs_of_floats_passed_by_value(device):
+    """The host's calling convention makes each a vector."""
+    before = """struct V { union { float x, r; }; union { float y, g; }; float z; };
+    __device__ V minus(V a, V b) { return {{a.x - b.x}, {a.y - b.y}, a.z - b.z}; }"""
+    row = "V d = minus(((const V*)x)[t % 8], *(const V*)(x + 29)); r = d.x * d.y * d.z"
+    table = {row: lambda x: (x[:24].view(8, 3) - x[29:]).prod(1)[T % 8]}
+    rows_agree(table, random(32).float(), device, before=before)
 
 
 def test_a_test_of_alignment_on_halves(device):

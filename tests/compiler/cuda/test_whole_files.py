@@ -285,3 +285,12 @@ def test_a_header_library(tmp_path, device):
 
     op = op_from(source, include_dirs=tmp_path)
     agrees(op, reference, random(8, 3).float(), shift=(1, 0, 0.5), device=device)
+
+
+def test_a_source_may_bring_its_own_part_of_the_standard_library():
+    source = """namespace std {
+    template <bool, class T = void> struct enable_if {};
+    template <class T> struct enable_if<true, T> { using type = T; };
+    }
+    __global__ void k(const double* x, double* y) { *y = std::enable_if<true, int>::type(*x); }"""
+    assert op_from(source, block=1)(np.array([2.5])) == [2]

@@ -23,9 +23,11 @@ def host_machine(cpu: str = "", features: str = "") -> Any:
 
 @lru_cache(1)
 def _allow_duplication(allowed: bool) -> None:
-    """Whether LLVM may duplicate code into branches. Enzyme and lanes prefer plain diamonds."""
+    """Whether LLVM may duplicate code into branches, and join two sums in one of vectors. Enzyme
+    and lanes prefer plain diamonds and scalars."""
     llvm.set_option("adbridge", f"-jump-threading-threshold={6 * allowed}")
     llvm.set_option("adbridge", f"-enable-pre={allowed:d}")
+    llvm.set_option("adbridge", f"-disable-vector-combine={not allowed:d}")
 
 
 def run_passes(module: Any, machine: Any, *passes: str) -> None:

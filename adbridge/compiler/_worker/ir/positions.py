@@ -6,7 +6,8 @@ from .module import Module
 from .nodes import Instruction
 from .parser import node_fields
 
-_OWN_FILES = "<adbridge>"
+_OWN_FILES = "<adbridge>", "/"
+"""Our headers, and libcu++'s. The user's files go by their names alone."""
 
 
 def position_of(module: Module, x: Instruction) -> str:

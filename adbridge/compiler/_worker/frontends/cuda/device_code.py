@@ -34,6 +34,7 @@ _WORD = re.compile(rb"[A-Za-z_]\w*")
 _TO_SEMICOLON = re.compile(rb"(\s*__(attribute|align)__\s*\([^;{}#]*)?\s*;")
 _HEAD = re.compile(rb"\b(template\s*<|alignas\s*\()")
 _DEVICE_FUNCTION = re.compile(rb"__device__[^;{}()]*\b(\w+)\s*\(")
+_SPECIALISATION = re.compile(rb"\b(struct|class)\s+\w+\s*<")
 _UNPARSED = re.compile(rb"\b_*asm_*\b|__CUDA_ARCH__")
 """In such code, the syntax tree lacks references that a GPU's compiler will see."""
 
@@ -361,10 +362,20 @@ class DeviceCode:
         chosen = [d for d in self.kept if not d.is_dropped]
         for d in sorted([*self._namespaces, *chosen], key=lambda d: (d.start, d.end)):
             kept[d.file].append((d.start, d.end))
-            opening = Edit(d.start, d.start, "".join(map(_opening, d.scopes)))
+            scopes = (
+                ["namespace cuda::std {"] if self.specialises_std(d) else map(_opening, d.scopes)
+            )
+            opening = Edit(d.start, d.start, "".join(scopes))
             closing = Edit(d.end, d.end, ";" * bool(d.cursors) + "}" * len(d.scopes))
             edits[d.file] += [opening, *self._made_public(d), *d.edits, closing]
         return self.files.flatten(kept, edits)
+
+    def specialises_std(self, declaration: Declaration) -> bool:
+        """Such a declaration moves to the scope of libcu++, which has the template."""
+        if [scope.spelling for scope in declaration.scopes] != ["std"] or not declaration.cursors:
+            return False
+        namesakes = (d for name in declaration.names for d in self._by_name[name])
+        return all(_SPECIALISATION.search(self.text_of(d).partition(b"{")[0]) for d in namesakes)
 
     def _made_public(self, declaration: Declaration) -> Iterator[Edit]:
         """The entry point fills a struct's fields."""
@@ -378,9 +389,7 @@ class DeviceCode:
 def _opening(scope: Any) -> str:
     if scope.kind == CursorKind.LINKAGE_SPEC:
         return 'extern "C" {'
-    is_standard = qualified(scope) == "std"  # what it specialises is libcu++'s
-    name = "cuda::std" if is_standard else scope.spelling
-    return f"{'inline ' * libclang.is_inline_namespace(scope)}namespace {name} {{"
+    return f"{'inline ' * libclang.is_inline_namespace(scope)}namespace {scope.spelling} {{"
 
 
 def _overlap(a: Declaration, b: Declaration) -> bool:

@@ -84,7 +84,7 @@ class _Pruning:
     ) -> ParsedKernel:
         code = self.code
         # What specialises the standard library is sound only once it has moved to libcu++'s scope.
-        moved = [d for d in code.kept if d.scopes and qualified(d.scopes[0]) == "std"]
+        moved = filter(code.specialises_std, code.kept)
         code.remove(faults, [*self.needed, *moved])
         is_computed = any(
             re.search("[<:]", p.type.get_canonical().spelling) for p in self.parameters

@@ -128,7 +128,8 @@ extern "C" __attribute__((nothrow)) int adbridge_gpu_only(const char* kind, cons
   template <class... A> R name(A&&...) { return (R)adbridge_gpu_only(kind, #name); }
 #define ADBRIDGE_FETCH(name) \
   template <class T, class... A> T name(A...) { return adbridge_gpu_only("texture", #name), T(); }
-ADBRIDGE_GPU_ONLY("other", void, __trap) ADBRIDGE_GPU_ONLY("other", void, __brkpt)
+inline void __trap() {}  // it marks what must not happen, as `assert` does
+ADBRIDGE_GPU_ONLY("other", void, __brkpt)
 ADBRIDGE_GPU_ONLY("other", long long, clock64) ADBRIDGE_GPU_ONLY("other", void, __nanosleep)
 ADBRIDGE_GPU_ONLY("other", size_t, __cvta_generic_to_shared)
 typedef unsigned long long cudaTextureObject_t, cudaSurfaceObject_t;

@@ -58,6 +58,31 @@ namespace c10 {
 ADBRIDGE_TORCH_HALF(Half, __half, half)
 ADBRIDGE_TORCH_HALF(BFloat16, __nv_bfloat16, bfloat16)
 
+// To adbridge it is a struct of two numbers. A real operand converts to it.
+template <class T> struct complex {
+  using value_type = T;
+  T real_, imag_;
+  complex() = default;
+  __device__ constexpr complex(T real, T imag = T()) : real_(real), imag_(imag) {}
+  __device__ constexpr T real() const { return real_; }
+  __device__ constexpr T imag() const { return imag_; }
+  __device__ friend complex operator-(complex a) { return {-a.real_, -a.imag_}; }
+  __device__ friend complex operator+(complex a, complex b) { return {a.real_ + b.real_, a.imag_ + b.imag_}; }
+  __device__ friend complex operator-(complex a, complex b) { return a + -b; }
+  __device__ friend complex operator*(complex a, complex b) {
+    return {a.real_ * b.real_ - a.imag_ * b.imag_, a.real_ * b.imag_ + a.imag_ * b.real_};
+  }
+  __device__ friend complex operator/(complex a, complex b) {
+    const T size = hypot(b.real_, b.imag_);
+    const complex turned = a * complex(b.real_ / size, -b.imag_ / size);
+    return {turned.real_ / size, turned.imag_ / size};
+  }
+  __device__ complex& operator+=(complex b) { return *this = *this + b; }
+  __device__ complex& operator-=(complex b) { return *this = *this - b; }
+  __device__ complex& operator*=(complex b) { return *this = *this * b; }
+  __device__ complex& operator/=(complex b) { return *this = *this / b; }
+};
+
 namespace cuda::compat {
 using ::abs; using ::ceil; using ::copysign; using ::exp; using ::floor; using ::log; using ::log1p;
 using ::max; using ::min; using ::normcdf; using ::pow; using ::rsqrt; using ::sincos; using ::sqrt;
