@@ -67,6 +67,12 @@ def bfloat16() -> DType:
     return np.dtype(ml_dtypes.bfloat16)
 
 
+def epsilon(dtype: Any) -> float:
+    import ml_dtypes  # which takes a second
+
+    return float(ml_dtypes.finfo(dtype).eps)
+
+
 def is_bfloat16(dtype: DType) -> bool:
     return dtype.kind not in "biufc" and dtype.name == "bfloat16"
 

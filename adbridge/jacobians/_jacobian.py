@@ -10,7 +10,7 @@ import numpy as np
 
 from .._base.errors import ArgumentError, ConversionError
 from .._base.memory import require
-from .._base.spec import Array
+from .._base.spec import Array, epsilon
 from .._frameworks.calculus import Function
 from .._frameworks.convert import convert
 from ._passes import Passes, modes_for
@@ -135,9 +135,9 @@ class _Colouring:
         seed = np.random.default_rng(0).uniform(-1, 1, (1, matrix.shape[1])).astype(dtype)
         true = _on_host(passes, passes.run(self.mode, passes.calculus.constant(seed, passes.x)))[0]
         eps = max(
-            _epsilon(passes.source.dtype),
-            _epsilon(passes.adapter.spec(values).dtype),
-            _epsilon(dtype),
+            epsilon(passes.source.dtype),
+            epsilon(passes.adapter.spec(values).dtype),
+            epsilon(dtype),
         )
         scale = abs(matrix).sum(axis=1)
         slack = eps**0.6 * scale + 10 * eps * scale.max(initial=0, where=np.isfinite(scale))
@@ -148,12 +148,6 @@ class _Colouring:
                 f"{passes.who}: {line} {wrong[0]} of the Jacobian has a non-zero that 'sparsity' "
                 f"leaves out ({wrong.size} {line}s do). Widen it, or use sparsity='detect'."
             )
-
-
-def _epsilon(dtype: Any) -> float:
-    import ml_dtypes
-
-    return float(ml_dtypes.finfo(dtype).eps)
 
 
 class PreparedJacobian:

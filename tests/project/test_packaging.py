@@ -73,8 +73,8 @@ def test_installs_and_runs_with_no_framework(route, tmp_path, monkeypatch):
 
 def test_import_loads_no_framework():
     script = (
-        "import sys, adbridge, adbridge.tape, adbridge_cupy;"
-        "print({'torch', 'jax', 'cupy', 'scipy'} & set(sys.modules))"
+        "import sys, adbridge, adbridge.tape, adbridge_cupy; adbridge.cuda_kernel;"
+        "print({'torch', 'jax', 'cupy', 'scipy', 'ml_dtypes'} & set(sys.modules))"
     )
     assert python("-c", script).stdout.strip() == "set()"
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ..._base.errors import RuleError
 from ..._base.masks import spread
 from ..._base.memory import namespace
 from ..._base.signature import Signature
-from ..._base.spec import Array, is_inexact
+from ..._base.spec import Array, epsilon, is_inexact
 from ..._calls.results import as_list
 from ..._calls.rule import Rule
 from ..._calls.rule_table import RuleKey
@@ -112,7 +111,7 @@ class _Run:
         invocation.run(PUSHFORWARD, self.values, direction, tangents)
         grads = _grads(self.inputs)
         floats = FLOAT_DTYPES.keys() & invocation.types.args
-        eps = max((float(ml_dtypes.finfo(dtype).eps) for dtype in floats), default=0)
+        eps = max(map(epsilon, floats), default=0)
         with np.errstate(all="ignore"):
             pushed, pulled = (
                 [
