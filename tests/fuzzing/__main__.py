@@ -60,10 +60,10 @@ def compile_in_process():
     cpu.clang = lambda source, _: driver(source)
     simplified, known = pipeline.simplified, {}
 
-    def once(instance, stages):
+    def once(instance, stages, is_for_gpu):
         """With no rules=, all of a kernel's derivatives start from one function."""
-        key = instance.source, bool(instance.steps)
-        known[key] = known.get(key) or simplified(instance, stages)
+        key = instance.source, bool(instance.steps) or ("forward", is_for_gpu)
+        known[key] = known.get(key) or simplified(instance, stages, is_for_gpu)
         shared, opaque = copy.deepcopy((known[key].shared, known[key].opaque))
         own = {"instance": instance, "stages": stages, "shared": shared, "opaque": opaque}
         return dataclasses.replace(known[key].copy(), **own)
@@ -92,10 +92,10 @@ def optimising_lightly():
         yield
 
 
-def outcome(seed):
+def outcome(seed, only):
     try:
         with optimising_lightly() if seed % 5 != 1 else nullcontext():
-            return "right", sorted(compare.check(seed))
+            return "right", sorted(compare.check(seed, only=only))
     except oracle.IllConditioned:
         return "no usable input", ""
     except adbridge.NoRuleError as error:
@@ -106,13 +106,13 @@ def outcome(seed):
         return "failed", traceback.format_exc(-3)
 
 
-def outcomes(seeds):
+def outcomes(seeds, only):
     while seeds:
         batch, (ours, theirs) = seeds[:BATCH], multiprocessing.Pipe()
 
         def work(batch=batch, theirs=theirs):
             for seed in batch:
-                theirs.send(outcome(seed))
+                theirs.send(outcome(seed, only))
 
         (child := multiprocessing.get_context("fork").Process(target=work)).start()
         for seed in batch:
@@ -131,6 +131,7 @@ def main():
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("count", type=int)
     parser.add_argument("--show", action="store_true", help="print the sources instead")
+    parser.add_argument("--only", choices=[*compare.FORMS, compare.INTERPRETED], help="one form")
     options = parser.parse_args()
     seeds, counts, start = (
         range(options.first, options.first + options.count),
@@ -141,7 +142,7 @@ def main():
         return print(*(grammar.Kernel(seed).source for seed in seeds), sep="\n")
     with tempfile.TemporaryDirectory() as os.environ["ADBRIDGE_CACHE"]:
         compile_in_process()
-        for seed, result, detail in outcomes(seeds):
+        for seed, result, detail in outcomes(seeds, options.only):
             counts.update([result, *(f"ran as {form}" for form in detail if result == "right")])
             if result not in ("right", "no usable input"):
                 print(f"seed {seed}: {result}: {detail}", flush=True)

@@ -9,17 +9,16 @@ import numpy as np
 import adbridge
 from adbridge import tape
 from adbridge.compiler._abi.jobs import Variant
+from adbridge.compiler._ops.invocation import Invocation
 from adbridge.compiler._runtime.program import Program
+from mirror import interpreted
 
 from . import oracle
 from .grammar import IN_LANES, Kernel
 
 N, MOST_THREADS = 21, 40
-FORMS = {
-    "threads": (Variant.FASTEST, 1),
-    "lanes": (Variant.LANES, 8),
-    "the GPU's": (Variant.ATOMIC, 1),
-}
+FORMS = {"threads": (Variant.FASTEST, 1), "lanes": (Variant.LANES, 8)}
+INTERPRETED = "PTX"
 SPECIAL = [0, 0, 1, -1, 0.5, 2, -1000, 1000]
 
 
@@ -116,7 +115,7 @@ def op_of(kernel, checked):
 @contextmanager
 def in_forms(forms):
     """`forms` says which code each kind of derivative runs as. Gives the forms that really ran."""
-    ran, original = set(), Program.cpu_code
+    ran, original, launch = set(), Program.cpu_code, Invocation.run
 
     def cpu_code(program, types, steps, variant, width):
         if variant is Variant.CHECKED:
@@ -126,12 +125,21 @@ def in_forms(forms):
         ran.add(form if code.lanes == width else "threads")
         return code
 
-    with mock.patch.object(Program, "cpu_code", cpu_code):
+    def run(invocation, mode, *groups):
+        results = [x for group in groups[len(mode.given) :] for x in group if x is not None]
+        if forms[mode.steps] != INTERPRETED or not isinstance(results[0], np.ndarray):
+            return launch(invocation, mode, *groups)
+        ran.add(INTERPRETED)
+        for result, found in zip(results, interpreted(invocation, mode, groups), strict=True):
+            result[...] = found
+
+    with mock.patch.multiple(Program, cpu_code=cpu_code), mock.patch.multiple(Invocation, run=run):
         yield ran
 
 
-def check(seed, xp=np):
-    """Raises if anything differs. Gives the forms of code that ran on the CPU."""
+def check(seed, xp=np, only=None):
+    """Raises if anything differs. Gives the forms of code that ran on the CPU, which may
+    be `only` one."""
     kernel, choose, rng = Kernel(seed), random.Random(f"forms {seed}"), np.random.default_rng(seed)
     launches = [
         Launch(kernel, rng, block)
@@ -140,8 +148,8 @@ def check(seed, xp=np):
     steps = (), ("vjp",), ("jvp",), ("vjp", "jvp"), ("jvp", "jvp")
     modes = "value", "pullback", "pushforward", choose.choice(["hessian", "hessian", "second"])
     op = op_of(kernel, checked=seed % 10 == 0)  # that must raise no false alarm
-    forms = ["threads", "the GPU's", *["lanes"] * 4 * (kernel.uses <= set(IN_LANES))]
-    with in_forms({key: choose.choice(forms) for key in steps}) as ran:
+    forms = ["threads", INTERPRETED, *["lanes"] * 4 * (kernel.uses <= set(IN_LANES))]
+    with in_forms({key: only or choose.choice(forms) for key in steps}) as ran:
         for mode in modes:
             for launch in launches:
                 launch.compare(op, mode, xp)

@@ -29,7 +29,8 @@ def _has_gpu():
         return False
 
 
-needs_gpu = pytest.mark.skipif(not _has_gpu(), reason="needs CuPy and an NVIDIA GPU")
+HAS_GPU = _has_gpu()
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs CuPy and an NVIDIA GPU")
 DEVICES = {"cpu": (), "cuda": needs_gpu}
 
 

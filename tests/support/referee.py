@@ -2,14 +2,10 @@
 
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import torch
 
 import adbridge
-from adbridge._ops.op import definition_of
-from adbridge.compiler._abi.jobs import Variant
-from adbridge.compiler._runtime.program import Program
 from cuda_ops import assemble
 from frameworks import as_tuple, assert_close
 
@@ -85,8 +81,8 @@ def _derivatives(f, args, dtypes):
 
 
 def agrees(op, reference, *args, device="cpu", tol=None, **static):
-    """In value, in both modes and at second order, with the reference in float64. On the CPU the
-    pullback also runs in the GPU's form, and all is compiled and assembled for a GPU."""
+    """In value, in both modes and at second order, with the reference in float64. On the CPU, all
+    is also compiled and assembled for a GPU."""
     tol = tol or max(TOLERANCES.get(getattr(x, "dtype", None), 0) for x in args)
     expected = _derivatives(reference, args, torch.float64)
     given = [x.to(device) if torch.is_tensor(x) else x for x in args]
@@ -104,22 +100,7 @@ def agrees(op, reference, *args, device="cpu", tol=None, **static):
 
     compare(*expected)
     if device == "cpu":
-        with in_the_gpus_form(op):
-            compare("pullback")
         with tempfile.TemporaryDirectory() as folder:
             assemble(
                 adbridge.compiler.warm(op, *args, arch="sm_90", order=2, **static), Path(folder)
             )
-
-
-def in_the_gpus_form(op):
-    """With its atomics, and its own ways to find a warp's lanes and to reverse a shuffle."""
-    original = Program.cpu_code
-
-    def cpu_code(program, types, steps, variant, width):
-        return original(
-            program, types, steps, *((Variant.ATOMIC, 1) if steps else (variant, width))
-        )
-
-    definition_of(op).implementation._invocations.clear()
-    return mock.patch.object(Program, "cpu_code", cpu_code)

@@ -1,10 +1,10 @@
 """A stand-in for CuPy on host memory, for machines with no GPU.
 
 Like CuPy, it refuses to mix with NumPy arrays or to become one unasked. It also counts each read of
-a value by the host, which on a GPU would wait for the device.
+a value by the host, which on a GPU would wait for the device. New arrays hold junk, and functions
+refuse what CuPy's refuse. interpreted_gpu.py runs its kernels.
 """
 
-import contextlib
 import sys
 import types
 
@@ -12,6 +12,7 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
+import interpreted_gpu
 from adbridge._base.containers import map_leaves
 
 host_reads = []
@@ -68,7 +69,15 @@ class ndarray(Wrapped):
     device = types.SimpleNamespace(id=0)
     base = None
 
+    memory = interpreted_gpu.PooledMemory()
+
+    @property
+    def data(self):
+        return types.SimpleNamespace(ptr=interpreted_gpu.lend(self._host), mem=self.memory)
+
     def get(self):
+        if sys.modules["cupy"].cuda.get_current_stream().is_capturing():
+            raise RuntimeError("a capturing stream cannot be waited for")
         host_reads.append("get")
         return self._host.copy()
 
@@ -89,7 +98,9 @@ class ndarray(Wrapped):
     def __array_function__(self, function, kinds, args, options):
         if any(hasattr(kind, "_trace") for kind in kinds):
             return NotImplemented
-        return lifted(function)(*args, **options)
+        cupy = sys.modules["cupy"]
+        own = vars(cupy.linalg if "linalg" in function.__module__ else cupy).get(function.__name__)
+        return (own or lifted(function))(*args, **options)
 
     def __len__(self):
         return len(self._host)
@@ -117,17 +128,40 @@ for kind in bool, int, float:
     setattr(ndarray, f"__{kind.__name__}__", lambda self, kind=kind: kind(self.get()))
 
 
-class Device(contextlib.nullcontext):
-    id = 0
+def _empty(shape, dtype=float, order="C"):
+    """Aligned as CuPy's pool is, and with no slack in which a stray access could go unseen."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.full(size + 512, 0xFF, np.uint8)  # a NaN in every float type
+    start = -raw.ctypes.data % 512
+    return np.frombuffer(raw.data[start : start + size], dtype).reshape(shape, order=order)
+
+
+def _solve(a, b):
+    if b.shape[: a.ndim - 2] != a.shape[:-2] or b.ndim not in (a.ndim, a.ndim - 1):
+        raise ValueError("CuPy's solve does not broadcast batches")
+    return np.linalg.solve(a, b)
+
+
+def _repeat(a, repeats, axis=None):
+    if not isinstance(repeats, int | list | tuple | ndarray):
+        raise ValueError("CuPy's repeat takes no NumPy array")
+    return lifted(np.repeat)(a, repeats, axis)
+
+
+def _take(a, indices, axis=None):
+    """It has no `mode`, and wraps an index that is out of bounds."""
+    return np.take(a, indices, axis, mode="wrap")
 
 
 def install(monkeypatch):
     cupy = Wrapped(np)
     cupy.__name__, cupy.__spec__, cupy.ndarray = "cupy", None, ndarray
-    stream = types.SimpleNamespace(
-        use=lambda: None, record=lambda: types.SimpleNamespace(done=True)
+    cupy.cuda, cupy.linalg = interpreted_gpu.install(monkeypatch), Wrapped(np.linalg)
+    cupy.empty, cupy.linalg.solve, cupy.take = map(lifted, (_empty, _solve, _take))
+    cupy.empty_like, cupy.repeat = (
+        lambda x, dtype=None: cupy.empty(x.shape, dtype or x.dtype),
+        _repeat,
     )
-    cupy.cuda = types.SimpleNamespace(Device=Device, get_current_stream=lambda: stream)
     cupy.array = lambda x, *args: ndarray(np.array(getattr(x, "_host", x), *args))
     cupy.asarray = lambda x, *args: ndarray(np.asarray(getattr(x, "_host", x), *args))
     sparse = types.SimpleNamespace(

@@ -6,9 +6,10 @@ A job's `repr` is its key in the cache, so it holds only numbers, strings, enums
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, TypeAlias
 
+from .indices import Footprint
 from .slots import SlotLayout, Steps
 
 ANY_DTYPE = "void"
@@ -139,8 +140,6 @@ class Variant(enum.Enum):
     FASTEST = enum.auto()
     CHECKED = enum.auto()
     """Reports bad accesses and races."""
-    ATOMIC = enum.auto()
-    """Accumulates gradients as a GPU does, so that tests can run that form."""
     LANES = enum.auto()
     """Uses SIMD lanes even where they are slower, for tests."""
 
@@ -159,7 +158,7 @@ class CpuJob:
 
 @dataclass(frozen=True)
 class PtxJob:
-    """A derivative for a GPU."""
+    """A derivative for a GPU; or the kernel itself, if NVRTC refuses it."""
 
     needs: ClassVar[str] = "enzyme_ad"
     instance: Instance
@@ -173,6 +172,8 @@ class NvrtcJob:
     needs: ClassVar[str] = "cupy"
     instance: Instance
     capability: int
+    threads: int = 0
+    """The most in a block. Its registers are limited to fit."""
 
 
 @dataclass(frozen=True)
@@ -224,8 +225,14 @@ class Code:
     """The `nondiff` outputs through which a derivative would have flowed."""
     static_shared: int = 0
     dynamic_shared_factor: int = 1
-    uses_heap: bool = False
-    """On a GPU."""
+    is_ptx: bool = False
+    tagged_ptx: bytes = b""
+    """What a launch that tags a gradient runs instead."""
+    only_added: frozenset[int] = frozenset()
+    only_exchanged: frozenset[int] = frozenset()
+    """In PTX, the slots whose accesses are all marked atomics of that one kind."""
+    footprint: Footprint = field(default_factory=Footprint)
+    """Of PTX."""
     lanes: int = 1
     why_not_lanes: str = ""
     has_loops: bool = True

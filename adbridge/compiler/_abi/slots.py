@@ -33,7 +33,7 @@ class SlotLayout:
 
     @property
     def extra(self) -> int:
-        """The slot for the CPU's shared memory, or for a GPU's flag that its heap is full."""
+        """The slot for the CPU's shared memory."""
         return self.count
 
     @property

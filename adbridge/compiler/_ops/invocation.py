@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,6 +10,8 @@ from ..._base.memory import device_of
 from ..._base.spec import Array, Spec
 from .._abi.slots import Steps
 from .._runtime.cpu import LaunchDescriptor
+from .._runtime.gpu import GpuLaunch
+from .._runtime.gpu_plan import GpuPlan
 from .._runtime.launch import Launch
 from .._runtime.plan import Binding, Executor
 from .._runtime.program import Program, Types, lane_width
@@ -114,7 +117,17 @@ class Invocation:
         if device == "cpu":
             return self.descriptor(mode, positions, zero_results=False)
         bindings = self._bindings(mode, positions)
-        return self.program.for_gpu(self.types, mode.steps, self.launch, bindings, device)
+        return GpuLaunch(self.program.for_gpu(self.types, mode.steps, self.launch, bindings))
+
+    def gpu_plan(self, mode: Mode, capability: int) -> GpuPlan:
+        """For a launch that is given every seed, and wants every result."""
+        numbers, sides = itertools.count(), {INPUTS: self.inputs, OUTPUTS: self.outputs}
+        positions = tuple(
+            tuple([None if x is None else next(numbers) for x in sides[side]])
+            for _, side in mode.given + mode.results
+        )
+        bindings = self._bindings(mode, positions)
+        return self.program.for_gpu(self.types, mode.steps, self.launch, bindings, capability)
 
     def lanes(self, steps: Steps) -> str:
         """For `explain`: whether the CPU runs it in SIMD lanes, or why not. This compiles it."""

@@ -14,6 +14,7 @@ from ..._base.spec import Array, spec_of
 from .._abi.jobs import KernelArg
 from .._driver.source import Folder, Source, read_source
 from .._runtime.checks import check_accesses
+from .._runtime.gpu import GpuLaunch
 from .._runtime.launch import Launch
 from .._runtime.plan import Binding
 from .._runtime.program import Program, Roles, Types
@@ -109,8 +110,8 @@ def _launch_in_place(program: Program, types: Types, values: Sequence[Any], laun
             buffers.append(x)
         else:
             bindings.append(Binding(number=x))
-    if (device := device_of(buffers[0])) != "cpu":
-        program.for_gpu(types, (), launch, bindings, device).run(buffers)
+    if device_of(buffers[0]) != "cpu":
+        GpuLaunch(program.for_gpu(types, (), launch, bindings)).run(buffers)
         return
     descriptor = program.for_cpu(types, (), launch, bindings, zero_results=False)
     code = descriptor.plan.code

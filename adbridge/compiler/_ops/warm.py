@@ -12,8 +12,10 @@ from .._abi import pins
 from .._abi.slots import Steps
 from .._runtime.host import launcher_code
 from .._runtime.program import WIDTHS, Program, Types
+from .._runtime.storage import budget
 from .compiled_kernel import CompiledKernel
 from .enzyme_rules import MODES
+from .invocation import FORWARD
 from .kernel import Kernel, instance_for
 
 
@@ -22,9 +24,9 @@ def warm(
 ) -> list[bytes]:
     """Compile into the cache what a call like this needs on `arch`: "cpu", or a GPU like "sm_90".
 
-    Only the arguments' dtypes matter. For an op with no hand-written pullback, this includes the
-    derivatives up to `order`. No GPU is needed. The result is the code: for a GPU, a cubin and
-    each derivative's PTX.
+    It then serves all arguments of these dtypes. For an op with no hand-written pullback, this
+    includes the derivatives up to `order`. No GPU is needed. The result is the code: for a GPU, a
+    cubin and each derivative's PTX, as this very call would load them.
     """
     number = re.fullmatch(r"sm_(\d+)", arch)
     if arch != "cpu" and not (number and int(number[1]) >= pins.OLDEST_GPU):
@@ -33,27 +35,28 @@ def warm(
         )
     capability = int(number[1]) if number else None
     if isinstance(target, Kernel):
-        return [_compile(*instance_for(target, args, static), (), capability)]
+        program, types = instance_for(target, args, static)
+        if capability is None:
+            return [_for_cpu(program, types, ())]
+        return [program.compile_for_gpu(types, (), capability, 0).binary]
     is_forward = isinstance(target, Op) and not definition_of(target).parent
     kernel = definition_of(target).implementation if is_forward else None
     if not isinstance(kernel, CompiledKernel):
         raise ArgumentError(f"warm takes the result of cuda_kernel or kernel, not {target!r}.")
     adapter, call, arrays = bind(target, args, static)
     specs = spread([adapter.spec(x) for x in arrays], call.layout.present)
-    types = kernel.invocation(specs, call.static).types
+    invocation = kernel.invocation(specs, call.static)
     if not call.rules.is_default("pullback"):
         order = 0  # its author may have no Enzyme, or a kernel that Enzyme cannot take
-    derived = [
-        mode.steps
-        for key, mode in MODES.items()
-        if len(key) <= order and call.rules.is_default(*key)
-    ]
-    return [_compile(kernel.program, types, steps, capability) for steps in [(), *derived]]
+    derived = (m for key, m in MODES.items() if len(key) <= order and call.rules.is_default(*key))
+    modes, program = [FORWARD, *derived], kernel.program
+    if capability is None:
+        return [_for_cpu(program, invocation.types, mode.steps) for mode in modes]
+    plans = (invocation.gpu_plan(mode, capability) for mode in modes)
+    return [plan.binary(plan.fits(budget(program.owner))) for plan in plans]
 
 
-def _compile(program: Program, types: Types, steps: Steps, capability: int | None) -> bytes:
-    if capability is not None:
-        return program.compile_for_gpu(types, steps, capability).binary
+def _for_cpu(program: Program, types: Types, steps: Steps) -> bytes:
     launcher_code()
     # A launch of any size may follow. The last width is that of one thread at a time.
     return [program.compile_for_cpu(types, steps, width=width) for width in WIDTHS][-1].binary

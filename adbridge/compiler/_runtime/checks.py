@@ -143,13 +143,15 @@ def _slot_of(value: Any) -> int:
 def _run(code: Code, slots: Sequence[int], launch: Launch, table: Array) -> bool:
     """All blocks on this thread. False if they ran out of memory."""
     pointer, index = ctypes.c_void_p, ctypes.c_int64
-    signature = ctypes.CFUNCTYPE(ctypes.c_bool, pointer, pointer, index, index, pointer, index)
+    signature = ctypes.CFUNCTYPE(
+        ctypes.c_int, pointer, pointer, index, index, pointer, index, ctypes.c_bool
+    )
     given = (
         (ctypes.c_uint64 * len(slots))(*slots),
         (ctypes.c_uint32 * 6)(*launch.block, *launch.grid),
     )
     run = signature(load_kernel(code).run)
-    return bool(run(*given, 0, launch.blocks, address_of(table), storage_limit()))
+    return not run(*given, 0, launch.blocks, address_of(table), storage_limit(), False)
 
 
 def _thread(thread: int, block: int, launch: Launch) -> str:

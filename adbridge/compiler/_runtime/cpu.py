@@ -43,8 +43,9 @@ def _words(entry: Entry, is_summed: bool) -> list[int]:
     types = (
         (FLOAT_CODES | INDEX_CODES).get(dtype.name, -1) for dtype in (spec.dtype, buffer_dtype)
     )
-    start = entry.origin, entry.value, _bytes_of(entry), spec.size, entry.fill, entry.store
-    return [*start, *types, is_summed and entry.spec is not None, entry.is_tagged]
+    start = entry.origin, entry.value, _bytes_of(entry), spec.size
+    copies = entry.fill, entry.refill, entry.store
+    return [*start, *copies, *types, is_summed and entry.spec is not None, entry.is_tagged]
 
 
 class LaunchDescriptor:
@@ -54,7 +55,7 @@ class LaunchDescriptor:
         code, launch = plan.code, plan.launch
         self.plan, (self._kernel, self.handler) = plan, load_kernel(code)
         words = [*launch.block, *launch.grid, plan.shared_bytes, _cores(plan), storage_limit()]
-        words += [code.lanes > 1, plan.instance.slots.count, len(plan.entries)]
+        words += [plan.can_repeat, code.lanes > 1, plan.instance.slots.count, len(plan.entries)]
         for slot, entry in enumerate(plan.entries):
             words += _words(entry, slot in code.sums)
         self.table = np.array([word % 2**64 for word in words], np.uint64).view(np.int64)

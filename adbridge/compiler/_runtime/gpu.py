@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import os
+import math
+import struct
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -12,44 +13,70 @@ import numpy as np
 from ..._base.errors import ArgumentError
 from ..._base.memory import address_of, require
 from ..._base.spec import Array, spec_of
-from .._abi.jobs import BoundArg, Code
-from .plan import NONE, ZERO, Entry, LaunchPlan, Origin
+from .._abi.jobs import BoundArg
+from . import storage
+from .gpu_plan import GpuPlan
+from .plan import NONE, ZERO, Entry, Origin
+
+_WAVE = struct.Struct("3Q6I")
+"""The `Wave` of _worker/include/gpu_storage.h."""
+_FIRST_GUESS, _GROWTH = 1024, 4
+"""For a thread's storage, where a loop's length depends on data."""
 
 
-class GpuKernel:
-    """Loaded once for each device, as a module belongs to the device that was current."""
+def _cupy() -> Any:
+    return require("cupy", "Running a kernel on a GPU")
 
-    def __init__(self, code: Code) -> None:
-        self.cupy = cupy = require("cupy", "Running a kernel on a GPU")
-        if code.uses_heap:
-            _enlarge_heap(cupy.cuda.Device().id)
-        self._module = cupy.cuda.Module()
-        self._module.load(code.binary)
+
+def current_capability() -> int:
+    return int(_cupy().cuda.Device().compute_capability)
+
+
+class _Loaded:
+    def __init__(self, binary: bytes) -> None:
+        cuda = _cupy().cuda
+        self._module = cuda.Module()
+        self._module.load(binary)
         self.function: Any = self._module.get_function("adbridge_kernel")
-        driver, handle = cupy.cuda.driver, self.function.ptr
+        driver, handle = cuda.driver, self.function.ptr
         placed = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle)
-        self.most_shared = cupy.cuda.Device().attributes["MaxSharedMemoryPerBlockOptin"] - placed
+        self.most_shared = cuda.Device().attributes["MaxSharedMemoryPerBlockOptin"] - placed
         # Without this, static and dynamic shared memory together are limited to 48 KB.
         limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         driver.funcSetAttribute(handle, limit, self.most_shared)
 
 
+@cache
+def _load(binary: bytes, device: int) -> _Loaded:
+    """A module belongs to the device that was current. It stays, as a CUDA graph may replay it."""
+    return _Loaded(binary)
+
+
+def _by_value(content: bytes) -> np.ndarray:
+    """CuPy passes a host array of one element by value."""
+    return np.frombuffer(content, f"V{len(content)}")
+
+
 class GpuLaunch:
-    def __init__(self, plan: LaunchPlan, kernel: GpuKernel) -> None:
-        self._plan, self._kernel = plan, kernel
-        if plan.launch.blocks and plan.shared_bytes > kernel.most_shared:
-            raise ArgumentError(
-                f"{plan.owner}: this launch needs {plan.shared_bytes} bytes of shared memory with "
-                f"its shadows, and the GPU has {kernel.most_shared}. Use smaller tiles."
-            )
+    """For the device that is current when it first runs."""
+
+    def __init__(self, planned: GpuPlan) -> None:
+        self._planned, self._plan, self._cupy = planned, planned.plan, _cupy()
+        self._functions: dict[bool, Any] = {}
+        self._guess = _FIRST_GUESS
 
     def run(self, buffers: Sequence[Array]) -> None:
-        plan = self._plan
+        plan, most_stored = self._plan, self._planned.most_stored
         arrays = [self._filled(entry, buffers) for entry in plan.entries]
-        if not plan.instance.steps:  # only NVRTC's code counts on a vector's alignment
+        if not plan.instance.steps:  # a derivative does not count on a vector's alignment
             arrays = [*map(self._aligned, plan.instance.args, arrays)]
-        if plan.launch.blocks:
-            self._launch(arrays)
+        if most_stored is None:
+            if plan.launch.blocks:
+                self._launch(True, plan.launch.grid, self._slots(arrays))
+        elif self._planned.fits(budget := storage.budget(plan.owner)):
+            self._launch_in_waves(arrays, most_stored, budget, None)
+        else:
+            self._launch_until_it_fits(arrays, buffers, budget)
         for entry, array in zip(plan.entries, arrays, strict=True):
             if entry.store != NONE:
                 buffers[entry.store][...] = array
@@ -58,13 +85,10 @@ class GpuLaunch:
         if entry.spec is None:
             return None
         if entry.origin is Origin.SCRATCH:
-            array = self._kernel.cupy.empty(entry.spec.shape, entry.spec.dtype)
+            array = self._cupy.empty(entry.spec.shape, entry.spec.dtype)
         else:
             array = buffers[entry.value]
-        if entry.fill == ZERO:
-            array.fill(0)
-        elif entry.fill != NONE:
-            array[...] = buffers[entry.fill]
+        _fill(array, entry.fill, buffers)
         return array
 
     def _aligned(self, arg: BoundArg, x: Array | None) -> Array | None:
@@ -81,32 +105,70 @@ class GpuLaunch:
             )
         return x.copy()
 
-    def _launch(self, arrays: Sequence[Array | None]) -> None:
+    def _slots(self, arrays: Sequence[Array | None]) -> np.ndarray:
         plan, layout = self._plan, self._plan.instance.slots
         slots = np.zeros(layout.total, np.uint64)
         for slot, entry, x in zip(range(layout.count), plan.entries, arrays, strict=False):
             slots[slot] = entry.value if x is None else address_of(x) + entry.is_tagged
-        exhausted = self._kernel.cupy.zeros((), np.int32) if plan.code.uses_heap else None
-        slots[layout.extra] = 0 if exhausted is None else address_of(exhausted)
         slots[layout.shared_bytes] = plan.shared_bytes
-        # CuPy passes a host array of one element by value.
-        arguments = (slots.view(f"V{slots.nbytes}"),)
-        self._kernel.function(plan.launch.grid, plan.launch.block, arguments, plan.shared_bytes)
-        if exhausted is not None and exhausted.get():  # this waits for the stream
-            raise MemoryError(
-                f"{plan.owner}: the values that its pullback stores do not fit the device's heap. "
-                "Use shorter loops, or raise ADBRIDGE_GPU_HEAP_MB before the first launch."
+        return _by_value(slots.tobytes())
+
+    def _launch(self, storage_is_known: bool, grid: tuple[int, ...], *arguments: Any) -> None:
+        plan = self._plan
+        if storage_is_known not in self._functions:
+            loaded = _load(self._planned.binary(storage_is_known), self._cupy.cuda.Device().id)
+            if plan.shared_bytes > loaded.most_shared:
+                raise ArgumentError(
+                    f"{plan.owner}: this launch needs {plan.shared_bytes} bytes of shared memory"
+                    f"{' with its shadows' * bool(plan.instance.steps)}, and the GPU has "
+                    f"{loaded.most_shared} left. Use smaller tiles."
+                )
+            self._functions[storage_is_known] = loaded.function
+        self._functions[storage_is_known](grid, plan.launch.block, arguments, plan.shared_bytes)
+
+    def _launch_in_waves(
+        self, arrays: Sequence[Array | None], capacity: int, budget: int, shortfall: Array | None
+    ) -> None:
+        """`capacity` is each thread's. The waves run in turn, so they share one buffer."""
+        launch, slots = self._plan.launch, self._slots(arrays)
+        per_block = capacity * storage.lanes_per_block(launch)
+        waves = [*storage.waves(launch.grid, budget // per_block if per_block else launch.blocks)]
+        memory = self._cupy.empty(per_block * math.prod(waves[0].grid), np.uint8)
+        start = address_of(memory), capacity, 0 if shortfall is None else address_of(shortfall)
+        for first, grid in waves:
+            wave = _by_value(_WAVE.pack(*start, *first, *launch.grid))
+            self._launch(shortfall is None, grid, slots, wave)
+
+    def _launch_until_it_fits(
+        self, arrays: Sequence[Array | None], buffers: Sequence[Array], budget: int
+    ) -> None:
+        plan = self._plan
+        if self._cupy.cuda.get_current_stream().is_capturing():
+            raise ArgumentError(
+                f"{plan.owner}: it cannot be captured in a CUDA graph, as the storage that its "
+                "loops need is known only once they have run. Call it outside the graph, or give "
+                "each loop a limit that does not depend on data."
             )
+        most = budget // storage.lanes_per_block(plan.launch) & -storage.ALIGNMENT
+        while True:
+            capacity = min(self._guess, most) if plan.can_repeat else most
+            shortfall = self._cupy.zeros((), np.uint64)
+            self._launch_in_waves(arrays, capacity, budget, shortfall)
+            if not (needed := int(shortfall.get())):  # this waits for the stream
+                return
+            if needed > most:
+                raise MemoryError(
+                    f"{plan.owner}: what one block's loops store does not fit in {budget >> 20} "
+                    f"MB. Use shorter loops or smaller blocks, or raise {storage.BUDGET_VARIABLE}."
+                )
+            self._guess = max(_GROWTH * capacity, storage.aligned(needed))
+            for entry, array in zip(plan.entries, arrays, strict=True):
+                if array is not None:
+                    _fill(array, entry.refill, buffers)
 
 
-def current_capability() -> int:
-    return int(require("cupy", "Running a kernel on a GPU").cuda.Device().compute_capability)
-
-
-@cache
-def _enlarge_heap(device: int) -> None:
-    """Enzyme keeps a loop's tape on the device's heap, whose default is 8 MB."""
-    runtime = require("cupy", "Running a kernel on a GPU").cuda.runtime
-    wanted = int(os.environ.get("ADBRIDGE_GPU_HEAP_MB", "512")) << 20
-    if runtime.deviceGetLimit(runtime.cudaLimitMallocHeapSize) < wanted:
-        runtime.deviceSetLimit(runtime.cudaLimitMallocHeapSize, wanted)
+def _fill(array: Array, fill: int, buffers: Sequence[Array]) -> None:
+    if fill == ZERO:
+        array.fill(0)
+    elif fill != NONE:
+        array[...] = buffers[fill]

@@ -59,6 +59,12 @@ class Entry(NamedTuple):
     """That of `fill` and `store`, where the copies convert."""
     is_tagged: bool = False
     """The kernel gets its address with the lowest bit set, which means float64 sums."""
+    comes_zeroed: bool = False
+
+    @property
+    def refill(self) -> int:
+        """What it starts as if the launch has to run again."""
+        return ZERO if self.comes_zeroed else self.fill
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,8 @@ class LaunchPlan:
     launch: Launch
     entries: tuple[Entry, ...]
     """One for each slot; then one for each result that the kernel never sees, but is zeroed."""
+    can_repeat: bool
+    """No buffer is changed in place, so a launch whose storage runs out can start over."""
 
     @property
     def shared_bytes(self) -> int:
@@ -133,7 +141,8 @@ def plan_launch(
         fill, store = ZERO if given is None else given, NONE if result is None else result
         if dtype == spec.dtype and result is not None:
             keeps = given == result or (given is None and not zero_results)
-            return Entry(Origin.BUFFER, result, spec, NONE if keeps else fill)
+            zeroed = keeps and given is None
+            return Entry(Origin.BUFFER, result, spec, NONE if keeps else fill, comes_zeroed=zeroed)
         # Copy a tangent that may alias its primal, which Enzyme would read as inactive.
         needs_copy = slot in code.written or (is_shadow and code.needs_runtime_activity)
         if dtype == spec.dtype and given is not None and not needs_copy:
@@ -146,4 +155,5 @@ def plan_launch(
         return Entry(Origin.SCRATCH, 0, Spec(spec.shape, dtype), fill, store, spec.dtype, is_tagged)
 
     entries = [*map(entry, range(slots.count), bindings)]
-    return LaunchPlan(owner, instance, code, launch, (*entries, *unseen))
+    can_repeat = all(x.given is None or x.given != x.result for x in bindings)
+    return LaunchPlan(owner, instance, code, launch, (*entries, *unseen), can_repeat)

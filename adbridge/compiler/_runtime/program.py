@@ -5,11 +5,12 @@ from __future__ import annotations
 import numbers
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._base.errors import ArgumentError
+from ..._base.errors import ArgumentError, CompileError, Error
 from ..._base.spec import Array, DType, Spec
 from .._abi.dtypes import DTYPES, FLOAT_DTYPES, WIDER_INDEX
 from .._abi.jobs import (
@@ -27,10 +28,12 @@ from .._abi.slots import Steps
 from .._driver.cache import compiled
 from .._driver.source import Source
 from .cpu import LaunchDescriptor
-from .gpu import GpuKernel, GpuLaunch, current_capability
+from .gpu import current_capability
+from .gpu_plan import GpuPlan, plan_for_gpu
 from .host import host, loading_launcher
 from .launch import Launch
 from .plan import Binding, plan_launch
+from .storage import lanes_per_block
 
 WIDTHS = (32, 16, 8, 1)
 """How many threads CPU code may run at once, in SIMD lanes."""
@@ -72,7 +75,7 @@ class Program:
         self.source, self.owner, self.roles, self.args = source, owner, roles, source.args
         self._instances: dict[tuple[Types, Steps], Instance] = {}
         self._cpu_codes: dict[tuple[Types, Steps, Variant, int], Code] = {}
-        self._gpu_codes: dict[tuple[Types, Steps, str], tuple[Code, GpuKernel]] = {}
+        self._gpu_codes: dict[tuple[Types, Steps, int, int], Code] = {}
 
     def types(self, arrays: Mapping[str, Spec | Array | None]) -> Types:
         """Settle the template's open types by the arrays, and check those against the kernel."""
@@ -177,9 +180,17 @@ class Program:
     ) -> Code:
         return compiled(self.owner, CpuJob(self.instance(types, steps), host(), variant, width))
 
-    def compile_for_gpu(self, types: Types, steps: Steps, capability: int) -> Code:
-        kind = PtxJob if steps else NvrtcJob
-        return compiled(self.owner, kind(self.instance(types, steps), capability))
+    def compile_for_gpu(self, types: Types, steps: Steps, capability: int, threads: int) -> Code:
+        """`threads` is the most in a block."""
+        instance = self.instance(types, steps)
+        if steps:
+            return compiled(self.owner, PtxJob(instance, capability))
+        try:
+            return compiled(self.owner, NvrtcJob(instance, capability, threads))
+        except CompileError as refusal:
+            with suppress(Error):  # what runs on the CPU must run here too
+                return compiled(self.owner, PtxJob(instance, capability))
+            raise refusal from None
 
     def cpu_code(self, types: Types, steps: Steps, variant: Variant, width: int) -> Code:
         key = types, steps, variant, width
@@ -214,12 +225,18 @@ class Program:
         return LaunchDescriptor(plan)
 
     def for_gpu(
-        self, types: Types, steps: Steps, launch: Launch, bindings: Sequence[Binding], device: str
-    ) -> GpuLaunch:
-        """`device` must be the current one. The results' buffers are not zeroed."""
-        if (key := (types, steps, device)) not in self._gpu_codes:
-            code = self._with_warnings(self.compile_for_gpu(types, steps, current_capability()))
-            self._gpu_codes[key] = code, GpuKernel(code)
-        code, kernel = self._gpu_codes[key]
-        plan = plan_launch(self.owner, self.instance(types, steps), code, launch, bindings, False)
-        return GpuLaunch(plan, kernel)
+        self,
+        types: Types,
+        steps: Steps,
+        launch: Launch,
+        bindings: Sequence[Binding],
+        capability: int | None = None,
+    ) -> GpuPlan:
+        """By default for the current device. The results' buffers are not zeroed."""
+        threads = 0 if steps else lanes_per_block(launch)
+        if (
+            key := (types, steps, capability or current_capability(), threads)
+        ) not in self._gpu_codes:
+            self._gpu_codes[key] = self._with_warnings(self.compile_for_gpu(*key))
+        instance = self.instance(types, steps)
+        return plan_for_gpu(self.owner, instance, self._gpu_codes[key], launch, bindings)

@@ -5,15 +5,19 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .._abi.jobs import Code, CpuJob, Instance, PtxJob, SharedRegion, Variant
-from .backends import cpu, gpu, gpu_warps
+from .analysis.objects import Objects, accesses
+from .backends import cpu, gpu
 from .frontends.cuda.translate import translate
 from .passes import (
     arithmetic,
     checks,
     fast_path,
+    footprint,
+    gpu_atomics,
     inlining,
     lowering,
     optimise,
+    outputs,
     refusals,
     shared_memory,
     slots,
@@ -34,7 +38,7 @@ from .thread import Thread
 def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
     steps = job.instance.steps
     is_checked = isinstance(job, CpuJob) and job.variant is Variant.CHECKED
-    thread = simplified(job.instance, stages)
+    thread = simplified(job.instance, stages, isinstance(job, PtxJob))
     thread.run(
         refusals.refuse_unsupported,
         shared_memory.pass_shared_as_parameters,
@@ -48,7 +52,7 @@ def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
     if is_checked:
         thread.run(warps.note_sites)
     if steps:
-        _legalise(thread)
+        _legalise(thread, records_accesses=isinstance(job, PtxJob) and "vjp" in steps)
     thread.run(inlining.drop_positions)
     if steps:
         _differentiate(thread)
@@ -59,12 +63,12 @@ def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
     thread.run(slots.number_by_slots)
     if steps:
         fold = fast_path.fold_constant_factors
-        thread.run(fold, optimise.simplify, fold, sums.find_long_sums)
+        thread.run(outputs.drop_unread_outputs, fold, optimise.simplify, fold, sums.find_long_sums)
     code = replace(code, long_sums=thread.long_sums)
     return _for_cpu(thread, job, code) if isinstance(job, CpuJob) else _for_gpu(thread, job, code)
 
 
-def simplified(instance: Instance, stages: Stages) -> Thread:
+def simplified(instance: Instance, stages: Stages, is_for_gpu: bool = False) -> Thread:
     """The kernel as one function. For a derivative, its arithmetic is in primitives."""
     thread = translate(instance, stages)
     thread.run(
@@ -77,18 +81,19 @@ def simplified(instance: Instance, stages: Stages) -> Thread:
     )
     if instance.steps:
         thread.run(arithmetic.split_struct_copies, arithmetic.introduce_primitives)
-    else:
+    elif not is_for_gpu:  # which has faster forms of some
         thread.run(lowering.lower_primitives)
     thread.run(variables.find_constants, inlining.inline_and_simplify)
     return thread
 
 
-def _legalise(thread: Thread) -> None:
+def _legalise(thread: Thread, records_accesses: bool) -> None:
     thread.run(
         control.lower_switches,
         control.drop_hints,
         control.drop_endless_loops,
         moves.restore_pointers,
+        *[footprint.record_accesses] * records_accesses,
         moves.move_floats_as_floats,
         pieces.find_floats_in_integers,
         warps.share_ties_between_lanes,
@@ -161,11 +166,8 @@ def _for_cpu(thread: Thread, job: CpuJob, code: Code) -> Code:
         thread.run(fast_path.add_fast_paths, lowering.lower_primitives, optimise.clean_up)
         # A coroutine is slow anyway.
         thread.run(sums.check_tags_in_place if thread.has_barriers else sums.check_tags_once)
-    if job.variant is Variant.ATOMIC:
-        thread.run(gpu_warps.define_reverse_operations)
-    else:
-        thread.run(sums.drop_private_atomics)
-        code = replace(code, sums=frozenset(sums.gradient_slots(thread.instance)))
+    thread.run(sums.drop_private_atomics)
+    code = replace(code, sums=frozenset(sums.gradient_slots(thread.instance)))
     return replace(code, binary=cpu.emit(thread, job))
 
 
@@ -193,17 +195,31 @@ def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
 
 
 def _for_gpu(thread: Thread, job: PtxJob, code: Code) -> Code:
-    code = _with_slot_uses(thread, code)
+    code, tagged = _with_slot_uses(thread, code), b""
     thread.run(
+        footprint.record_allocations,
         fast_path.add_fast_paths,
+        lowering.use_fast_forms,
         lowering.lower_primitives,
         optimise.clean_up,
         lowering.split_sincos,
-        sums.check_tags_once,
-        gpu_warps.define_reverse_operations,
+        gpu_atomics.reduce_in_warps,
+        gpu_atomics.guard_private_atomics,
     )
-    ptx, uses_heap = gpu.emit(thread, job.capability)
-    return replace(code, binary=ptx, uses_heap=uses_heap)
+    added, exchanged = gpu_atomics.slots_by_use(thread)
+    if thread.long_sums:
+        (copy := thread.copy()).run(sums.check_tags_in_place)
+        tagged = gpu.emit(copy, job.capability)
+    thread.run(sums.assume_no_tags)
+    return replace(
+        code,
+        binary=gpu.emit(thread, job.capability),
+        is_ptx=True,
+        tagged_ptx=tagged,
+        only_added=added,
+        only_exchanged=exchanged,
+        footprint=thread.footprint,
+    )
 
 
 def _facts(thread: Thread) -> Code:
@@ -229,6 +245,10 @@ def _with_slot_uses(thread: Thread, code: Code) -> Code:
     """For code that runs one thread at a time."""
     instance, users = thread.instance, thread.function.users()
     names, every = thread.function.parameter_names, range(instance.slots.count)
-    written = (s for s in every if instance.arg_at(s).is_output or instance.slots.is_adjoint(s))
+    written = [s for s in every if instance.arg_at(s).is_output or instance.slots.is_adjoint(s)]
+    if instance.steps and (objects := Objects(thread.function)).is_complete():
+        writes = (a.pointer for x in thread.function for a in accesses(x) if a.writes)
+        reached = {name for pointer in writes for name in objects(pointer)}
+        written = [slot for slot in written if names[slot] in reached]
     used = (slot for slot in every if names[slot] in users)
     return replace(code, used=frozenset(used), written=frozenset(written))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from .._abi.indices import Footprint
 from .._abi.jobs import Instance, LongSum
 from .analysis.objects import Objects
 from .intrinsics import table
@@ -75,6 +76,7 @@ class Thread:
     has_doubles: bool = False
     """Whether the kernel's own arithmetic may use float64."""
     long_sums: tuple[LongSum, ...] = ()
+    footprint: Footprint = field(default_factory=Footprint)
     _verified: str = ""
     """The module's text when LLVM last verified it."""
 

@@ -192,8 +192,8 @@ def test_cubs_blocks(threads, dtype, device):
     };"""
 
     def block(kind, item, code):
-        return f"using B = cub::{kind}<{item}, {threads}>; __shared__ typename B::TempStorage s; "
-        f"{code}"
+        storage = "__shared__ typename B::TempStorage s"
+        return f"using B = cub::{kind}<{item}, {threads}>; {storage}; {code}"
 
     def pairs(x):
         return torch.stack([x * x, x], 1).flatten()

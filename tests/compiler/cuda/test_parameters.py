@@ -119,7 +119,7 @@ def test_a_bare_kernel_with_variables_survives_a_pickle():
         ),
         (
             "__device__ double c[4];",
-            "c[0] = *x; *y = c[1];",
+            "c[threadIdx.x % 4] = *x; *y = c[1];",
             "source.cu:2: it writes to the global variable c",
         ),
         (

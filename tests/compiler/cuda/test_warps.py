@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import adbridge
 from adbridge import RaceError, tape
 from frameworks import assert_close
-from referee import agrees, in_the_gpus_form, random, rows_agree, rows_kernel
+from referee import agrees, random, rows_agree, rows_kernel
 
 pytestmark = pytest.mark.slow
 T = torch.arange(64)
@@ -189,12 +189,7 @@ def test_a_cotangent_goes_back_to_the_source_lane(gather, mask, data):
     seed = np.arange(1.0, 33)
     expected = np.bincount(source[lanes], seed[lanes], 32)
 
-    def gradient():
-        return tape.vjp(lambda x: gather(x, source, mask=mask), seed)[1](seed)[0]
-
-    assert_close(gradient(), expected)
-    with in_the_gpus_form(gather):
-        assert_close(gradient(), expected)
+    assert_close(tape.vjp(lambda x: gather(x, source, mask=mask), seed)[1](seed)[0], expected)
 
 
 @pytest.mark.parametrize("larger", ["fmax(m, o)", "m < o ? o : m", "m > o ? m : o"])

@@ -1,8 +1,5 @@
 """What Enzyme derives, against PyTorch's own differentiation of the same functions."""
 
-import dataclasses
-import re
-
 import jax
 import numpy as np
 import pytest
@@ -10,8 +7,6 @@ import torch
 from torch import func
 
 import adbridge
-from adbridge.compiler._abi.jobs import Variant
-from adbridge.compiler._runtime.program import Program
 from cuda_ops import assemble
 from frameworks import Torch, assert_close
 from kernels import CASES, functor
@@ -83,28 +78,12 @@ def test_second_order(case, device):
 
 @cases
 @pytest.mark.slow
-def test_the_gpus_atomic_derivative_on_the_cpu(case, monkeypatch):
-    """The code that becomes PTX, with all cores adding into the same gradients."""
-    case, cpu_code = dataclasses.replace(case), Program.cpu_code  # a new op, with no plans yet
-    monkeypatch.setattr(
-        Program,
-        "cpu_code",
-        lambda p, types, steps, *_: cpu_code(p, types, steps, Variant.ATOMIC, 1),
-    )
-    compare(case, "cpu", pull)
-    compare(case, "cpu", pull, pull)
-
-
-@cases
-@pytest.mark.slow
 def test_compiles_for_a_gpu(case, tmp_path):
     codes = adbridge.compiler.warm(case.op, *case.inputs(), arch="sm_90", order=2, **case.static)
     pullback, *others = assemble(codes, tmp_path)
     assert len(others) == 3
-    assert b"atom." in pullback or b"red." in pullback
     assert b"atom.cas" not in pullback
-    if "atomicAdd" not in case.source:  # the reverse of a store is one step
-        assert re.search(rb"atom\.\S*exch", pullback)
+    assert not any(b"malloc" in ptx for ptx in (pullback, *others))
 
 
 @pytest.mark.parametrize("slope", [None, 6], ids=["derived", "custom rule"])

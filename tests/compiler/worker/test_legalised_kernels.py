@@ -113,7 +113,7 @@ def test_a_tangent_may_be_its_own_primal_where_pointers_are_chosen():
             "passes through an integer",
         ),
         ("y[i] = __int_as_float(__float_as_int(x[i]) & 0xffff0000);", "passes through an integer"),
-        ("y[i] = lgamma(x[i]);", "lgammaf has no derivative here. .*rules="),
+        ("y[i] = __builtin_ldexpf(x[i], n);", "ldexp.* has no derivative here. .*rules="),
         ("y[i] = x[i] * *(const T*)((size_t)x ^ (size_t)y ^ n);", "not known which array"),
     ],
 )
@@ -125,7 +125,9 @@ def test_a_refusal_has_the_line_and_the_cure(body, message):
 
 
 def test_a_function_with_no_derivative_is_fine_on_a_constant():
-    assert_close(jacobians(kernel("y[i] = x[i] * tgamma(pad);"), X)[0], 24 * np.eye(8))
+    assert_close(
+        jacobians(kernel("y[i] = x[i] * __builtin_ldexp(pad, n);"), X)[0], 1280 * np.eye(8)
+    )
 
 
 WORKSPACE = """__global__ void k(const double* x, double* y, {}* work) {{

@@ -95,6 +95,15 @@ class Objects:
         """The objects that an instruction may read or write."""
         return {name for access in accesses(x) for name in self(access.pointer)}
 
+    def is_complete(self) -> bool:
+        """Whether the objects of every access are known."""
+        pointers = (a.pointer for x in self.function for a in accesses(x) if a.pointer[0] == "%")
+        return all(self(pointer) and UNKNOWN not in self(pointer) for pointer in pointers)
+
+    def private(self) -> set[str]:
+        """The thread's own: its local arrays, and its storage."""
+        return {x.name for x in self.function if x.opcode == "alloca" or x.callee == "malloc"}
+
     def read(self) -> set[str]:
         found = (a.pointer for x in self.function for a in accesses(x) if a.reads)
         return {name for pointer in found for name in self(pointer)} | self.in_rules

@@ -6,7 +6,7 @@ import llvmlite.binding as llvm
 
 from ..._abi.jobs import CpuJob, Host, Variant
 from ..analysis.objects import is_block_move
-from ..intrinsics.threads import BARRIER, COLLECTIVES, WARP_TABLE_BYTES, Request
+from ..intrinsics.threads import BARRIER, COLLECTIVES, Request
 from ..ir import optimiser
 from ..ir.module import Module
 from ..ir.nodes import Instruction
@@ -31,7 +31,7 @@ define ptr @adbridge_step({parameters}) presplitcoroutine {{
 begin:
   %coro.id = call token @llvm.coro.id(i32 16, ptr null, ptr null, ptr null)
   %coro.size = call i64 @llvm.coro.size.i64()
-  %coro.memory = call ptr @malloc(i64 %coro.size)
+  %coro.memory = call ptr @adbridge_frame(ptr %storage, i64 %coro.size)
   %coro = call ptr @llvm.coro.begin(token %coro.id, ptr %coro.memory)
   %ids = alloca [12 x i32]
   call void @llvm.memcpy.p0.p0.i64(ptr %ids, ptr %given.ids, i64 48, i1 false)
@@ -41,8 +41,6 @@ begin:
   %coro.last = call i8 @llvm.coro.suspend(token none, i1 true)
   switch i8 %coro.last, label %coro.pause [ i8 1, label %coro.free ]
 coro.free:
-  %coro.freed = call ptr @llvm.coro.free(token %coro.id, ptr %coro)
-  call void @free(ptr %coro.freed)
   br label %coro.pause
 coro.pause:
   call void @llvm.coro.end(ptr %coro, i1 false, token none)
@@ -85,10 +83,6 @@ define bfloat @__truncdfbf2(double %x) {
   ret bfloat %y
 }
 """
-_STORAGE = """
-declare noalias ptr @adbridge_malloc(ptr, i64) nounwind
-declare void @adbridge_free(ptr, ptr) nounwind
-"""
 
 
 def emit(thread: Thread, job: CpuJob, lanes: int = 1) -> bytes:
@@ -102,14 +96,12 @@ def emit(thread: Thread, job: CpuJob, lanes: int = 1) -> bytes:
     settings = macros(
         BARRIERS=int(thread.has_barriers),
         WARPS=int(has_warps),
-        STRICT=int(job.variant is Variant.ATOMIC and "vjp" in thread.instance.steps),
-        WARP_TABLE_BYTES=WARP_TABLE_BYTES,
         REQUESTS=", ".join(f"{request.name} = {request:d}" for request in Request),
         LANES=lanes,
         ALLOCATES=int(allocates),
         SHARED_SLOT=thread.instance.slots.extra,
     )
-    headers = ["storage.h", *["checks.h"] * is_checked, "scheduler.h", "cpu_driver.h"]
+    headers = ["outcome.h", "storage.h", *["checks.h"] * is_checked, "scheduler.h", "cpu_driver.h"]
     driver = compile_headers(settings + "".join(map(header, headers)), thread.stages)
     parts = [driver, str(thread.module), _CONTROL]
     return link(parts, ["adbridge_run", "adbridge_xla"], job.host, thread.stages)
@@ -127,6 +119,7 @@ def _add_entry(thread: Thread) -> None:
     template, ids = (_COROUTINE, "%given.ids") if thread.has_barriers else (_PLAIN, "%ids")
     parameters = f"ptr {ids}, ptr %slots, ptr %block, ptr %touched, ptr %storage"
     lift_limits(thread.module)
+    thread.module.declare("declare noalias ptr @adbridge_frame(ptr, i64) nounwind")
     thread.module.add(
         template.format(parameters=parameters, call=shared + call_thread(thread, *more))
     )
@@ -143,7 +136,7 @@ def inline_into_cpu_entry(thread: Thread) -> None:
 def bind_to_driver(thread: Thread) -> None:
     """The entry gets its indices and storage from the driver, and is to be inlined into it."""
     lower_for_cpu(thread)
-    thread.module.add(_STORAGE)
+    thread.module.declare("declare noalias ptr @adbridge_malloc(ptr, i64) nounwind")
     if thread.has_barriers:
         thread.module.remove_attributes(["noinline"])
     else:
@@ -168,6 +161,7 @@ def compile_headers(source: str, stages: Stages) -> str:
     assert text, printed
     lift_limits(module := Module(text))
     optimiser.release_unused(module)
+    module.functions.pop("entry", None)  # the wheel adds one to every unit
     for function in module.definitions():  # the wheel has made them all internal
         if function.name.startswith("adbridge_"):
             function.qualifiers = [word for word in function.qualifiers if word != "internal"]

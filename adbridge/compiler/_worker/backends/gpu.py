@@ -6,73 +6,35 @@ import llvmlite.binding as llvm
 
 from ..._abi.pins import NEWEST_TARGET
 from ..._abi.refusals import NoDerivative
-from ..analysis.objects import Objects
 from ..intrinsics.threads import BARRIER, THREAD_ID, WARP_TABLE_BYTES
 from ..ir import optimiser
-from ..ir.function import Line
-from ..ir.nodes import Instruction
+from ..passes import gpu_atomics, gpu_storage
 from ..passes.lowering import lower_for_gpu, use_libdevice
 from ..thread import Thread
 from ..toolchain import nvidia
+from . import gpu_headers
 from .entry import call_thread, lift_limits
 
 _ENTRY = "adbridge_kernel"
-_HEAP_FUNCTIONS = {"malloc", "free"}
-"""The driver supplies these."""
 _KERNEL = """
 @adbridge_shared = external addrspace(3) global [0 x i8], align 16
-declare void @adbridge_release(ptr)
 
-define ptx_kernel void @adbridge_kernel(ptr byval([{slots} x i64]) align 8 %slots) convergent {{
+define ptx_kernel void @adbridge_kernel(ptr byval([{slots} x i64]) align 8 %slots{wave}) \
+convergent {{
 start:
   %votes = alloca i32
-  %allocations = alloca ptr
-  store ptr null, ptr %allocations
-  %exhausted.at = getelementptr i64, ptr %slots, i64 {flag}
+  %storage = alloca [8 x i64]
   %shared = addrspacecast ptr addrspace(3) @adbridge_shared to ptr
-{zero}
+{prologue}
 {call}
-  call void @adbridge_release(ptr %allocations)
   ret void
 }}
 """
-# A thread lists what it takes from the device's heap, and frees it all when it ends. If the heap is
-# full, it sets the flag that the launch passes in its extra slot, and ends at once.
-_HEAP = """
-define internal void @adbridge_release(ptr %list) {
-start:
-  %first = load ptr, ptr %list
-  br label %test
-test:
-  %one = phi ptr [ %first, %start ], [ %next, %release ]
-  %last = icmp eq ptr %one, null
-  br i1 %last, label %done, label %release
-release:
-  %next = load ptr, ptr %one
-  call void @free(ptr %one)
-  br label %test
-done:
-  ret void
-}
-define internal noalias ptr @adbridge_malloc(ptr %list, ptr %flag.at, i64 %bytes) {
-start:
-  %total = call i64 @llvm.uadd.sat.i64(i64 %bytes, i64 16)
-  %one = call ptr @malloc(i64 %total)
-  %failed = icmp eq ptr %one, null
-  br i1 %failed, label %give.up, label %note
-give.up:
-  call void @adbridge_release(ptr %list)
-  %flag = load ptr, ptr %flag.at
-  store i32 1, ptr %flag
-  call void asm sideeffect "exit;", "~{memory}"()
-  unreachable
-note:
-  %next = load ptr, ptr %list
-  store ptr %next, ptr %one
-  store ptr %one, ptr %list
-  %memory = getelementptr i8, ptr %one, i64 16
-  ret ptr %memory
-}
+_WAVE = ", ptr byval([6 x i64]) align 8 %wave"
+"""This and `%storage` are the structs of include/gpu_storage.h."""
+_VARIABLES = f"""
+@adbridge_warps = internal addrspace(3) global [{WARP_TABLE_BYTES} x i8] undef, align 4
+@adbridge_stop = internal addrspace(3) global i32 undef, align 4
 """
 _ZERO_SHARED = """
   {ids}
@@ -97,16 +59,19 @@ zero.store:
   %next = add i32 %word, %threads
   br label %zero.test
 zeroed:
-  call void @{barrier}(ptr null, i32 1)
 """
 
 
-def emit(thread: Thread, capability: int) -> tuple[bytes, bool]:
-    """The PTX, and whether it uses the device's heap."""
+def emit(thread: Thread, capability: int) -> bytes:
+    if thread.footprint.allocations:
+        thread.run(gpu_storage.interleave_storage)
+    thread.run(gpu_atomics.mark_atomics, gpu_headers.define_reverse_operations)
+    if thread.footprint.allocations:
+        thread.run(gpu_storage.stop_with_the_block, gpu_headers.define_storage)
     thread.run(
+        gpu_headers.define_warp_sums,
         inline_into_gpu_entry,
-        guard_local_atomics,
-        use_device_scope,
+        gpu_atomics.use_device_scope,
         lower_for_gpu,
         use_libdevice,
     )
@@ -130,23 +95,26 @@ def emit(thread: Thread, capability: int) -> tuple[bytes, bool]:
     optimiser.run_passes(module, machine, "global_dead_code_eliminate", "O3")
     ptx: str = machine.emit_assembly(module)
     thread.stages.dump(ptx, "ptx")
-    externals = nvidia.ptx_externals(ptx)
-    for unknown in externals - _HEAP_FUNCTIONS:
+    for unknown in nvidia.ptx_externals(ptx):
         raise NoDerivative(f"its derivative needs '{unknown}', which a GPU does not have")
-    return ptx.encode(), "malloc" in externals
+    return ptx.encode()
 
 
 def _add_entry(thread: Thread) -> None:
     """It zeroes the block's shared memory first, since the shadows in it are sums."""
-    slots = thread.instance.slots
+    slots, allocates = thread.instance.slots, bool(thread.footprint.allocations)
     ids = "\n  ".join(f"%id{i} = call i32 @{THREAD_ID}(i32 {i})" for i in range(9))
-    zero = _ZERO_SHARED.format(ids=ids, size=slots.shared_bytes, barrier=BARRIER)
+    meeting = [_ZERO_SHARED.format(ids=ids, size=slots.shared_bytes)] * bool(thread.shared)
+    if allocates and thread.has_barriers:
+        meeting.append("store volatile i32 0, ptr addrspace(3) @adbridge_stop")
+    prologue = [*meeting, f"call void @{BARRIER}(ptr null, i32 1)"] if meeting else []
+    prologue += ["call void @adbridge_begin_wave(ptr %wave)"] * allocates
     lift_limits(thread.module)
     thread.module.add(
         _KERNEL.format(
             slots=slots.total,
-            flag=slots.extra,
-            zero=zero if thread.shared else "",
+            wave=_WAVE * allocates,
+            prologue="\n".join(f"  {line}" for line in prologue),
             call=call_thread(thread),
         )
     )
@@ -155,46 +123,7 @@ def _add_entry(thread: Thread) -> None:
 
 def inline_into_gpu_entry(thread: Thread) -> None:
     _add_entry(thread)
-    thread.inline([_ENTRY])
-    thread.module.remove_attributes(["noinline"])
-    table = f"@adbridge_warps = internal addrspace(3) global [{WARP_TABLE_BYTES} x i8] undef"
-    thread.module.add(f"{_HEAP}{table}, align 4")
-
-
-def guard_local_atomics(thread: Thread) -> None:
-    """A GPU has no atomics on local memory. Where a pointer may lead there, test it."""
-    function = thread.function
-    objects = Objects(function)
-    local = {x.name for x in function if x.opcode == "alloca"}
-
-    def guarded(x: Instruction) -> list[Line] | None:
-        if x.opcode != "atomicrmw" or x.operation not in ("fadd", "fsub", "xchg"):
-            return None
-        (pointer, term), t = x.operands, function.fresh()
-        if local.isdisjoint(objects(pointer.name)):
-            return None
-        plain = f"{x.operation} {x.type} {t}.old, {term.name}"
-        return [
-            f"{t} = call i1 @llvm.nvvm.isspacep.local({pointer})",
-            f"br i1 {t}, label {t}.local, label {t}.global",
-            f"{t}.local:",
-            f"{t}.old = load {x.type}, {pointer}",
-            f"{t}.new = {f'freeze {term}' if x.operation == 'xchg' else plain}",
-            f"store {x.type} {t}.new, {pointer}",
-            f"br label {t}.done",
-            f"{t}.global:",
-            x.but(name=f"{t}.found", metadata={}),
-            f"br label {t}.done",
-            f"{t}.done:",
-            f"{x.name} = phi {x.type} [ {t}.old, {t}.local ], [ {t}.found, {t}.global ]",
-        ]
-
-    function.rewrite(guarded)
-
-
-def use_device_scope(thread: Thread) -> None:
-    """The threads of one GPU need no more, and it has a native instruction."""
-    ordering = 'syncscope("device") monotonic'
-    thread.function.rewrite(
-        lambda x: [x.but(ordering=ordering)] if x.opcode == "atomicrmw" else None
-    )
+    thread.module.add(_VARIABLES)
+    thread.inline([_ENTRY, "adbridge_copy"])
+    thread.function.attributes.remove("noinline")
+    thread.module.add(_VARIABLES)  # those that nothing names yet have been dropped

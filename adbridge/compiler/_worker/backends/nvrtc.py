@@ -7,31 +7,21 @@ from pathlib import Path
 from ..._abi.jobs import Code, Instance, NvrtcJob
 from ..._abi.refusals import GRID_SYNC, Refusal
 from ..frontends.cuda import libraries
-from ..frontends.cuda.wrapper import call_kernel, user_source, without_rules
+from ..frontends.cuda.wrapper import call_kernel, kernel_by_name, user_source, without_rules
 from ..stages import Stages
+from ..toolchain import nvidia
+
+_ALWAYS_FITS = 256
+"""So many threads can each have the most registers that there are."""
+_OWN_BOUNDS = "__launch_bounds__", "__maxnreg__"
 
 
 def compile_kernel(job: NvrtcJob, stages: Stages) -> Code:
-    import cupy
-    from cuda.pathfinder import find_nvidia_header_directory
     from cupy.cuda import nvrtc
 
     stages.begin("nvrtc")
-    args, unit = job.instance.args, _unit(job.instance)
-    source = libraries.for_nvrtc(unit) + unit
-    options = ["--std=c++17", f"--gpu-architecture=sm_{job.capability}", "-default-device", "-w"]
-    if "#include" in source:
-        cccl = Path(cupy.__file__).parent / "_core" / "include" / "cupy" / "_cccl"
-        options += [f"-I{cccl / name}" for name in ("libcudacxx", "cub", "thrust")]
-        options += [f"-I{x}" for x in map(find_nvidia_header_directory, ("cudart", "nvcc")) if x]
-    stages.dump(source, "cu")
-    program = nvrtc.createProgram(source, "kernel.cu", (), ())
-    try:
-        nvrtc.compileProgram(program, options)
-    except nvrtc.NVRTCError:
-        log = nvrtc.getProgramLog(program)
-        omitted = (report for name, report in job.instance.source.omitted if name in log)
-        raise Refusal("\n".join(["NVRTC cannot compile it:", log, *omitted])) from None
+    args = job.instance.args
+    program = _compiled(job, _unit(job.instance, _bounds(job, stages)), stages)
     # A grid's barrier traps unless a cooperative launch has set these registers.
     if all(word in str(nvrtc.getPTX(program)) for word in ("%envreg", "trap;")):
         raise Refusal(GRID_SYNC)
@@ -40,7 +30,53 @@ def compile_kernel(job: NvrtcJob, stages: Stages) -> Code:
     return Code(nvrtc.getCUBIN(program), used=frozenset(range(len(args))), written=written)
 
 
-def _unit(instance: Instance) -> str:
+def _compiled(job: NvrtcJob, unit: str, stages: Stages, name: str = "") -> int:
+    """With a `name`, the source's kernels stay kernels, and that one is instantiated."""
+    import cupy
+    from cuda.pathfinder import find_nvidia_header_directory
+    from cupy.cuda import nvrtc
+
+    source = libraries.for_nvrtc(unit) + unit
+    options = ["--std=c++17", f"--gpu-architecture=sm_{job.capability}", "-default-device", "-w"]
+    options += ["-DADBRIDGE_AS_WRITTEN"] * bool(name)
+    if "#include" in source:
+        cccl = Path(cupy.__file__).parent / "_core" / "include" / "cupy" / "_cccl"
+        options += [f"-I{cccl / name}" for name in ("libcudacxx", "cub", "thrust")]
+        options += [f"-I{x}" for x in map(find_nvidia_header_directory, ("cudart", "nvcc")) if x]
+    stages.dump(source, "cu")
+    program: int = nvrtc.createProgram(source, "kernel.cu", (), ())
+    if name:
+        nvrtc.addNameExpression(program, name)
+    try:
+        nvrtc.compileProgram(program, options)
+    except nvrtc.NVRTCError:
+        log = nvrtc.getProgramLog(program)
+        omitted = (report for name, report in job.instance.source.omitted if name in log)
+        raise Refusal("\n".join(["NVRTC cannot compile it:", log, *omitted])) from None
+    return program
+
+
+def _bounds(job: NvrtcJob, stages: Stages) -> str:
+    """For our entry. The kernel's own may be any constant expressions, so NVRTC evaluates them.
+    They give way to a block that they would not allow."""
+    from cupy.cuda import nvrtc
+
+    source, own = job.instance.source, {}
+    if any(word in source.text for word in _OWN_BOUNDS):
+        aliases, name = kernel_by_name(job.instance)
+        program = _compiled(
+            job, without_rules(source) + user_source(source) + aliases, stages, name
+        )
+        own = nvidia.ptx_bounds(str(nvrtc.getPTX(program)), nvrtc.getLoweredName(program, name))
+    if "maxntid" in own and own["maxntid"] + 32 > job.threads:  # those come in whole warps
+        blocks = f", {own['minnctapersm']}" if "minnctapersm" in own else ""
+        return f"__attribute__((launch_bounds({max(own['maxntid'], job.threads)}{blocks})))"
+    if "maxnreg" in own and own["maxnreg"] * job.threads <= _ALWAYS_FITS * 255:
+        return f"__attribute__((maxnreg({own['maxnreg']})))"
+    return f"__attribute__((launch_bounds({job.threads})))" * (job.threads > _ALWAYS_FITS)
+
+
+def _unit(instance: Instance, bounds: str) -> str:
     pointers = ", ".join(
         f"{'' if arg.is_array else '&'}adbridge_slots.at[{i}]"
         for i, arg in enumerate(instance.args)
@@ -50,7 +86,8 @@ def _unit(instance: Instance) -> str:
         + "#define private public\n#define protected public\n"
         + user_source(instance.source)
         + f"struct adbridge_Slots {{ void* at[{instance.slots.total}]; }};\n"
-        'extern "C" __attribute__((global)) void adbridge_kernel(adbridge_Slots adbridge_slots) {\n'
+        f'extern "C" __attribute__((global)) {bounds} '
+        "void adbridge_kernel(adbridge_Slots adbridge_slots) {\n"
         f"void* adbridge_args[] = {{{pointers}}};\n"
         f"{call_kernel(instance, 'adbridge_args[{}]')}\n}}\n"
     )

@@ -5,10 +5,10 @@ extern "C" {
 // With barriers a thread is a coroutine, and this returns it, paused at its first.
 void* adbridge_step(const unsigned* ids, void** slots, Block*, char* touched, Storage*);
 
-#if ADBRIDGE_ALLOCATES
+#if ADBRIDGE_ALLOCATES || ADBRIDGE_BARRIERS
 __attribute__((noinline))  // out of the function that calls setjmp, which is not optimised well
 #endif
-static bool run_blocks(void** __restrict given, const unsigned* __restrict size, long first,
+static void run_blocks(void** __restrict given, const unsigned* __restrict size, long first,
                        long last, char* __restrict touched, Storage* storage) {
   void* slots[ADBRIDGE_SHARED_SLOT + 2];
   __builtin_memcpy(slots, given, sizeof slots);
@@ -30,7 +30,7 @@ static bool run_blocks(void** __restrict given, const unsigned* __restrict size,
   }
 #else
   Block threads;
-  threads.touched = touched, threads.would_hang = false;
+  threads.touched = touched;
   const unsigned count = bx * by * bz, warps = (count + 31) / 32;
   for (long block = first; block < last; block++) {
     const unsigned i = block % gx, j = block / gx % gy, k = block / gx / gy;
@@ -51,7 +51,7 @@ static bool run_blocks(void** __restrict given, const unsigned* __restrict size,
           waiting |= threads.leave(number);
           if (waiting && (number % 32 == 31 || number + 1 == count)) threads.run_warp(number / 32, 0, waiting);
 #else
-          if (ADBRIDGE_ALLOCATES) storage->clear();
+          if (ADBRIDGE_ALLOCATES) storage->used = 0;
 #endif
         }
 #if ADBRIDGE_BARRIERS
@@ -61,23 +61,39 @@ static bool run_blocks(void** __restrict given, const unsigned* __restrict size,
       for (unsigned warp = 0; warp < warps; warp++)
         threads.run_warp(warp, threads.alive[warp], 0), goes_on |= threads.alive[warp] != 0;
     }
-    storage->clear();
-    if (ADBRIDGE_STRICT && threads.would_hang) return false;
+    storage->used = storage->started = 0;
 #endif
   }
 #endif
-  return true;
 }
 
-// False if the threads need more than `room` bytes at once, or more than the system has. In
-// the GPU's form, also if a warp operation would never end there.
-__attribute__((used)) bool adbridge_run(void** slots, const unsigned* size, long first, long last,
-                                        char* touched, long room) {
-  Storage storage(room);
-#if ADBRIDGE_ALLOCATES
-  if (_setjmp(storage.escape)) return storage.clear(), false;
+// OUTGROWN asks for another run, which will have more storage. EXHAUSTED means that the threads need
+// more than `room` bytes at once, or more than the system has.
+__attribute__((used)) Outcome adbridge_run(void** slots, const unsigned* size, long first, long last,
+                                           char* touched, unsigned long room, bool can_repeat) {
+#if ADBRIDGE_ALLOCATES || ADBRIDGE_BARRIERS
+  constexpr unsigned long LEAST = 32768, GROWTH = 4;
+  static unsigned long remembered;
+  unsigned long wanted = can_repeat ? __atomic_load_n(&remembered, __ATOMIC_RELAXED) ?: LEAST : room;
+  Storage storage{.threads = size[0] * size[1] * size[2]};
+  if (wanted > room) wanted = room;
+  if (ADBRIDGE_ALLOCATES)  // pages that are never used take no memory
+    for (storage.capacity = wanted & -16; !(storage.memory = (char*)malloc(storage.capacity));)
+      if (storage.capacity = storage.capacity / 2 & -16; storage.capacity < LEAST) return EXHAUSTED;
+  const bool is_all = wanted == room || storage.capacity + 16 <= wanted;
+  Outcome outcome;
+  if (!_setjmp(storage.escape)) {
+    run_blocks(slots, size, first, last, touched, &storage), outcome = DONE;
+  } else {
+    outcome = is_all || storage.needed > room ? EXHAUSTED : OUTGROWN;
+    const unsigned long grown = GROWTH * storage.capacity, needed = storage.needed + 16;
+    __atomic_store_n(&remembered, outcome == EXHAUSTED ? 0 : grown > needed ? grown : needed, __ATOMIC_RELAXED);
+  }
+  free(storage.memory), free(storage.frames);
+  return outcome;
+#else
+  return run_blocks(slots, size, first, last, touched, nullptr), DONE;
 #endif
-  return run_blocks(slots, size, first, last, touched, &storage);
 }
 
 // This kernel's handler for XLA.

@@ -1,5 +1,5 @@
 // What a GPU's reverse pass needs, in terms of the warp operations that the hardware has. The CPU's
-// scheduler has both operations built in; it runs these too when tests ask for the GPU's form.
+// scheduler has both operations built in.
 struct WarpTable {
   unsigned wanted[1024];       // the mask that a thread waits for in `join`, or 0
   unsigned char parked[1024];  // how many block barriers it has come to
@@ -33,7 +33,7 @@ ADBRIDGE_DEFINE unsigned adbridge_join(unsigned named, int site) {
     const bool has_come = table.wanted[other] == mask;
     present |= has_come ? left & -left : 0;
     if (has_come || table.parked[other] != table.parked[me]) left &= left - 1;
-    else adbridge_activemask(INT_MAX);  // on the CPU, this lets the others run
+    else adbridge_activemask(INT_MAX);  // after each warp operation, a thread can be told to stop
   }
   __syncwarp(present), table.wanted[me] = 0, __syncwarp(present);
   return present;

@@ -31,17 +31,17 @@ enum : long { NONE = -2, ZERO = -1 };     // Entry::fill and store; from 0 on, a
 
 // _runtime/plan.py says what these mean.
 struct Entry {
-  long origin, value, bytes, elements, fill, store;
+  long origin, value, bytes, elements, fill, refill, store;
   long type, buffer_type;  // dtypes' codes; they differ if the fill and the store convert
   long is_summed;          // each core adds into its own copy
   long is_tagged;          // the kernel gets its address with the lowest bit set
 };
 struct Descriptor {
-  long block[3], grid[3], shared_bytes, most_cores, storage_bytes, marks_pages, slots, count;
+  long block[3], grid[3], shared_bytes, most_cores, storage_bytes, can_repeat, marks_pages, slots, count;
   Entry entries[];  // the kernel's slots, then results that are only filled
 };
-typedef bool Kernel(char** slots, const unsigned* sizes, long first, long last, char* touched,
-                    long storage_bytes);
+typedef Outcome Kernel(char** slots, const unsigned* sizes, long first, long last, char* touched,
+                       long storage_bytes, bool can_repeat);
 
 namespace {
 constexpr long MOST_CORES = 1024, PAGE = 1L << ADBRIDGE_PAGE_BITS, MARKS = ADBRIDGE_PAGE_MARKS;
@@ -129,7 +129,7 @@ struct Launch {
   char* const* buffers;
   bool pooled;
   long cores;
-  bool exhausted;  // a core found no room for its threads' storage
+  int outcome;  // the worst of the cores'
   char* scratch;
   char** tables;  // for each core: an address for each entry, its shared memory, its page marks
 
@@ -223,17 +223,18 @@ void fill(Launch& launch, long core) {
   for (long i = 0; i < launch.descriptor.count; i++) {
     const Entry& entry = launch.descriptor.entries[i];
     const long from = launch.share(entry.bytes, core), to = launch.share(entry.bytes, core + 1);
-    if (entry.fill >= 0 && entry.type != entry.buffer_type && entry.buffer_type <= INT32)
-      widen(launch, core, entry.elements, (long*)launch.tables[i], (int*)launch.buffers[entry.fill],
+    const long fill = launch.outcome == OUTGROWN ? entry.refill : entry.fill;
+    if (fill >= 0 && entry.type != entry.buffer_type && entry.buffer_type <= INT32)
+      widen(launch, core, entry.elements, (long*)launch.tables[i], (int*)launch.buffers[fill],
             entry.buffer_type == INT32);
-    else if (entry.fill >= 0 && entry.type != entry.buffer_type)
+    else if (fill >= 0 && entry.type != entry.buffer_type)
       convert(launch, core, entry.elements, launch.tables[i], entry.type,
-              launch.buffers[entry.fill], entry.buffer_type);
+              launch.buffers[fill], entry.buffer_type);
     else if (from == to)
       continue;
-    else if (entry.fill >= 0)
-      __builtin_memcpy(launch.tables[i] + from, launch.buffers[entry.fill] + from, to - from);
-    else if (entry.fill == ZERO)
+    else if (fill >= 0)
+      __builtin_memcpy(launch.tables[i] + from, launch.buffers[fill] + from, to - from);
+    else if (fill == ZERO)
       __builtin_memset(launch.tables[i] + from, 0, to - from);
   }
 }
@@ -251,8 +252,9 @@ void run(Launch& launch, long core) {
   const long first = launch.share(blocks, core), last = launch.share(blocks, core + 1);
   char* const touched = own[descriptor.count + 1] ?: ignored;
   const long room = descriptor.storage_bytes / launch.cores;
-  if (first < last && !launch.kernel(slots, sizes, first, last, touched, room))
-    __atomic_store_n(&launch.exhausted, true, __ATOMIC_RELAXED);
+  if (first == last) return;
+  const int outcome = launch.kernel(slots, sizes, first, last, touched, room, descriptor.can_repeat);
+  if (outcome != DONE) __atomic_fetch_max(&launch.outcome, outcome, __ATOMIC_RELAXED);
 }
 
 template <class T> void add(char* __restrict total, char* __restrict part, long bytes) {
@@ -313,14 +315,17 @@ extern "C" __attribute__((used)) bool adbridge_launch(Kernel* kernel, const Desc
       const Entry& entry = descriptor->entries[i];
       fills |= entry.fill != NONE, sums |= entry.is_summed, stores |= entry.store != NONE;
     }
-    if (fills) launch.everywhere(fill);
-    launch.everywhere(run);
-    if (sums && launch.cores > 1) launch.everywhere(add_up);
+    do {
+      if (fills || launch.outcome == OUTGROWN) launch.everywhere(fill);
+      launch.outcome = DONE;
+      launch.everywhere(run);
+      if (sums && launch.cores > 1) launch.everywhere(add_up);  // which also clears their copies
+    } while (launch.outcome == OUTGROWN);
     if (stores) launch.everywhere(store);
   }
   launch.release();
   if (pooled) pthread_mutex_unlock(&pool.busy);
-  return enough && !launch.exhausted;
+  return enough && launch.outcome == DONE;
 }
 
 // A forked child has none of its parent's threads, and one of those may have been adding.

@@ -1,14 +1,16 @@
 // Lets an entry point call the user's kernel. NVRTC and NVIDIA's headers supply the rest of CUDA.
-#undef __global__
-#define __global__ __device__ __forceinline__
 #undef __host__
 #define __host__
+#ifndef ADBRIDGE_AS_WRITTEN
+#undef __global__
+#define __global__ __device__ __forceinline__
 #undef __launch_bounds__
 #define __launch_bounds__(...)
 #undef __maxnreg__
 #define __maxnreg__(...)
 #undef __grid_constant__
 #define __grid_constant__
+#endif
 // NVRTC has no cuda.h or cuda_runtime.h to define these.
 #ifndef CUDA_VERSION
 #define CUDA_VERSION (1000 * __CUDACC_VER_MAJOR__ + 10 * __CUDACC_VER_MINOR__)

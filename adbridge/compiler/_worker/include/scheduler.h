@@ -14,7 +14,7 @@ bool adbridge_release_if_done(void* thread);
 enum Request : int { ADBRIDGE_REQUESTS };
 union Number { long integer; float f32; double f64; };
 
-// intrinsics/threads.py has the offsets of these fields, and of the first four of `Block`.
+// intrinsics/threads.py has the offsets of these fields, and of the first three of `Block`.
 struct Lane {
   Number value, result;
   Request request;
@@ -27,9 +27,7 @@ struct Lane {
 struct Block {
   int votes, last_votes;  // at this barrier, and at the one before
   Lane* running;
-  char table[ADBRIDGE_STRICT ? ADBRIDGE_WARP_TABLE_BYTES : 8];
   char* touched;
-  bool would_hang;  // on a GPU
   unsigned alive[32];
   Lane lanes[ADBRIDGE_BARRIERS ? 1024 : 1];
 
@@ -82,7 +80,6 @@ struct Block {
     unsigned result = request == ACTIVEMASK ? group : 0;
     if (request != ACTIVEMASK) {
       const unsigned mask = own[__builtin_ctz(group)].mask, absent = mask & alive[warp] & ~group;
-      if (ADBRIDGE_STRICT && absent) would_hang = true;
       ADBRIDGE_CHECKS(meet(32 * warp, group, mask, absent, own[__builtin_ctz(group)].site));
     }
     if (request == BALLOT) ADBRIDGE_EACH(lane, group) result |= unsigned(own[lane].source != 0) << lane;

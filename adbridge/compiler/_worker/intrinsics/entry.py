@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from ..._abi.dtypes import FLOATS
@@ -41,6 +41,8 @@ class Intrinsic:
     """C has it, under the same name."""
     in_libdevice: bool = False
     """A GPU takes it from libdevice."""
+    on_gpu: Mapping[str, str] = field(default_factory=dict)
+    """For a primitive, by float type: a function of libdevice that is faster than its `code`."""
     simd: Simd | None = None
     cpu: Form | None = None
     gpu: Form | None = None

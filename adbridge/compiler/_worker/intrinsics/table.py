@@ -151,6 +151,7 @@ _MATHEMATICS = {
         1,
         lines_form("{t} = call {T} @llvm.sqrt.{S}({T} {a})", "{y} = fdiv {T} 1.0, {t}"),
         lambda f, y, x: [-0.5 * y * y * y],
+        on_gpu={"float": "__nv_rsqrtf", "double": "__nv_rsqrt"},
     ),
     "detach": replace(_IDENTITY, partials=None),
     "mul_rn": _binary("fmul", _swapped),
@@ -191,6 +192,38 @@ _MATHEMATICS = {
     ),
     "larger": _share("gt"),
     "smaller": _share("lt"),
+}
+
+
+def _fast_quotient(f: Any, y: Any, a: Any, b: Any) -> Any:
+    inverse = f.fast_fdivide(1, b)
+    return [inverse, (inverse, -y)]
+
+
+def _fast_power(f: Any, y: Any, a: Any, b: Any) -> Any:
+    lower = f.fast_pow(a + f.product(f.is_zero(a), f.is_zero(b - 1)), b - 1)  # its 0^0 is NaN
+    return [f.product(b, lower), f.product(y, f.fast_log(a + f.is_zero(a)))]
+
+
+_FAST: dict[str, tuple[str, Partials]] = {
+    **{name: (name, _IN_LLVM[name]) for name in ("exp", "exp10", "tan")},
+    "log": ("log", lambda f, y, x: [f.fast_fdivide(1, x)]),
+    "log2": ("log2", lambda f, y, x: [f.fast_fdivide(1 / _LN2, x)]),
+    "log10": ("log10", lambda f, y, x: [f.fast_fdivide(1 / _LN10, x)]),
+    "sin": ("sin", lambda f, y, x: [f.fast_cos(x)]),
+    "cos": ("cos", lambda f, y, x: [-f.fast_sin(x)]),
+    "pow": ("pow", _fast_power),
+    "fdivide": ("div", _fast_quotient),
+}
+"""CUDA's `__expf` and its kin, each with the exact operation that the CPU does for it."""
+_MATHEMATICS |= {
+    f"fast_{name}": Intrinsic(
+        _MATHEMATICS[exact].arity,
+        _MATHEMATICS[exact].code,
+        partials,
+        on_gpu={"float": f"__nv_fast_{name}f"},
+    )
+    for name, (exact, partials) in _FAST.items()
 }
 _NO_DERIVATIVE = {
     **dict.fromkeys("ldexp sincos".split(), _LIBRARY),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 
+from ..._abi import marks
 from ..._abi.dtypes import FLOATS
 from ..ir.nodes import Instruction
 from ..ir.types import size_of, suffix_of
@@ -33,7 +34,7 @@ JOIN_SITES = 1 << 20
 SITE = "adbridge_site"
 """Tells checked mode the number of the warp operation that follows."""
 WARP_TABLE = "adbridge_warp_table"
-"""The address of the block's memory for include/gpu_warps.h."""
+"""The address of a GPU block's memory for include/gpu_warps.h."""
 WARP_TABLE_BYTES = 5 * 1024
 SHUFFLES = {
     kind: f"adbridge_shuffle_{suffix_of(kind)}" for kind in ("i32", "i64", "float", "double")
@@ -44,6 +45,10 @@ UNSHUFFLES = {kind: f"adbridge_unshuffle_{suffix_of(kind)}" for kind in ("float"
 FLOAT_SHUFFLES = {*UNSHUFFLES.values(), *(SHUFFLES[kind] for kind in UNSHUFFLES)}
 MASKED = {SYNCWARP, BALLOT, *SHUFFLES.values()}
 """A source's operations whose first operand is a mask of lanes."""
+WARP_SUMS = {kind: f"adbridge_warp_sum_{suffix_of(kind)}" for kind in UNSHUFFLES}
+"""include/gpu_sums.h defines them."""
+STOP_IF_ASKED = "adbridge_stop_if_asked"
+"""Ends a GPU's thread if the storage of another in its block has run out."""
 COLLECTIVES = {BARRIER, ACTIVEMASK, JOIN, *MASKED, *UNSHUFFLES.values()}
 
 
@@ -64,6 +69,11 @@ class Request(enum.IntEnum):
 _REGISTERS = [f"{name}.{axis}" for name in ("tid", "ctaid", "ntid", "nctaid") for axis in "xyz"]
 # Not `.aligned`: threads that ended early meet the others from another place in the code.
 _BARRIER_PTX = "{{ .reg .pred p; setp.ne.u32 p, $1, 0; barrier.red.popc.u32 $0, 0, p; }}"
+_STOP_PTX = (
+    "{{ .reg .pred p; .reg .u32 stop; ld.volatile.shared.u32 stop, [$0]; setp.ne.u32 p, stop, 0; "
+    f"@p exit; }}}} {marks.IF_STORAGE_MAY_RUN_OUT}"
+)
+_STOP_FLAG = "ptr addrspace(3) @adbridge_stop"
 _PAUSE = (
     "{t}.paused = call i8 @llvm.coro.suspend(token none, i1 false)",
     "switch i8 {t}.paused, label %coro.pause [ i8 0, label {t} i8 1, label %coro.free ]",
@@ -73,10 +83,16 @@ _LANE = {"value": 0, "result": 8, "request": 16, "mask": 20, "source": 24, "site
 """The offsets of its fields."""
 
 
-def _special_register(x: Instruction, fresh: str) -> list[str] | None:
-    if not (which := x.operands[0].name).isdigit():
-        return None
-    return [f"{x.name} = call i32 @llvm.nvvm.read.ptx.sreg.{_REGISTERS[int(which)]}()"]
+def _special_register(x: Instruction, t: str) -> list[str]:
+    reads = [f"call i32 @llvm.nvvm.read.ptx.sreg.{name}()" for name in _REGISTERS]
+    if (which := x.operands[0].name).isdigit():
+        return [f"{x.name} = {reads[int(which)]}"]
+    lines, chosen = [], "0"  # the optimiser may have merged the calls of two branches
+    for i, read in enumerate(reads):
+        lines += [f"{t}.read{i} = {read}", f"{t}.is{i} = icmp eq i32 {which}, {i}"]
+        lines.append(f"{t}.id{i} = select i1 {t}.is{i}, i32 {t}.read{i}, i32 {chosen}")
+        chosen = f"{t}.id{i}"
+    return [*lines, f"{x.name} = freeze i32 {chosen}"]
 
 
 def _write_lane(**fields: str) -> list[str]:
@@ -187,20 +203,38 @@ THREADS = {
         declaration=f"declare void @{SITE}(i32) nounwind",
     ),
     WARP_TABLE: Intrinsic(
-        cpu=lines_form("{y} = getelementptr i8, ptr %block, i64 16"),
         gpu=lines_form("{y} = addrspacecast ptr addrspace(3) @adbridge_warps to ptr"),
     ),
     ANY_LANE: Intrinsic(declaration=f"declare i1 @{ANY_LANE}(i1) nounwind willreturn memory(none)"),
+    **{
+        name: Intrinsic(declaration=f"declare {kind} @{name}(ptr, {kind}) nounwind convergent")
+        for kind, name in WARP_SUMS.items()
+    },
+    "adbridge_match": Intrinsic(
+        gpu=lines_form(
+            "{t} = ptrtoint ptr {b} to i64",
+            "{y} = call i32 @llvm.nvvm.match.any.sync.i64(i32 {a}, i64 {t})",
+        )
+    ),
+    "adbridge_storage": Intrinsic(gpu=lines_form("{y} = getelementptr i8, ptr %storage, i64 0")),
+    "adbridge_give_up": Intrinsic(
+        gpu=lines_form(
+            f"store volatile i32 1, {_STOP_FLAG}",
+            'call void asm sideeffect "membar.cta; exit;", "~{{memory}}"()',
+        )
+    ),
+    STOP_IF_ASKED: Intrinsic(
+        gpu=lines_form(
+            f'call void asm sideeffect "{_STOP_PTX}", "l,~{{{{memory}}}}"({_STOP_FLAG})'
+        ),
+        declaration=f"declare void @{STOP_IF_ASKED}() nounwind",
+    ),
     "malloc": Intrinsic(
         cpu=lines_form("{y} = call ptr @adbridge_malloc(ptr %storage, i64 {a})"),
-        gpu=lines_form(
-            "{y} = call ptr @adbridge_malloc(ptr %allocations, ptr %exhausted.at, i64 {a})"
-        ),
         declaration="declare noalias ptr @malloc(i64)",
     ),
     "free": Intrinsic(
-        cpu=lines_form("call void @adbridge_free(ptr %storage, ptr {a})"),
-        gpu=lines_form(),  # a thread frees all that it took when it ends
+        cpu=lines_form(),  # a thread's storage lasts until it ends
         declaration="declare void @free(ptr)",
     ),
 }

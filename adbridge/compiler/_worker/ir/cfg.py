@@ -76,6 +76,22 @@ def looping_blocks(function: Function) -> set[str]:
     return {block for loop in cycles(function, function.blocks.keys()) for block in loop}
 
 
+def dominators(function: Function) -> dict[str, tuple[str, ...]]:
+    """For each block that can be reached, those on every path to it, in order, and last itself."""
+    first = next(iter(function.blocks))
+    found: dict[str, tuple[str, ...]] = {first: (first,)}
+    due = [first]
+    while due:
+        above = found[block := due.pop()]
+        for target in function.blocks[block][-1].labels:
+            earlier = set(found.get(target, above))
+            common = (*(b for b in above if b in earlier and b != target), target)
+            if found.get(target) != common:
+                found[target] = common
+                due.append(target)
+    return found
+
+
 def arrange(members: Sequence[str], first: str, edges: Mapping[str, Sequence[str]]) -> list[str]:
     """The blocks in an order in which a loop's are together, and end with a name for its latch.
     `first` is the function's entry, or the head of the loop that `members` make up."""

@@ -28,6 +28,23 @@ def lower_primitives(thread: Thread) -> None:
         function.rewrite(lowered)
 
 
+def use_fast_forms(thread: Thread) -> None:
+    """On a GPU, before `lower_primitives`."""
+
+    def faster(x: Instruction) -> list[Line] | None:
+        symbol = INTRINSICS[name].on_gpu.get(x.type) if (name := primitive_of(x)) else None
+        return [_in_libdevice(thread, x, symbol)] if symbol else None
+
+    for function in thread.module.definitions():
+        function.rewrite(faster)
+
+
+def _in_libdevice(thread: Thread, x: Instruction, symbol: str) -> Instruction:
+    types = ", ".join(operand.type for operand in x.operands)
+    thread.module.declare(f"declare {x.type} @{symbol}({types}) {PURE}")
+    return x.but(callee=symbol)
+
+
 def lower_for_cpu(thread: Thread) -> None:
     _lower(thread.function, attrgetter("cpu"))
 
@@ -67,9 +84,6 @@ def use_libdevice(thread: Thread) -> None:
         name, scalar = table.mathematical(x.callee), FLOATS.get(x.type)
         if not (name and INTRINSICS[name].in_libdevice and scalar) or scalar.libm_suffix is None:
             return None
-        symbol = f"__nv_{name}{scalar.libm_suffix}"
-        types = ", ".join(operand.type for operand in x.operands)
-        thread.module.declare(f"declare {x.type} @{symbol}({types}) {PURE}")
-        return [x.but(callee=symbol)]
+        return [_in_libdevice(thread, x, f"__nv_{name}{scalar.libm_suffix}")]
 
     thread.function.rewrite(redirected)

@@ -22,8 +22,22 @@ from ..thread import Thread
 _THREAD_OR_BLOCK = {str(which) for which in range(6)}
 
 
-def _is_sum(x: Instruction) -> bool:
+def is_sum(x: Instruction) -> bool:
     return x.opcode == "atomicrmw" and x.operation in ("fadd", "fsub")
+
+
+def is_sum_or_exchange(x: Instruction) -> bool:
+    return is_sum(x) or (x.opcode == "atomicrmw" and x.operation == "xchg")
+
+
+def without_atomic(x: Instruction, fresh: str) -> list[str]:
+    """A sum or an exchange, as a load and a store."""
+    pointer, term = x.operands
+    lines = [f"{x.name} = load {x.type}, {pointer}"]
+    if x.operation == "xchg":
+        return [*lines, f"store {term}, {pointer}"]
+    lines.append(f"{fresh} = {x.operation} contract {x.type} {x.name}, {term.name}")
+    return [*lines, f"store {x.type} {fresh}, {pointer}"]
 
 
 def gradient_slots(instance: Instance) -> list[int]:
@@ -53,7 +67,7 @@ def find_long_sums(thread: Thread) -> None:
     for block, code in function.blocks.items():
         for x, access in [(y, a) for y in code for a in accesses(y)]:
             reached = objects(access.pointer)
-            if not (_is_sum(x) and x.type == "float" and len(reached) == 1):
+            if not (is_sum(x) and x.type == "float" and len(reached) == 1):
                 other |= reached
                 continue
             used = closure([access.pointer], lambda n: known[n].uses if n in known else [])
@@ -106,6 +120,12 @@ def check_tags_once(thread: Thread) -> None:
     thread.module.add("\n".join([*lines, "}"]))
 
 
+def assume_no_tags(thread: Thread) -> None:
+    """For the code that a launch runs if it tags nothing, as in `check_tags_once`."""
+    if thread.long_sums and not thread.has_doubles:
+        thread.function.rewrite(_in_float32)
+
+
 def _in_float32(x: Instruction) -> list[Line]:
     y = x.with_words(lambda word: "float" if word == "double" else word)
     if y is not x and y.opcode in ("fpext", "fptrunc") and y.operands[0].type == y.type:
@@ -119,7 +139,7 @@ def _check_each_tag(function: Function, gradients: Collection[str]) -> None:
     objects = Objects(function)
 
     def either(x: Instruction) -> list[Line] | None:
-        if not _is_sum(x) or not (found := objects(x.operands[0].name) & set(gradients)):
+        if not is_sum(x) or not (found := objects(x.operands[0].name) & set(gradients)):
             return None
         t, (pointer, term), (array,) = function.fresh(), x.operands, found
         return [
@@ -162,15 +182,8 @@ def _without_atomics(function: Function, contended: Collection[str]) -> None:
     objects = Objects(function)
 
     def plain(x: Instruction) -> list[str] | None:
-        if x.opcode != "atomicrmw" or x.operation not in ("fadd", "fsub", "xchg"):
+        if not is_sum_or_exchange(x) or objects(x.operands[0].name) & {*contended, UNKNOWN}:
             return None
-        (pointer, term), t = x.operands, function.fresh()
-        if objects(pointer.name) & {*contended, UNKNOWN}:
-            return None
-        lines = [f"{x.name} = load {x.type}, {pointer}, align 1"]
-        if x.operation == "xchg":
-            return [*lines, f"store {term}, {pointer}, align 1"]
-        lines.append(f"{t} = {x.operation} contract {x.type} {x.name}, {term.name}")
-        return [*lines, f"store {x.type} {t}, {pointer}, align 1"]
+        return without_atomic(x, function.fresh())
 
     function.rewrite(plain)

@@ -28,3 +28,9 @@ def standard_library(folder: Path) -> None:
 def ptx_externals(ptx: str) -> set[str]:
     """The functions that the driver would have to supply. Code generation may add some."""
     return set(re.findall(r"\.extern \.func\s*(?:\([^)]*\))?\s*(\w+)", ptx))
+
+
+def ptx_bounds(ptx: str, entry: str) -> dict[str, int]:
+    """What `__launch_bounds__` and `__maxnreg__` have become, by the names of PTX's directives."""
+    head = ptx.partition(f".entry {entry}(")[2].partition("{")[0]
+    return {name: int(n) for name, n in re.findall(r"\.(maxntid|minnctapersm|maxnreg) (\d+)", head)}

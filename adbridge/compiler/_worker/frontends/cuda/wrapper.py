@@ -37,6 +37,14 @@ def type_for(source: DeviceSource, parameter: str, dtype: str) -> str:
     return DTYPES[dtype].cuda
 
 
+def kernel_by_name(instance: Instance) -> tuple[str, str]:
+    """Declarations to follow the source, and an expression that then names the kernel."""
+    source, types = instance.source, {name: f"adbridge_{name}" for name, _ in instance.types}
+    aliases = (f"using {types[x]} = {type_for(source, x, dtype)};\n" for x, dtype in instance.types)
+    names = types | {"entry": "adbridge_entry"}
+    return "".join(aliases), re.sub(r"\w+", lambda x: names.get(x[0], x[0]), template_id(source))
+
+
 def call_kernel(instance: Instance, pointer: str) -> str:
     """Statements that call the kernel. `pointer.format(i)` points to argument i's data."""
     source, count = instance.source, instance.source.parameter_count

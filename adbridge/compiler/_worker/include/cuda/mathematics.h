@@ -127,23 +127,21 @@ ADBRIDGE_EXTREME(min, <) ADBRIDGE_EXTREME(max, >)
   template <class T, class R = adbridge::real<T>> bool name(T x) { return __builtin_##name(R(x)); }
 ADBRIDGE_CLASS(isfinite) ADBRIDGE_CLASS(isinf) ADBRIDGE_CLASS(isnan) ADBRIDGE_CLASS(signbit)
 
-// The fast intrinsics are the exact operations here. An `_rn` operation is never fused.
-#define __expf expf
-#define __exp10f exp10f
-#define __logf logf
-#define __log2f log2f
-#define __log10f log10f
-#define __sinf sinf
-#define __cosf cosf
-#define __tanf tanf
+// The fast intrinsics are the exact operations on the CPU. An `_rn` operation is never fused.
+#define ADBRIDGE_FAST(name) \
+  ADBRIDGE_PRIMITIVE(fast_##name, T) \
+  ADBRIDGE_INLINE float __##name##f(float x) { return adbridge::fast_##name(x); }
+ADBRIDGE_FAST(exp) ADBRIDGE_FAST(exp10) ADBRIDGE_FAST(log) ADBRIDGE_FAST(log2) ADBRIDGE_FAST(log10)
+ADBRIDGE_FAST(sin) ADBRIDGE_FAST(cos) ADBRIDGE_FAST(tan)
+ADBRIDGE_PRIMITIVE(fast_pow, T, T) ADBRIDGE_PRIMITIVE(fast_fdivide, T, T)
+ADBRIDGE_INLINE float __powf(float a, float b) { return adbridge::fast_pow(a, b); }
+ADBRIDGE_INLINE float __fdividef(float a, float b) { return adbridge::fast_fdivide(a, b); }
+ADBRIDGE_INLINE void __sincosf(float x, float* sine, float* cosine) { *sine = __sinf(x), *cosine = __cosf(x); }
 #define __tanhf tanhf
-#define __powf powf
 #define __fsqrt_rn sqrtf
 #define __frsqrt_rn rsqrtf
 #define __fmaf_rn fmaf
 #define __fmaf_ieee_rn fmaf
-#define __sincosf sincosf
-#define __fdividef fdividef
 #define __fdiv_rn fdividef
 inline float fdividef(float a, float b) { return a / b; }
 inline float __fadd_rn(float a, float b) { return adbridge::add_rn(a, b); }

@@ -1,0 +1,73 @@
+"""A kernel's integer arithmetic, for a launch to work out with its own sizes.
+
+From it the launch learns whether threads can collide at an array, and how much they will store.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeAlias
+
+
+class Node(NamedTuple):
+    """An integer, or a pointer as its offset in bytes."""
+
+    operation: str
+    """LLVM's name for it or for its comparison, or one of these:
+
+    constant   `number`
+    id         the `number`th of threadIdx, blockIdx, blockDim and gridDim, each as x, y and z
+    scalar     the C scalar that is argument `number`
+    counter    how many passes of a loop have gone before
+    shrinking  its operand, divided again in each pass
+    unknown    anything, such as a number from an array
+    """
+    bits: int
+    operands: tuple[int, ...] = ()
+    """The positions of other nodes."""
+    number: int = 0
+    in_loop: bool = False
+
+
+class Comparison(NamedTuple):
+    """Of two nodes. It is known to hold."""
+
+    predicate: str
+    left: int
+    right: int
+
+
+class Loop(NamedTuple):
+    counter: int
+    tests: tuple[Comparison, ...]
+    """They hold in every pass but the last."""
+    geometric: int | None = None
+    """A node that each pass doubles or divides, if that alone decides when the loop ends."""
+
+
+Path: TypeAlias = tuple[Comparison | Loop, ...]
+"""The branches and loops that a thread has entered at some instruction, outermost first."""
+
+
+class Access(NamedTuple):
+    """To an argument's array."""
+
+    path: Path
+    argument: int
+    offset: int
+    """A node."""
+    bytes: int
+
+
+class Allocation(NamedTuple):
+    path: Path
+    bytes: int
+    """A node."""
+    doubles: bool
+    """In its innermost loop it happens only now and then, and each time for twice as much."""
+
+
+class Footprint(NamedTuple):
+    nodes: tuple[Node, ...] = ()
+    accesses: tuple[Access, ...] = ()
+    """For each argument that is among them, all of its accesses."""
+    allocations: tuple[Allocation, ...] = ()

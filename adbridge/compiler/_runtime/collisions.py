@@ -1,0 +1,124 @@
+"""Proves that no two threads of a launch come to the same element of an array.
+
+An offset such as `4 * (row * width + column)` is a number in a mixed radix. If each stride exceeds
+all that the smaller ones can add up to, the offset determines its digits. If those in turn
+determine the thread, then threads cannot collide. Where this proof fails, the atomics stay.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TypeAlias
+
+from .._abi.indices import Access
+from .affine import Affine, Range, Scope, Terms, Variable
+
+_Place: TypeAlias = tuple[tuple[int, Hashable], ...]
+"""A digit's stride and its label, after those of the digits that it is a part of. The label is a
+variable, or one of the words below. The digits of a dividend come after a stride of 0."""
+_PARTS = "quotient", "remainder"
+_GROUP, _ANY, _CONSTANT = "a sum", "nothing that tells threads apart", "the access's constant"
+
+
+class Sharing(enum.IntEnum):
+    """Of an array's elements. Each case includes those before it."""
+
+    ANY = 0
+    ONE_THREAD = 1
+    ONE_ACCESS = 2
+
+
+def sharing(root: Scope, accesses: Sequence[Access], sizes: Sequence[int]) -> Sharing:
+    """`accesses` are all those to one array, and `sizes` are the block's and the grid's."""
+    scopes = ((root.at(x.path), x) for x in accesses)
+    sites = [
+        (scope, scope.read(x.offset, True), x.bytes) for scope, x in scopes if scope.is_reached
+    ]
+    thread = {Variable("id", axis, (0, 0)) for axis, size in enumerate(sizes) if size > 1}
+    passes = {x for scope, *_ in sites for x in scope.counters.values() if x.range[1]}
+
+    def determines(*wanted: Hashable) -> bool:
+        return any({*wanted} <= _determined(sites, {*wanted}, groups) for groups in (True, False))
+
+    if sites and not determines(*thread):
+        return Sharing.ANY
+    are_apart = len({offset.constant for _, offset, _ in sites}) == len(sites)
+    is_once = not sites or (are_apart and determines(*thread, *passes, _CONSTANT))
+    return Sharing.ONE_ACCESS if is_once else Sharing.ONE_THREAD
+
+
+def _determined(
+    sites: Sequence[tuple[Scope, Affine, int]], wanted: set[Hashable], groups: bool
+) -> set[Hashable]:
+    """The labels of the digits that an address determines, whichever access came to it."""
+    first = min(offset.constant for _, offset, _ in sites)
+    unit = math.gcd(*(offset.constant - first for _, offset, _ in sites)) or 1
+    tables, pinned = [], []
+    for scope, offset, size in sites:
+        constant = (offset.constant - first) // unit
+        table: dict[_Place, Range] = {((1, _ANY),): (0, size - 1)}
+        table[((unit, _CONSTANT),)] = constant, constant
+        digits = [*_digits(scope, offset.terms, (), wanted, groups)]
+        for key, dividend in _dividends(offset).items():
+            digits += _digits(scope, dividend.terms, ((0, key),), wanted, groups)
+        for place, (low, high) in digits:
+            if place in table and place[-1][1] != _ANY:
+                return set()
+            earlier = table.get(place, (0, 0))
+            table[place] = earlier[0] + low, earlier[1] + high
+        tables.append(table)
+        pinned.append({x for x in scope.facts.items() if len(x[0]) == len(set(x[1])) == 1})
+    merged = {}
+    for place in {place for table in tables for place in table}:
+        if place[-1][1] != _ANY and not all(place in table for table in tables):
+            return set()
+        lows, highs = zip(*(table.get(place, (0, 0)) for table in tables), strict=True)
+        merged[place] = min(lows), max(highs)
+    known: set[Hashable] = {v for terms, _ in set.intersection(*pinned) for v, _ in terms}
+    known |= {*_read_off(merged, ())}
+    divisions = {place[0][1] for place in merged if not place[0][0]}
+    while due := {
+        d for d in divisions if all(Variable(kind, d, (0, 0)) in known for kind in _PARTS)
+    }:
+        divisions -= due
+        known |= {label for d in due for label in _read_off(merged, ((0, d),))}
+    return known
+
+
+def _dividends(form: Affine) -> dict[Hashable, Affine]:
+    """Of the quotients and remainders in a form, at any depth, by the key that those two share."""
+    found: dict[Hashable, Affine] = {}
+    for variable, _ in form.terms:
+        if variable.kind in _PARTS and isinstance(variable.key, tuple):
+            found |= {variable.key: variable.key[0], **_dividends(variable.key[0])}
+    return found
+
+
+def _digits(
+    scope: Scope, terms: Terms, outer: _Place, wanted: set[Hashable], groups: bool
+) -> Iterator[tuple[_Place, Range]]:
+    is_group = bool(outer) and outer[-1][1] == _GROUP
+    for stride, own, within in scope.digits(terms, len(terms) - is_group if groups else 1):
+        (variable, _), *others = own
+        matters = variable.kind in _PARTS or variable in wanted
+        place = (*outer, (stride, _GROUP if others else variable if matters else _ANY))
+        yield place, within
+        if others:
+            yield from _digits(scope, own, place, wanted, groups)
+
+
+def _read_off(table: dict[_Place, Range], outer: _Place) -> Iterator[Hashable]:
+    """From the largest stride down. A run of digits is split off where the rest together cannot
+    span the run's common divisor. A run of one digit is then determined."""
+    spans = {p: high - low for p, (low, high) in table.items() if p[:-1] == outer}
+    found = [place for place, span in spans.items() if not span]
+    left = sorted(spans.keys() - found, key=lambda place: abs(place[-1][0]))
+    run: list[_Place] = []
+    while left:
+        run.append(left.pop())
+        if sum(abs(p[-1][0]) * spans[p] for p in left) < math.gcd(*(p[-1][0] for p in run)):
+            found, run = found + run * (len(run) == 1), []
+    for place in found:
+        yield from _read_off(table, place) if place[-1][1] == _GROUP else [place[-1][1]]

@@ -1,0 +1,244 @@
+"""Slices a function's integer arithmetic out of it, in the form of _abi/indices.py."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from ..._abi.indices import Comparison, Loop, Node, Path
+from ..intrinsics.threads import THREAD_ID
+from ..ir import cfg, optimiser
+from ..ir.function import Function
+from ..ir.module import Module
+from ..ir.nodes import Instruction, Value
+from ..ir.types import element_of, integer_of, is_integer, is_scalar, is_vector, size_of
+
+_DEEPEST = 64
+_OPERATIONS = frozenset(
+    "add sub mul shl lshr ashr and or xor udiv sdiv urem srem zext sext trunc smin smax umin umax "
+    "usub.sat uadd.sat ctlz select".split()
+)
+_OPPOSITES = {"eq": "ne", "slt": "sge", "sle": "sgt", "ult": "uge", "ule": "ugt"}
+_OPPOSITES |= {b: a for a, b in _OPPOSITES.items()}
+_TRUTHS = {"true": True, "false": False}
+
+
+def _bits(kind: str) -> int:
+    return int(kind[1:]) if is_integer(kind) and not is_vector(kind) else 64
+
+
+class Slicer:
+    """`scalars` has the parameters that point to a C scalar, each with its argument's position.
+    `nodes` is the table so far, which this extends."""
+
+    def __init__(
+        self,
+        module: Module,
+        function: Function,
+        scalars: Mapping[str, int],
+        nodes: tuple[Node, ...] = (),
+    ) -> None:
+        self._module, self._function, self._scalars = module, function, scalars
+        self.nodes = [*nodes]
+        self.known = function.definitions()
+        self.home = {x: block for block, code in function.blocks.items() for x in code}
+        self._dominators = cfg.dominators(function)
+        self._sources: dict[str, list[str]] = {block: [] for block in function.blocks}
+        for block, target in cfg.edges(function):
+            self._sources[target].append(block)
+        found = [(cfg.entries(function, loop), set(loop)) for loop in cfg.loops(function)]
+        self.is_reducible = all(len(heads) == 1 for heads, _ in found)
+        self.loops = {heads[0]: blocks for heads, blocks in found if heads}
+        """Each one's blocks, by its header; outer ones first."""
+        self._looping = cfg.looping_blocks(function)
+        self._found: dict[Value, int] = {}
+        self._counters: dict[str, int] = {}
+        self._arrivals: dict[str, Path] = {}
+        self._summaries: dict[str, Loop] = {}
+        self._sizes: dict[str, int] = {}
+
+    def _add(self, operation: str, bits: int, *operands: int, number: int = 0) -> int:
+        in_loop = operation == "counter" or any(self.nodes[i].in_loop for i in operands)
+        self.nodes.append(Node(operation, bits, operands, number, in_loop))
+        return len(self.nodes) - 1
+
+    def _constant(self, number: int, bits: int = 64) -> int:
+        return self._add("constant", bits, number=number)
+
+    def node(self, value: Value, depth: int = 0) -> int:
+        """A pointer's is its offset in whichever object it points into."""
+        if value in self._found:
+            return self._found[value]
+        bits, x = _bits(value.type), self.known.get(value.name)
+        found = None
+        if (number := integer_of(value.name)) is not None:
+            found = self._constant(number, bits)
+        elif value.name in self._function.parameter_names:
+            found = self._constant(0)
+        elif x and depth < _DEEPEST and not is_vector(x.type):
+            found = self._computed(x, bits, depth + 1)
+        if found is None:
+            found = len(self.nodes)
+            in_loop = x is not None and self.home[x] in self._looping
+            self.nodes.append(Node("unknown", bits, in_loop=in_loop))
+        return self._found.setdefault(value, found)
+
+    def _computed(self, x: Instruction, bits: int, depth: int) -> int | None:
+        name, operands = x.intrinsic or x.opcode, x.operands
+        if x.callee == THREAD_ID and operands[0].name.isdigit():
+            return self._add("id", bits, number=int(operands[0].name))
+        if name == "load" and operands[0].name in self._scalars and is_integer(x.type):
+            return self._add("scalar", bits, number=self._scalars[operands[0].name])
+        if name == "getelementptr":
+            return self._offset(x, depth)
+        if name == "phi" and self.home[x] in self.loops:
+            return self._recurrence(x, bits, depth)
+        if name == "icmp" and is_integer(operands[0].type):
+            return self._add(x.operation, bits, *(self.node(side, depth) for side in operands))
+        if name in ("phi", "freeze"):
+            if any(self._leaves_a_loop(source, self.home[x]) for source in x.labels):
+                return None
+            first, *others = (self.node(choice, depth) for choice in dict.fromkeys(operands))
+            if not others:
+                return first
+            self.nodes.append(Node("phi", bits, (first, *others), 0, self.home[x] in self._looping))
+            return len(self.nodes) - 1
+        if name not in _OPERATIONS:
+            return None
+        name = "add" if name == "or" and "disjoint" in x.flags else name
+        given = operands[:1] if name == "ctlz" else operands
+        return self._add(name, bits, *(self.node(operand, depth) for operand in given))
+
+    def _leaves_a_loop(self, source: str, target: str) -> bool:
+        return any(source in blocks and target not in blocks for blocks in self.loops.values())
+
+    def _offset(self, x: Instruction, depth: int, start: int | None = None) -> int | None:
+        total, element = self.node(x.operands[0], depth) if start is None else start, x.element
+        for index in x.operands[1:]:
+            if not element:  # a field of a struct, which the optimiser seldom leaves
+                return None
+            if element not in self._sizes:
+                self._sizes[element] = (
+                    size_of(element)
+                    if is_scalar(element)
+                    else optimiser.allocation_size(self._module, element)
+                )
+            wide = self._add("sext", 64, self.node(index, depth))
+            scaled = self._add("mul", 64, wide, self._constant(self._sizes[element]))
+            total, element = self._add("add", 64, total, scaled), element_of(element)
+        return total
+
+    def _counter(self, header: str) -> int:
+        if header not in self._counters:
+            self._counters[header] = self._add("counter", 64)
+        return self._counters[header]
+
+    def _is_outside(self, name: str, header: str) -> bool:
+        return name not in self.known or self.home[self.known[name]] not in self.loops[header]
+
+    def _update(self, phi: Instruction) -> tuple[Value, Instruction] | None:
+        """A loop variable's first value, and the instruction that takes it to the next, if the
+        other operands of that stay the same in the loop."""
+        header = self.home[phi]
+        starts = {v for v, block in phi.incoming if block not in self.loops[header]}
+        nexts = {v for v, block in phi.incoming if block in self.loops[header]}
+        if len(starts) != 1 or len(nexts) != 1 or not (x := self.known.get(nexts.pop())):
+            return None
+        changing = [v.name for v in x.operands if not self._is_outside(v.name, header)]
+        is_first = x.operands[:1] == (Value(phi.type, phi.name),) or x.opcode == "add"
+        return (Value(phi.type, starts.pop()), x) if changing == [phi.name] and is_first else None
+
+    def _recurrence(self, phi: Instruction, bits: int, depth: int) -> int | None:
+        if not (update := self._update(phi)):
+            return None
+        (start, x), counter = update, self._counter(self.home[phi])
+        step = None
+        if x.opcode == "getelementptr":
+            step = self._offset(x, depth, self._constant(0))
+        elif x.opcode in ("add", "sub"):
+            step = self.node(next(v for v in x.operands if v.name != phi.name), depth)
+        elif self._is_geometric(x) and x.opcode not in ("shl", "mul"):
+            self.nodes.append(Node("shrinking", bits, (self.node(start, depth),), in_loop=True))
+            return len(self.nodes) - 1
+        if step is None:
+            return None
+        gone = self._add("mul", bits, counter, step)
+        return self._add("sub" if x.opcode == "sub" else "add", bits, self.node(start, depth), gone)
+
+    @staticmethod
+    def _is_geometric(x: Instruction) -> bool:
+        by = integer_of(x.operands[-1].name) or 0
+        if x.opcode in ("shl", "lshr", "ashr"):
+            return by > 0
+        return by > 1 and (x.opcode in ("sdiv", "udiv") or (x.opcode == "mul" and by % 2 == 0))
+
+    def _implied(self, name: str, truth: bool) -> Iterator[Comparison]:
+        """By a condition's having this value."""
+        if not (x := self.known.get(name)):
+            return
+        names = [operand.name for operand in x.operands]
+        if x.opcode == "icmp" and is_integer(x.operands[0].type):
+            predicate = x.operation if truth else _OPPOSITES[x.operation]
+            yield Comparison(predicate, *map(self.node, x.operands))
+        elif x.opcode == ("and" if truth else "or"):
+            for operand in names:
+                yield from self._implied(operand, truth)
+        elif x.opcode == "xor" and names[1] == "true":
+            yield from self._implied(names[0], not truth)
+        elif x.opcode == "select":
+            for chosen, other, test in (1, 2, True), (2, 1, False):
+                if _TRUTHS.get(names[other]) is (not truth):
+                    yield from self._implied(names[0], test)
+                    yield from self._implied(names[chosen], truth)
+        elif x.opcode == "phi" and self.home[x] not in self.loops:
+            possible = {v for v in names if _TRUTHS.get(v) is not (not truth)}
+            if len(possible) == 1:
+                yield from self._implied(possible.pop(), truth)
+
+    def _taken(self, source: str, target: str) -> Path:
+        branch = self._function.blocks[source][-1]
+        if branch.opcode != "br" or len(set(branch.labels)) != 2:
+            return ()
+        return (*self._implied(branch.operands[0].name, target == branch.labels[0]),)
+
+    def _loop(self, header: str) -> Loop:
+        blocks = self.loops[header]
+        latches = [block for block in self._sources[header] if block in blocks]
+        exits = cfg.exits(self._function, blocks)
+        inner = {b for head, own in self.loops.items() if own < blocks for b in own}
+        tests = [
+            test
+            for block, _ in exits
+            if block not in inner and all(block in self._dominators[latch] for latch in latches)
+            for target in self._function.blocks[block][-1].labels
+            if target in blocks
+            for test in self._taken(block, target)
+            if isinstance(test, Comparison)
+        ]
+        geometric = self._geometric(header, exits[0][0]) if len(exits) == 1 and tests else None
+        return Loop(self._counter(header), tuple(tests), geometric)
+
+    def _geometric(self, header: str, last: str) -> int | None:
+        def inside(name: str) -> list[str]:
+            return [] if self._is_outside(name, header) else self.known[name].uses
+
+        names = cfg.closure(self._function.blocks[last][-1].uses, inside)
+        code = [self.known[name] for name in names if not self._is_outside(name, header)]
+        others = [x for x in code if (x.intrinsic or x.opcode) not in (*_OPERATIONS, "icmp")]
+        if len(others) != 1 or others[0].opcode != "phi" or self.home[others[0]] != header:
+            return None
+        update = self._update(phi := others[0])
+        is_geometric = update and self._is_geometric(update[1])
+        return self.node(Value(phi.type, phi.name)) if is_geometric else None
+
+    def path(self, x: Instruction) -> Path:
+        block, steps = self.home[x], list[Comparison | Loop]()
+        for above in self._dominators.get(block, ()):
+            if above not in self._arrivals:
+                sources = [b for b in self._sources[above] if b not in self.loops.get(above, ())]
+                self._arrivals[above] = self._taken(sources[0], above) if len(sources) == 1 else ()
+            steps += self._arrivals[above]
+            if block in self.loops.get(above, ()):
+                if above not in self._summaries:
+                    self._summaries[above] = self._loop(above)
+                steps.append(self._summaries[above])
+        return tuple(steps)

@@ -1,0 +1,73 @@
+"""Records where a thread accesses its arguments, and what it allocates, for a launch to judge."""
+
+from __future__ import annotations
+
+from ..._abi.indices import Access, Allocation, Footprint
+from ..analysis.indices import Slicer
+from ..analysis.objects import accesses
+from ..ir import cfg
+from ..ir.nodes import Instruction, Value
+from ..ir.types import element_of, integer_of, is_scalar, size_of
+from ..thread import Thread
+
+
+def _slicer(thread: Thread) -> Slicer:
+    pairs = enumerate(zip(thread.instance.args, thread.function.parameter_names, strict=False))
+    scalars = {name: i for i, (arg, name) in pairs if not arg.is_array}
+    return Slicer(thread.module, thread.function, scalars, thread.footprint.nodes)
+
+
+def record_accesses(thread: Thread) -> None:
+    """In the kernel itself. A pullback comes to an adjoint just where that came to the array."""
+    slicer, objects = _slicer(thread), thread.objects()
+    if not (slicer.is_reducible and objects.is_complete()):
+        return
+    names, unclear = thread.function.parameter_names, set(objects.in_rules)
+    arguments = {names[i]: i for i, arg in enumerate(thread.instance.args) if arg.is_active}
+    found = []
+    for x, access in [(y, a) for y in thread.function for a in accesses(y)]:
+        reached, size = objects(access.pointer), _bytes_moved(x)
+        if len(reached) > 1 or not size:
+            unclear |= reached
+        elif reached & arguments.keys():
+            offset = slicer.node(Value("ptr", access.pointer))
+            found.append(Access(slicer.path(x), arguments[min(reached)], offset, size))
+    clear = (access for access in found if names[access.argument] not in unclear)
+    thread.footprint = Footprint(tuple(slicer.nodes), tuple(clear))
+
+
+def _bytes_moved(x: Instruction) -> int | None:
+    if x.callee:
+        return integer_of(x.operands[2].name)
+    return size_of(x.type) if is_scalar(element_of(x.type) or x.type) else None
+
+
+def record_allocations(thread: Thread) -> None:
+    if not (calls := [x for x in thread.function if x.callee == "malloc"]):
+        return
+    slicer = _slicer(thread)
+    sizes = (x.operands[0] if slicer.is_reducible else Value("i64", "poison") for x in calls)
+    found = tuple(
+        Allocation(slicer.path(x), slicer.node(size), _doubles(slicer, x))
+        for x, size in zip(calls, sizes, strict=True)
+    )
+    thread.footprint = Footprint(tuple(slicer.nodes), thread.footprint.accesses, found)
+
+
+def _doubles(slicer: Slicer, call: Instruction) -> bool:
+    """Whether it is Enzyme's growth of a tape. That comes after a test of the bits that are set in
+    the loop's counter, and takes its size from the highest."""
+    block, known = slicer.home[call], slicer.known
+    around = [header for header, blocks in slicer.loops.items() if block in blocks]
+
+    def inputs(name: str) -> list[str]:
+        return known[name].uses if name in known and known[name].opcode != "phi" else []
+
+    def counts(names: list[str], intrinsic: str) -> bool:
+        found = (known[name] for name in cfg.closure(names, inputs) if name in known)
+        used = cfg.closure([x.name for x in found if x.intrinsic == intrinsic], inputs)
+        phis = [known[name] for name in used if name in known and known[name].opcode == "phi"]
+        return bool(phis) and all([slicer.home[phi]] == around[-1:] for phi in phis)
+
+    branches = [x for x in slicer.home if x.opcode == "br" and block in x.labels]
+    return counts(call.uses, "ctlz") and all(counts(x.uses, "ctpop") for x in branches)

@@ -1,0 +1,172 @@
+"""Spares a GPU the atomics that it does not need, and those that it cannot do."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from ..._abi import marks
+from ..analysis.objects import UNKNOWN, Objects, accesses, is_block_move
+from ..intrinsics.threads import THREAD_ID, WARP_SUMS
+from ..ir.cfg import closure
+from ..ir.function import Line
+from ..ir.nodes import Instruction
+from ..ir.types import integer_of
+from ..thread import Thread
+from .sums import is_sum, is_sum_or_exchange, without_atomic
+
+_PTX_TYPES = {"float": ("32", "f"), "double": ("64", "d")}
+"""The bits, and the constraint for inline assembly."""
+_EFFECTS = "nounwind memory(argmem: readwrite)"
+_FEWEST_LANES = 8
+"""It pays to reduce if this many neighbours may add to one address."""
+
+
+def guard_private_atomics(thread: Thread) -> None:
+    """A GPU has no atomics on local memory, and a thread's storage needs none. Where a pointer may
+    lead to either, test it."""
+    function, objects = thread.function, Objects(thread.function)
+    private = objects.private()
+
+    def guarded(x: Instruction) -> list[Line] | None:
+        if not is_sum_or_exchange(x):
+            return None
+        pointer, t = x.operands[0], function.fresh()
+        reached = objects(pointer.name) or {UNKNOWN}
+        if reached <= private:
+            return [*without_atomic(x, t)]
+        if not private or reached.isdisjoint({*private, UNKNOWN}):
+            return None
+        return [
+            f"{t}.local = call i1 @llvm.nvvm.isspacep.local({pointer})",
+            f"{t}.stored = icmp slt {pointer}, null",  # see include/gpu_storage.h
+            f"{t} = or i1 {t}.local, {t}.stored",
+            f"br i1 {t}, label {t}.own, label {t}.shared",
+            f"{t}.own:",
+            *without_atomic(x.but(name=f"{t}.old"), f"{t}.new"),
+            f"br label {t}.done",
+            f"{t}.shared:",
+            x.but(name=f"{t}.found", metadata={}),
+            f"br label {t}.done",
+            f"{t}.done:",
+            f"{x.name} = phi {x.type} [ {t}.old, {t}.own ], [ {t}.found, {t}.shared ]",
+        ]
+
+    function.rewrite(guarded)
+
+
+def _gathers_lanes(x: Instruction) -> bool:
+    """Whether neighbouring numbers often give it one result."""
+    by = integer_of(x.operands[-1].name) if x.operands else None
+    if x.opcode in ("udiv", "sdiv"):
+        return by is None or by >= _FEWEST_LANES
+    if x.opcode in ("lshr", "ashr"):
+        return by is None or 2**by >= _FEWEST_LANES
+    return x.opcode == "and" and by is not None and by % _FEWEST_LANES == 0
+
+
+def _differing_by_lane(objects: Objects) -> set[str]:
+    """The values that follow `threadIdx.x`, through the thread's own memory too."""
+    flows, private = defaultdict[str, set[str]](set), objects.private()
+    for x in objects.function:
+        held = {f"in {name}" for name in objects.touched(x) & private}
+        if x.stored:
+            flows[x.stored.name] |= held
+        for name in held:
+            flows[name] |= held if is_block_move(x) else {x.name} if x.opcode == "load" else set()
+        for name in x.uses if x.name and x.callee != "malloc" and not _gathers_lanes(x) else ():
+            flows[name].add(x.name)
+    ids = (x for x in objects.function if x.callee == THREAD_ID)
+    return closure([x.name for x in ids if x.operands[0].name == "0"], flows.__getitem__)
+
+
+def reduce_in_warps(thread: Thread) -> None:
+    """Where lanes are likely to add to one address, those that do send one of them with the total.
+    include/gpu_sums.h compares the addresses, so a wrong guess here only costs time."""
+    function, objects = thread.function, Objects(thread.function)
+    by_lane, users, arrays = (
+        _differing_by_lane(objects),
+        function.users(),
+        {*function.parameter_names},
+    )
+
+    def reduced(x: Instruction) -> list[Line] | None:
+        if not is_sum(x) or x.type not in WARP_SUMS or users[x.name] or x.address in by_lane:
+            return None
+        (pointer, term), t = x.operands, function.fresh()
+        if len(reached := objects(pointer.name)) != 1 or not reached <= arrays:
+            return None
+        return [
+            f"{t}.absent = icmp eq ptr {min(reached)}, null",
+            f"br i1 {t}.absent, label {t}.done, label {t}.reduce",
+            f"{t}.reduce:",
+            f"{t} = call {x.type} @{WARP_SUMS[x.type]}({pointer}, {term})",
+            f"{t}.adds = fcmp une {x.type} {t}, 0.0",
+            f"br i1 {t}.adds, label {t}.add, label {t}.done",
+            f"{t}.add:",
+            x.with_operand(1, t),
+            f"br label {t}.done",
+            f"{t}.done:",
+        ]
+
+    function.rewrite(reduced)
+
+
+def _markable(thread: Thread) -> dict[Instruction, int]:
+    """The sums and exchanges that go to one adjoint, each with its slot."""
+    function, slots = thread.function, thread.instance.slots
+    objects, users, names = Objects(function), function.users(), function.parameter_names
+    adjoints = {names[slot]: slot for slot in range(slots.count) if slots.is_adjoint(slot)}
+    return {
+        x: adjoints[min(reached)]
+        for x in function
+        if is_sum_or_exchange(x) and x.type in _PTX_TYPES and not (is_sum(x) and users[x.name])
+        if len(reached := objects(x.operands[0].name)) == 1 and reached <= adjoints.keys()
+    }
+
+
+def slots_by_use(thread: Thread) -> tuple[frozenset[int], frozenset[int]]:
+    """The adjoints that are only added to, and those that are only exchanged."""
+    function, objects, marked = thread.function, Objects(thread.function), _markable(thread)
+    if thread.activity.needs_runtime_activity or not objects.is_complete():
+        return frozenset(), frozenset()
+    other = {
+        o for x in function if x not in marked for a in accesses(x) for o in objects(a.pointer)
+    }
+    added, exchanged = (
+        frozenset(slot for x, slot in marked.items() if is_sum(x) is sums) for sums in (True, False)
+    )
+    unclear = {slot for slot, name in enumerate(function.parameter_names) if name in other}
+    return added - exchanged - unclear, exchanged - added - unclear
+
+
+def mark_atomics(thread: Thread) -> None:
+    """As lines of PTX that name their slot, so that a launch can put plain accesses there."""
+    function, slots = thread.function, _markable(thread)
+
+    def marked(x: Instruction) -> list[str] | None:
+        if x not in slots:
+            return None
+        (pointer, term), t = x.operands, function.fresh()
+        (bits, register), mark = _PTX_TYPES[x.type], f"{marks.SLOT}{slots[x]}"
+        if is_sum(x):
+            call = (
+                f'call void asm sideeffect "red.relaxed.gpu.global.add.f{bits} [$0], $1; {mark}", "'
+            )
+        else:
+            line = f"atom.relaxed.gpu.global.exch.b{bits} $0, [$1], $2; {mark}"
+            call = f'{x.name} = call {x.type} asm sideeffect "{line}", "={register},'
+        return [
+            f"{t} = addrspacecast {pointer} to ptr addrspace(1)",
+            f"{t}.term = {'fneg' if x.operation == 'fsub' else 'freeze'} {term}",
+            f'{call}l,{register}"(ptr addrspace(1) {t}, {x.type} {t}.term) {_EFFECTS}',
+        ]
+
+    function.rewrite(marked)
+
+
+def use_device_scope(thread: Thread) -> None:
+    """The threads of one GPU need no more, and it has a native instruction."""
+    ordering = 'syncscope("device") monotonic'
+    thread.function.rewrite(
+        lambda x: [x.but(ordering=ordering)] if x.opcode == "atomicrmw" else None
+    )

@@ -1,0 +1,97 @@
+"""State spaces, with the checks of bounds, alignment and races."""
+
+from typing import NamedTuple
+
+from .parse import BASES, Fault
+
+WINDOWS = {"shared": 0x7F01 << 48, "local": 0x7F02 << 48, "const": 0x7F03 << 48, "global": 0}
+"""What `cvta` adds to an address in a space, to make it generic."""
+_SPACE_AT = {start >> 48: space for space, start in WINDOWS.items()}
+_HEAP = 0x7D << 56
+
+
+def space_of(generic):
+    return _SPACE_AT.get(generic >> 48, "global")
+
+
+class Change(NamedTuple):
+    """The last one at an address."""
+
+    block: object
+    barriers: int
+    warp: object
+    meetings: int
+    writers: set
+    """With the threads that stored the same value since."""
+    is_atomic: bool
+
+
+class Memory:
+    """One launch's. `arrays` has the bytes of each live allocation, by address."""
+
+    def __init__(self, program, arrays, heap):
+        self.const, self.heap, self.changes = program.images["const"], heap, {}
+        self.arrays = [*arrays.items(), (BASES["global"], program.images["global"])]
+        self.recent = 0, b""
+
+    def allocate(self, size):
+        """The driver's `malloc`."""
+        address = _HEAP + (self.heap.count << 32)
+        self.heap.count += 1
+        self.heap[address] = bytearray(b"\xff" * size)
+        return address
+
+    def free(self, address):
+        if address and self.heap.pop(address, None) is None:
+            raise Fault(f"free({address:#x}) is not of a live allocation")
+        self.recent = 0, b""
+
+    def find(self, thread, space, address, size):
+        """The space, the bytes that hold the address, and its place in them."""
+        if space is None:
+            space = space_of(address)
+            address -= WINDOWS[space]
+        if address % size:
+            raise Fault(f"the {space} address {address:#x} is not aligned to {size} bytes")
+        if space == "global":
+            start, content = self.recent
+            if not 0 <= address - start <= len(content) - size:
+                start, content = self.recent = self._allocation(address, size)
+        else:
+            start, content = BASES[space], thread.spaces.get(space, self.const)
+            if not 0 <= address - start <= len(content) - size:
+                raise Fault(f"the address {address:#x} is outside {space} memory")
+        return space, content, address - start
+
+    def _allocation(self, address, size):
+        for start, content in (*self.arrays, *self.heap.items()):
+            if 0 <= address - start <= len(content) - size:
+                return start, content
+        raise Fault(f"the address {address:#x} is outside every allocation")
+
+    def order(self, thread, content, at, access, changes=False):
+        """Raises if another thread changed this place, and the two have not met since. A race in
+        which the read comes first shows when the threads run in another order."""
+        key, warp, block = (id(content), at), thread.warp, thread.warp.block
+        last = self.changes.get(key)
+        is_ordered = (
+            last is None
+            or thread in last.writers
+            or (last.block is block and last.barriers < block.barriers)
+            or (last.warp is warp and last.meetings < warp.meetings)
+        )
+        if not is_ordered:
+            if access == "store" and not changes and not last.is_atomic:
+                last.writers.add(thread)
+            elif not (access == "atomic" and last.is_atomic):
+                raise Fault(f"a race: {min(map(str, last.writers))} changed what it uses")
+        if changes:
+            self.changes[key] = Change(
+                block, block.barriers, warp, warp.meetings, {thread}, access == "atomic"
+            )
+
+
+class Heap(dict):
+    """The device's, which outlives a launch. What is in it has not been freed."""
+
+    count = 0

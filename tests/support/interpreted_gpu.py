@@ -1,0 +1,129 @@
+"""`cupy.cuda` for the stand-in: a device whose modules are run by the interpreter in tests/ptx.
+
+It cannot run a cubin. So a forward runs as the PTX that adbridge makes when NVRTC refuses one.
+"""
+
+import contextlib
+import functools
+import math
+import types
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+
+import ptx
+from adbridge.compiler._abi.jobs import PtxJob
+from adbridge.compiler._driver.cache import compiled
+from adbridge.compiler._runtime import gpu
+from adbridge.compiler._runtime.program import Program
+
+launches = []
+_lent = weakref.WeakValueDictionary()
+"""The allocations whose addresses have been asked for. A kernel may touch no others."""
+_load = functools.lru_cache(16)(gpu._load.__wrapped__)
+"""Apart from what a real device has loaded."""
+_DEFAULT_SHARED, _STATIC, _DYNAMIC = 48 * 1024, 1, 8
+
+
+class Launched(NamedTuple):
+    text: str
+    grid: tuple
+    log: object
+
+
+class CUDADriverError(RuntimeError):
+    pass
+
+
+class PooledMemory:
+    pass
+
+
+def lend(array):
+    owner = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    _lent[id(owner)] = owner
+    return array.ctypes.data
+
+
+class Device(contextlib.nullcontext):
+    id, compute_capability = 0, "90"
+    attributes = {"MaxSharedMemoryPerBlockOptin": 227 * 1024}  # noqa: RUF012
+
+
+class Stream:
+    capturing = False
+
+    def use(self):
+        pass
+
+    def record(self):
+        return types.SimpleNamespace(done=True)
+
+    def is_capturing(self):
+        return self.capturing
+
+
+class Module:
+    diverges = True
+    """Tests whose results depend on which lanes are active together turn it off."""
+    most_jumps = math.inf
+
+    def load(self, binary):
+        self.text = binary.decode()
+
+    def get_function(self, name):
+        return Function(self.text, name)
+
+
+class Function:
+    def __init__(self, text, name):
+        self.text, self.kernel, self.ptr = text, ptx.Kernel(text, name), self
+        static = self.kernel.static_shared
+        if static > _DEFAULT_SHARED:
+            raise CUDADriverError("CUDA_ERROR_INVALID_PTX: too much static shared memory")
+        self.attributes = {_STATIC: static, _DYNAMIC: _DEFAULT_SHARED - static}
+
+    def __call__(self, grid, block, arguments, shared_mem=0):
+        if shared_mem > self.attributes[_DYNAMIC]:
+            raise CUDADriverError("CUDA_ERROR_INVALID_VALUE: too much dynamic shared memory")
+        assert all(isinstance(x, np.ndarray) and x.size == 1 for x in arguments)
+        arrays = {x.ctypes.data: _bytes_of(x) for x in _lent.values() if x.size}
+        self.kernel.diverges, given = Module.diverges, [x.tobytes() for x in arguments]
+        log = self.kernel.launch(grid, block, given, shared_mem, arrays, Module.most_jumps)
+        launches.append(Launched(self.text, grid, log))
+
+
+def _bytes_of(array):
+    return memoryview(array.ravel("K").view(np.uint8))
+
+
+def _set_attribute(attribute, function, value):
+    if value + function.attributes[_STATIC] > Device.attributes["MaxSharedMemoryPerBlockOptin"]:
+        raise CUDADriverError("CUDA_ERROR_INVALID_VALUE")
+    function.attributes[attribute] = value
+
+
+def install(monkeypatch):
+    def compile_for_gpu(program, types, steps, capability, threads):
+        return compiled(program.owner, PtxJob(program.instance(types, steps), capability))
+
+    monkeypatch.setattr(Program, "compile_for_gpu", compile_for_gpu)
+    monkeypatch.setattr(gpu, "_load", _load)
+    launches.clear()
+    stream = Stream()
+    driver = types.SimpleNamespace(
+        funcGetAttribute=lambda attribute, function: function.attributes[attribute],
+        funcSetAttribute=lambda function, attribute, n: _set_attribute(attribute, function, n),
+        CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES=_STATIC,
+        CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=_DYNAMIC,
+    )
+    return types.SimpleNamespace(
+        Device=Device,
+        Module=Module,
+        memory=types.SimpleNamespace(PooledMemory=PooledMemory),
+        driver=driver,
+        get_current_stream=lambda: stream,
+    )
