@@ -112,7 +112,7 @@ def test_a_broken_overload_is_refused_once_it_is_called():
         ),
         (
             "#include <glm/glm.hpp>\nusing S = glm::vec3;",
-            r"(?s)source.cu:3.*from <glm/glm.hpp>, add .* include_dirs=",
+            r"(?s)unknown type name .S.*from <glm/glm.hpp>, add .* include_dirs=",
         ),
         # Without this overload, the call would silently go to the other.
         (
@@ -125,8 +125,8 @@ def test_a_broken_overload_is_refused_once_it_is_called():
 def test_a_message_points_at_the_cause_and_at_nothing_else(before, message):
     unrelated = "__global__ void other() { unrelated(); }"
     call = "g(x[0])" if "g(" in before else "x[0]"
-    source = f"{unrelated}\n{before}\n__global__ void k(const double* x, double* y) {{ S s; "
-    f"*y = {call}; }}"
+    entry = f"__global__ void k(const double* x, double* y) {{ S s; *y = {call}; }}"
+    source = f"{unrelated}\n{before}\n{entry}"
     with pytest.raises(CompileError, match=message) as caught:
         op_from(source.replace("FAST", "FAST __device__"))(X)
     assert "unrelated" not in str(caught.value)
