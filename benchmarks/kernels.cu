@@ -1,4 +1,4 @@
-// The third kernel is examples/bilinear_warp.cu.
+// One more kernel is examples/bilinear_warp.cu. backward.cu has a hand-written backward for each.
 
 // One step of a reaction and diffusion. The border is zero.
 template <class T>
@@ -21,4 +21,36 @@ __global__ void all_pairs(const float3* p, const float* mass, float3* force, int
     sum.x += x * pull, sum.y += y * pull, sum.z += z * pull;
   }
   force[i] = sum;
+}
+
+__global__ void swish(const float* x, float* y, int n) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) y[i] = x[i] / (1 + __expf(-x[i]));
+}
+
+// Over a block whose size is a power of two, by a tree in shared memory.
+template <class F> __device__ float block_reduce(float own, F combine) {
+  __shared__ float partial[256];
+  partial[threadIdx.x] = own;
+  __syncthreads();
+  for (int half = blockDim.x / 2; half > 0; half >>= 1) {
+    if (threadIdx.x < half) partial[threadIdx.x] = combine(partial[threadIdx.x], partial[threadIdx.x + half]);
+    __syncthreads();
+  }
+  const float total = partial[0];
+  __syncthreads();
+  return total;
+}
+struct Add { __device__ float operator()(float a, float b) const { return a + b; } };
+struct Larger { __device__ float operator()(float a, float b) const { return fmaxf(a, b); } };
+
+// A block for each row.
+__global__ void softmax(const float* x, float* y, int width) {
+  x += blockIdx.x * width, y += blockIdx.x * width;
+  float top = -INFINITY, sum = 0;
+  for (int j = threadIdx.x; j < width; j += blockDim.x) top = fmaxf(top, x[j]);
+  top = block_reduce(top, Larger());
+  for (int j = threadIdx.x; j < width; j += blockDim.x) sum += expf(x[j] - top);
+  sum = block_reduce(sum, Add());
+  for (int j = threadIdx.x; j < width; j += blockDim.x) y[j] = expf(x[j] - top) / sum;
 }

@@ -25,6 +25,7 @@ class Case(NamedTuple):
 
 
 CASES = {
+    "backward": Case("backward_kernels", "contests", gpu=True),
     "torch": Case("small_calls", "in_torch", gpu=True),
     "jax": Case("small_calls", "in_jax"),
     "scan": Case("small_calls", "in_scan"),
@@ -74,6 +75,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--quick", action="store_true", help="skip the runs at 10 times the size")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: each that is there")
     parser.add_argument("--plot", type=Path, default="benchmarks.png", help="default: %(default)s")
+    parser.add_argument("--no-plot", action="store_true", help="it then needs no Matplotlib")
     options = parser.parse_args(arguments)
     if options.rounds < 1 or not CASES.keys() >= set(options.cases):
         parser.error(f"give 1 round or more, and cases among {', '.join(CASES)}")
@@ -86,8 +88,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 for row in rows_of(case, device, options.rounds, options.quick):
                     rows.append(row)
                     print(report.line(row), flush=True)
-    report.plot(rows, options.plot)
-    print(f"\nGoals missed: {sum(row.missed for row in rows)}. The plot is {options.plot}.")
+    print(f"\nGoals missed: {sum(row.missed for row in rows)}.")
+    if not options.no_plot:
+        report.plot(rows, options.plot)
+        print(f"The plot is {options.plot}.")
 
 
 if __name__ == "__main__":

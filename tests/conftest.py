@@ -22,6 +22,29 @@ def kernel_cache(tmp_path_factory):
     os.environ.setdefault("ADBRIDGE_CACHE", str(run / "kernels"))
 
 
+@pytest.fixture
+def stand_in(monkeypatch):
+    import strict_cupy
+
+    return strict_cupy.install(monkeypatch)
+
+
+@pytest.fixture
+def cupy(request):
+    """The real one if there is a GPU."""
+    from frameworks import HAS_GPU
+
+    return pytest.importorskip("cupy") if HAS_GPU else request.getfixturevalue("stand_in")
+
+
+def pytest_collection_modifyitems(items):
+    from frameworks import HAS_GPU
+
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs CuPy and an NVIDIA GPU"))
+
+
 def pytest_generate_tests(metafunc):
     """`fw` is every framework on every device; `device` is every device."""
     from frameworks import DEVICES, FRAMEWORKS, OUTSIDE_FRAMEWORKS

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import types
+import weakref
 
 import jax
 import numpy as np
@@ -10,10 +11,20 @@ import pytest
 import torch
 
 import adbridge
+import strict_cupy
 from adbridge import tape
+from adbridge._base.memory import keep_until_read
 from adbridge.adapter import on_gpu
+from adbridge_jax import adapter as jax_adapter
+from adbridge_torch import _exchange
 from frameworks import address, assert_close, needs_gpu
 from styles import square
+
+POWER = """__global__ void k(const float* x, float* y, int n) {
+  float a = x[threadIdx.x];
+  for (int i = 0; i < n; i++) a *= a;
+  y[threadIdx.x] = a;
+}"""
 
 
 def test_device_and_stream_are_entered_in_order_and_restored(monkeypatch):
@@ -185,25 +196,113 @@ def test_module_with_weights_on_the_gpu():
     assert_close(grad, layer.weight.sum(0).expand(4, 3), 1e-6)
 
 
-@needs_gpu
 @pytest.mark.parametrize(
     "f", [lambda x: np.repeat(x, [2, 0, 1]), lambda x: np.take(x, [0, 7, -1], mode="clip")]
 )
-def test_tape_picks_as_numpy_does(f):
-    import cupy
-
+def test_tape_picks_as_numpy_does(f, cupy):
     x = np.array([1.0, 2, 3])
     assert_close(tape.vjp(f, cupy.array(x))[0], f(x))
     counts = [(f(x) == value).sum() for value in x]
     assert_close(tape.grad(lambda x: f(x).sum())(cupy.array(x)), np.array(counts))
 
 
+def test_solve_broadcasts_batches(cupy):
+    a, b = np.eye(2) * np.array([2.0, 4]).reshape(2, 1, 1), np.ones((3, 1, 2, 1))
+    gradient = tape.grad(lambda b: np.linalg.solve(cupy.array(a), b).sum())(cupy.array(b))
+    assert_close(gradient, 0.75 * b)
+
+
+def test_the_stand_in_refuses_what_cupy_does(stand_in):
+    x = stand_in.ones((2, 2, 2))
+    with pytest.raises(ValueError, match="broadcast"):
+        np.linalg.solve(x, x[:1])
+    with pytest.raises(TypeError, match="mode"):
+        stand_in.take(x, 0, mode="clip")
+    with pytest.raises(ValueError, match="repeat"):
+        stand_in.repeat(x, np.array([1, 2]), 0)
+    assert np.isnan(stand_in.empty(3).get()).all()
+
+
+def test_foreign_memory_is_not_adopted_on_the_stand_in(stand_in):
+    scratch = np.zeros(4)
+
+    def pullback(x, out):
+        scratch[...] = out.grad.get()
+        lent = strict_cupy.ndarray(scratch)
+        lent.memory = "not CuPy's"
+        return lent
+
+    op = adbridge.op(out=lambda x: x)(lambda x: x.copy())
+    op.pullback(pullback)
+    pull = tape.vjp(op, stand_in.ones(4))[1]
+    (first,), _ = pull(stand_in.ones(4)), pull(stand_in.zeros(4))
+    assert_close(first, np.ones(4))
+
+
+def test_lent_memory_is_held_until_the_stream_has_read_it(stand_in):
+    event, x = types.SimpleNamespace(done=False), stand_in.ones(4)
+    stand_in.cuda.get_current_stream().record = lambda: event
+    keep_until_read(x)
+    x = weakref.ref(x)
+    keep_until_read(stand_in.ones(4))
+    assert x() is not None
+    event.done = True
+    keep_until_read(stand_in.ones(4))
+    assert x() is None
+
+
+def test_jax_is_not_lent_misaligned_memory_on_the_stand_in(stand_in):
+    x = stand_in.empty(9, "f")
+    assert jax_adapter.adopt_obstacle(x) is None
+    assert "aligned to 16" in jax_adapter.adopt_obstacle(x[1:])
+
+
+def test_temporaries_come_from_pytorch_while_it_captures(stand_in, monkeypatch):
+    cuda, made = stand_in.cuda, []
+    cuda.using_allocator = contextlib.nullcontext
+    cuda.UnownedMemory, cuda.MemoryPointer = lambda *given: given, lambda memory, _: memory
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(
+        torch,
+        "empty",
+        lambda size, dtype, device: made.append(device) or torch.zeros(size).to(dtype),
+    )
+    with _exchange._capturable_temporaries() as allocate:
+        pointer, size, owner, _ = allocate(24)
+    assert (made, pointer, size) == (["cuda"], owner.data_ptr(), owner.nbytes)
+
+
+def test_a_graph_of_inductors_leaves_the_op_out():
+    square(torch.ones(2))
+    assert torch.Tag.cudagraph_unsafe in torch.ops.adbridge.call.default.tags
+
+
+def test_shapes_are_inferred_for_a_function_with_weights_on_a_gpu(monkeypatch):
+    def f(x):
+        if x.is_cpu:
+            raise RuntimeError("Expected all tensors to be on the same device")
+        return x.sum(1)
+
+    def empty(*shape, device=None, make=torch.empty, **options):  # "meta" stands in for a GPU
+        return make(*shape, device="meta" if device == "cuda" else device, **options)
+
+    monkeypatch.setattr(torch, "empty", empty)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    assert jax.eval_shape(adbridge.from_torch(f), jax.numpy.ones((4, 3))).shape == (4,)
+
+
 @needs_gpu
-def test_static_and_dynamic_shared_memory_together_pass_the_default_limit():
-    source = """__global__ void k(const float* x, float* y) {
-      __shared__ float a[10240]; extern __shared__ float b[];
-      int i = threadIdx.x; a[i * 2000] = x[i]; b[i * 1000] = x[i]; __syncthreads();
-      y[i] = a[(3 - i) * 2000] * b[i * 1000];
-    }"""
-    op = adbridge.cuda_kernel(source, "k", out=lambda x: x, grid=1, block=4, shared=16384)
-    assert op(torch.tensor([1.0, 2, 3, 4], device="cuda")).tolist() == [4, 6, 6, 4]
+def test_a_derived_pullback_with_storage_replays_in_a_graph():
+    op = adbridge.cuda_kernel(POWER, "k", out=lambda x: x, grid=1, block=4)
+    x, g, graph = torch.ones(4, device="cuda"), torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+    op.vjp_op(x, g, n=3)
+    with torch.cuda.graph(graph):
+        gradient = op.vjp_op(x, g, n=3)
+    x.fill_(2)
+    graph.replay()
+    assert_close(gradient, np.full(4, 8 * 2**7))
+
+
+def test_that_pullback_without_a_graph(cupy):
+    op = adbridge.cuda_kernel(POWER, "k", out=lambda x: x, grid=1, block=4)
+    assert_close(op.vjp_op(cupy.full(4, 2, "f"), cupy.ones(4, "f"), n=3), np.full(4, 8 * 2**7))

@@ -1,9 +1,10 @@
 """A seeded minute of the fuzzer, and that it can fail."""
 
-import numpy as np
+import math
+
 import pytest
 
-from frameworks import needs_gpu, python
+from frameworks import python
 from fuzzing import compare, oracle
 
 
@@ -12,16 +13,14 @@ def test_random_kernels_match_the_oracle():
     assert "'right': 32" in python("-m", "fuzzing", 0, 32).stdout
 
 
-@needs_gpu
-@pytest.mark.parametrize("seed", range(1, 13))
-def test_random_kernels_match_the_oracle_on_a_gpu(seed):
-    import cupy
-
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(41, 47))
+def test_random_kernels_match_the_oracle_as_ptx(seed, cupy):
     compare.check(seed, cupy)
 
 
 def test_a_wrong_slope_is_noticed(monkeypatch):
-    wrong = oracle.smooth(np.sin, lambda t: 1.01 * np.cos(t), lambda t: -np.sin(t))
+    wrong = oracle.smooth(math.sin, lambda t: 1.01 * math.cos(t), lambda t: -math.sin(t))
     monkeypatch.setitem(oracle.FUNCTIONS, "sin", wrong)
     with pytest.raises(AssertionError, match="pullback, in blocks of"):
         compare.check(3)

@@ -1,5 +1,6 @@
 """That the benchmarks run, and refuse results that differ. Nothing here judges a time."""
 
+import importlib
 import runpy
 
 import numpy as np
@@ -33,3 +34,17 @@ def test_a_peer_that_disagrees_stops_the_run(theirs):
     contest = harness["Contest"]("case", lambda: (np.array([1.0, 2.0]),), [peer])
     with pytest.raises(AssertionError, match=r"case, beside peer: .* differ"):
         harness["measure"](contest, 1, 1e-3, lambda: None)
+
+
+@pytest.mark.slow
+def test_hand_written_backward_kernels_agree_with_the_derived_ones(cupy, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    for contest in importlib.import_module("backward_kernels").contests(0.001, "cuda"):
+        harness["require_agreement"](contest.title, contest.ours(), contest.peers[0].run(), 1e-4)
+
+
+@pytest.mark.slow
+def test_the_counts_in_the_docs_are_current():
+    table = python(ROOT / "benchmarks" / "ptx_counts.py").stdout.partition("\n\n")[2]
+    assert table.count("\n") > 5
+    assert table in (ROOT / "docs" / "performance.md").read_text()

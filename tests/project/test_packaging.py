@@ -3,9 +3,11 @@
 import shutil
 import subprocess
 import sys
+import tomllib
 import venv
 
 import pytest
+from packaging.requirements import Requirement
 
 from frameworks import ROOT, python
 
@@ -84,3 +86,10 @@ def test_import_loads_no_framework():
 def test_an_adapter_needs_only_its_own_framework(mine, other):
     script = f"import sys, adbridge_{mine}; print({other!r} in sys.modules)"
     assert python("-c", script).stdout.strip() == "False"
+
+
+@pytest.mark.parametrize("extra", ["cuda12", "cuda13"])
+def test_cupy_comes_with_cudas_libraries(extra):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (cupy,) = map(Requirement, project["optional-dependencies"][extra])
+    assert cupy.extras == {"ctk"}

@@ -134,7 +134,7 @@ def _atomic(x, position, program):
             raise Fault(f"an atomic operation on {found} memory")
         old = int.from_bytes(content[at : at + size], "little")
         new = f(old, *[r[i] for i in given]) % 256**size
-        thread.memory.order(thread, content, at, "atomic", new != old)
+        thread.memory.order(thread, content, at, "cas" if name == "cas" else "atomic", new != old)
         content[at : at + size] = new.to_bytes(size, "little")
         thread.log.atomics[found] += 1
         if to is not None:

@@ -23,7 +23,8 @@ class Change(NamedTuple):
     meetings: int
     writers: set
     """With the threads that stored the same value since."""
-    is_atomic: bool
+    access: str
+    """ "store", "atomic", or "cas", whose loop may start with a plain load."""
 
 
 class Memory:
@@ -32,7 +33,7 @@ class Memory:
     def __init__(self, program, arrays, heap):
         self.const, self.heap, self.changes = program.images["const"], heap, {}
         self.arrays = [*arrays.items(), (BASES["global"], program.images["global"])]
-        self.recent = 0, b""
+        self.recent, self.freed = (0, b""), []
 
     def allocate(self, size):
         """The driver's `malloc`."""
@@ -42,8 +43,9 @@ class Memory:
         return address
 
     def free(self, address):
-        if address and self.heap.pop(address, None) is None:
+        if address and address not in self.heap:
             raise Fault(f"free({address:#x}) is not of a live allocation")
+        self.freed.append(self.heap.pop(address, None))  # races are tracked by its identity
         self.recent = 0, b""
 
     def find(self, thread, space, address, size):
@@ -81,14 +83,13 @@ class Memory:
             or (last.warp is warp and last.meetings < warp.meetings)
         )
         if not is_ordered:
-            if access == "store" and not changes and not last.is_atomic:
+            kinds = {access, last.access}
+            if kinds == {"store"} and not changes:
                 last.writers.add(thread)
-            elif not (access == "atomic" and last.is_atomic):
+            elif not (kinds <= {"atomic", "cas"} or kinds == {"load", "cas"}):
                 raise Fault(f"a race: {min(map(str, last.writers))} changed what it uses")
         if changes:
-            self.changes[key] = Change(
-                block, block.barriers, warp, warp.meetings, {thread}, access == "atomic"
-            )
+            self.changes[key] = Change(block, block.barriers, warp, warp.meetings, {thread}, access)
 
 
 class Heap(dict):

@@ -32,15 +32,24 @@ def gradient(f, x=X):
     return tape.grad(lambda x: f(x).sum())(x)
 
 
-def assemble(codes, folder):
-    ptxas = shutil.which("ptxas") or importlib.metadata.distribution(
+def ptxas(ptx, folder):
+    """The cubin that NVIDIA's assembler makes of it."""
+    program = shutil.which("ptxas") or importlib.metadata.distribution(
         "nvidia-cuda-nvcc-cu12"
     ).locate_file("nvidia/cuda_nvcc/bin/ptxas")
+    (folder / "kernel.ptx").write_bytes(ptx)
+    subprocess.run(
+        [program, "-arch=sm_90", "kernel.ptx", "-o=kernel.cubin"], cwd=folder, check=True
+    )
+    return (folder / "kernel.cubin").read_bytes()
+
+
+def assemble(codes, folder):
     cubin, *derivatives = codes
     assert cubin.startswith(b"\x7fELF")
     for ptx in derivatives:
-        (folder / "kernel.ptx").write_bytes(ptx)
-        subprocess.run([ptxas, "-arch=sm_90", "kernel.ptx"], cwd=folder, check=True)
+        assert b"malloc" not in ptx
+        ptxas(ptx, folder)
     return derivatives
 
 

@@ -30,7 +30,7 @@ def _has_gpu():
 
 
 HAS_GPU = _has_gpu()
-needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs CuPy and an NVIDIA GPU")
+needs_gpu = pytest.mark.gpu
 DEVICES = {"cpu": (), "cuda": needs_gpu}
 
 

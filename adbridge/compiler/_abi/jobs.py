@@ -13,6 +13,8 @@ from .indices import Footprint
 from .slots import SlotLayout, Steps
 
 ANY_DTYPE = "void"
+SMALL_BLOCK = 256
+"""So many threads can each have the most registers that a GPU allows."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,10 @@ class DeviceSource:
     """The `__constant__` and `__device__` variables that have become parameters."""
     omitted: tuple[tuple[str, str], ...] = ()
     """The names whose definitions did not compile and were left out, each with the errors."""
+
+    @property
+    def may_limit_registers(self) -> bool:
+        return "launch_bounds" in self.text.lower() or "__maxnreg__" in self.text
 
 
 @dataclass(frozen=True)

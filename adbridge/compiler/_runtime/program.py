@@ -15,6 +15,7 @@ from ..._base.spec import Array, DType, Spec
 from .._abi.dtypes import DTYPES, FLOAT_DTYPES, WIDER_INDEX
 from .._abi.jobs import (
     ANY_DTYPE,
+    SMALL_BLOCK,
     BoundArg,
     Code,
     CpuJob,
@@ -185,6 +186,8 @@ class Program:
         instance = self.instance(types, steps)
         if steps:
             return compiled(self.owner, PtxJob(instance, capability))
+        if not instance.source.may_limit_registers:
+            threads = max(threads, SMALL_BLOCK)
         try:
             return compiled(self.owner, NvrtcJob(instance, capability, threads))
         except CompileError as refusal:

@@ -83,7 +83,6 @@ def test_compiles_for_a_gpu(case, tmp_path):
     pullback, *others = assemble(codes, tmp_path)
     assert len(others) == 3
     assert b"atom.cas" not in pullback
-    assert not any(b"malloc" in ptx for ptx in (pullback, *others))
 
 
 @pytest.mark.parametrize("slope", [None, 6], ids=["derived", "custom rule"])

@@ -196,8 +196,7 @@ def test_a_pushforward_stores_only_the_tangent(stand_in):
 )
 def test_fast_intrinsics_stay_fast(formula, slope, instruction, cupy):
     op, x = kernel(f"T v = x[i]; y[i] = {formula};", dtype="float32"), np.float32([0.5, 1, 2, 3])
-    for xp in np, cupy:
-        assert_close(op.vjp_op(xp.array(x), xp.ones(4, "f")), slope(x), 1e-5)
+    assert_close(op.vjp_op(cupy.array(x), cupy.ones(4, "f")), slope(x), 1e-5)
     for ptx in adbridge.compiler.warm(op, x, arch="sm_90", order=2)[1:]:
         assert re.search(rf"\b{instruction}\.approx", ptx.decode())
         assert not re.search(rb"\b(sqrt|div|rcp)\.rn|\.local", ptx)

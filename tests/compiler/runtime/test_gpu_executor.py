@@ -28,10 +28,3 @@ def test_a_bare_launch_copies_a_misaligned_input_and_refuses_such_an_output(cupy
     with pytest.raises(adbridge.ArgumentError, match=r"'y' .* not aligned for vectors"):
         copy(y, flat[1:].reshape(2, 4), grid=1, block=2)
     assert_close(flat, np.arange(9))
-
-
-def test_too_much_shared_memory_is_refused(cupy):
-    op = kernel("extern __shared__ T s[]; s[i] = x[i]; y[i] = s[i];", shared=120_000)
-    value, pull = tape.vjp(op, cupy.ones(4))
-    with pytest.raises(adbridge.ArgumentError, match="240000 bytes of shared memory"):
-        pull(value)

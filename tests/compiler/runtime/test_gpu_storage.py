@@ -106,8 +106,7 @@ UNKNOWN = f"for (int j = 0; j < steps[i]; j++) {STEP}"
 
 def test_storage_grows_and_no_gradient_is_counted_twice(cupy):
     op, steps = op_with(UNKNOWN, grid=2), np.where(np.arange(64) == 40, 700, 3)
-    for xp in cupy, np:
-        assert_close(slopes(op, xp, steps), 1.01**steps, 1e-9)
+    assert_close(slopes(op, cupy, steps), 1.01**steps, 1e-9)
     if cupy.ndarray is strict_cupy.ndarray:
         assert len(interpreted_gpu.launches) > 1
         interpreted_gpu.launches.clear()

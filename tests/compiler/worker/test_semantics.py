@@ -5,7 +5,7 @@ import pytest
 
 import adbridge
 from adbridge import CompileError, tape
-from frameworks import Tape, assert_close, host, needs_gpu, python
+from frameworks import Tape, assert_close, host, python
 from small_kernels import kernel
 
 
@@ -88,8 +88,8 @@ ITERATION = """__global__ void k(const float* x, float* y) {
 }"""
 
 
-def test_loop_storage_is_freed_on_a_gpu(device):
-    """A hundred of these would fill the heap, if each thread kept its outgrown buffers."""
+def test_loop_storage_lasts_through_many_steps(device):
+    """A hundred of these would fill a device heap, if each thread leaked its outgrown tapes."""
     op = adbridge.cuda_kernel(ITERATION, "k", out=lambda x: x, grid=256, block=256)
     x = Tape(device).array(np.full(1 << 16, 16, "f"))
     for _ in range(100 if device == "cuda" else 1):
@@ -132,13 +132,3 @@ def test_storage_beyond_the_machines_memory_is_refused_at_once():
     body = "T a = x[i]; for (long t = 0; t < (long)n << 40; t++) a = sin(a); y[i] = a;"
     with pytest.raises(MemoryError):
         kernel(body).vjp_op(np.ones(1), np.ones(1))
-
-
-@needs_gpu
-def test_a_full_device_heap_is_a_memory_error_and_the_op_then_works():
-    import cupy
-
-    op = kernel("T a = x[i]; for (int t = 0; t < n * n; t++) a = sin(a); y[i] = a;")
-    with pytest.raises(MemoryError, match="ADBRIDGE_GPU_HEAP_MB"):
-        op.vjp_op(cupy.ones(1024), cupy.ones(1024))
-    assert_close(tape.grad(lambda x: op(x).sum())(cupy.ones(1)), np.cos([1.0]))

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 
-from ..._abi.jobs import Code, Instance, NvrtcJob
+from ..._abi.jobs import SMALL_BLOCK, Code, Instance, NvrtcJob
 from ..._abi.refusals import GRID_SYNC, Refusal
 from ..frontends.cuda import libraries
 from ..frontends.cuda.wrapper import call_kernel, kernel_by_name, user_source, without_rules
 from ..stages import Stages
 from ..toolchain import nvidia
-
-_ALWAYS_FITS = 256
-"""So many threads can each have the most registers that there are."""
-_OWN_BOUNDS = "__launch_bounds__", "__maxnreg__"
 
 
 def compile_kernel(job: NvrtcJob, stages: Stages) -> Code:
@@ -62,18 +59,18 @@ def _bounds(job: NvrtcJob, stages: Stages) -> str:
     from cupy.cuda import nvrtc
 
     source, own = job.instance.source, {}
-    if any(word in source.text for word in _OWN_BOUNDS):
+    if source.may_limit_registers:
         aliases, name = kernel_by_name(job.instance)
-        program = _compiled(
-            job, without_rules(source) + user_source(source) + aliases, stages, name
-        )
-        own = nvidia.ptx_bounds(str(nvrtc.getPTX(program)), nvrtc.getLoweredName(program, name))
+        unit = without_rules(source) + user_source(source) + aliases
+        with suppress(Refusal):  # they may need a header that is not there
+            program = _compiled(job, unit, stages, name)
+            own = nvidia.ptx_bounds(str(nvrtc.getPTX(program)), nvrtc.getLoweredName(program, name))
     if "maxntid" in own and own["maxntid"] + 32 > job.threads:  # those come in whole warps
         blocks = f", {own['minnctapersm']}" if "minnctapersm" in own else ""
         return f"__attribute__((launch_bounds({max(own['maxntid'], job.threads)}{blocks})))"
-    if "maxnreg" in own and own["maxnreg"] * job.threads <= _ALWAYS_FITS * 255:
+    if "maxnreg" in own and own["maxnreg"] * job.threads <= SMALL_BLOCK * 255:
         return f"__attribute__((maxnreg({own['maxnreg']})))"
-    return f"__attribute__((launch_bounds({job.threads})))" * (job.threads > _ALWAYS_FITS)
+    return f"__attribute__((launch_bounds({job.threads})))" * (job.threads > SMALL_BLOCK)
 
 
 def _unit(instance: Instance, bounds: str) -> str:

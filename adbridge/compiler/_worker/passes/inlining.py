@@ -46,12 +46,14 @@ def inline_and_simplify(thread: Thread) -> None:
 
 
 def place_local_arrays(thread: Thread) -> None:
-    """An array whose length is known only at run time goes on the heap, which can say no."""
+    """An array whose length is known only at run time goes in the storage, which can say no."""
     function = thread.function
     allocas = [x for x in function if x.opcode == "alloca"]
     sizes = {x: optimiser.allocation_size(thread.module, x.type) for x in allocas}
 
     def placed(x: Instruction) -> list[str] | None:
+        if x.intrinsic in ("stacksave", "stackrestore"):  # which were for those arrays
+            return []
         if x not in sizes or not x.operands:
             return None
         if x.operands[0].name.isdigit():

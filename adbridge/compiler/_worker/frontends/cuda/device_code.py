@@ -35,6 +35,8 @@ _TO_SEMICOLON = re.compile(rb"(\s*__(attribute|align)__\s*\([^;{}#]*)?\s*;")
 _HEAD = re.compile(rb"\b(template\s*<|alignas\s*\()")
 _DEVICE_FUNCTION = re.compile(rb"__device__[^;{}()]*\b(\w+)\s*\(")
 _SPECIALISATION = re.compile(rb"\b(struct|class)\s+\w+\s*<")
+_BOUNDS = re.compile(rb"(?is)(?:launch_bounds|maxnreg)\w*\s*\((.*?)\)\s*\w")
+"""Only NVRTC reads these, so the syntax tree lacks their references."""
 _UNPARSED = re.compile(rb"\b_*asm_*\b|__CUDA_ARCH__")
 """In such code, the syntax tree lacks references that a GPU's compiler will see."""
 
@@ -176,8 +178,10 @@ class DeviceCode:
         own = self._by_name[kernel.spelling]
         roots = [d for d in own if any(qualified(c) == qualified(kernel) for c in d.cursors)]
         roots = [d for d in roots if any(is_marked(c, "global") for c in d.cursors)]
+        heads = (self.text_of(d).partition(b"{")[0] for d in roots)
+        bounds = self.words(b" ".join(x for head in heads for x in _BOUNDS.findall(head)))
         roots += [d for d in self.declarations if d.cursors[0].kind in _UNNAMED_USE]
-        self._keep(roots, names)
+        self._keep(roots, [*names, *bounds])
         self._keep_for_other_gpus()
 
     def _keep_for_other_gpus(self) -> None:
