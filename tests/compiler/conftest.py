@@ -2,6 +2,7 @@ import pytest
 
 import interpreted_gpu
 import mirror
+from adbridge.compiler._ops.invocation import Invocation
 from frameworks import HAS_GPU
 
 
@@ -11,4 +12,4 @@ def mirrored(request, monkeypatch):
     if request.node.get_closest_marker("converged"):
         monkeypatch.setattr(interpreted_gpu.Module, "diverges", False)
     if not (HAS_GPU or request.node.get_closest_marker("not_mirrored")):
-        mirror.install(monkeypatch)
+        monkeypatch.setattr(Invocation, "descriptor", mirror.descriptor)

@@ -4,3 +4,8 @@ grammar   a random kernel, as CUDA C++ and as a flat program for the oracle
 oracle    runs that program on hyper-dual numbers, with no compiler and no Enzyme
 compare   the op's values and derivatives, in each form of its code, against the oracle's
 """
+
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parent.parent / "support"))

@@ -2,6 +2,7 @@
 
 import random
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -115,7 +116,7 @@ def op_of(kernel, checked):
 @contextmanager
 def in_forms(forms):
     """`forms` says which code each kind of derivative runs as. Gives the forms that really ran."""
-    ran, original, launch = set(), Program.cpu_code, Invocation.run
+    ran, original, for_cpu = set(), Program.cpu_code, Invocation.descriptor
 
     def cpu_code(program, types, steps, variant, width):
         if variant is Variant.CHECKED:
@@ -125,15 +126,21 @@ def in_forms(forms):
         ran.add(form if code.lanes == width else "threads")
         return code
 
-    def run(invocation, mode, *groups):
-        results = [x for group in groups[len(mode.given) :] for x in group if x is not None]
-        if forms[mode.steps] != INTERPRETED or not isinstance(results[0], np.ndarray):
-            return launch(invocation, mode, *groups)
-        ran.add(INTERPRETED)
-        for result, found in zip(results, interpreted(invocation, mode, groups), strict=True):
-            result[...] = found
+    def descriptor(invocation, mode, positions, zero_results):
+        if forms[mode.steps] != INTERPRETED:
+            return for_cpu(invocation, mode, positions, zero_results)
 
-    with mock.patch.multiple(Program, cpu_code=cpu_code), mock.patch.multiple(Invocation, run=run):
+        def run(buffers):
+            ran.add(INTERPRETED)
+            for at, found in interpreted(invocation, mode, positions, buffers).items():
+                buffers[at][...] = found
+
+        return SimpleNamespace(run=run)
+
+    with (
+        mock.patch.object(Program, "cpu_code", cpu_code),
+        mock.patch.object(Invocation, "descriptor", descriptor),
+    ):
         yield ran
 
 

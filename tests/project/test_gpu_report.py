@@ -14,11 +14,11 @@ NOT_PACKED = f"{STORAGE}::test_threads_stop_with_the_one_whose_storage_ran_out"
 HIDE = """
 import importlib.machinery, sys
 find = importlib.machinery.PathFinder.find_spec
-def unless_hidden(name, path=None, target=None):
+def unless_hidden(_, name, path=None, target=None):
     if name in ("autograd", "pytest", "_pytest"):  # only the pack's own copies
         path = [folder for folder in sys.path if folder.endswith("/packages")]
     return None if name in ("enzyme_ad", "llvmlite", "clang") else find(name, path, target)
-importlib.machinery.PathFinder.find_spec = unless_hidden
+importlib.machinery.PathFinder.find_spec = classmethod(unless_hidden)
 """
 
 

@@ -170,6 +170,9 @@ def operation(words):
     if name in ("mov", "selp"):
         mask = (1 << width(kind)) - 1
         return mask.__and__ if name == "mov" else lambda a, b, c: (a if c else b) & mask
+    if name == "testp":
+        test = {"finite": math.isfinite, "infinite": math.isinf, "notanumber": math.isnan}
+        return _applied(test[options[0]], reader(kind), 1)
     if name == "setp":
         (test,) = set(options) - {"ftz"}
         return _with_options(_comparison(test, kind), options, "pred", kind == "f32")

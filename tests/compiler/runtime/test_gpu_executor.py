@@ -5,7 +5,8 @@ import pytest
 
 import adbridge
 from adbridge import tape
-from frameworks import assert_close
+from adbridge.compiler._runtime import gpu_plan, ptx
+from frameworks import HAS_GPU, assert_close
 from kernels import THREAD
 from small_kernels import kernel
 
@@ -28,3 +29,12 @@ def test_a_bare_launch_copies_a_misaligned_input_and_refuses_such_an_output(cupy
     with pytest.raises(adbridge.ArgumentError, match=r"'y' .* not aligned for vectors"):
         copy(y, flat[1:].reshape(2, 4), grid=1, block=2)
     assert_close(flat, np.arange(9))
+
+
+@pytest.mark.skipif(HAS_GPU, reason="the mirror is for machines with no GPU")
+def test_the_mirror_notices_wrong_ptx(monkeypatch):
+    monkeypatch.setattr(
+        gpu_plan, "fitted", lambda *x: ptx.fitted(*x).replace(b"add.f64 t", b"sub.f64 t")
+    )
+    with pytest.raises(AssertionError, match=r"PTX of \('vjp',\)"):
+        tape.grad(lambda x: kernel("y[i] = x[i] * x[i];")(x).sum())(np.ones(4))
