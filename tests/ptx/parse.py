@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 BASES = {"shared": 0x400, "local": 0x100_0000, "param": 0x200_0000, "const": 0x300_0000}
-BASES["global"] = 0x7E00_0000_0000_0000
+BASES["global"] = 0x7E << 48
 """Where each space's variables start. They differ, so an address in the wrong space is caught."""
 SPECIAL = [f"%{name}.{axis}" for name in ("tid", "ctaid", "ntid", "nctaid") for axis in "xyz"]
 SPECIAL.append("%laneid")

@@ -205,3 +205,23 @@ def test_fast_intrinsics_stay_fast(formula, slope, instruction, cupy):
 def test_a_choice_between_two_ids(cupy):
     op = op_with("y[n > 5 ? threadIdx.x : threadIdx.y] = x[t] * x[t];", 1, 120)
     pullback(op, torch.square, cupy)
+
+
+def test_a_kernels_own_sum_in_shared_memory(cupy):
+    body = """__shared__ float total; if (!t) total = 0; __syncthreads();
+    atomicAdd(&total, x[t]); __syncthreads(); y[t] = x[t] * total;"""
+    pullback(op_with(body, 1, 120), lambda x: x * x.sum(), cupy)
+
+
+def test_a_choice_between_local_shared_and_global_memory(cupy):
+    body = """__shared__ float s[120]; float own[2] = {x[t], 2 * x[t]}; s[t] = 3 * x[t];
+    __syncthreads(); const float* p = t % 3 == 0 ? own + t % 2 : t % 3 == 1 ? s + 1 : x + 2;
+    y[t] = *p * *p;"""
+    t = torch.arange(120)
+
+    def reference(x):
+        return (
+            torch.where(t % 3 == 0, x * (1 + t % 2), torch.where(t % 3 == 1, 3 * x[1], x[2])) ** 2
+        )
+
+    pullback(op_with(body, 1, 120), reference, cupy)

@@ -1,5 +1,5 @@
 // A GPU thread's share of the launch's storage. The thread sees its bytes as consecutive, at made-up
-// addresses with the highest bit set. In memory, a warp's lanes take turns word by word, so the
+// addresses with a high bit set. In memory, a warp's lanes take turns word by word, so the
 // accesses of lanes that are in step coalesce.
 typedef unsigned long Bytes;
 struct Wave {  // _runtime/gpu.py passes one with each part of the grid
@@ -13,7 +13,8 @@ struct Storage {
   char* own;
   Bytes left;
 };
-constexpr Bytes MADE_UP = 1ul << 63, WORD = 4, LANES = 32;
+// Not the sign: LLVM would test that by comparing pointers, which it may move to another state space.
+constexpr Bytes MADE_UP = 1ul << 62, WORD = 4, LANES = 32;
 
 extern "C" {
 __attribute__((const)) unsigned adbridge_id(int);

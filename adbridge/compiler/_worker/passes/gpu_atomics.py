@@ -17,6 +17,8 @@ from .sums import is_sum, is_sum_or_exchange, without_atomic
 _PTX_TYPES = {"float": ("32", "f"), "double": ("64", "d")}
 """The bits, and the constraint for inline assembly."""
 _EFFECTS = "nounwind memory(argmem: readwrite)"
+_MADE_UP_BIT = 62
+"""It marks an address in the storage; see include/gpu_storage.h."""
 _FEWEST_LANES = 8
 """It pays to reduce if this many neighbours may add to one address."""
 
@@ -38,7 +40,9 @@ def guard_private_atomics(thread: Thread) -> None:
             return None
         return [
             f"{t}.local = call i1 @llvm.nvvm.isspacep.local({pointer})",
-            f"{t}.stored = icmp slt {pointer}, null",  # see include/gpu_storage.h
+            f"{t}.address = ptrtoint {pointer} to i64",
+            f"{t}.high = lshr i64 {t}.address, {_MADE_UP_BIT}",
+            f"{t}.stored = trunc i64 {t}.high to i1",
             f"{t} = or i1 {t}.local, {t}.stored",
             f"br i1 {t}, label {t}.own, label {t}.shared",
             f"{t}.own:",
@@ -95,8 +99,11 @@ def reduce_in_warps(thread: Thread) -> None:
         (pointer, term), t = x.operands, function.fresh()
         if len(reached := objects(pointer.name)) != 1 or not reached <= arrays:
             return None
+        absent = f"icmp eq ptr {min(reached)}, null"
+        if min(reached) in function.parameter_names[thread.instance.slots.count :]:
+            absent = "freeze i1 false"  # in shared memory, 0 is an address like any other
         return [
-            f"{t}.absent = icmp eq ptr {min(reached)}, null",
+            f"{t}.absent = {absent}",
             f"br i1 {t}.absent, label {t}.done, label {t}.reduce",
             f"{t}.reduce:",
             f"{t} = call {x.type} @{WARP_SUMS[x.type]}({pointer}, {term})",
