@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 from contextlib import suppress
 
 import numpy as np
@@ -14,7 +15,7 @@ from adbridge._base.spec import epsilon
 from adbridge.compiler._abi.dtypes import FLOAT_DTYPES
 from adbridge.compiler._ops.invocation import Invocation
 
-_descriptor = Invocation.descriptor
+_descriptor, _standing_in = Invocation.descriptor, threading.Lock()
 _MOST_THREADS, _MOST_JUMPS, _MOST_LAUNCHES = 4096, 300_000, 2
 """The interpreter is slow, so it leaves out what is larger, and a Jacobian's later launches."""
 
@@ -22,7 +23,7 @@ _MOST_THREADS, _MOST_JUMPS, _MOST_LAUNCHES = 4096, 300_000, 2
 def interpreted(invocation, mode, positions, buffers, most_jumps=math.inf):
     """The results of a launch, by their positions, from the GPU's executor on copies."""
     results = {at for group in positions[len(mode.given) :] for at in group if at is not None}
-    with pytest.MonkeyPatch.context() as monkeypatch:
+    with _standing_in, pytest.MonkeyPatch.context() as monkeypatch:
         cupy = strict_cupy.install(monkeypatch)
         monkeypatch.setattr(interpreted_gpu.Module, "most_jumps", most_jumps)
         copies = [cupy.empty_like(x) for x in buffers]
