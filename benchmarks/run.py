@@ -29,6 +29,7 @@ CASES = {
     "torch": Case("small_calls", "in_torch", gpu=True),
     "jax": Case("small_calls", "in_jax"),
     "scan": Case("small_calls", "in_scan"),
+    "transforms": Case("small_calls", "transformed"),
     "tape": Case("small_calls", "on_the_tape"),
     **{
         f"large-{n}": Case("large_arrays", "contests", (n,), True, gigabytes=18)

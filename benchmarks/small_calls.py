@@ -1,6 +1,7 @@
 """What the bridge costs per call: one NumPy kernel and its pullback, on 16 elements."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -153,6 +154,33 @@ def in_scan(scale: int, device: str) -> Iterator[Contest]:
         Peer("pure_callback", loop(lambda x: jax.pure_callback(np.sin, x, x)), 0.1),
     ]
     yield Contest("JAX scan, 1,000 kernel calls", loop(compiled), peers, 1e-3)
+
+
+def transformed(scale: int, device: str) -> Iterator[Contest]:
+    import jax
+
+    source = (
+        "__global__ void k(const float* x, float* y) { y[threadIdx.x] = sinf(x[threadIdx.x]); }"
+    )
+    compiled = adbridge.cuda_kernel(source, "k", out=lambda x: x, grid=1, block=16)
+    in_python = adbridge.op(out=lambda x: x)(lambda x: np.sin(x))
+    in_python.pullback(lambda x, out: out.grad * np.cos(x.value))
+    in_python.vjp_op.pullback(
+        lambda x, g, out: (-out.grad * g.value * np.sin(x.value), out.grad * np.cos(x.value))
+    )
+    rows = jax.numpy.asarray(random(device, (1000 * scale, 16))[0])
+
+    def second(f: Any) -> Any:
+        gradient = jax.grad(lambda x: f(x).sum())
+        return partial(jax.lax.map, jax.grad(lambda x: gradient(x).sum()))
+
+    def run(f: Any) -> Any:
+        jitted = jax.jit(f)
+        return lambda: (jitted(rows).block_until_ready(),)
+
+    for title, transform in ("vmap of 1,000", jax.vmap), ("1,000 second derivatives", second):
+        peer = Peer("a Python rule", run(transform(in_python)), 0.1)
+        yield Contest(f"JAX jit, {title}", run(transform(compiled)), [peer])
 
 
 def on_the_tape(scale: int, device: str) -> Iterator[Contest]:

@@ -11,10 +11,13 @@ import numpy as np
 
 from .._base.errors import ArgumentError
 from .._base.masks import Mask
-from .._base.memory import namespace
-from .._base.spec import Array, Spec
-from .call import Call, FrameworkOps, Record, Rows
+from .._base.memory import for_kernel, namespace
+from .._base.spec import Array, Spec, spec_of
+from .call import Call, FrameworkOps, Native, Record, Rows
 from .results import Buffers
+
+_WORTH_PLANNING = 8
+"""Planning one launch for a batch takes about as long as running so many examples from Python."""
 
 
 def mapped(call: Call, depth: int = 1) -> Mapped:
@@ -50,6 +53,10 @@ class Mapped(Call):
     def require(self, platform: str) -> None:
         self.base.require(platform)
 
+    def native(self, inputs: Sequence[Spec]) -> Native | None:
+        one = None if self.base.may_run_batch() else self.base.native(self._examples(inputs))
+        return one and one.mapped([*inputs, *self.specs(inputs)], self.depth)
+
     def rows(self, inputs: Sequence[Spec]) -> Rows | None:
         has_rows = tuple(bool(x.shape[0] != 1) for x in inputs)
         return Rows(has_rows, (True,) * len(self.differentiable)) if any(has_rows) else None
@@ -62,12 +69,20 @@ class Mapped(Call):
         if size == 0:
             return outputs
         flat_outputs = [y.reshape(size, *s.shape) for y, s in zip(outputs, specs, strict=True)]
-        if not self._run_once(inputs, examples, flat_outputs):
-            xp = namespace(inputs[0])
-            views = [xp.broadcast_to(x, batch + x.shape[self.depth :]) for x in inputs]
-            for index in np.ndindex(batch):
-                at = (*index, ...)
-                _run_into(self.base, [x[at] for x in views], [y[at] for y in outputs])
+        if self._run_once(inputs, examples, flat_outputs):
+            return outputs
+        xp = namespace(inputs[0])
+        if (
+            xp is np
+            and size >= _WORTH_PLANNING
+            and (native := self.native([*map(spec_of, inputs)]))
+        ):
+            native.run([*map(for_kernel, inputs), *outputs])
+            return outputs
+        views = [xp.broadcast_to(x, batch + x.shape[self.depth :]) for x in inputs]
+        for index in np.ndindex(batch):
+            at = (*index, ...)
+            _run_into(self.base, [x[at] for x in views], [y[at] for y in outputs])
         return outputs
 
     def _run_once(

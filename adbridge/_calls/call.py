@@ -80,6 +80,9 @@ class Native(Protocol):
 
     def run(self, buffers: Sequence[Array]) -> None: ...
 
+    def mapped(self, buffers: Sequence[Spec], depth: int) -> Native:
+        """For buffers with `depth` more leading axes, in which an input may have size 1."""
+
 
 class Call(ABC):
     """A function from arrays to arrays, whose derivatives and batched forms are calls too.

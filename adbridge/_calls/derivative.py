@@ -221,6 +221,9 @@ class DerivativeOpCall(RuleCall):
     def run(self, inputs: Sequence[Array], buffers: Buffers) -> list[Array]:
         return self.inner.run(inputs, buffers)
 
+    def native(self, inputs: Sequence[Spec]) -> Native | None:
+        return self.inner.native(inputs)
+
     def require(self, platform: str) -> None:
         self.inner.require(platform)
 

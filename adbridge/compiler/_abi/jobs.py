@@ -238,7 +238,7 @@ class Code:
     only_exchanged: frozenset[int] = frozenset()
     """In PTX, the slots whose accesses are all marked atomics of that one kind."""
     footprint: Footprint = field(default_factory=Footprint)
-    """Of PTX."""
+    """Only PTX has its accesses."""
     lanes: int = 1
     why_not_lanes: str = ""
     has_loops: bool = True

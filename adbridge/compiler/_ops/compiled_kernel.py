@@ -27,6 +27,7 @@ from .._runtime.launch import Launch
 from .._runtime.program import Program, Roles
 from .enzyme_rules import MODES, enzyme_rules
 from .invocation import FORWARD, Invocation
+from .native import forward_of, launch_of
 
 
 def _struct_of(name: str) -> str:
@@ -83,26 +84,12 @@ class CompiledKernel(Implementation):
     def native(
         self, call: RuleCall, activity: Activity | None, args: Sequence[Spec]
     ) -> Native | None:
-        """The forward and Enzyme's first derivatives. The buffers are `args`, then the results."""
-        if self._checked or call.rules.path:
+        """The forward and Enzyme's derivatives. The buffers are `args`, then the results."""
+        if self._checked or not (launch := launch_of(call, activity, len(args))):
             return None
-        present, count = call.layout.present, len(call.input_names)
-        inputs = tuple(spread(range(count), present))
-        if activity is None:
-            outputs = tuple(range(count, count + len(call.differentiable)))
-            invocation = self._invocation_of(call, args)
-            return invocation.descriptor(FORWARD, (inputs, outputs), call.op.zeroed)
-        if not (all(activity.saved_inputs) and call.rules.is_default(activity.kind)):
-            return None
-        results = {index: len(args) + at for index, at in activity.result_at.items()}
-        seeds = tuple(map(activity.seed_at.get, activity.sources))
-        wanted = tuple(map(results.get, activity.targets))
-        if activity.kind == "pullback":
-            groups = inputs, seeds, tuple(spread(wanted, present))
-        else:
-            groups = inputs, tuple(spread(seeds, present)), wanted
-        invocation = self._invocation_of(call, args[:count])
-        return invocation.descriptor(MODES[activity.kind,], groups, zero_results=True)
+        forward = forward_of(call)
+        invocation = self._invocation_of(forward, args[: len(forward.input_names)])
+        return invocation.descriptor(*launch, activity is not None or call.op.zeroed)
 
     def _forward(self, *inputs: Array, out: Any, saved: Any = (), **static: Any) -> None:
         invocation, outputs = self.invocation(inputs, static), as_list(out) + as_list(saved)
@@ -134,6 +121,9 @@ class CompiledKernel(Implementation):
                 yield f"  {role}: {invocation.lanes(mode.steps)}"
             except Error as error:
                 yield f"  {role}: it cannot be compiled. {str(error).splitlines()[0]}"
+        with suppress(Error):
+            if "pullback" in modes:
+                yield f"the pullback's loop storage: {invocation.storage(modes['pullback'].steps)}"
 
     def copies(self, call: RuleCall) -> Iterator[str]:
         if call.rules.is_default("pullback"):

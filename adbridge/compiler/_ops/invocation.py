@@ -9,12 +9,14 @@ from typing import Any, NamedTuple, TypeAlias
 from ..._base.memory import device_of
 from ..._base.spec import Array, Spec
 from .._abi.slots import Steps
+from .._runtime.affine import ENDLESS, Scope
 from .._runtime.cpu import LaunchDescriptor
 from .._runtime.gpu import GpuLaunch
 from .._runtime.gpu_plan import GpuPlan
 from .._runtime.launch import Launch
-from .._runtime.plan import Binding, Executor
+from .._runtime.plan import Binding, Executor, bits_of
 from .._runtime.program import Program, Types, lane_width
+from .._runtime.storage import most_stored
 
 INPUTS, OUTPUTS = "inputs", "outputs"
 Group: TypeAlias = tuple[int, str]
@@ -40,6 +42,8 @@ HESSIAN = Mode(
     given=((0, INPUTS), (1, OUTPUTS), (2, INPUTS)),  # the values, cotangents and a direction
     results=((3, INPUTS), (2, OUTPUTS)),  # along it: the gradients' and the outputs' derivatives
 )
+FORWARD_OVER_REVERSE = Mode(HESSIAN.steps, (*HESSIAN.given, (3, OUTPUTS)), ((3, INPUTS),))
+REVERSE_OVER_FORWARD = Mode(HESSIAN.steps, HESSIAN.given, ((3, INPUTS), (1, INPUTS)))
 SECOND_PUSHFORWARD = Mode(
     ("jvp", "jvp"), given=tuple((number, INPUTS) for number in range(4)), results=((3, OUTPUTS),)
 )
@@ -129,10 +133,23 @@ class Invocation:
         bindings = self._bindings(mode, positions)
         return self.program.for_gpu(self.types, mode.steps, self.launch, bindings, capability)
 
+    def _width(self, steps: Steps) -> tuple[int, str]:
+        specs = filter(None, [*self.inputs, *self.outputs])
+        return lane_width(self.program.instance(self.types, steps), self.launch, specs)
+
+    def storage(self, steps: Steps) -> str:
+        """For `explain`. This compiles it."""
+        code = self.program.compile_for_cpu(self.types, steps, width=self._width(steps)[0])
+        nodes, _, allocations = code.footprint
+        root = Scope(nodes, self.launch, [*map(bits_of, self._numbers)])
+        most = most_stored(root, allocations) if self.launch.blocks else 0
+        if most >= ENDLESS:
+            return "it depends on data"
+        return f"at most {most:,} bytes for each thread that is running" if most else "none"
+
     def lanes(self, steps: Steps) -> str:
         """For `explain`: whether the CPU runs it in SIMD lanes, or why not. This compiles it."""
-        specs = filter(None, [*self.inputs, *self.outputs])
-        width, reason = lane_width(self.program.instance(self.types, steps), self.launch, specs)
+        width, reason = self._width(steps)
         if width > 1:
             code = self.program.compile_for_cpu(self.types, steps, width=width)
             width, reason = code.lanes, code.why_not_lanes

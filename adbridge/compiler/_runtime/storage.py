@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 from ..._base.errors import ArgumentError
 from .._abi.indices import Allocation
-from .affine import Scope
+from .affine import ENDLESS, Scope
 from .launch import Launch
 
 BUDGET_VARIABLE = "ADBRIDGE_GPU_HEAP_MB"
 ALIGNMENT = 16
 """Each allocation is rounded up to this."""
 _WARP = 32
+_VAST = 2**31
+"""So large a size is the range of some unknown 32-bit number, and no real bound."""
 
 
 class Wave(NamedTuple):
@@ -41,7 +43,7 @@ def budget(owner: str) -> int:
 
 
 def most_stored(root: Scope, allocations: Sequence[Allocation]) -> int:
-    """A bound on the bytes of any one thread. It is vast if a loop's length depends on data."""
+    """A bound on the bytes of any one thread. From `ENDLESS` on, there is none."""
     total = 0
     for path, size, doubles in allocations:
         if not (scope := root.at(path)).is_reached:
@@ -50,7 +52,7 @@ def most_stored(root: Scope, allocations: Sequence[Allocation]) -> int:
         passes = [counter.range[1] + 1 for counter in scope.counters.values()]
         if doubles:  # the sizes add up to less than twice the last, and only four can be uneven
             most, passes = 2 * most + 4 * ALIGNMENT, passes[:-1]
-        total += aligned(most) * math.prod(passes)
+        total += aligned(most) * math.prod(passes) if most < _VAST else ENDLESS
     return total
 
 

@@ -64,7 +64,8 @@ def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
     if steps:
         fold = fast_path.fold_constant_factors
         thread.run(outputs.drop_unread_outputs, fold, optimise.simplify, fold, sums.find_long_sums)
-    code = replace(code, long_sums=thread.long_sums)
+    thread.run(footprint.record_allocations)
+    code = replace(code, long_sums=thread.long_sums, footprint=thread.footprint)
     return _for_cpu(thread, job, code) if isinstance(job, CpuJob) else _for_gpu(thread, job, code)
 
 
@@ -197,7 +198,6 @@ def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
 def _for_gpu(thread: Thread, job: PtxJob, code: Code) -> Code:
     code, tagged = _with_slot_uses(thread, code), b""
     thread.run(
-        footprint.record_allocations,
         fast_path.add_fast_paths,
         lowering.use_fast_forms,
         lowering.lower_primitives,
@@ -218,7 +218,6 @@ def _for_gpu(thread: Thread, job: PtxJob, code: Code) -> Code:
         tagged_ptx=tagged,
         only_added=added,
         only_exchanged=exchanged,
-        footprint=thread.footprint,
     )
 
 

@@ -171,3 +171,63 @@ def test_each_shard_of_a_mesh_is_a_native_call(monkeypatch):
     )
     found = jax.jit(jax.grad(lambda *args: sharded(*args).sum(), (0, 1)))(x, w)
     assert_close(found, by_hand(x, w, np.ones_like(x), 0))
+
+
+MIXED = """__global__ void k(const double* x, const int* index, const double* absent,
+                              const double* w, int* count, double* y, double* sums) {
+  const int i = threadIdx.x;
+  y[i] = sin(x[index[i]] * w[i % 2]) * sums[i], count[i] = i + !absent;
+  sums[i] *= x[i] * x[i];
+}"""
+
+
+@pytest.mark.parametrize("inner", [jax.jacrev, jax.jacfwd])
+@pytest.mark.parametrize("outer", [jax.jacrev, jax.jacfwd])
+def test_xla_runs_batches_and_second_derivatives_with_no_python(inner, outer):
+    op = adbridge.cuda_kernel(
+        MIXED, "k", inout="sums", out=lambda x, index, *_: (index, x, x), grid=1, block=4
+    )
+    index = jnp.int32([2, 2, 0, 1])
+
+    def ours(x, w, sums):
+        _, y, sums = op(x, index, None, w, sums)
+        return y * sums
+
+    def reference(x, w, sums):
+        return jnp.sin(x[index] * jnp.tile(w, 2)) * sums * sums * x * x
+
+    def second(f):  # through the squares, the first derivative's seeds vary too
+        def first(*args):
+            return inner(lambda *x: f(x[0] ** 2, *x[1:]), (0, 1, 2))(*args)
+
+        return jax.jit(jax.vmap(outer(first, (0, 1, 2)), (0, None, 0)))
+
+    rng = np.random.default_rng(0)
+    args = rng.normal(size=(3, 4)), rng.normal(size=2), rng.normal(size=(3, 4))
+    assert "callback" not in second(ours).lower(*args).as_text()
+    assert_close(*(tuple(jax.tree.leaves(second(f)(*args))) for f in (ours, reference)))
+
+
+@hypothesis.settings(max_examples=15)
+@hypothesis.given(
+    batch=st.tuples(st.integers(0, 40), st.integers(1, 3)),
+    size=st.sampled_from([5, 900, 40_000]),
+    axes=st.sampled_from([(0, None), (None, 0), (0, 0)]),
+)
+@pytest.mark.parametrize("vmap", [torch.func.vmap, lambda *x: jax.jit(jax.vmap(*x))])
+def test_a_batch_gives_what_its_examples_give(vmap, batch, size, axes):
+    rng, is_torch = np.random.default_rng(0), vmap is torch.func.vmap
+    hypothesis.assume(batch[0] or not is_torch)
+    x, g = rng.random((2, batch[0] if axes[0] == 0 else 1, batch[1], size))
+    w = rng.random((batch[0] if axes[1] == 0 else 1, 1))
+
+    def pullback(x, g, w):
+        return shifted_product().vjp_op(x, w, g, shift=2)
+
+    f = vmap(vmap(pullback, (0, 0, None)), (axes[0], *axes))
+    given = (a if axis == 0 else a[0] for a, axis in zip((x, g, w), (axes[0], *axes), strict=True))
+    dx, dw = f(*map(torch.from_numpy if is_torch else jnp.asarray, given))
+    assert dx.shape == (*batch, size)
+    for i, j in np.ndindex(batch):
+        expected = by_hand(x[i % len(x), j], w[i % len(w)], g[i % len(x), j], 2)
+        assert_close((dx[i, j], dw[i, j]), expected)

@@ -74,3 +74,16 @@ def test_a_string_that_looks_like_ir_stays_text():
     text = "a, !noalias !3 comdat [ ( @f( +inf"
     op = kernel(f'const char* text = "{text}"; y[i] = text[i];')
     assert bytes(op(np.zeros(len(text))).astype("u1")).decode() == text
+
+
+@pytest.mark.parametrize(
+    ("loop", "storage"),
+    [
+        ("", "none"),
+        ("for (int j = 0; j < n; j++)", "at most 256 bytes for each thread that is running"),
+        ("while (a > 0.5)", "it depends on data"),
+    ],
+)
+def test_explain_gives_the_pullbacks_storage(loop, storage):
+    text = adbridge.explain(kernel(f"T a = x[i]; {loop} a = sin(a); y[i] = a;"), np.ones(32))
+    assert f"the pullback's loop storage: {storage}\n" in text

@@ -40,6 +40,11 @@ struct Descriptor {
   long block[3], grid[3], shared_bytes, most_cores, storage_bytes, can_repeat, marks_pages, slots, count;
   Entry entries[];  // the kernel's slots, then results that are only filled
 };
+// It follows the entries. The launch is repeated along `depth` leading axes of its buffers.
+struct Batch {
+  long depth, buffers, most_cores;
+  long numbers[];  // each axis's size; then for each axis, each buffer's stride in bytes
+};
 typedef Outcome Kernel(char** slots, const unsigned* sizes, long first, long last, char* touched,
                        long storage_bytes, bool can_repeat);
 
@@ -78,8 +83,6 @@ struct Arena {
   }
 };
 
-struct Launch;
-typedef void Phase(Launch&, long core);
 
 // The helper threads. A launch that uses them holds `busy`.
 struct {
@@ -87,8 +90,8 @@ struct {
   long helpers;
   Semaphore done, start[MOST_CORES];
   Arena arenas[MOST_CORES];
-  Phase* phase;
-  Launch* launch;
+  void (*task)(void* state, long core);
+  void* state;
   FloatEnvironment environment;  // XLA flushes tiny numbers to zero; all cores follow the caller
 } pool;
 
@@ -104,7 +107,7 @@ void* help(void* core) {
   for (;;) {
     await(pool.start[(long)core]);
     fesetenv(&pool.environment);
-    pool.phase(*pool.launch, (long)core);
+    pool.task(pool.state, (long)core);
     sem_post(&pool.done);
   }
 }
@@ -123,12 +126,24 @@ long start_helpers(long wanted) {
   return wanted;
 }
 
+// Core 0 is the caller.
+template <class State> void on_cores(long cores, void (*task)(State&, long), State& state) {
+  struct Bound { void (*task)(State&, long); State& state; } bound{task, state};
+  if (cores > 1) {
+    pool.task = [](void* it, long core) { ((Bound*)it)->task(((Bound*)it)->state, core); };
+    pool.state = &bound, fegetenv(&pool.environment);
+  }
+  for (long core = 1; core < cores; core++) sem_post(&pool.start[core]);
+  task(state, 0);
+  for (long core = 1; core < cores; core++) await(pool.done);
+}
+
 struct Launch {
   Kernel* kernel;
   const Descriptor& descriptor;
   char* const* buffers;
   bool pooled;
-  long cores;
+  long cores, room;  // which each has for storage
   int outcome;  // the worst of the cores'
   char* scratch;
   char** tables;  // for each core: an address for each entry, its shared memory, its page marks
@@ -136,12 +151,7 @@ struct Launch {
   char** table(long core) { return tables + core * (descriptor.count + 2); }
   long share(long total, long core) { return total / cores * core + total % cores * core / cores; }
 
-  void everywhere(Phase* phase) {
-    if (cores > 1) pool.phase = phase, pool.launch = this, fegetenv(&pool.environment);
-    for (long core = 1; core < cores; core++) sem_post(&pool.start[core]);
-    phase(*this, 0);
-    for (long core = 1; core < cores; core++) await(pool.done);
-  }
+  void everywhere(void (*phase)(Launch&, long core)) { on_cores(cores, phase, *this); }
 
   bool allocate() {
     long sums = 0, scratch_bytes = 0;
@@ -251,9 +261,8 @@ void run(Launch& launch, long core) {
   const long blocks = descriptor.grid[0] * descriptor.grid[1] * descriptor.grid[2];
   const long first = launch.share(blocks, core), last = launch.share(blocks, core + 1);
   char* const touched = own[descriptor.count + 1] ?: ignored;
-  const long room = descriptor.storage_bytes / launch.cores;
   if (first == last) return;
-  const int outcome = launch.kernel(slots, sizes, first, last, touched, room, descriptor.can_repeat);
+  const int outcome = launch.kernel(slots, sizes, first, last, touched, launch.room, descriptor.can_repeat);
   if (outcome != DONE) __atomic_fetch_max(&launch.outcome, outcome, __ATOMIC_RELAXED);
 }
 
@@ -297,15 +306,12 @@ void store(Launch& launch, long core) {
       convert(launch, core, entry.elements, launch.buffers[entry.store], entry.buffer_type,
               launch.tables[i], entry.type);
 }
-}  // namespace
 
-// False if there was not enough memory. The results are then unfinished.
-extern "C" __attribute__((used)) bool adbridge_launch(Kernel* kernel, const Descriptor* descriptor,
-                                                      char* const* buffers) {
-  const bool pooled = descriptor->most_cores > 1;
-  if (pooled) pthread_mutex_lock(&pool.busy);
+// With `pooled`, the caller holds the pool. `at_once` launches like this share the storage.
+bool launch_one(Kernel* kernel, const Descriptor* descriptor, char* const* buffers, bool pooled,
+                long at_once) {
   const long cores = pooled ? start_helpers(descriptor->most_cores) : 1;
-  Launch launch{kernel, *descriptor, buffers, pooled, cores};
+  Launch launch{kernel, *descriptor, buffers, pooled, cores, descriptor->storage_bytes / cores / at_once};
   char* tables[launch.cores * (descriptor->count + 2)];
   __builtin_memset(launch.tables = tables, 0, sizeof tables);
   const bool enough = launch.allocate();
@@ -324,8 +330,49 @@ extern "C" __attribute__((used)) bool adbridge_launch(Kernel* kernel, const Desc
     if (stores) launch.everywhere(store);
   }
   launch.release();
-  if (pooled) pthread_mutex_unlock(&pool.busy);
   return enough && launch.outcome == DONE;
+}
+
+struct Examples {
+  Kernel* kernel;
+  const Descriptor* descriptor;
+  const Batch& batch;
+  char* const* buffers;
+  long count, cores;
+  bool each_is_pooled, has_failed;
+};
+
+void run_examples(Examples& all, long core) {
+  const Batch& batch = all.batch;
+  char* own[batch.buffers];
+  for (long at = all.count * core / all.cores; at < all.count * (core + 1) / all.cores; at++) {
+    __builtin_memcpy(own, all.buffers, sizeof own);
+    for (long axis = batch.depth, left = at; axis--; left /= batch.numbers[axis])
+      for (long i = 0; i < batch.buffers; i++)
+        own[i] += left % batch.numbers[axis] * batch.numbers[batch.depth + axis * batch.buffers + i];
+    if (!launch_one(all.kernel, all.descriptor, own, all.each_is_pooled, all.cores))
+      return __atomic_store_n(&all.has_failed, true, __ATOMIC_RELAXED);
+  }
+}
+}  // namespace
+
+// False if there was not enough memory. The results are then unfinished.
+extern "C" __attribute__((used)) bool adbridge_launch(Kernel* kernel, const Descriptor* descriptor,
+                                                      char* const* buffers) {
+  const Batch& batch = *(const Batch*)(descriptor->entries + descriptor->count);
+  // The cores share out each example's blocks if that is worth it, or else the examples.
+  const bool is_large = descriptor->most_cores > 1, pooled = is_large || batch.most_cores > 1;
+  if (pooled) pthread_mutex_lock(&pool.busy);
+  Examples all{kernel, descriptor, batch, buffers, 1, 1, is_large};
+  if (batch.depth) {
+    for (long axis = 0; axis < batch.depth; axis++) all.count *= batch.numbers[axis];
+    if (pooled && !is_large) all.cores = start_helpers(batch.most_cores);
+    on_cores(all.cores, run_examples, all);
+  } else {
+    all.has_failed = !launch_one(kernel, descriptor, buffers, is_large, 1);
+  }
+  if (pooled) pthread_mutex_unlock(&pool.busy);
+  return !all.has_failed;
 }
 
 // A forked child has none of its parent's threads, and one of those may have been adding.
