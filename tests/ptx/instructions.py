@@ -101,8 +101,8 @@ def _access(x, position, program):
     def store(r):
         thread, where = r[THREAD], r[base] + offset & _ADDRESSES
         found, content, at = thread.memory.find(thread, space, where, size)
-        if found == "const":
-            raise Fault("it stores to constant memory")
+        if found == "const" or (found == "param" and not space):
+            raise Fault(f"it stores to {found} memory")
         if found == "global":
             thread.log.stores.append((position, thread, where))
         for register in registers:

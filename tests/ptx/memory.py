@@ -5,6 +5,7 @@ from typing import NamedTuple
 from .parse import BASES, Fault
 
 WINDOWS = {"shared": 0x71 << 48, "local": 0x72 << 48, "const": 0x73 << 48, "global": 0}
+WINDOWS["param"] = 0x74 << 48
 """What `cvta` adds to an address in a space, to make it generic."""
 _SPACE_AT = {start >> 48: space for space, start in WINDOWS.items()}
 _HEAP = 0x7D << 48
