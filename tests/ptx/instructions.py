@@ -244,6 +244,17 @@ def _jump(x, position, program):
     return lambda r: target
 
 
+def _jump_by_table(x, position, program):
+    index, targets = x.operands[0], [program.labels[name] for name in program.tables[x.operands[1]]]
+
+    def step(r):
+        if r[index] & 0xFFFF_FFFF >= len(targets):
+            raise Fault("the index is outside the table")
+        return targets[r[index] & 0xFFFF_FFFF]
+
+    return step
+
+
 _MAKERS = {
     **dict.fromkeys(["ld", "st"], _access),
     **dict.fromkeys(["atom", "red"], _atomic),
@@ -251,6 +262,7 @@ _MAKERS = {
     **dict.fromkeys(["bar", "barrier", "shfl", "vote", "match", "activemask"], _meeting),
     **dict.fromkeys(["fence", "membar"], lambda *_: lambda r: None),
     "bra": _jump,
+    "brx": _jump_by_table,
     "call": _call,
     "ret": lambda *_: _return,
     "exit": lambda *_: lambda r: EXIT,

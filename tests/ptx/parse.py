@@ -66,6 +66,8 @@ class Function(NamedTuple):
 class Program:
     code: list = field(default_factory=list)
     labels: dict = field(default_factory=dict)
+    tables: dict = field(default_factory=dict)
+    """The labels that each `.branchtargets` lists."""
     functions: dict = field(default_factory=dict)
     registers: list = field(default_factory=lambda: [0] * (FIRST_SPECIAL + len(SPECIAL)))
     """What each starts as."""
@@ -135,6 +137,8 @@ class _Reader:
         words, parts = opcode.split("."), _OPERAND.findall(rest)
         if words[0] == "bra":
             operands = parts
+        elif words[0] == "brx":
+            operands = [self.operand(parts[0]), parts[1]]
         elif words[0] == "call":
             operands = [
                 [self.names[name] for name in re.findall(r"[\w$]+", x)] if x[0] == "(" else x
@@ -172,6 +176,8 @@ def parse(text):
             reader.names = reader.names.new_child() if brace == "{" else reader.names.parents
         elif label:
             program.labels[label] = len(program.code)
+        elif statement and statement.startswith(".branchtargets"):
+            program.tables[[*program.labels][-1]] = re.findall(r"\$[\w$]+", statement)
         elif statement and not statement.startswith(".pragma"):
             (reader.declare if statement[0] == "." else reader.instruction)(statement.strip())
     shared = program.images["shared"]
