@@ -1,6 +1,7 @@
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # three libraries share one GPU
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each compile job reads its modules afresh
 
 import hypothesis
 import jax
