@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import pickle
-import subprocess
 import sys
 import tempfile
 from importlib.util import find_spec
@@ -15,8 +14,8 @@ from .._abi import files, pins
 from .._abi.jobs import Code, CpuJob, Job, NvrtcJob, ParsedKernel, PtxJob
 from .._abi.refusals import MissingTool, NoDerivative, Refusal, enzyme_reasons
 from .folders import cache_folder, toolchain_folder
+from .server import Ending, do_job
 
-_MAIN = Path(__file__).parent.parent / "_worker" / "main.py"
 _BY_HAND = "Write the derivative with @op.pullback or @op.pushforward, or a part of it with rules=."
 
 
@@ -34,13 +33,9 @@ def run(owner: str, job: Job) -> ParsedKernel | Code:
     with tempfile.TemporaryDirectory(prefix="adbridge-") as name:
         folder, python = Path(name), interpreter(job.needs)
         (folder / files.JOB).write_bytes(pickle.dumps(job))
-        # -P keeps the script's folder off the path; -I also hides this interpreter's packages.
-        command = [python, "-P" if python == sys.executable else "-I", _MAIN, folder]
         try:
-            done = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=limit
-            )
-        except subprocess.TimeoutExpired:
+            done = do_job(python, job.needs, folder, limit)
+        except TimeoutError:
             raise CompileError(
                 f"{owner}: the compiler was stopped after {limit:g} s{_stage(folder)}. Simplify "
                 "the kernel, or raise ADBRIDGE_COMPILE_TIMEOUT."
@@ -72,17 +67,17 @@ def _stage(folder: Path) -> str:
     return f" in the pass '{begun[-1]}'" if begun else ""
 
 
-def _crash(owner: str, job: Job, done: subprocess.CompletedProcess[bytes], folder: Path) -> Error:
+def _crash(owner: str, job: Job, done: Ending, folder: Path) -> Error:
     """What the compiler printed is mostly IR, so it goes to a file for a bug report."""
-    printed = done.stderr + b"".join(log.read_bytes() for log in folder.glob("*.log"))
-    if done.returncode == 1 and b" Enzyme: " in printed:  # LLVM exits on some of its errors
+    printed = done.printed + b"".join(log.read_bytes() for log in folder.glob("*.log"))
+    if done.status == 1 and b" Enzyme: " in printed:  # LLVM exits on some of its errors
         return as_error(owner, job, NoDerivative(enzyme_reasons(printed.decode(errors="replace"))))
     with tempfile.NamedTemporaryFile(prefix="adbridge-crash-", suffix=".log", delete=False) as log:
         log.write(printed)
     is_derivative = isinstance(job, CpuJob | PtxJob) and job.instance.steps
     kind, cure = (NoRuleError, f" {_BY_HAND}") if is_derivative else (CompileError, "")
     return kind(
-        f"{owner}: the compiler crashed (status {done.returncode}){_stage(folder)}. That is a "
+        f"{owner}: the compiler crashed (status {done.status}){_stage(folder)}. That is a "
         f"fault in adbridge; to report it, attach {log.name}.{cure}"
     )
 

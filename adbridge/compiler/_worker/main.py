@@ -1,4 +1,4 @@
-"""`python main.py FOLDER` does the job in that folder, and leaves the answer beside it."""
+"""`python main.py` does the jobs that _driver/server.py sends, until none has come for a while."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _enter_package() -> None:
 
 
 if __name__ == "__main__":
-    gc.disable()  # the process is brief
+    gc.disable()  # each job's process is brief
     _enter_package()
-    importlib.import_module("adbridge.compiler._worker.serve").serve(Path(sys.argv[1]))
+    importlib.import_module("adbridge.compiler._worker.serve").serve()
     os._exit(0)  # taking two copies of LLVM down would add a tenth to the time

@@ -1,15 +1,23 @@
-"""Does one job. Each kind imports only its own tools, as an interpreter may lack the others."""
+"""Does jobs. Each kind imports only its own tools, as an interpreter may lack the others."""
 
 from __future__ import annotations
 
+import json
+import os
 import pickle
-from contextlib import closing
+import select
+import sys
+import traceback
+from contextlib import closing, suppress
+from importlib import import_module
 from pathlib import Path
 
 from .._abi import files
 from .._abi.jobs import Code, Job, LauncherJob, NvrtcJob, ParsedKernel, ParseJob
 from .._abi.refusals import MissingTool, Refusal
 from .stages import Stages
+
+_IDLE_SECONDS = 60
 
 
 def run(job: Job, folder: Path) -> ParsedKernel | Code:
@@ -35,12 +43,46 @@ def _dispatch(job: Job, stages: Stages) -> ParsedKernel | Code:
     return build(job, stages)
 
 
-def serve(folder: Path) -> None:
+def _load_tools(job: Job) -> None:
+    """Once, before the forks. It only saves time."""
+    if isinstance(job, ParseJob):
+        import_module(".frontends.cuda.parse", __package__)
+    elif isinstance(job, NvrtcJob):
+        import_module(".backends.nvrtc", __package__)
+        import_module("cupy.cuda.nvrtc").getVersion()
+    else:
+        import_module(".pipeline", __package__)
+        wheel = import_module(".toolchain.wheel", __package__)
+        wheel.set_pipeline(wheel.NO_PASSES)
+        wheel.enzyme_symbols()
+
+
+def _answer(job: Job, folder: Path) -> None:
     answer: ParsedKernel | Code | Refusal
     try:
-        answer = run(pickle.loads((folder / files.JOB).read_bytes()), folder)
+        answer = run(job, folder)
     except Refusal as refusal:
         answer = refusal
     except ModuleNotFoundError as error:
         answer = MissingTool(error.name)
     (folder / files.ANSWER).write_bytes(pickle.dumps(answer))
+
+
+def serve() -> None:
+    """A request is a line of JSON: the job's folder, and the one for dumps. The answer is left
+    beside the job, and the reply is a line with the exit status of the process that did it."""
+    replies = os.dup(1)
+    os.dup2(2, 1)
+    while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
+        name, os.environ[files.DUMP_VARIABLE] = json.loads(line)
+        job = pickle.loads(Path(name, files.JOB).read_bytes())
+        with suppress(Exception):  # the job meets the same fault, and reports it
+            _load_tools(job)
+        if not (child := os.fork()):
+            try:
+                _answer(job, Path(name))
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
+            os._exit(0)
+        os.write(replies, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))

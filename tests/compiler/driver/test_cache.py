@@ -1,5 +1,6 @@
 """The compiler's subprocess, its cache and its set-up."""
 
+import json
 import pickle
 import shutil
 import subprocess
@@ -14,7 +15,7 @@ import adbridge
 from adbridge._ops.op import definition_of
 from adbridge.compiler._abi import files, pins
 from adbridge.compiler._abi.jobs import CpuJob
-from adbridge.compiler._driver import set_up, worker
+from adbridge.compiler._driver import server, set_up, worker
 from adbridge.compiler._driver.cache import compiler_files
 from adbridge.compiler._runtime.host import host
 from adbridge.compiler._runtime.program import Types
@@ -189,13 +190,42 @@ def test_the_hash_covers_all_that_the_compiler_reads(tmp_path):
     job = CpuJob(definition_of(scale()).implementation.program.instance(types, ("vjp",)), host())
     (tmp_path / files.JOB).write_bytes(pickle.dumps(job))
     script = (
-        "import runpy, sys; main = sys.argv.pop(1); "
+        "import runpy, sys; main = sys.argv[1]; "
         "sys.addaudithook(lambda event, args: event == 'open' and print(args[0], flush=True)); "
         "runpy.run_path(main, run_name='__main__')"
     )
     fresh = ["-B", "-X", f"pycache_prefix={tmp_path}"]  # so that it opens the sources themselves
-    command = [worker.interpreter(job.needs), "-I", *fresh, "-c", script, worker._MAIN, tmp_path]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    command = [worker.interpreter(job.needs), "-I", *fresh, "-c", script, server.MAIN]
+    request = json.dumps([str(tmp_path), ""]) + "\n"
+    done = subprocess.run(command, input=request, capture_output=True, text=True, check=True)
+    printed = done.stdout + done.stderr
     opened = {Path(x) for x in printed.splitlines() if Path(x).is_relative_to(ROOT / "adbridge")}
     assert {"language.h", "dtypes.py", "table.py"} <= {path.name for path in opened}
     assert opened <= set(compiler_files())
+
+
+def test_one_process_serves_many_jobs_and_is_replaced_when_it_ends(cache):
+    def kept():
+        return [x.process for x in server._idle[worker.interpreter("clang"), "clang"]]
+
+    server.close_all()
+    scale()
+    with pytest.raises(adbridge.CompileError):
+        op_from("__global__ void k(float* y) { y[0] = ; }")(X)
+    (first,) = kept()
+    first.kill(), first.wait()
+    assert_close(scale(defines={"OTHER": 1})(X, s=2), 2 * X**2)
+    (second,) = kept()
+    assert second is not first
+
+
+def test_a_job_that_is_stopped_leaves_no_process(cache, monkeypatch):
+    op = scale()
+    op(X, s=1)
+    process = server._idle[worker.interpreter("enzyme_ad"), "enzyme_ad"][-1].process
+    with monkeypatch.context() as patch:
+        patch.setenv("ADBRIDGE_COMPILE_TIMEOUT", "0.01")
+        with pytest.raises(adbridge.CompileError, match="stopped after"):
+            gradient(lambda x: op(x, s=1))
+    assert process.returncode == -9
+    assert_close(gradient(lambda x: op(x, s=1)), 2 * X)

@@ -98,9 +98,15 @@ def set_pipeline(passes: bytes) -> None:
 
 
 @cache
+def enzyme_symbols() -> tuple[int, int]:
+    """The addresses of LLVM's parser of options, and of its record of the GPU target."""
+    return _base() + _offset(_PARSE_OPTIONS), _base() + _offset(_GPU_RECORD)
+
+
+@cache
 def configure_enzyme() -> None:
     """Settings that right gradients depend on, and that the wheel has no argument for."""
-    parse, record = (_base() + _offset(name) for name in (_PARSE_OPTIONS, _GPU_RECORD))
+    parse, record = enzyme_symbols()
     options = [
         b"adbridge",
         b"-enzyme-fast-math=0",  # or a derivative assumes that nothing is NaN or infinite

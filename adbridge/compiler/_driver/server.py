@@ -1,0 +1,98 @@
+"""Compiler processes that stay for the next job, as loading the tools takes longer than most jobs.
+
+Each forks for every job, so no job sees what another did. _worker/main.py is the other side.
+"""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from .._abi import files
+
+MAIN = Path(__file__).parent.parent / "_worker" / "main.py"
+
+
+class Ending(NamedTuple):
+    status: int
+    printed: bytes
+
+
+class _Server:
+    def __init__(self, python: str) -> None:
+        self.printed = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        # -P keeps the script's folder off the path; -I also hides this interpreter's packages.
+        self.process = subprocess.Popen(
+            [python, "-P" if python == sys.executable else "-I", MAIN],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.printed,
+            start_new_session=True,  # so that one signal ends it and its job
+        )
+
+    def ask(self, folder: Path, limit: float) -> int | None:
+        """The job's exit status, or `None` if the server itself has ended."""
+        requests, replies = self.process.stdin, self.process.stdout
+        assert requests
+        assert replies
+        dumps = os.environ.get(files.DUMP_VARIABLE, "")
+        with suppress(BrokenPipeError):
+            request = json.dumps([str(folder), dumps and os.path.abspath(dumps)])
+            requests.write(f"{request}\n".encode())
+        (ready := select.poll()).register(replies, select.POLLIN)
+        if not ready.poll(min(max(1000 * limit, 0), 2**31 - 1)):
+            raise TimeoutError
+        return int(reply) if (reply := replies.readline()) else None
+
+    def ending(self, status: int) -> Ending:
+        self.printed.seek(0)
+        printed = self.printed.read()
+        self.printed.truncate(self.printed.seek(0))
+        return Ending(status, printed)
+
+    def close(self) -> None:
+        with self.process, self.printed:
+            if self.process.returncode is None:
+                os.killpg(self.process.pid, signal.SIGKILL)
+
+
+_idle: defaultdict[tuple[str, str], list[_Server]] = defaultdict(list)
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+@atexit.register
+def close_all() -> None:
+    while _idle:
+        for server in _idle.popitem()[1]:
+            server.close()
+
+
+def do_job(python: str, tool: str, folder: Path, limit: float) -> Ending:
+    """Raises `TimeoutError` after `limit` seconds. A server loads only one `tool`."""
+    while True:
+        try:
+            server, is_new = _idle[python, tool].pop(), False
+        except IndexError:
+            server, is_new = _Server(python), True
+        status = None
+        try:
+            if (status := server.ask(folder, limit)) is not None:
+                return server.ending(status)
+            if is_new:  # an older one has most likely tired of waiting
+                return server.ending(server.process.wait())
+        finally:
+            if status is None:
+                server.close()
+            else:
+                _idle[python, tool].append(server)
