@@ -142,6 +142,9 @@ class Host:
     """The symbols that its libmvec has."""
 
 
+WARP = 32
+
+
 class Variant(enum.Enum):
     FASTEST = enum.auto()
     CHECKED = enum.auto()
@@ -241,6 +244,9 @@ class Code:
     """Only PTX has its accesses."""
     lanes: int = 1
     why_not_lanes: str = ""
+    has_barriers: bool = False
+    has_warps: bool = False
+    """Both are only for code in lanes. With warp operations, its vector must be a warp."""
     has_loops: bool = True
     granules: tuple[int, ...] = ()
     """In checked mode, the bytes that races are tracked by, for each argument and then each shared

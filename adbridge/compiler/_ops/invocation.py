@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, TypeAlias
 from ..._base.memory import device_of
 from ..._base.spec import Array, Spec
 from .._abi.slots import Steps
-from .._runtime.affine import ENDLESS, Scope
+from .._runtime.affine import ENDLESS
 from .._runtime.cpu import LaunchDescriptor
 from .._runtime.gpu import GpuLaunch
 from .._runtime.gpu_plan import GpuPlan
+from .._runtime.lanes import lane_width, stored_by_a_thread, why_unsuited
 from .._runtime.launch import Launch
-from .._runtime.plan import Binding, Executor, bits_of
-from .._runtime.program import Program, Types, lane_width
-from .._runtime.storage import most_stored
+from .._runtime.plan import Binding, Executor
+from .._runtime.program import Program, Types
 
 INPUTS, OUTPUTS = "inputs", "outputs"
 Group: TypeAlias = tuple[int, str]
@@ -140,9 +140,7 @@ class Invocation:
     def storage(self, steps: Steps) -> str:
         """For `explain`. This compiles it."""
         code = self.program.compile_for_cpu(self.types, steps, width=self._width(steps)[0])
-        nodes, _, allocations = code.footprint
-        root = Scope(nodes, self.launch, [*map(bits_of, self._numbers)])
-        most = most_stored(root, allocations) if self.launch.blocks else 0
+        most = stored_by_a_thread(code, self.launch, self._numbers)
         if most >= ENDLESS:
             return "it depends on data"
         return f"at most {most:,} bytes for each thread that is running" if most else "none"
@@ -152,5 +150,6 @@ class Invocation:
         width, reason = self._width(steps)
         if width > 1:
             code = self.program.compile_for_cpu(self.types, steps, width=width)
-            width, reason = code.lanes, code.why_not_lanes
-        return f"{width} threads at a time" if width > 1 else f"no, as {reason}"
+            width = code.lanes
+            reason = code.why_not_lanes or why_unsuited(code, self.launch, self._numbers)
+        return f"no, as {reason}" if reason else f"{width} threads at a time"

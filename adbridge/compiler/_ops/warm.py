@@ -11,7 +11,8 @@ from ..._ops.op import Op, bind, definition_of
 from .._abi import pins
 from .._abi.slots import Steps
 from .._runtime.host import launcher_code
-from .._runtime.program import WIDTHS, Program, Types
+from .._runtime.lanes import WIDTHS
+from .._runtime.program import Program, Types
 from .._runtime.storage import budget
 from .compiled_kernel import CompiledKernel
 from .enzyme_rules import MODES

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -32,14 +32,10 @@ from .cpu import LaunchDescriptor
 from .gpu import current_capability
 from .gpu_plan import GpuPlan, plan_for_gpu
 from .host import host, loading_launcher
+from .lanes import lane_width, why_unsuited
 from .launch import Launch
 from .plan import Binding, plan_launch
 from .storage import lanes_per_block
-
-WIDTHS = (32, 16, 8, 1)
-"""How many threads CPU code may run at once, in SIMD lanes."""
-_LANE_REACH = 2**31 - 1024
-"""Lanes address an array with 32 bits."""
 
 
 class Roles(NamedTuple):
@@ -57,18 +53,6 @@ class Types(NamedTuple):
 
     template: tuple[tuple[str, str], ...]
     args: tuple[str, ...]
-
-
-def lane_width(instance: Instance, launch: Launch, specs: Iterable[Spec]) -> tuple[int, str]:
-    """The lanes to ask for; and if that is 1, why."""
-    least = 4 if instance.steps else 1  # a derivative holds halves in float32
-    if any(x.size * max(x.dtype.itemsize, least) >= _LANE_REACH for x in specs):
-        return 1, "an array has 2 GiB or more"
-    most = 16 if any(DTYPES[arg.dtype].llvm == "double" for arg in instance.args) else 32
-    *fitting, one = (n for n in WIDTHS if n <= min(most, launch.block[0]))
-    if not fitting:
-        return one, f"its block is narrower than {WIDTHS[-2]} threads"
-    return next((n for n in fitting if launch.block[0] % n == 0), fitting[0]), ""
 
 
 class Program:
@@ -224,6 +208,8 @@ class Program:
         instance, specs = self.instance(types, steps), (x.spec for x in bindings if x.spec)
         width = lane_width(instance, launch, specs)[0] if may_use_lanes else 1
         code = self.cpu_code(types, steps, Variant.FASTEST, width)
+        if why_unsuited(code, launch, [binding.number for binding in bindings]):
+            code = self.cpu_code(types, steps, Variant.FASTEST, 1)
         plan = plan_launch(self.owner, instance, code, launch, bindings, zero_results)
         return LaunchDescriptor(plan)
 

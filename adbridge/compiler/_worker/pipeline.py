@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .._abi.jobs import Code, CpuJob, Instance, PtxJob, SharedRegion, Variant
+from .._abi.jobs import WARP, Code, CpuJob, Instance, PtxJob, SharedRegion, Variant
 from .analysis.objects import Objects, accesses
 from .backends import cpu, gpu
 from .frontends.cuda.translate import translate
@@ -29,6 +29,8 @@ from .passes import (
 from .passes.derive import enzyme, meetings, products, reverse
 from .passes.derive.step import Step
 from .passes.lanes import NotVectorizable, offsets
+from .passes.lanes.moves import expand_moves
+from .passes.lanes.private import split_into_words
 from .passes.lanes.vectorise import Lanes, vectorise
 from .passes.legalise import activity, aliasing, control, halves, moves, pieces
 from .stages import Stages
@@ -169,12 +171,12 @@ def _for_cpu(thread: Thread, job: CpuJob, code: Code) -> Code:
         thread.run(sums.check_tags_in_place if thread.has_barriers else sums.check_tags_once)
     thread.run(sums.drop_private_atomics)
     code = replace(code, sums=frozenset(sums.gradient_slots(thread.instance)))
-    return replace(code, binary=cpu.emit(thread, job))
+    return replace(code, binary=cpu.emit(thread, job, 1, thread.has_warps))
 
 
 def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
-    if thread.has_barriers:
-        raise NotVectorizable("it has barriers or warp operations")
+    has_warps = thread.has_warps
+    width = WARP if has_warps else job.width
     if thread.instance.steps:
         thread.run(fast_path.add_fast_paths_for_lanes, lowering.lower_primitives, optimise.clean_up)
     thread.run(
@@ -182,15 +184,19 @@ def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
         offsets.expand_saturation,
         offsets.canonicalise_loops,
         offsets.pointers_to_offsets,
+        expand_moves,
+        split_into_words,
     )
-    thread.run_on(lanes := Lanes(thread, job), vectorise)
+    thread.run_on(lanes := Lanes(thread, job, width), vectorise)
     return replace(
         code,
-        binary=cpu.emit(thread, job, job.width),
+        binary=cpu.emit(thread, job, width, has_warps),
         used=frozenset(lanes.used),
         written=frozenset(lanes.written),
         sums=frozenset(lanes.sums),
-        lanes=job.width,
+        lanes=width,
+        has_barriers=thread.has_barriers,
+        has_warps=has_warps,
         has_loops=lanes.has_loops,
     )
 

@@ -11,7 +11,7 @@ from .._abi.jobs import Instance, LongSum
 from .analysis.objects import Objects
 from .intrinsics import table
 from .intrinsics.opaque import Opaque
-from .intrinsics.threads import COLLECTIVES
+from .intrinsics.threads import BARRIER, COLLECTIVES
 from .ir import optimiser
 from .ir.function import Function
 from .ir.module import Module
@@ -88,6 +88,10 @@ class Thread:
     def rule_functions(self) -> list[str]:
         """They are called, and never inlined."""
         return [name for rule in self.rules for name in rule]
+
+    @property
+    def has_warps(self) -> bool:
+        return not (COLLECTIVES - {BARRIER}).isdisjoint(self.module.callees())
 
     def note_collectives(self) -> None:
         self.has_barriers = not COLLECTIVES.isdisjoint(self.module.callees())

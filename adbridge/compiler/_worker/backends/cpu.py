@@ -6,10 +6,11 @@ import llvmlite.binding as llvm
 
 from ..._abi.jobs import CpuJob, Host, Variant
 from ..analysis.objects import is_block_move
-from ..intrinsics.threads import BARRIER, COLLECTIVES, Request
+from ..intrinsics.threads import Request
 from ..ir import optimiser
 from ..ir.module import Module
 from ..ir.nodes import Instruction
+from ..passes.lanes.widen import DRIVER_PARAMETERS
 from ..passes.lowering import lower_for_cpu
 from ..stages import Stages
 from ..thread import Thread
@@ -31,7 +32,8 @@ define ptr @adbridge_step({parameters}) presplitcoroutine {{
 begin:
   %coro.id = call token @llvm.coro.id(i32 16, ptr null, ptr null, ptr null)
   %coro.size = call i64 @llvm.coro.size.i64()
-  %coro.memory = call ptr @adbridge_frame(ptr %storage, i64 %coro.size)
+  %coro.align = call i64 @llvm.coro.align.i64()
+  %coro.memory = call ptr @adbridge_frame(ptr %storage, i64 %coro.size, i64 %coro.align)
   %coro = call ptr @llvm.coro.begin(token %coro.id, ptr %coro.memory)
   %ids = alloca [12 x i32]
   call void @llvm.memcpy.p0.p0.i64(ptr %ids, ptr %given.ids, i64 48, i1 false)
@@ -85,12 +87,11 @@ define bfloat @__truncdfbf2(double %x) {
 """
 
 
-def emit(thread: Thread, job: CpuJob, lanes: int = 1) -> bytes:
+def emit(thread: Thread, job: CpuJob, lanes: int, has_warps: bool) -> bytes:
     """With `lanes`, the thread's function runs that many threads."""
     is_checked = job.variant is Variant.CHECKED
     thread.run(inline_into_cpu_entry)
-    allocates = "malloc" in thread.function.callees()
-    has_warps = not (COLLECTIVES - {BARRIER}).isdisjoint(thread.function.callees())
+    allocates = not thread.function.callees().isdisjoint(["malloc", "adbridge_allocate_rows"])
     thread.run(bind_to_driver, distrust_alignment)
     thread.stages.begin("cpu_driver")
     settings = macros(
@@ -98,10 +99,12 @@ def emit(thread: Thread, job: CpuJob, lanes: int = 1) -> bytes:
         WARPS=int(has_warps),
         REQUESTS=", ".join(f"{request.name} = {request:d}" for request in Request),
         LANES=lanes,
+        REGISTER_WORDS=16 if "+avx512f" in job.host.features else 8,
         ALLOCATES=int(allocates),
         SHARED_SLOT=thread.instance.slots.extra,
     )
-    headers = ["outcome.h", "storage.h", *["checks.h"] * is_checked, "scheduler.h", "cpu_driver.h"]
+    headers = ["outcome.h", "storage.h", *["checks.h"] * is_checked, "scheduler.h"]
+    headers += [*["vectors.h"] * (thread.has_barriers and lanes > 1), "cpu_driver.h"]
     driver = compile_headers(settings + "".join(map(header, headers)), thread.stages)
     parts = [driver, str(thread.module), _CONTROL]
     return link(parts, ["adbridge_run", "adbridge_xla"], job.host, thread.stages)
@@ -110,8 +113,9 @@ def emit(thread: Thread, job: CpuJob, lanes: int = 1) -> bytes:
 def _add_entry(thread: Thread) -> None:
     """With barriers it is a coroutine, which outlives the driver's array of indices."""
     slots = thread.instance.slots
-    # In lanes and in checked mode, the function has one more parameter.
-    more = ["ptr %touched"] * (len(thread.function.parameters) - slots.count - slots.sets)
+    # In lanes and in checked mode, the function has more parameters.
+    count = len(thread.function.parameters) - slots.count - slots.sets
+    more = [f"ptr {name}" for name in DRIVER_PARAMETERS[:count]]
     shared = (
         f"  %shared.at = getelementptr ptr, ptr %slots, i64 {slots.extra}\n"
         "  %shared = load ptr, ptr %shared.at\n"
@@ -119,7 +123,7 @@ def _add_entry(thread: Thread) -> None:
     template, ids = (_COROUTINE, "%given.ids") if thread.has_barriers else (_PLAIN, "%ids")
     parameters = f"ptr {ids}, ptr %slots, ptr %block, ptr %touched, ptr %storage"
     lift_limits(thread.module)
-    thread.module.declare("declare noalias ptr @adbridge_frame(ptr, i64) nounwind")
+    thread.module.declare("declare noalias ptr @adbridge_frame(ptr, i64, i64) nounwind")
     thread.module.add(
         template.format(parameters=parameters, call=shared + call_thread(thread, *more))
     )

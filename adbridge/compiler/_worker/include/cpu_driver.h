@@ -14,7 +14,27 @@ static void run_blocks(void** __restrict given, const unsigned* __restrict size,
   __builtin_memcpy(slots, given, sizeof slots);
   const unsigned bx = size[0], by = size[1], bz = size[2], gx = size[3], gy = size[4], gz = size[5];
   const unsigned long shared_bytes = (unsigned long)slots[ADBRIDGE_SHARED_SLOT + 1];
-#if ADBRIDGE_LANES > 1
+#if ADBRIDGE_LANES > 1 && ADBRIDGE_BARRIERS
+  Vectors vectors;
+  for (long block = first; block < last; block++) {
+    const unsigned i = block % gx, j = block / gx % gy, k = block / gx / gy;
+    if (shared_bytes) __builtin_memset(slots[ADBRIDGE_SHARED_SLOT], 0, shared_bytes);
+    unsigned count = 0;
+    for (unsigned z = 0; z < bz; z++)
+      for (unsigned y = 0; y < by; y++)
+        for (unsigned x = 0; x < bx; x += ADBRIDGE_LANES) {
+          const unsigned ids[12] = {x, y, z, i, j, k, bx, by, bz, gx, gy, gz};
+          const unsigned own = ~0u >> (32 - (bx - x < ADBRIDGE_LANES ? bx - x : ADBRIDGE_LANES));
+          vectors.parts[count++] = {adbridge_step(ids, slots, &vectors, touched, storage), nullptr, own};
+        }
+    vectors.count = count, vectors.votes = 0;
+    for (bool goes_on = true; goes_on;) {
+      vectors.last_votes = vectors.votes, vectors.votes = 0, goes_on = false;
+      for (unsigned n = 0; n < count; n++) goes_on |= vectors.run(vectors.parts + n, storage);
+    }
+    storage->used = storage->started = 0;
+  }
+#elif ADBRIDGE_LANES > 1
   // No barriers, so a row of threads can run on across the blocks, as memory usually does.
   for (long row = first / gx; row * gx < last; row++) {
     const unsigned j = row % gy, k = row / gy;
@@ -25,7 +45,8 @@ static void run_blocks(void** __restrict given, const unsigned* __restrict size,
         for (unsigned i = from; i < to; i++)
           for (unsigned x = 0; x < bx; x += ADBRIDGE_LANES) {
             const unsigned ids[12] = {x, y, z, i, j, k, bx, by, bz, gx, gy, gz};
-            adbridge_step(ids, slots, nullptr, touched, nullptr);
+            adbridge_step(ids, slots, nullptr, touched, storage);
+            if (ADBRIDGE_ALLOCATES) storage->used = 0;
           }
   }
 #else
@@ -78,7 +99,7 @@ __attribute__((used)) Outcome adbridge_run(void** slots, const unsigned* size, l
   Storage storage{.threads = size[0] * size[1] * size[2]};
   if (wanted > room) wanted = room;
   if (ADBRIDGE_ALLOCATES)  // pages that are never used take no memory
-    for (storage.capacity = wanted & -16; !(storage.memory = (char*)malloc(storage.capacity));)
+    for (storage.capacity = wanted & -16; !(storage.memory = (char*)aligned_alloc(64, storage.capacity));)
       if (storage.capacity = storage.capacity / 2 & -16; storage.capacity < LEAST) return EXHAUSTED;
   const bool is_all = wanted == room || storage.capacity + 16 <= wanted;
   Outcome outcome;

@@ -22,6 +22,12 @@ VOTES = "adbridge_votes"
 """How many threads voted at the last barrier."""
 ANY_LANE = "adbridge_any"
 """Whether a condition holds in any SIMD lane. Only the vectoriser sees it."""
+FIRST_THREAD = "adbridge_first_thread"
+"""`threadIdx.x` in the first SIMD lane."""
+ALLOCATE = "adbridge_allocate_in_lanes"
+"""A `malloc` that gives an offset, the same in all SIMD lanes."""
+PAUSE = "adbridge_pause"
+"""Where the coroutine of a vector of threads lets others run."""
 SYNCWARP, BALLOT = "adbridge_syncwarp", "adbridge_ballot"
 ACTIVEMASK = "adbridge_activemask"
 """Its operand is the call's place in the order of the code. On the CPU, lanes that are behind catch
@@ -66,6 +72,17 @@ class Request(enum.IntEnum):
     UNSHUFFLE_DOUBLE = enum.auto()
 
 
+REQUESTS = {
+    SYNCWARP: Request.SYNCWARP,
+    BALLOT: Request.BALLOT,
+    JOIN: Request.BALLOT,
+    ACTIVEMASK: Request.ACTIVEMASK,
+    **{
+        name: Request[f"{verb}_{kind.upper() if kind in FLOATS else 'INTEGER'}"]
+        for verb, names in (("SHUFFLE", SHUFFLES), ("UNSHUFFLE", UNSHUFFLES))
+        for kind, name in names.items()
+    },
+}
 _REGISTERS = [f"{name}.{axis}" for name in ("tid", "ctaid", "ntid", "nctaid") for axis in "xyz"]
 # Not `.aligned`: threads that ended early meet the others from another place in the code.
 _BARRIER_PTX = "{{ .reg .pred p; setp.ne.u32 p, $1, 0; barrier.red.popc.u32 $0, 0, p; }}"
@@ -136,10 +153,10 @@ def _collective(
     return {name: Intrinsic(cpu=cpu, gpu=gpu, declaration=line)}
 
 
-def _shuffles(names: dict[str, str], verb: str) -> dict[str, Intrinsic]:
+def _shuffles(names: dict[str, str]) -> dict[str, Intrinsic]:
     found: dict[str, Intrinsic] = {}
     for kind, name in names.items():
-        request = Request[f"{verb}_{kind.upper() if kind in FLOATS else 'INTEGER'}"]
+        request = REQUESTS[name]
         cpu = _asking(request, kind, mask="i32 {a}", value=f"{kind} {{b}}", source="i32 {c}")
         gpu = _shuffle_on_gpu(kind) if names is SHUFFLES else None
         found |= _collective(name, kind, f"i32, {kind}, i32, i32", cpu, gpu)
@@ -196,8 +213,8 @@ THREADS = {
         _asking(Request.BALLOT, "i32", mask="i32 {a}", source="i32 1"),
         None,
     ),
-    **_shuffles(SHUFFLES, "SHUFFLE"),
-    **_shuffles(UNSHUFFLES, "UNSHUFFLE"),
+    **_shuffles(SHUFFLES),
+    **_shuffles(UNSHUFFLES),
     SITE: Intrinsic(
         cpu=lines_form(*_write_lane(site="i32 {a}")),
         declaration=f"declare void @{SITE}(i32) nounwind",
@@ -205,6 +222,9 @@ THREADS = {
     WARP_TABLE: Intrinsic(
         gpu=lines_form("{y} = addrspacecast ptr addrspace(3) @adbridge_warps to ptr"),
     ),
+    FIRST_THREAD: Intrinsic(declaration=f"declare i32 @{FIRST_THREAD}() nounwind memory(none)"),
+    ALLOCATE: Intrinsic(declaration=f"declare i32 @{ALLOCATE}(i64) nounwind"),
+    PAUSE: Intrinsic(cpu=lines_form(*_PAUSE), declaration=f"declare void @{PAUSE}() nounwind"),
     ANY_LANE: Intrinsic(declaration=f"declare i1 @{ANY_LANE}(i1) nounwind willreturn memory(none)"),
     **{
         name: Intrinsic(declaration=f"declare {kind} @{name}(ptr, {kind}) nounwind convergent")

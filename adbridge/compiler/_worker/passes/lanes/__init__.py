@@ -1,12 +1,13 @@
 """Neighbouring threads as the SIMD lanes of the host, in lockstep as a GPU's warp is.
 
     offsets    makes every access an array and a 32-bit offset, or declines the function
+    moves      expands `memcpy` and `memset`
     flow       which values are divergent, and the order in which divergent lanes take turns
     strides    which offsets are known to be consecutive
-    cost       whether it pays
+    cost, hazards   whether it pays, and whether it is safe
     vectorise  the pass that uses those, and decides how lanes may write to each array
     widen      the same function for all lanes at once
-    memory, mathematics and helpers   what that function calls
+    memory, private, meetings, mathematics and helpers   what that function calls
 
 Each lane does its thread's operations in their order. Only reductions over threads are reordered.
 """

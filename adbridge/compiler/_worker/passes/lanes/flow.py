@@ -10,11 +10,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ...intrinsics.threads import ANY_LANE, THREAD_ID
+from ...intrinsics.threads import (
+    ACTIVEMASK,
+    ALLOCATE,
+    ANY_LANE,
+    COLLECTIVES,
+    SHUFFLES,
+    THREAD_ID,
+    UNSHUFFLES,
+)
 from ...ir.cfg import LATCH, Irreducible, arrange
 from ...ir.function import Function
 from ...ir.nodes import Instruction, Value
 from . import NotVectorizable
+from .offsets import PRIVATE, addresses
 
 
 def _branch(terminator: Instruction) -> Instruction:
@@ -35,7 +44,8 @@ class Flow:
         for b in self.order:
             if b.startswith(LATCH):
                 self.blocks[b] = [Instruction("", "br", "void", labels=(b.removeprefix(LATCH),))]
-        self.divergent: set[str] = set()
+        private = (x for x, at in addresses(function).items() if at.array == PRIVATE)
+        self.divergent = {x.name for x in private if x.name}
         self.waiting: dict[str, set[str]] = {b: set() for b in self.order}
         """Where other lanes may wait while a block runs."""
         self.guarded: set[str] = set()
@@ -72,21 +82,28 @@ class Flow:
             yield branch.labels
         else:
             yield from ([label] for label in branch.labels)
-        if block in self.guarded or not branch.labels:
+        # At a meeting, the lanes that wait elsewhere may go on without those that are here.
+        meets = any(x.callee in COLLECTIVES for x in self.blocks[block])
+        if block in self.guarded or meets or not branch.labels:
             yield []
+
+    def _varies(self, x: Instruction, block: str) -> bool:
+        if x.callee in (ANY_LANE, ALLOCATE, ACTIVEMASK):
+            return False
+        if x.callee in SHUFFLES.values():  # by its mask and its source
+            return self.diverges(x.operands[::2])
+        if x.callee in COLLECTIVES:
+            return x.callee in UNSHUFFLES.values() or self.diverges(x.operands[:1])
+        return (
+            self.diverges(x.operands)
+            or x.opcode == "atomicrmw"
+            or (x.opcode == "phi" and block in self.joins)
+            or (x.callee == THREAD_ID and x.operands[0].name == "0")
+        )
 
     def _visit(self, block: str) -> None:
         for x in self.blocks[block]:
-            if (
-                x.name
-                and x.callee != ANY_LANE
-                and (
-                    self.diverges(x.operands)
-                    or x.opcode == "atomicrmw"
-                    or (x.opcode == "phi" and block in self.joins)
-                    or (x.callee == THREAD_ID and x.operands[0].name == "0")
-                )
-            ):
+            if x.name and self._varies(x, block):
                 self.divergent.add(x.name)
         for labels in self._outcomes(block):
             self.joins |= {s for s in labels if self.stop(block, s) in self.waiting[block]}

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from ...ir.nodes import Value
 from ...ir.types import element_of, suffix_of
 
+LIKELY = '!prof !{!"branch_weights", i32 100, i32 1}'
+
 
 class Helpers:
     def __init__(self, width: int) -> None:
@@ -31,6 +33,24 @@ class Helpers:
 
     def some(self, mask: str) -> str:
         return f"call i1 {self.intrinsic('vector.reduce.or', 'i1')}({self.masks} {mask})"
+
+    def word_of(self, name: str, mask: str) -> str:
+        """Defines an i32 with a bit for each lane."""
+        return f"""{name}.bits = bitcast {self.masks} {mask} to {self.bits}
+            {name} = {"bitcast" if self.bits == "i32" else "zext"} {self.bits} {name}.bits to i32"""
+
+    def all_alike(self, offsets: str, first: str, alike: str) -> str:
+        """Defines the `first` lane's of these offsets, and whether all in %mask have that one."""
+        kind, masks, t = self.offsets, self.masks, alike
+        return f"""{t}.all = freeze {kind} {offsets}
+            {self.word_of(f"{t}.lanes", "%mask")}
+            {t}.lead = call i32 @llvm.cttz.i32(i32 {t}.lanes, i1 true)
+            {first} = extractelement {kind} {t}.all, i32 {t}.lead
+            {t}.one = insertelement {kind} poison, i32 {first}, i32 0
+            {t}.each = shufflevector {kind} {t}.one, {kind} poison, {kind} zeroinitializer
+            {t}.same = icmp eq {kind} {t}.all, {t}.each
+            {t}.fine = select {masks} %mask, {masks} {t}.same, {masks} splat (i1 true)
+            {alike} = call i1 {self.intrinsic("vector.reduce.and", "i1")}({masks} {t}.fine)"""
 
     def define(self, name: str, result: str, parameters: str, inline: bool, body: str) -> str:
         attribute = "alwaysinline" if inline else "noinline"

@@ -11,11 +11,10 @@ import enum
 
 from ...ir.nodes import Value
 from ...ir.types import size_of
-from .helpers import Helpers
+from .helpers import LIKELY, Helpers
 
 PAGE_BITS, PAGE_MARKS = 12, 1 << 14
 """A sum marks its page in the table `touched`, modulo the table's size. launcher.h reads it."""
-_LIKELY = '!prof !{!"branch_weights", i32 100, i32 1}'
 
 
 class Write(enum.Enum):
@@ -27,6 +26,12 @@ class Write(enum.Enum):
     """Only one block comes to each element."""
     SUMMED = enum.auto()
     """Each core adds into its own copy. Where the array is null, nobody wants the sum."""
+    SHARED_SUM = enum.auto()
+    """As `PLAIN`, for a sum whose result is not used."""
+
+
+SUMS = {"fadd", "fsub"}
+UNUSED_SUMS = Write.SUMMED, Write.SHARED_SUM
 
 
 class Memory:
@@ -58,7 +63,7 @@ class Memory:
         # Masked stores are slow on some processors, so whole vectors go without.
         body = f"""{_unless_null(values) if summed else ""}
             %whole = call i1 {self.ir.intrinsic("vector.reduce.and", "i1")}({self.ir.masks} %mask)
-            br i1 %whole, label %plain, label %masked, {_LIKELY}
+            br i1 %whole, label %plain, label %masked, {LIKELY}
             plain:
             {update(masked=False)}
             masked:
@@ -68,29 +73,42 @@ class Memory:
     def access(self, operation: str, kind: str, write: Write | None) -> str:
         """At any offsets."""
         name, values = f"lanes.{operation}.{kind}.{write and write.name}", self.ir.wide(kind)
-        offsets, masks, bits = self.ir.offsets, self.ir.masks, self.ir.bits
+        offsets = self.ir.offsets
         parameters = self._passing_on(kind, f"{offsets} %given")
         apart = self._apart(operation, kind, write)
         if write is Write.ATOMIC:
             return self.ir.define(name, values, parameters, False, apart)
         self.ir.define(f"{name}.apart", values, parameters, True, apart)
         body = f"""{_unless_null(values) if write is Write.SUMMED else ""}
-            %offsets = freeze {offsets} %given
-            %starts = sub {offsets} %offsets, {self.ir.ramp(size_of(kind))}
-            %lanes = bitcast {masks} %mask to {bits}
-            %lead = call {bits} @llvm.cttz.{bits}({bits} %lanes, i1 true)
-            %first = extractelement {offsets} %starts, {bits} %lead
-            %one = insertelement {offsets} poison, i32 %first, i32 0
-            %all = shufflevector {offsets} %one, {offsets} poison, {offsets} zeroinitializer
-            %same = icmp eq {offsets} %starts, %all
-            %fine = select {masks} %mask, {masks} %same, {masks} splat (i1 true)
-            %in_a_row = call i1 {self.ir.intrinsic("vector.reduce.and", "i1")}({masks} %fine)
-            br i1 %in_a_row, label %row, label %apart
+            %starts = sub {offsets} %given, {self.ir.ramp(size_of(kind))}
+            {self.ir.all_alike("%starts", "%first", "%in_a_row")}
+            br i1 %in_a_row, label %row, label %other
             row:
             {self._finish(self.row(operation, kind, write), kind, "i32 %first")}
-            apart:
+            other:
+            {self._at_one_place(operation, kind, write)}
             {self._finish(f"{name}.apart", kind, f"{offsets} %given")}"""
         return self.ir.define(name, values, parameters, False, body)
+
+    def _at_one_place(self, operation: str, kind: str, write: Write | None) -> str:
+        """Returns early from a load or a sum if the lanes turn out to have one offset."""
+        values = self.ir.wide(kind)
+        if operation == "load":
+            quick = f"""%place.at = getelementptr i8, ptr %array, i32 %place
+                %one = load {kind}, ptr %place.at, align 1
+                %lead = insertelement {values} poison, {kind} %one, i32 0
+                %all = shufflevector {values} %lead, {values} poison,
+                    {self.ir.offsets} zeroinitializer
+                ret {values} %all"""
+        elif write in UNUSED_SUMS and operation in SUMS and kind in ("float", "double"):
+            quick = self._finish(self.total(operation, kind, kind, write), kind, "i32 %place")
+        else:
+            return ""
+        return f"""{self.ir.all_alike("%given", "%place", "%together")}
+            br i1 %together, label %quick, label %apart
+            quick:
+            {quick}
+            apart:"""
 
     def _update(
         self, operation: str, kind: str, of: str, masked: bool = False, new: str = "%new"
@@ -128,19 +146,20 @@ class Memory:
             step += _mark(0) if write is Write.SUMMED else ""
         return self.ir.each_lane([Value(offsets, "%given"), Value(values, "%new")], kind, step)
 
-    def total(self, operation: str, kind: str, into: str) -> str:
+    def total(self, operation: str, kind: str, into: str, write: Write) -> str:
         """A sum at one offset, which all lanes share, in an array of the type `into`."""
         values, masks = self.ir.wide(kind), self.ir.masks
-        body = f"""{_unless_null(values)}
+        summed = write is Write.SUMMED
+        body = f"""{_unless_null(values) * summed}
             %terms = select {masks} %mask, {values} %new, {values} zeroinitializer
             %total = call reassoc {kind} {self.ir.intrinsic("vector.reduce.fadd", kind)}(
                 {kind} -0.0, {values} %terms)
             %term = {"bitcast" if into == kind else "fpext"} {kind} %total to {into}
             %at = getelementptr i8, ptr %array, i32 %offset
-            {self._update(operation, into, into, new="%term")}{_mark(0)}
+            {self._update(operation, into, into, new="%term")}{_mark(0) * summed}
             ret {values} poison"""
         parameters = self._passing_on(kind, "i32 %offset")
-        name = f"lanes.total.{operation}.{kind}.{into}"
+        name = f"lanes.total.{operation}.{kind}.{into}.{write.name}"
         return self.ir.define(name, values, parameters, True, body)
 
     def either(self, narrow: str, wide: str, offset: str, converts: bool) -> str:

@@ -2,7 +2,7 @@
 
 All values are scalar numbers. A pointer becomes a 32-bit byte offset into its array, so lanes serve
 arrays below 2 GiB. The only pointers left are `getelementptr i8, ptr %array, i32 %offset`, each
-just before its access.
+just before its access. A thread's local arrays and tapes are all in the one array `PRIVATE`.
 """
 
 from __future__ import annotations
@@ -11,26 +11,36 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...._abi.dtypes import FLOATS, WIDER
-from ...analysis.objects import UNKNOWN, Objects
+from ...analysis.objects import UNKNOWN, Objects, is_block_move
 from ...intrinsics import table
 from ...intrinsics.table import INTRINSICS
-from ...intrinsics.threads import ANY_LANE, THREAD_ID
+from ...intrinsics.threads import (
+    ALLOCATE,
+    ANY_LANE,
+    BARRIER,
+    COLLECTIVES,
+    FIRST_THREAD,
+    THREAD_ID,
+    VOTES,
+)
 from ...ir import optimiser
 from ...ir.function import Function, Line
 from ...ir.module import Module
-from ...ir.nodes import BINARY, CASTS, COMPARISONS, Instruction, Value
+from ...ir.nodes import BINARY, CASTS, COMPARISONS, Instruction, Parameter, Value
 from ...ir.syntax import derived_name
-from ...ir.types import element_of, is_scalar, literal, size_of
+from ...ir.types import element_of, integer_of, is_scalar, literal, size_of
 from ...thread import Thread
 from . import NotVectorizable
 
+PRIVATE, WORD = "%private", 4
 _MOST_INSTRUCTIONS = 3600
 """A longer function would take too long to compile."""
 _NUMBERS = frozenset([*FLOATS, "i1", "i8", "i16", "i32", "i64"])
 _ARITHMETIC = BINARY | COMPARISONS | {"fneg", "freeze", "select", "phi", "br", "ret", "unreachable"}
 _CONVERSIONS = CASTS - {"ptrtoint", "ptrtoaddr", "inttoptr", "addrspacecast"}
 _ACCESSES = "load", "store", "atomicrmw"
-_HINTS = "llvm.assume", "llvm.experimental.noalias"
+_HINTS = "llvm.assume", "llvm.experimental.noalias", "llvm.lifetime"
+_THREAD_CALLS = {THREAD_ID, FIRST_THREAD, ANY_LANE, VOTES, *COLLECTIVES}
 
 
 class Address(NamedTuple):
@@ -43,6 +53,10 @@ def addresses(function: Function) -> dict[Instruction, Address]:
     known = function.definitions()
     found = {x: known[x.address].operands for x in function if x.address}
     return {x: Address(array.name, offset) for x, (array, offset) in found.items()}
+
+
+def alignment_of(x: Instruction) -> int | None:
+    return next((int(o.split()[1]) for o in x.options if o.startswith("align")), None)
 
 
 def expand_saturation(thread: Thread) -> None:
@@ -80,30 +94,54 @@ def pointers_to_offsets(thread: Thread) -> None:
     function, objects = thread.function, Objects(thread.function)
     if sum(map(len, function.blocks.values())) > _MOST_INSTRUCTIONS:
         raise NotVectorizable("it is too long")
-    arrays = {*function.parameter_names, *thread.module.globals}
+    private = objects.private()
+    arrays = {*function.parameter_names, *thread.module.globals, PRIVATE}
+    with_pointers = {
+        name for x in function if x.stored and x.type == "ptr" for name in objects.touched(x)
+    }
 
     def array_of(pointer: str) -> str:
-        array, *others = objects(pointer) or {UNKNOWN}
+        array, *others = {PRIVATE if o in private else o for o in objects(pointer)} or {UNKNOWN}
         if others or array not in arrays:
             raise NotVectorizable("a pointer is chosen between arrays, or is null")
         return array
 
     def offset(x: Value) -> Value:
+        """Null may be any offset, as code that compares pointers is declined."""
         if x.type != "ptr":
             return x
-        at_start = x.name in ("undef", "poison") or array_of(x.name) == x.name
+        at_start = x.name in ("undef", "poison", "null") or array_of(x.name) == x.name
         return Value("i32", "0" if at_start else x.name)
 
+    def located(x: Instruction, positions: Sequence[int]) -> Iterator[Line]:
+        for position in positions:
+            at, pointer = function.fresh(), x.operands[position]
+            yield f"{at} = getelementptr i8, ptr {array_of(pointer.name)}, {offset(pointer)}"
+            x = x.with_operand(position, at)
+        if x.type == "ptr":  # memory holds its offset
+            stored = [offset(x.stored)] if x.opcode == "store" and x.stored else []
+            x = x.but(type="i32", operands=(*stored, x.operands[-1]))
+        yield x
+
     def converted(x: Instruction) -> Sequence[Line] | None:
-        if x.callee.startswith(_HINTS):
+        if x.callee.startswith(_HINTS) or x.callee == "free":
             return []
+        if x.name in private:
+            return [f"{x.name} = call i32 @{ALLOCATE}({_bytes_allocated(thread.module, x)})"]
+        if is_block_move(x):
+            if (touched := objects.touched(x)) & with_pointers and not touched <= private:
+                raise NotVectorizable("it keeps pointers in memory")
+            return [*located(x, [i for i, v in enumerate(x.operands) if v.type == "ptr"])]
         if reason := _obstacle(x):
             raise NotVectorizable(reason)
         pointers = [v for v in x.operands if v.type == "ptr"]
         if (position := x.address_position) is not None:
-            at = function.fresh()
-            address = f"ptr {array_of(pointers[0].name)}, {offset(pointers[0])}"
-            return [f"{at} = getelementptr i8, {address}", x.with_operand(position, at)]
+            touched = objects.touched(x)
+            if x.type in ("ptr", "i1") and (not touched <= private or x.opcode == "atomicrmw"):
+                raise NotVectorizable("it keeps pointers or single bits in memory")
+            if x.opcode == "load" and x.type == "i64" and touched & with_pointers:
+                raise NotVectorizable("it may copy a pointer as an integer")
+            return [*located(x, [position])]
         if x.opcode == "getelementptr":
             return [*_offset_arithmetic(thread.module, x, offset(x.operands[0]))]
         if x.type == "ptr":
@@ -111,28 +149,37 @@ def pointers_to_offsets(thread: Thread) -> None:
             return [x.but(type="i32", operands=tuple(map(offset, x.operands)))]
         if x.opcode == "or" and "disjoint" in x.flags:
             return [x.but(opcode="add", flags=())]
-        if pointers and not (pointers[1].name == "null" and pointers[0].name in arrays):
+        if (
+            x.opcode == "icmp"
+            and pointers
+            and not (pointers[1].name == "null" and pointers[0].name in arrays)
+        ):
             raise NotVectorizable("it compares pointers")  # but for the test for an absent array
         return None
 
     function.rewrite(converted)
+    function.parameters += [Parameter("ptr", PRIVATE)] * bool(private)
+
+
+def _bytes_allocated(module: Module, x: Instruction) -> Value:
+    if x.callee:
+        return x.operands[0]
+    count = integer_of(x.operands[0].name) if x.operands else 1
+    if count is None:
+        raise NotVectorizable("it has a local array of variable length")
+    return Value("i64", str(count * optimiser.allocation_size(module, x.type)))
 
 
 def _obstacle(x: Instruction) -> str | None:
-    if x.opcode == "alloca":
-        return "it has local arrays"
-    if x.callee in ("malloc", "free"):
-        return "it needs memory for a loop's tape or for a local array"
     if x.opcode == "call":
         name = table.mathematical(x.callee)
-        if x.callee not in (THREAD_ID, ANY_LANE) and not (name and INTRINSICS[name].simd):
+        if x.callee not in _THREAD_CALLS and not (name and INTRINSICS[name].simd):
             return f"it calls {x.intrinsic or x.callee}"
     elif x.opcode not in (*_ARITHMETIC, *_CONVERSIONS, *_ACCESSES, "getelementptr"):
         return f"it has LLVM's '{x.opcode}'"
-    if x.opcode in _ACCESSES and x.type in ("ptr", "i1"):
-        return "it keeps pointers or single bits in memory"
+    takes_pointers = x.callee not in ("", BARRIER) and any(v.type == "ptr" for v in x.operands)
     kinds = {x.type, *(v.type for v in x.operands)} - {"void", "ptr"}
-    if other := kinds - _NUMBERS or {"ptr" for v in x.operands if x.callee and v.type == "ptr"}:
+    if other := kinds - _NUMBERS or ({"ptr"} if takes_pointers else None):
         return f"it computes with values of LLVM's type {min(other)}"
     if any(" " in v.name for v in x.operands if v.name[0] not in "%@"):
         return "it has a constant expression"

@@ -6,16 +6,46 @@ the wider values wrap.
 
 from __future__ import annotations
 
-from ...intrinsics.threads import THREAD_ID
+from ...intrinsics.threads import FIRST_THREAD, THREAD_ID
+from ...ir.function import Function, Line
 from ...ir.nodes import Instruction, Value
 from ...ir.syntax import derived_name
 from ...ir.types import integer_of
+from . import NotVectorizable
 from .flow import Flow
 
 
 def first_lane(name: str) -> str:
     """The name of a strided value in lane 0."""
     return derived_name(name, "first")
+
+
+def expose_warps(function: Function, width: int) -> None:
+    """A vector starts at a multiple of its width. So `threadIdx.x / 32` is the same in all its
+    lanes, and `threadIdx.x % 32` rises with them."""
+    low = width - 1
+    indices = {x.name for x in function if x.callee == THREAD_ID and x.operands[0].name == "0"}
+
+    def exposed(x: Instruction) -> list[Line] | None:
+        if x.callee == THREAD_ID and integer_of(x.operands[0].name) is None:
+            raise NotVectorizable("it chooses between a thread's indices")
+        if x.opcode not in ("and", "lshr", "ashr", "udiv", "sdiv", "urem", "srem"):
+            return None
+        (_, index), number = x.operands[0], integer_of(x.operands[1].name)
+        if index not in indices or number is None:
+            return None
+        t, divisor = function.fresh(), 2 ** (number % 32) if "sh" in x.opcode else number
+        first = f"{t} = call i32 @{FIRST_THREAD}()"
+        keeps_lane = number & low == low if x.opcode == "and" else "rem" in x.opcode
+        if not keeps_lane:
+            return None if divisor & low else [first, x.with_operand(0, t)]
+        if x.opcode != "and" and number & low:
+            return None
+        lane = f"{t}.lane = sub i32 {index}, {t}"
+        start = x.with_operand(0, t).but(name=f"{t}.start")
+        return [first, start, lane, f"{x.name} = add i32 {t}.start, {t}.lane"]
+
+    function.rewrite(exposed)
 
 
 def add_firsts(flow: Flow) -> dict[str, int]:
@@ -57,6 +87,8 @@ def _stride(x: Instruction, block: str, flow: Flow, strides: dict[str, int]) -> 
         return None
     if x.callee == THREAD_ID:
         return 1
+    if x.callee:
+        return None
     if x.opcode == "phi":
         return None if block in flow.joins else next(filter(None, known), None)
     if x.opcode in ("sext", "zext", "trunc"):

@@ -14,16 +14,16 @@ from ..sums import long_sum_names
 from . import NotVectorizable
 from .cost import gain
 from .flow import Flow
+from .hazards import contended_updates, has_lock
 from .helpers import Helpers
 from .mathematics import Mathematics
-from .memory import Write
-from .offsets import Address, addresses
-from .strides import add_firsts
+from .memory import SUMS, Write
+from .offsets import PRIVATE, Address, addresses
+from .strides import add_firsts, expose_warps
 from .widen import Widener
 
 _ENTRY = "adbridge_lanes"
 _LEAST_GAIN = 1.1
-_SUMS = {"fadd", "fsub"}
 
 
 @dataclass
@@ -32,6 +32,7 @@ class Lanes:
 
     thread: Thread
     job: CpuJob
+    width: int
     used: set[int] = field(default_factory=set)
     written: set[int] = field(default_factory=set)
     sums: set[int] = field(default_factory=set)
@@ -39,19 +40,29 @@ class Lanes:
 
 
 def vectorise(lanes: Lanes) -> None:
-    """The thread's entry becomes a function that runs a vector of threads. It has one more
-    parameter, the table of touched pages."""
+    """The thread's entry becomes a function that runs a vector of threads. It has more parameters,
+    for what the driver keeps."""
     thread, job, slots = lanes.thread, lanes.job, lanes.thread.instance.slots
+    expose_warps(thread.function, lanes.width)
     parameters, where = thread.function.parameter_names, addresses(thread.function)
     flow = Flow(thread.function)
     strides = add_firsts(flow)
     adjoints = [parameters[slot] for slot in range(slots.count) if slots.is_adjoint(slot)]
-    if any(array in parameters[slots.count :] for array, _ in where.values()):
-        raise NotVectorizable("it uses shared memory")
-    if job.variant is not Variant.LANES and gain(flow, where, strides, adjoints) < _LEAST_GAIN:
+    shared = {array for array, _ in where.values()} & {*parameters[slots.count :]} - {PRIVATE}
+    if has_lock(thread.function):
+        raise NotVectorizable("a loop may wait on an atomic operation")
+    if thread.has_barriers:  # then a coroutine for each thread is always slower
+        if any(contended_updates(thread.function, flow, where)):
+            raise NotVectorizable("its threads may update one element with no atomic operation")
+    elif shared:
+        raise NotVectorizable("it uses shared memory with no barrier")
+    elif job.variant is not Variant.LANES and gain(flow, where, strides, adjoints) < _LEAST_GAIN:
         raise NotVectorizable("its accesses are too scattered to gain")
-    writes, unread = _plan_writes(lanes, where, strides)
-    helpers = Helpers(job.width)
+    ways, unread = _plan_writes(lanes, where, strides)
+    users, atomics = thread.function.users(), [x for x in where if x.operation]
+    writes = {x: ways[where[x].array] for x in atomics if where[x].array in ways}
+    writes |= {x: _in_shared(x, bool(users[x.name])) for x in atomics if where[x].array in shared}
+    helpers = Helpers(lanes.width)
     mathematics = Mathematics(helpers, job.host.vector_maths)
     widenable = long_sum_names(thread)
     widener = Widener(flow, where, strides, helpers, mathematics, writes, unread, widenable)
@@ -59,6 +70,12 @@ def vectorise(lanes: Lanes) -> None:
     del thread.module.functions[thread.entry]
     thread.entry = _ENTRY
     lanes.has_loops = any(block.startswith(LATCH) for block in flow.order)
+
+
+def _in_shared(x: Instruction, is_used: bool) -> Write:
+    if x.operation in SUMS and not is_used:
+        return Write.SHARED_SUM
+    return Write.PLAIN if x.operation in ("xchg", "add", "sub", *SUMS) else Write.ATOMIC
 
 
 def _plan_writes(
@@ -77,18 +94,19 @@ def _plan_writes(
     for slot, array in enumerate(function.parameter_names[: slots.count]):
         kinds, arg, is_adjoint = operations[array], instance.arg_at(slot), slots.is_adjoint(slot)
         # In lockstep, two threads' `+=` on one element would lose a term. In turn, they do not.
-        if "load" in kinds and len(kinds) > 1 and not _own_elements(offsets[array], strides):
+        reads_back = "load" in kinds and len(kinds) > 1 and not lanes.thread.has_barriers
+        if reads_back and not _own_elements(offsets[array], strides):
             raise NotVectorizable(f"it reads back what it writes to {arg.declared.name}")
         if instance.steps and not slots.is_shadow(slot) and arg.is_output and array not in read:
             unread.add(array)
             continue
-        if kinds and kinds <= _SUMS and array not in read:
+        if kinds and kinds <= SUMS and array not in read:
             writes[array] = Write.SUMMED
             lanes.sums.add(slot)
         elif is_adjoint and not arg.is_output and kinds:
             raise NotVectorizable(f"it does more than add to the gradient of {arg.declared.name}")
         else:
-            is_private = kinds == {"xchg"} or (not arg.is_input and kinds <= {"xchg", *_SUMS})
+            is_private = kinds == {"xchg"} or (not arg.is_input and kinds <= {"xchg", *SUMS})
             writes[array] = Write.PLAIN if is_adjoint and is_private else Write.ATOMIC
         if kinds:
             lanes.used.add(slot)

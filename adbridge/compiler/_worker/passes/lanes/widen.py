@@ -8,16 +8,28 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
-from ...intrinsics.threads import ANY_LANE, THREAD_ID
+from ...intrinsics.threads import (
+    ALLOCATE,
+    ANY_LANE,
+    BARRIER,
+    COLLECTIVES,
+    FIRST_THREAD,
+    JOIN,
+    PAUSE,
+    THREAD_ID,
+)
 from ...ir.nodes import CASTS, Instruction, Value
 from ...ir.types import size_of
 from .flow import Flow
 from .helpers import Helpers
 from .mathematics import Mathematics
-from .memory import Memory, Write
-from .offsets import Address
+from .meetings import Meetings
+from .memory import UNUSED_SUMS, Memory, Write
+from .offsets import PRIVATE, Address
+from .private import Private
 from .strides import first_lane
 
+DRIVER_PARAMETERS = "%touched", "%block", "%storage"
 _DIVISIONS = ("udiv", "sdiv", "urem", "srem")
 
 
@@ -29,15 +41,16 @@ class Widener:
         strides: Mapping[str, int],
         helpers: Helpers,
         mathematics: Mathematics,
-        writes: Mapping[str, Write],
+        writes: Mapping[Instruction, Write],
         unread: Collection[str],
         widenable: Collection[str],
     ) -> None:
-        """`writes` says how each array's atomics are done. Writes to the `unread` are left out.
+        """`writes` says how each atomic is done. Writes to the `unread` are left out.
         The `widenable` may be summed in float64, as sums.py describes."""
         self.addresses, self.widenable = addresses, widenable
         self.flow, self.helpers, self.writes, self.unread = flow, helpers, writes, unread
         self.strides, self.mathematics, self.memory = strides, mathematics, Memory(helpers)
+        self.private, self.meetings = Private(helpers), Meetings(helpers)
         self.wide, self.masks = helpers.wide, helpers.wide("i1")
         self.lines: list[str] = []
         self.variables: dict[str, tuple[str, str]] = {}
@@ -54,7 +67,13 @@ class Widener:
         size = self._splat(Value("i32", self._emit(f"call i32 @{THREAD_ID}(i32 6)")))
         inside = self._emit(f"icmp ult {self.wide('i32')} {self._thread_index()}, {size}")
         self._set(f"mask {self.flow.order[0]}", self.masks, inside)
-        typed = ", ".join(f"ptr {p}" for p in [*parameters, "%touched"])
+        if PRIVATE in parameters:  # the first field of include/storage.h
+            self.lines.append(f"  {PRIVATE} = load ptr, ptr %storage")
+        if any(x.callee in COLLECTIVES for code in self.flow.blocks.values() for x in code):
+            # So that the function that starts the coroutine needs no copy of its body.
+            self.lines.insert(0, f"  call void @{PAUSE}()")
+        names = [*(p for p in parameters if p != PRIVATE), *DRIVER_PARAMETERS]
+        typed = ", ".join(f"ptr {name}" for name in names)
         return "\n".join(
             [
                 f"define void @{name}({typed}) {{\nstart:",
@@ -116,7 +135,8 @@ class Widener:
             self.lines += [f"  br i1 {some}, label {label}.run, {skip}", f"{label[1:]}.run:"]
         *code, branch = flow.blocks[block]
         for x in code:
-            if (value := self._instruction(x)) and x.name:
+            value = self._meeting(block, x) if x.callee in COLLECTIVES else self._instruction(x)
+            if value and x.name:
                 self._set(x.name, self._type(x.name, x.type), value)
         if flow.diverges(branch.operands):
             condition, none = self._use(branch.operands[0]), f"{self.masks} zeroinitializer"
@@ -156,6 +176,51 @@ class Widener:
             mask = self._emit(f"or {self.masks} {mask}, {self._get(f'mask {stop}', self.masks)}")
         self._set(f"mask {stop}", self.masks, mask)
 
+    def _meeting(self, block: str, x: Instruction) -> str | None:
+        meetings, masks = self.meetings, self.masks
+        if x.callee == BARRIER:
+            vote = self._emit(f"icmp ne {self._use(x.operands[1], True)}, zeroinitializer")
+            none = f"{masks} zeroinitializer"
+            self._pause(block, self._emit(f"select {masks} {self.mask}, {masks} {vote}, {none}"))
+            return None
+        operands = (x.operands[0], Value("i32", "1")) if x.callee == JOIN else x.operands
+        given = ", ".join([f"{masks} {self.mask}", *(str(self._use(v, True)) for v in operands)])
+        done, t = self._emit(f"call i1 @{meetings.request(x)}(ptr %block, {given})"), self._fresh()
+        self._set("mask", masks, self.mask)
+        self.lines += [f"  br i1 {done}, label %{t}.met, label %{t}.wait", f"{t}.wait:"]
+        self._pause(block, "zeroinitializer")
+        self._set("mask", masks, self.mask)
+        self.lines += [f"  br label %{t}.met", f"{t}.met:"]
+        self.mask = self._get("mask", masks)
+        if not x.name:
+            return None
+        helper = meetings.result(x.type, x.name not in self.flow.divergent)
+        kind = self._type(x.name, x.type)
+        return self._emit(f"call {kind} @{helper}(ptr %block, {masks} {self.mask})")
+
+    def _pause(self, block: str, voters: str) -> None:
+        """Meanwhile the coroutine may be copied. Each copy keeps some of the lanes."""
+        masks, t, ahead = self.masks, self._fresh(), "zeroinitializer"
+        waiting = {b: self._get(f"mask {b}", masks) for b in sorted(self.flow.waiting[block])}
+        for mask in waiting.values():
+            ahead = self._emit(f"or {masks} {mask}, {ahead}")
+        given = ", ".join(f"{masks} {mask}" for mask in (self.mask, ahead, voters))
+        self.lines.append(f"  call void @{self.meetings.arrive()}(ptr %block, {given})")
+        self.lines.append(f"  call void @{PAUSE}()")
+        own = self._emit(f"call {masks} @{self.meetings.own()}(ptr %block)")
+        if not waiting:
+            self.mask = own
+            return
+        for other, mask in waiting.items():
+            self._set(f"mask {other}", masks, self._emit(f"and {masks} {mask}, {own}"))
+        self.mask = self._emit(f"and {masks} {self.mask}, {own}")
+        some, skip = self._emit(self.helpers.some(self.mask)), self.flow.next(block, [])
+        self.lines += [f"  br i1 {some}, label %{t}, {self._label(skip)}", f"{t}:"]
+
+    def _fresh(self) -> str:
+        """A label."""
+        return self.helpers.fresh()[1:]
+
     def _instruction(self, x: Instruction) -> str | None:
         wide, kind = x.name in self.flow.divergent, self._type(x.name, x.type)
         if x.opcode == "phi":
@@ -169,6 +234,11 @@ class Widener:
             working = self._emit(f"select {self.masks} {self.mask}, {holds}, {none}")
             some = self._emit(self.helpers.some(working))
             return self._emit(f"call i1 @llvm.expect.i1(i1 {some}, i1 false)")
+        if x.callee == ALLOCATE:
+            asked = f"ptr %storage, {self._use(x.operands[0], True)}, {self.masks} {self.mask}"
+            return self._emit(f"call i32 @{self.private.allocate()}({asked})")
+        if x.callee == FIRST_THREAD:
+            return self._emit(f"call i32 @{THREAD_ID}(i32 0)")
         if wide and x.callee == THREAD_ID:
             return self._thread_index()
         if wide and x.opcode in ("call", "frem"):
@@ -194,21 +264,25 @@ class Widener:
     def _access(self, x: Instruction, array: str, offset: Value) -> str | None:
         memory = self.memory
         is_uniform = not self.flow.diverges([offset])
-        if x.opcode == "load" and is_uniform:
+        if x.opcode == "load" and is_uniform and array != PRIVATE:
             at = self._emit(f"getelementptr i8, ptr {array}, {self._use(offset)}")
             return self._emit(f"load {x.type}, ptr {at}, align 1")
         if array in self.unread:
             return None
-        write, kind = self.writes.get(array), x.type
+        write, kind = self.writes.get(x), x.type
         choose: Callable[[str], str]
-        if write is Write.SUMMED and is_uniform:
-            choose, offset = partial(memory.total, x.operation, kind), self._use(offset)
+        if array == PRIVATE:
+            choose = partial(self.private.row if is_uniform else self.private.access, x.opcode)
+            offset = self._use(offset)
+        elif write in UNUSED_SUMS and is_uniform:
+            choose = partial(memory.total, x.operation, kind, write=write)
+            offset = self._use(offset)
         else:
             is_consecutive = self.strides.get(offset.name) == size_of(kind) and not (
                 x.operation and write is Write.ATOMIC
             )
             way = memory.row if is_consecutive else memory.access
-            choose = partial(way, x.operation or x.opcode, write=write if x.operation else None)
+            choose = partial(way, x.operation or x.opcode, write=write)
             first = Value("i32", first_lane(offset.name))
             offset = self._use(first) if is_consecutive else self._use(offset, True)
         helper = choose(kind)
