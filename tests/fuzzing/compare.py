@@ -15,7 +15,7 @@ from adbridge.compiler._runtime.program import Program
 from mirror import interpreted
 
 from . import oracle
-from .grammar import IN_LANES, Kernel
+from .grammar import Kernel
 
 N, MOST_THREADS = 21, 40
 FORMS = {"threads": (Variant.FASTEST, 1), "lanes": (Variant.LANES, 8)}
@@ -121,9 +121,8 @@ def in_forms(forms):
     def cpu_code(program, types, steps, variant, width):
         if variant is Variant.CHECKED:
             return original(program, types, steps, variant, width)
-        variant, width = FORMS[form := forms[steps]]
-        code = original(program, types, steps, variant, width)
-        ran.add(form if code.lanes == width else "threads")
+        code = original(program, types, steps, *FORMS[forms[steps]])
+        ran.add("lanes" if code.lanes > 1 else "threads")
         return code
 
     def descriptor(invocation, mode, positions, zero_results):
@@ -155,7 +154,7 @@ def check(seed, xp=np, only=None):
     steps = (), ("vjp",), ("jvp",), ("vjp", "jvp"), ("jvp", "jvp")
     modes = "value", "pullback", "pushforward", choose.choice(["hessian", "hessian", "second"])
     op = op_of(kernel, checked=seed % 10 == 0)  # that must raise no false alarm
-    forms = ["threads", INTERPRETED, *["lanes"] * 4 * (kernel.uses <= set(IN_LANES))]
+    forms = ["threads", INTERPRETED, "lanes", "lanes"]
     with in_forms({key: only or choose.choice(forms) for key in steps}) as ran:
         for mode in modes:
             for launch in launches:

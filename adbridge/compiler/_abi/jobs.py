@@ -88,6 +88,12 @@ class DeviceSource:
     def may_limit_registers(self) -> bool:
         return "launch_bounds" in self.text.lower() or "__maxnreg__" in self.text
 
+    @property
+    def seems_to_meet(self) -> bool:
+        """Whether it mentions barriers or warp operations. Only speed depends on this guess."""
+        words = "__sync", "_sync(", "__shfl", "WARP_SHFL", "cooperative_groups", "cub::"
+        return any(word in self.text for word in words)
+
 
 @dataclass(frozen=True)
 class ParsedKernel:

@@ -134,7 +134,7 @@ class Invocation:
         return self.program.for_gpu(self.types, mode.steps, self.launch, bindings, capability)
 
     def _width(self, steps: Steps) -> tuple[int, str]:
-        specs = filter(None, [*self.inputs, *self.outputs])
+        specs = [x for x in (*self.inputs, *self.outputs) if x]
         return lane_width(self.program.instance(self.types, steps), self.launch, specs)
 
     def storage(self, steps: Steps) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -21,13 +21,19 @@ _LANE_REACH = 2**31 - 1024
 """Lanes address an array with 32 bits."""
 _MOST_STORED = 64 << 20
 """By a vector of threads that could take turns instead."""
+_LEAST_WORK = 1 << 14
+"""Threads that meet take three times as long to compile in lanes. A launch repays that if it has
+this many threads, or this many elements in an array."""
 
 
-def lane_width(instance: Instance, launch: Launch, specs: Iterable[Spec]) -> tuple[int, str]:
+def lane_width(instance: Instance, launch: Launch, specs: Sequence[Spec]) -> tuple[int, str]:
     """The lanes to ask for; and if that is 1, why."""
     least = 4 if instance.steps else 1  # a derivative holds halves in float32
     if any(x.size * max(x.dtype.itemsize, least) >= _LANE_REACH for x in specs):
         return 1, "an array has 2 GiB or more"
+    work = max([launch.threads, *(x.size for x in specs)])
+    if work < _LEAST_WORK and instance.source.seems_to_meet:
+        return 1, "its threads meet, and the launch is small"
     most = 16 if any(DTYPES[arg.dtype].llvm == "double" for arg in instance.args) else 32
     *fitting, one = (n for n in WIDTHS if n <= min(most, launch.block[0]))
     if not fitting:

@@ -205,7 +205,7 @@ class Program:
         zero_results: bool,
         may_use_lanes: bool = True,
     ) -> LaunchDescriptor:
-        instance, specs = self.instance(types, steps), (x.spec for x in bindings if x.spec)
+        instance, specs = self.instance(types, steps), [x.spec for x in bindings if x.spec]
         width = lane_width(instance, launch, specs)[0] if may_use_lanes else 1
         code = self.cpu_code(types, steps, Variant.FASTEST, width)
         if why_unsuited(code, launch, [binding.number for binding in bindings]):

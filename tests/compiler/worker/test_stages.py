@@ -51,7 +51,7 @@ def test_an_error_names_the_pass(fault, tmp_path, monkeypatch):
     [
         ("y[i] = x[i] * x[i];", 32, "16 threads at a time", "16 threads at a time"),
         ("y[i] = x[i];", 4, "no, as its block is narrower than 8", "no, as its block is narrower"),
-        ("y[i] = x[i]; __syncthreads();", 32, "no, as it has barriers", "no, as it has barriers"),
+        ("y[i] = x[i]; __syncthreads();", 32, "no, as its threads meet", "no, as its threads meet"),
         ("y[i] = __builtin_ldexp(x[i], n);", 32, "", "it cannot be compiled. .*ldexp"),
     ],
     ids=["plain", "narrow", "barrier", "no derivative"],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from ...intrinsics.threads import THREAD_ID
+from ...intrinsics.threads import ANY_LANE, THREAD_ID
 from ...ir import cfg
 from ...ir.function import Function
 from ...ir.nodes import Instruction
@@ -18,7 +18,7 @@ def has_lock(function: Function) -> bool:
     """Whether a loop may wait on an atomic. The lane that holds the lock would wait for the others
     to leave the loop."""
     for loop in cfg.loops(function):
-        inside = {x.name: x for block in loop for x in function.blocks[block]}
+        inside = {x.name: x for b in loop for x in function.blocks[b] if x.callee != ANY_LANE}
         tests = [n for block in loop for n in function.blocks[block][-1].uses]
         used = cfg.closure(tests, lambda n: inside[n].uses if n in inside else [])  # noqa: B023
         if any(inside[n].opcode == "atomicrmw" for n in used & inside.keys()):
