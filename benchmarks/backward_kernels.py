@@ -18,4 +18,5 @@ def contests(scale: float, device: str) -> Iterator[Contest]:
     for name in cuda_kernels.SIZES:
         op, arrays = cuda_kernels.op(name), cuda_kernels.inputs(name, scale, device)
         peer = Peer("hand-written", partial(cuda_kernels.by_hand(name), *arrays), 1.5)
-        yield Contest(f"{name}, derived pullback", partial(_derived, op, arrays), [peer], 1e-4)
+        ours = partial(_derived, op, arrays)
+        yield Contest(f"{name}, derived pullback", ours, [peer], cuda_kernels.TOLERANCE)

@@ -9,6 +9,9 @@ from bilinear_warp import cuda_warp
 from harness import kernel_module, random
 
 SOURCE, BACKWARD = (Path(__file__).with_name(f"{name}.cu") for name in ("kernels", "backward"))
+TOLERANCE = 2e-3
+"""A derived softmax also differentiates its shift by the maximum, whose terms cancel only to
+rounding. That is 5e-4 of its small gradient."""
 
 
 class Sizes(NamedTuple):

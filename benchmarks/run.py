@@ -36,6 +36,10 @@ CASES = {
         for n in ("torch", "jax", "tape")
     },
     **{n: Case("compiled", "contests", (n,), True) for n in ("bilinear", "stencil", "all_pairs")},
+    **{
+        n: Case("cooperative", "contests", (n,))
+        for n in ("softmax", "layer_norm", "matmul", "ssim")
+    },
     "convert": Case("large_arrays", "conversions", gpu=True, gigabytes=18),
     "startup": Case("startup", "contests", scales=False),
     "newton": Case("newton", "contests", gpu=True),

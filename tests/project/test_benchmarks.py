@@ -48,3 +48,12 @@ def test_the_counts_in_the_docs_are_current():
     table = python(ROOT / "benchmarks" / "ptx_counts.py").stdout.partition("\n\n")[2]
     assert table.count("\n") > 5
     assert table in (ROOT / "docs" / "performance.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["softmax", "layer_norm", "matmul", "ssim"])
+def test_cooperative_kernels_agree_with_pytorchs_ops(name, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    contest = next(importlib.import_module("cooperative").contests(name, 0.15, "cpu"))
+    ours, theirs = contest.ours(), contest.peers[0].run()
+    harness["require_agreement"](contest.title, ours, theirs, contest.tolerance)

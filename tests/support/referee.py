@@ -80,9 +80,9 @@ def _derivatives(f, args, dtypes):
     }
 
 
-def agrees(op, reference, *args, device="cpu", tol=None, **static):
+def agrees(op, reference, *args, device="cpu", tol=None, only=None, **static):
     """In value, in both modes and at second order, with the reference in float64. On the CPU, all
-    is also compiled and assembled for a GPU."""
+    is also compiled and assembled for a GPU, unless `only` names what to compare."""
     tol = tol or max(TOLERANCES.get(getattr(x, "dtype", None), 0) for x in args)
     expected = _derivatives(reference, args, torch.float64)
     given = [x.to(device) if torch.is_tensor(x) else x for x in args]
@@ -98,8 +98,8 @@ def agrees(op, reference, *args, device="cpu", tol=None, **static):
                     rows = ((a.cpu() - b).abs() / scale > tol).nonzero()[:5].tolist()
                     raise AssertionError(f"the {name} differs, as at {rows}") from error
 
-    compare(*expected)
-    if device == "cpu":
+    compare(*only or expected)
+    if device == "cpu" and not only:
         with tempfile.TemporaryDirectory() as folder:
             assemble(
                 adbridge.compiler.warm(op, *args, arch="sm_90", order=2, **static), Path(folder)

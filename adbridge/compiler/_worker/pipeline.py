@@ -30,7 +30,7 @@ from .passes.derive import enzyme, meetings, products, reverse
 from .passes.derive.step import Step
 from .passes.lanes import NotVectorizable, offsets
 from .passes.lanes.moves import expand_moves
-from .passes.lanes.private import split_into_words
+from .passes.lanes.private import find_whole_words, split_into_words
 from .passes.lanes.vectorise import Lanes, vectorise
 from .passes.legalise import activity, aliasing, control, halves, moves, pieces
 from .stages import Stages
@@ -183,6 +183,7 @@ def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
         lowering.split_sincos,
         offsets.expand_saturation,
         offsets.canonicalise_loops,
+        find_whole_words,
         offsets.pointers_to_offsets,
         expand_moves,
         split_into_words,
