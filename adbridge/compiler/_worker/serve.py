@@ -15,6 +15,7 @@ from pathlib import Path
 from .._abi import files
 from .._abi.jobs import Code, Job, LauncherJob, NvrtcJob, ParsedKernel, ParseJob
 from .._abi.refusals import MissingTool, Refusal
+from . import memo
 from .stages import Stages
 
 _IDLE_SECONDS = 60
@@ -66,6 +67,7 @@ def _answer(job: Job, folder: Path) -> None:
     except ModuleNotFoundError as error:
         answer = MissingTool(error.name)
     (folder / files.ANSWER).write_bytes(pickle.dumps(answer))
+    memo.hand_back(folder)
 
 
 def serve() -> None:
@@ -85,4 +87,6 @@ def serve() -> None:
                 traceback.print_exc()
                 os._exit(1)
             os._exit(0)
-        os.write(replies, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        if not (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])):
+            memo.take_over(Path(name))
+        os.write(replies, b"%d\n" % status)

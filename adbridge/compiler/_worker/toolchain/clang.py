@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 
+from .. import memo
 from .cpp import place_of_line
 from .downgrade import downgrade, portable, without_tape_promises
 from .nvidia import GPU_TRIPLE
@@ -21,7 +22,12 @@ def clang(source: str, folder: Path, lines: bool = False) -> tuple[str, str]:
 
     Gives IR that llvmlite can read (empty on failure), and what was printed.
     """
-    return _compile(source, None, folder, NO_PASSES, ["-debug-info-kind=line-tables-only"] * lines)
+    text, printed = memo.recall((source, lines)), ""
+    if not text:
+        options = ["-debug-info-kind=line-tables-only"] * lines
+        text, printed = _compile(source, None, folder, NO_PASSES, options)
+    memo.note((source, lines), text)
+    return text, printed
 
 
 def enzyme(ir: str, folder: Path) -> tuple[str, str]:

@@ -35,7 +35,7 @@ def find_whole_words(thread: Thread) -> None:
         return x.opcode in ("phi", "select", "load") or x.callee == "malloc"
 
     def aligned(x: Instruction) -> list[Instruction] | None:
-        if x.opcode not in ("load", "store") or alignment_of(x) != 1 or x.ordering:
+        if x.opcode not in ("load", "store") or alignment_of(x) != 1 or not x.address:
             return None
         steps = cfg.closure([x.address], bases) - {"null", "undef", "poison"}
         is_whole = all(name in known and keeps_words(known[name]) for name in steps)
