@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import adbridge
-from adbridge.compiler._driver import worker
+from adbridge.compiler._driver import server
 from cuda_ops import X, gradient, op_from, scale
 from frameworks import ROOT, assert_close
 from small_kernels import kernel
@@ -31,13 +31,15 @@ def test_one_variable_dumps_every_stage(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", ["del thread.function.entry[-1]", "__import__('os').abort()"])
-def test_an_error_names_the_pass(fault, tmp_path, monkeypatch):
+def test_an_error_names_the_pass(fault, tmp_path, monkeypatch, request):
     op = scale()
     op(X, s=1)
     copy = shutil.copytree(ROOT / "adbridge/compiler", tmp_path / "adbridge/compiler")
     with open(copy / "_worker/passes/legalise/control.py", "a") as file:
         file.write(f"\ndef drop_hints(thread):\n    {fault}\n")
-    monkeypatch.setattr(worker, "_MAIN", copy / "_worker/main.py")
+    monkeypatch.setattr(server, "MAIN", copy / "_worker/main.py")
+    server.close_all()
+    request.addfinalizer(server.close_all)
     monkeypatch.setenv("ADBRIDGE_CACHE", str(tmp_path / "cache"))
     with pytest.raises(
         adbridge.NoRuleError, match=r"crashed .* in the pass 'drop_hints'"

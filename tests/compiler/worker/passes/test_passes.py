@@ -238,7 +238,7 @@ def test_pointers_become_offsets():
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        ("%a = alloca [9 x float]", "local arrays"),
+        ("%n = load i32, ptr %x\n%a = alloca float, i32 %n", "local array of variable length"),
         ("%p = select i1 true, ptr %x, ptr %y", "chosen between arrays"),
         ("%v = load <2 x float>, ptr %x", "<2 x float>"),
         ("%same = icmp eq ptr %x, %y", "compares pointers"),
