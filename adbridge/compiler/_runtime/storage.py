@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from ..._base.errors import ArgumentError
 from .._abi.indices import Allocation
+from .._abi.jobs import WARP
 from .affine import ENDLESS, Scope
 from .launch import Launch
 
 BUDGET_VARIABLE = "ADBRIDGE_GPU_HEAP_MB"
 ALIGNMENT = 16
 """Each allocation is rounded up to this."""
-_WARP = 32
 _VAST = 2**31
 """So large a size is the range of some unknown 32-bit number, and no real bound."""
 
@@ -58,7 +58,7 @@ def most_stored(root: Scope, allocations: Sequence[Allocation]) -> int:
 
 def lanes_per_block(launch: Launch) -> int:
     """A partial warp takes the room of a whole one."""
-    return -(-math.prod(launch.block) // _WARP) * _WARP
+    return -(-math.prod(launch.block) // WARP) * WARP
 
 
 def waves(grid: Sequence[int], most_blocks: int) -> Iterator[Wave]:

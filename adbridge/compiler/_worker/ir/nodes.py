@@ -119,6 +119,11 @@ class Instruction:
         return None if position is None else self.operands[position].name
 
     @property
+    def alignment(self) -> int | None:
+        """In bytes, if it states one."""
+        return next((int(o.split()[1]) for o in self.options if o.startswith("align")), None)
+
+    @property
     def stored(self) -> Value | None:
         position = _STORED_AT.get(self.opcode)
         return None if position is None else self.operands[position]

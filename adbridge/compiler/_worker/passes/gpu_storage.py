@@ -36,8 +36,7 @@ def interleave_storage(thread: Thread) -> None:
         """Through a local copy, so that it serves any type. The optimiser removes the copy."""
         assert x.address
         size, is_certain = size_of(x.type), set() < objects(x.address) <= stored
-        given = (int(option.split()[1]) for option in x.options if option.startswith("align"))
-        unit = min(_WORD, size & -size, *given)
+        unit = min(_WORD, size & -size, x.alignment or _WORD)
         known = f"i32 {is_certain:d}, i32 {unit == _WORD:d}"
         temporaries.append(f"{t} = alloca {x.type}, align 16")
         if x.stored:

@@ -55,10 +55,6 @@ def addresses(function: Function) -> dict[Instruction, Address]:
     return {x: Address(array.name, offset) for x, (array, offset) in found.items()}
 
 
-def alignment_of(x: Instruction) -> int | None:
-    return next((int(o.split()[1]) for o in x.options if o.startswith("align")), None)
-
-
 def expand_saturation(thread: Thread) -> None:
     """The processors have no vector instruction for a saturating conversion."""
     function = thread.function

@@ -16,7 +16,7 @@ from ...thread import Thread
 from ..sums import is_sum_or_exchange, without_atomic
 from . import NotVectorizable
 from .helpers import LIKELY, Helpers
-from .offsets import PRIVATE, WORD, addresses, alignment_of
+from .offsets import PRIVATE, WORD, addresses
 
 
 def find_whole_words(thread: Thread) -> None:
@@ -35,7 +35,7 @@ def find_whole_words(thread: Thread) -> None:
         return x.opcode in ("phi", "select", "load") or x.callee == "malloc"
 
     def aligned(x: Instruction) -> list[Instruction] | None:
-        if x.opcode not in ("load", "store") or alignment_of(x) != 1 or not x.address:
+        if x.opcode not in ("load", "store") or x.alignment != 1 or not x.address:
             return None
         steps = cfg.closure([x.address], bases) - {"null", "undef", "poison"}
         is_whole = all(name in known and keeps_words(known[name]) for name in steps)
@@ -59,7 +59,7 @@ def split_into_words(thread: Thread) -> None:
         if x not in where or where[x].array != PRIVATE:
             return None
         size = size_of(x.type)
-        if (alignment_of(x) or size) < min(size, WORD):
+        if (x.alignment or size) < min(size, WORD):
             raise NotVectorizable("it has an unaligned access to a local array")
         way = _part_of_a_word if size < WORD else _two_words
         return None if size == WORD else [*way(x, where[x].offset, function.fresh())]
