@@ -19,4 +19,4 @@ def contests(scale: float, device: str) -> Iterator[Contest]:
         op, arrays = cuda_kernels.op(name), cuda_kernels.inputs(name, scale, device)
         peer = Peer("hand-written", partial(cuda_kernels.by_hand(name), *arrays), 1.5)
         ours = partial(_derived, op, arrays)
-        yield Contest(f"{name}, derived pullback", ours, [peer], cuda_kernels.TOLERANCE)
+        yield Contest(f"{name}, derived pullback", ours, [peer], cuda_kernels.tolerance(name))

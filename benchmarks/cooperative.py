@@ -62,6 +62,6 @@ def contests(name: str, scale: float, device: str) -> Iterator[Contest]:
 
     goal = 1.5 if name in ("softmax", "layer_norm") else None
     peer = Peer("PyTorch's own ops", run(IN_TORCH[name]), goal)
-    yield Contest(f"{name}, in PyTorch", run(ours), [peer], cuda_kernels.TOLERANCE)
+    yield Contest(f"{name}, in PyTorch", run(ours), [peer], cuda_kernels.tolerance(name))
     forward = Peer("its forward", lambda: ours(*arrays[:-1]), 4, comparable=False)
     yield Contest(f"{name}, derived pullback", lambda: ours.vjp_op(*arrays), [forward])

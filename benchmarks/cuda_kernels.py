@@ -9,9 +9,6 @@ from bilinear_warp import cuda_warp
 from harness import kernel_module, random
 
 SOURCE, BACKWARD = (Path(__file__).with_name(f"{name}.cu") for name in ("kernels", "backward"))
-TOLERANCE = 2e-3
-"""A derived softmax also differentiates its shift by the maximum, whose terms cancel only to
-rounding. That is 5e-4 of its small gradient."""
 
 
 class Sizes(NamedTuple):
@@ -39,6 +36,12 @@ SIZES = {
     "all_pairs": Sizes(lambda p, mass: {"n": mass.size}, lambda p, mass: -(-mass.size // 128), 128),
     "softmax": Sizes(lambda x: {"width": x.shape[1]}, lambda x: x.shape[0], 256),
 }
+
+
+def tolerance(name: str) -> float:
+    """A derived softmax also differentiates its shift by the maximum, whose terms cancel only to
+    rounding. That is 5e-4 of its small gradient."""
+    return 2e-3 if name == "softmax" else 1e-4
 
 
 def op(name: str) -> adbridge.Op:
