@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import gc
 import importlib
+import math
 import multiprocessing.connection
 import os
 import sys
@@ -27,6 +28,7 @@ from adbridge.compiler._runtime import host
 from adbridge.compiler._worker import pipeline, serve
 from adbridge.compiler._worker.backends import cpu
 from adbridge.compiler._worker.ir import optimiser
+from adbridge.compiler._worker.passes import zero_seeds
 from adbridge.compiler._worker.toolchain import clang, wheel
 
 from . import compare, grammar, oracle
@@ -94,7 +96,10 @@ def optimising_lightly():
 
 def outcome(seed, only):
     try:
-        with optimising_lightly() if seed % 5 != 1 else nullcontext():
+        with (
+            optimising_lightly() if seed % 5 != 1 else nullcontext(),
+            mock.patch.object(zero_seeds, "_LEAST_SKIPPED", [1, 1, math.inf][seed % 3]),
+        ):
             return "right", sorted(compare.check(seed, only=only))
     except oracle.IllConditioned:
         return "no usable input", ""

@@ -1,7 +1,7 @@
 """One random kernel's values and derivatives, against the oracle's."""
 
 import random
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,12 +12,13 @@ from adbridge import tape
 from adbridge.compiler._abi.jobs import Variant
 from adbridge.compiler._ops.invocation import Invocation
 from adbridge.compiler._runtime.program import Program
+from forcing import as_if_large, in_segments
 from mirror import interpreted
 
 from . import oracle
 from .grammar import Kernel
 
-N, MOST_THREADS = 21, 40
+MOST_THREADS = 40
 FORMS = {"threads": (Variant.FASTEST, 1), "lanes": (Variant.LANES, 8)}
 INTERPRETED = "PTX"
 SPECIAL = [0, 0, 1, -1, 0.5, 2, -1000, 1000]
@@ -26,8 +27,8 @@ SPECIAL = [0, 0, 1, -1, 0.5, 2, -1000, 1000]
 class Launch:
     """Inputs on which the kernel is well conditioned, and what it must give."""
 
-    def __init__(self, kernel, rng, block):
-        self.block, self.grid, self.dtype = block, -(-N // block), kernel.dtype
+    def __init__(self, kernel, rng, block, n):
+        self.n, self.block, self.grid, self.dtype = n, block, -(-n // block), kernel.dtype
         oracle.Dual.margin = 1e-9 if kernel.dtype == "float64" else 1e-4
         for _ in range(30):
             try:
@@ -41,20 +42,20 @@ class Launch:
         def floats(*arrays):
             return tuple(np.array(x, kernel.dtype) for x in arrays)
 
-        wide = 2 * MOST_THREADS
+        n, wide = self.n, 2 * MOST_THREADS
         self.inputs = floats(
-            rng.uniform(-1, 1, N), rng.choice(SPECIAL, N), rng.uniform(-1, 1, wide)
+            rng.uniform(-1, 1, n), rng.choice(SPECIAL, n), rng.uniform(-1, 1, wide)
         )
-        (self.fixed,), self.index = floats(rng.uniform(-1, 1, N)), rng.integers(0, 50, N, np.int32)
+        (self.fixed,), self.index = floats(rng.uniform(-1, 1, n)), rng.integers(0, 50, n, np.int32)
         self.u, self.v = (floats(*(rng.uniform(-1, 1, x.size) for x in self.inputs)) for _ in "uv")
-        self.cotangents = floats(*(rng.uniform(-1, 1, size) for size in (wide, wide, N)))
+        self.cotangents = floats(*(rng.uniform(-1, 1, size) for size in (wide, wide, n)))
         x, z, io = (
             [oracle.Dual(*map(float, parts)) for parts in zip(*arrays, strict=True)]
             for arrays in zip(self.inputs, self.u, self.v, strict=True)
         )
-        outputs = {"io": io, "y": [oracle.dual(0)] * wide, "sums": [oracle.dual(0)] * N}
+        outputs = {"io": io, "y": [oracle.dual(0)] * wide, "sums": [oracle.dual(0)] * n}
         given = {"fixed": [*map(oracle.dual, self.fixed)], "index": self.index.tolist()}
-        oracle.run(kernel.program, {"x": x, "z": z} | given | outputs, N, self.grid, self.block)
+        oracle.run(kernel.program, {"x": x, "z": z} | given | outputs, n, self.grid, self.block)
         results = [oracle.dual(y) for array in outputs.values() for y in array]
         self.expected = {
             part: np.array([getattr(y, part) for y in results]) for part in ("value", "u", "uv")
@@ -74,7 +75,7 @@ class Launch:
         )
 
         def f(x, z, io):
-            return op(x, z, fixed, index, io, n=N, pad=0.75, blocks=self.grid, size=self.block)
+            return op(x, z, fixed, index, io, n=self.n, pad=0.75, blocks=self.grid, size=self.block)
 
         def pullback(*inputs):
             return tape.vjp(f, *inputs)[1](cotangents)
@@ -117,13 +118,32 @@ def op_of(kernel, checked):
 def in_forms(forms):
     """`forms` says which code each kind of derivative runs as. Gives the forms that really ran."""
     ran, original, for_cpu = set(), Program.cpu_code, Invocation.descriptor
+    for_gpu = Program.compile_for_gpu
 
-    def cpu_code(program, types, steps, variant, width):
-        if variant is Variant.CHECKED:
-            return original(program, types, steps, variant, width)
-        code = original(program, types, steps, *FORMS[forms[steps]])
+    def cpu_code(program, types, steps, form):
+        if form.variant is Variant.CHECKED:
+            return original(program, types, steps, form)
+        variant, width = FORMS[forms[steps]]
+        form = form._replace(variant=variant, width=width)
+        with noting(form.checkpoints):
+            code = original(program, types, steps, form)
         ran.add("lanes" if code.lanes > 1 else "threads")
+        ran.update(["full vectors"] * bool(form.multiples and code.lanes > 1))
         return code
+
+    def compile_for_gpu(program, types, steps, capability, threads, checkpoints=None):
+        with noting(checkpoints):
+            return for_gpu(program, types, steps, capability, threads, checkpoints)
+
+    @contextmanager
+    def noting(checkpoints):
+        try:
+            yield
+        except adbridge.Error as error:
+            if checkpoints:  # a launch would do without
+                raise AssertionError(f"with checkpoints: {error}") from error
+            raise
+        ran.update(["segments"] * bool(checkpoints))
 
     def descriptor(invocation, mode, positions, zero_results):
         if forms[mode.steps] != INTERPRETED:
@@ -138,6 +158,7 @@ def in_forms(forms):
 
     with (
         mock.patch.object(Program, "cpu_code", cpu_code),
+        mock.patch.object(Program, "compile_for_gpu", compile_for_gpu),
         mock.patch.object(Invocation, "descriptor", descriptor),
     ):
         yield ran
@@ -148,14 +169,18 @@ def check(seed, xp=np, only=None):
     be `only` one."""
     kernel, choose, rng = Kernel(seed), random.Random(f"forms {seed}"), np.random.default_rng(seed)
     launches = [
-        Launch(kernel, rng, block)
-        for block in (choose.choice([1, 3, 5]), choose.choice([8, 11, 32, 40]))
+        Launch(kernel, rng, choose.choice([1, 3, 5]), 21),
+        Launch(kernel, rng, choose.choice([8, 11, 32, 32, 40]), choose.choice([21, 24, 32])),
     ]
     steps = (), ("vjp",), ("jvp",), ("vjp", "jvp"), ("jvp", "jvp")
     modes = "value", "pullback", "pushforward", choose.choice(["hessian", "hessian", "second"])
     op = op_of(kernel, checked=seed % 10 == 0)  # that must raise no false alarm
     forms = ["threads", INTERPRETED, "lanes", "lanes"]
-    with in_forms({key: only or choose.choice(forms) for key in steps}) as ran:
+    with (
+        in_forms({key: only or choose.choice(forms) for key in steps}) as ran,
+        as_if_large() if choose.random() < 0.6 else nullcontext(),
+        in_segments(choose.choice([1, 2, 3])) if choose.random() < 0.6 else nullcontext(),
+    ):
         for mode in modes:
             for launch in launches:
                 launch.compare(op, mode, xp)

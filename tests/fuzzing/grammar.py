@@ -38,16 +38,16 @@ front, back, p = Pointer(w), Pointer(v), Pointer(x)
 k, m, j0, j1, j2, j3, fuel = i, n % 7, 0, 0, 0, 0, 3
 ps, qs = [[a, i, b], [c, 1, a]], [[a, b], [c, a]]"""
 FAMILIES = "local", "pointer", "struct", "inout", "atomic", "goto", "partial", "barrier", "warp"
-IN_LANES = "inout", "atomic", "goto", "partial"
+SIMPLE = "inout", "atomic", "goto", "partial"
 
 
 class Kernel(WarpSteps):
-    """Each uses a few of the `FAMILIES`, so that some are simple enough to run in lanes."""
+    """Each uses a few of the `FAMILIES`."""
 
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.dtype = self.pick("float64", "float64", "float32")
-        families = self.pick(FAMILIES, FAMILIES, FAMILIES, IN_LANES)
+        families = self.pick(FAMILIES, FAMILIES, FAMILIES, SIMPLE)
         self.uses = set(self.random.sample(families, self.pick(1, 2, 2, 3, 4)))
         self.c, self.program, self.labels = [], [START], 0
         self.has_barriers = "barrier" in self.uses
@@ -279,9 +279,8 @@ class Kernel(WarpSteps):
 
     def loop(self, counters, loops, depth):
         j, (top, again, end) = f"j{len(counters)}", (self.label() for _ in range(3))
-        bound = self.pick(
-            Text("3"), Text("n % 4"), *[self.element(counters, 5)] * 2, *map(Text, counters)
-        )
+        short = Text("3"), Text("n % 4"), *[self.element(counters, 5)] * 2
+        bound = self.pick(*short, *(map(Text, counters) if counters else [Text("(n >> 2)")] * 2))
         test = self.fill(f"{j} < {{}}", bound)
         if self.random.random() < 0.2:
             test = self.fill(Text("{} && b < T(1.3)", "{} and order(b, 1.3) < 0"), test)
@@ -451,7 +450,7 @@ class Kernel(WarpSteps):
         top, end, rounds = (
             self.label(),
             self.label(),
-            self.pick(None, "2", "n % 4", "1 + (i - t) % 3"),
+            self.pick(None, "2", "n % 4", "(n >> 3) + 1", "1 + (i - t) % 3"),
         )
         if rounds:
             self.c.append(f"for (j3 = 0; j3 < {rounds}; j3++) {{")

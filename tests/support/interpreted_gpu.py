@@ -107,8 +107,9 @@ def _set_attribute(attribute, function, value):
 
 
 def install(monkeypatch):
-    def compile_for_gpu(program, types, steps, capability, threads):
-        return compiled(program.owner, PtxJob(program.instance(types, steps), capability))
+    def compile_for_gpu(program, types, steps, capability, threads, checkpoints=None):
+        job = PtxJob(program.instance(types, steps), capability, checkpoints)
+        return compiled(program.owner, job)
 
     monkeypatch.setattr(Program, "compile_for_gpu", compile_for_gpu)
     monkeypatch.setattr(gpu, "_load", _load)

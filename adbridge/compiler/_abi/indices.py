@@ -64,6 +64,8 @@ class Allocation(NamedTuple):
     """A node."""
     doubles: bool
     """In its innermost loop it happens only now and then, and each time for twice as much."""
+    is_reused: bool = False
+    """Each pass of its outermost loop takes the same memory again."""
 
 
 class Footprint(NamedTuple):
@@ -71,3 +73,5 @@ class Footprint(NamedTuple):
     accesses: tuple[Access, ...] = ()
     """For each argument that is among them, all of its accesses."""
     allocations: tuple[Allocation, ...] = ()
+    loops: tuple[Path, ...] = ()
+    """Those of the kernel that a pullback can run in segments."""

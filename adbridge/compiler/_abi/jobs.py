@@ -159,6 +159,37 @@ class Variant(enum.Enum):
     """Uses SIMD lanes even where they are slower, for tests."""
 
 
+LARGEST_GRID = 1 << 20
+
+
+class Multiples(NamedTuple):
+    """What lets whole vectors of threads branch alike: the block's width is a multiple of `unit`,
+    and so are these C scalars, which are positive. No axis of the grid is over `LARGEST_GRID`."""
+
+    unit: int
+    arguments: tuple[int, ...]
+
+
+class Checkpoints(NamedTuple):
+    """How a pullback runs its long loops in segments. passes/checkpoints has the method."""
+
+    loops: tuple[tuple[int, int, int], ...]
+    """For each: its place in the footprint's `loops`, the passes in a segment, and the segments."""
+    threads: int
+    shared: int
+    """A block's threads, and its bytes of dynamic shared memory."""
+
+
+class CpuForm(NamedTuple):
+    """All forms of an instance compute the same, for the launches that they suit."""
+
+    variant: Variant = Variant.FASTEST
+    width: int = 1
+    """The SIMD lanes to use, if the kernel allows."""
+    multiples: Multiples | None = None
+    checkpoints: Checkpoints | None = None
+
+
 @dataclass(frozen=True)
 class CpuJob:
     """The answer to this job and to the next three is a `Code`."""
@@ -166,9 +197,7 @@ class CpuJob:
     needs: ClassVar[str] = "enzyme_ad"
     instance: Instance
     host: Host
-    variant: Variant = Variant.FASTEST
-    width: int = 1
-    """The SIMD lanes to use, if the kernel allows."""
+    form: CpuForm = field(default_factory=CpuForm)
 
 
 @dataclass(frozen=True)
@@ -178,6 +207,7 @@ class PtxJob:
     needs: ClassVar[str] = "enzyme_ad"
     instance: Instance
     capability: int
+    checkpoints: Checkpoints | None = None
 
 
 @dataclass(frozen=True)
@@ -245,14 +275,13 @@ class Code:
     """What a launch that tags a gradient runs instead."""
     only_added: frozenset[int] = frozenset()
     only_exchanged: frozenset[int] = frozenset()
-    """In PTX, the slots whose accesses are all marked atomics of that one kind."""
+    """The adjoints whose accesses are all atomics of that one kind, which a launch can simplify."""
     footprint: Footprint = field(default_factory=Footprint)
-    """Only PTX has its accesses."""
     lanes: int = 1
     why_not_lanes: str = ""
     has_barriers: bool = False
     has_warps: bool = False
-    """Both are only for code in lanes. With warp operations, its vector must be a warp."""
+    """Only for code in lanes, whose vector must then be a warp."""
     has_loops: bool = True
     granules: tuple[int, ...] = ()
     """In checked mode, the bytes that races are tracked by, for each argument and then each shared

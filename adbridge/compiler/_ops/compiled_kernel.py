@@ -22,11 +22,13 @@ from ..._calls.rule_call import RuleCall
 from ..._calls.rule_table import RuleTable
 from ..._frameworks.convert import convert
 from ..._ops.implementation import Implementation
+from .._runtime.affine import ENDLESS
 from .._runtime.checks import check_accesses
+from .._runtime.cpu_plan import Choice
 from .._runtime.launch import Launch
 from .._runtime.program import Program, Roles
 from .enzyme_rules import MODES, enzyme_rules
-from .invocation import FORWARD, Invocation
+from .invocation import FORWARD, PULLBACK, Invocation
 from .native import forward_of, launch_of
 
 
@@ -118,12 +120,12 @@ class CompiledKernel(Implementation):
         yield "SIMD lanes on the CPU:"
         for role, mode in modes.items():
             try:
-                yield f"  {role}: {invocation.lanes(mode.steps)}"
+                yield f"  {role}: {_lanes(invocation.cpu_choice(mode))}"
             except Error as error:
                 yield f"  {role}: it cannot be compiled. {str(error).splitlines()[0]}"
         with suppress(Error):
             if "pullback" in modes:
-                yield f"the pullback's loop storage: {invocation.storage(modes['pullback'].steps)}"
+                yield f"the pullback's loop storage: {_storage(invocation.cpu_choice(PULLBACK))}"
 
     def copies(self, call: RuleCall) -> Iterator[str]:
         if call.rules.is_default("pullback"):
@@ -195,6 +197,22 @@ class CompiledKernel(Implementation):
                 "supply it in values=."
             )
         return found
+
+
+def _lanes(choice: Choice) -> str:
+    reason = choice.why_not_lanes
+    return f"no, as {reason}" if reason else f"{choice.code.lanes} threads at a time"
+
+
+def _storage(choice: Choice) -> str:
+    most, checkpoints = choice.most_stored, choice.form.checkpoints
+    if not most:
+        return "none"
+    size = f"at most {most:,} bytes for each thread that is running"
+    lengths = " and ".join(str(passes) for _, passes, _ in checkpoints.loops) if checkpoints else ""
+    return ("it depends on data" if most >= ENDLESS else size) + (
+        lengths and f", with a checkpoint every {lengths} passes"
+    )
 
 
 def _are_concrete(inputs: Sequence[Spec | None]) -> bool:

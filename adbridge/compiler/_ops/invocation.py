@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from ..._base.memory import device_of
 from ..._base.spec import Array, Spec
 from .._abi.slots import Steps
-from .._runtime.affine import ENDLESS
 from .._runtime.cpu import LaunchDescriptor
+from .._runtime.cpu_plan import Choice, choose_code
 from .._runtime.gpu import GpuLaunch
 from .._runtime.gpu_plan import GpuPlan
-from .._runtime.lanes import lane_width, stored_by_a_thread, why_unsuited
 from .._runtime.launch import Launch
 from .._runtime.plan import Binding, Executor
 from .._runtime.program import Program, Types
@@ -123,33 +123,21 @@ class Invocation:
         bindings = self._bindings(mode, positions)
         return GpuLaunch(self.program.for_gpu(self.types, mode.steps, self.launch, bindings))
 
-    def gpu_plan(self, mode: Mode, capability: int) -> GpuPlan:
+    def _all_bindings(self, mode: Mode) -> list[Binding]:
         """For a launch that is given every seed, and wants every result."""
         numbers, sides = itertools.count(), {INPUTS: self.inputs, OUTPUTS: self.outputs}
         positions = tuple(
             tuple([None if x is None else next(numbers) for x in sides[side]])
             for _, side in mode.given + mode.results
         )
-        bindings = self._bindings(mode, positions)
+        return self._bindings(mode, positions)
+
+    def gpu_plan(self, mode: Mode, capability: int) -> GpuPlan:
+        bindings = self._all_bindings(mode)
         return self.program.for_gpu(self.types, mode.steps, self.launch, bindings, capability)
 
-    def _width(self, steps: Steps) -> tuple[int, str]:
-        specs = [x for x in (*self.inputs, *self.outputs) if x]
-        return lane_width(self.program.instance(self.types, steps), self.launch, specs)
-
-    def storage(self, steps: Steps) -> str:
-        """For `explain`. This compiles it."""
-        code = self.program.compile_for_cpu(self.types, steps, width=self._width(steps)[0])
-        most = stored_by_a_thread(code, self.launch, self._numbers)
-        if most >= ENDLESS:
-            return "it depends on data"
-        return f"at most {most:,} bytes for each thread that is running" if most else "none"
-
-    def lanes(self, steps: Steps) -> str:
-        """For `explain`: whether the CPU runs it in SIMD lanes, or why not. This compiles it."""
-        width, reason = self._width(steps)
-        if width > 1:
-            code = self.program.compile_for_cpu(self.types, steps, width=width)
-            width = code.lanes
-            reason = code.why_not_lanes or why_unsuited(code, self.launch, self._numbers)
-        return f"no, as {reason}" if reason else f"{width} threads at a time"
+    def cpu_choice(self, mode: Mode) -> Choice:
+        """This compiles it."""
+        code_of = partial(self.program.compile_for_cpu, self.types, mode.steps)
+        instance = self.program.instance(self.types, mode.steps)
+        return choose_code(code_of, instance, self.launch, self._all_bindings(mode))

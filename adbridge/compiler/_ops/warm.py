@@ -9,6 +9,7 @@ from ..._base.errors import ArgumentError
 from ..._base.masks import spread
 from ..._ops.op import Op, bind, definition_of
 from .._abi import pins
+from .._abi.jobs import CpuForm
 from .._abi.slots import Steps
 from .._runtime.host import launcher_code
 from .._runtime.lanes import WIDTHS
@@ -52,6 +53,8 @@ def warm(
     derived = (m for key, m in MODES.items() if len(key) <= order and call.rules.is_default(*key))
     modes, program = [FORWARD, *derived], kernel.program
     if capability is None:
+        for mode in modes:
+            invocation.cpu_choice(mode)  # a large launch has a faster form of its own
         return [_for_cpu(program, invocation.types, mode.steps) for mode in modes]
     plans = (invocation.gpu_plan(mode, capability) for mode in modes)
     return [plan.binary(plan.fits(budget(program.owner))) for plan in plans]
@@ -60,4 +63,6 @@ def warm(
 def _for_cpu(program: Program, types: Types, steps: Steps) -> bytes:
     launcher_code()
     # A launch of any size may follow. The last width is that of one thread at a time.
-    return [program.compile_for_cpu(types, steps, width=width) for width in WIDTHS][-1].binary
+    return [program.compile_for_cpu(types, steps, CpuForm(width=width)) for width in WIDTHS][
+        -1
+    ].binary

@@ -14,7 +14,7 @@ import numpy as np
 from ..._base.errors import OutOfBoundsError, RaceError
 from ..._base.memory import address_of, namespace
 from ..._base.spec import Array
-from .._abi.jobs import Code, Variant
+from .._abi.jobs import Code, CpuForm, Variant
 from .host import load_kernel, out_of_memory, storage_limit
 from .launch import Launch
 from .plan import bits_of, shared_bytes
@@ -43,7 +43,7 @@ class _Trial(NamedTuple):
 
 def check_accesses(program: Program, types: Types, values: Sequence[Any], launch: Launch) -> None:
     """`values` has an array, a number or `None` for each argument."""
-    code = program.cpu_code(types, (), Variant.CHECKED, 1)
+    code = program.cpu_code(types, (), CpuForm(Variant.CHECKED))
     trial = _trial(program, types, code, values, launch, 0)
     if trial.header[0] in (_OUT_OF_BOUNDS, _RACE):
         raise _memory_fault(program.owner, trial, launch)

@@ -9,11 +9,15 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
-from .._abi.indices import Access
+from .._abi.indices import Access, Footprint
+from .._abi.jobs import Code
+from .._abi.slots import SlotLayout
 from .affine import Affine, Range, Scope, Terms, Variable
+from .launch import Launch
 
 _Place: TypeAlias = tuple[tuple[int, Hashable], ...]
 """A digit's stride and its label, after those of the digits that it is a part of. The label is a
@@ -28,6 +32,23 @@ class Sharing(enum.IntEnum):
     ANY = 0
     ONE_THREAD = 1
     ONE_ACCESS = 2
+
+
+def sharing_of_arguments(root: Scope, footprint: Footprint, launch: Launch) -> dict[int, Sharing]:
+    """By position, for those whose accesses are known."""
+    accesses = footprint.accesses if launch.blocks else ()
+    return {
+        at: sharing(root, [x for x in accesses if x.argument == at], launch.block + launch.grid)
+        for at in {access.argument for access in accesses}
+    }
+
+
+def without_single_terms(code: Code, slots: SlotLayout, shares: Mapping[int, Sharing]) -> Code:
+    """A gradient with one term in each element is no long sum."""
+    long = (
+        x for x in code.long_sums if shares.get(slots.argument_of(x.slot)) != Sharing.ONE_ACCESS
+    )
+    return replace(code, long_sums=tuple(long))
 
 
 def sharing(root: Scope, accesses: Sequence[Access], sizes: Sequence[int]) -> Sharing:

@@ -7,10 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .._abi.jobs import Code, Instance
-from .affine import Scope
-from .collisions import Sharing, sharing
+from .collisions import Sharing, sharing_of_arguments, without_single_terms
 from .launch import Launch
-from .plan import Binding, LaunchPlan, bits_of, plan_launch
+from .plan import Binding, LaunchPlan, plan_launch, scope_of
 from .ptx import Fit, Form, fitted
 from .storage import lanes_per_block, most_stored
 
@@ -33,13 +32,9 @@ class GpuPlan(NamedTuple):
 def plan_for_gpu(
     owner: str, instance: Instance, code: Code, launch: Launch, bindings: Sequence[Binding]
 ) -> GpuPlan:
-    slots, (nodes, accesses, allocations) = instance.slots, code.footprint
-    root = Scope(nodes, launch, [bits_of(binding.number) for binding in bindings])
-    shares = {
-        at: sharing(root, [x for x in accesses if x.argument == at], launch.block + launch.grid)
-        for at in {access.argument for access in accesses}
-        if launch.blocks
-    }
+    slots, allocations = instance.slots, code.footprint.allocations
+    root = scope_of(code, launch, bindings)
+    shares = sharing_of_arguments(root, code.footprint, launch)
     forms = {}
     for slot in filter(slots.is_adjoint, range(slots.count)):
         share, (_, given, result, _) = shares.get(slots.argument_of(slot)), bindings[slot]
@@ -50,12 +45,8 @@ def plan_for_gpu(
         elif share:
             forms[slot] = Form.PLAIN
     absent, read_only = ({s for s in forms if forms[s] is f} for f in (Form.ABSENT, Form.READ_ONLY))
-    long = (
-        x for x in code.long_sums if shares.get(slots.argument_of(x.slot)) != Sharing.ONE_ACCESS
-    )
-    code = replace(
-        code, used=code.used - absent, written=code.written - read_only, long_sums=tuple(long)
-    )
+    code = without_single_terms(code, slots, shares)
+    code = replace(code, used=code.used - absent, written=code.written - read_only)
     plan = plan_launch(owner, instance, code, launch, bindings, zero_results=False)
     is_tagged = any(entry.is_tagged for entry in plan.entries)
     fit = Fit(lanes_per_block(launch), frozenset(forms.items()), is_tagged)

@@ -9,11 +9,8 @@ import numpy as np
 
 from ..._base.spec import Spec
 from .._abi.dtypes import DTYPES
-from .._abi.jobs import WARP, Code, Instance
-from .affine import Scope
+from .._abi.jobs import LARGEST_GRID, WARP, Code, Instance, Multiples
 from .launch import Launch
-from .plan import bits_of
-from .storage import most_stored
 
 WIDTHS = (32, 16, 8, 1)
 """How many threads CPU code may run at once, in SIMD lanes."""
@@ -22,8 +19,21 @@ _LANE_REACH = 2**31 - 1024
 _MOST_STORED = 64 << 20
 """By a vector of threads that could take turns instead."""
 _LEAST_WORK = 1 << 14
-"""Threads that meet take three times as long to compile in lanes. A launch repays that if it has
-this many threads, or this many elements in an array."""
+"""With this many threads, or elements in an array, a launch repays more compiling: code for its own
+`Multiples`, and lanes for threads that meet, which take three times as long."""
+
+
+def is_large(launch: Launch, specs: Sequence[Spec]) -> bool:
+    return max([launch.threads, *(x.size for x in specs)]) >= _LEAST_WORK
+
+
+def multiples_in(launch: Launch, numbers: Sequence[np.generic | None]) -> Multiples | None:
+    """`numbers` has the C scalars by their positions."""
+    unit = math.gcd(launch.block[0], WARP)
+    if unit < WIDTHS[-2] or max(launch.grid) > LARGEST_GRID:
+        return None
+    integers = ((at, int(x)) for at, x in enumerate(numbers) if isinstance(x, np.integer))
+    return Multiples(unit, tuple(at for at, x in integers if 0 < x < 2**31 and not x % unit))
 
 
 def lane_width(instance: Instance, launch: Launch, specs: Sequence[Spec]) -> tuple[int, str]:
@@ -31,8 +41,7 @@ def lane_width(instance: Instance, launch: Launch, specs: Sequence[Spec]) -> tup
     least = 4 if instance.steps else 1  # a derivative holds halves in float32
     if any(x.size * max(x.dtype.itemsize, least) >= _LANE_REACH for x in specs):
         return 1, "an array has 2 GiB or more"
-    work = max([launch.threads, *(x.size for x in specs)])
-    if work < _LEAST_WORK and instance.source.seems_to_meet:
+    if not is_large(launch, specs) and instance.source.seems_to_meet:
         return 1, "its threads meet, and the launch is small"
     most = 16 if any(DTYPES[arg.dtype].llvm == "double" for arg in instance.args) else 32
     *fitting, one = (n for n in WIDTHS if n <= min(most, launch.block[0]))
@@ -41,19 +50,10 @@ def lane_width(instance: Instance, launch: Launch, specs: Sequence[Spec]) -> tup
     return next((n for n in fitting if launch.block[0] % n == 0), fitting[0]), ""
 
 
-def stored_by_a_thread(code: Code, launch: Launch, numbers: Sequence[np.generic | None]) -> int:
-    """A bound in bytes, as `most_stored` gives it. `numbers` has the C scalars by their slots."""
-    nodes, _, allocations = code.footprint
-    if not (allocations and launch.blocks):
-        return 0
-    return most_stored(Scope(nodes, launch, [*map(bits_of, numbers)]), allocations)
-
-
-def why_unsuited(code: Code, launch: Launch, numbers: Sequence[np.generic | None]) -> str:
+def why_unsuited(code: Code, launch: Launch, most_stored: int) -> str:
     """Empty, unless this code is in lanes and the launch must do without."""
     if code.has_warps and launch.block[0] % WARP and launch.block[0] < math.prod(launch.block):
         return "its warps span several rows of the block"
-    takes_more = code.lanes > 1 and not code.has_barriers
-    if takes_more and stored_by_a_thread(code, launch, numbers) * code.lanes > _MOST_STORED:
+    if code.lanes > 1 and not code.has_barriers and most_stored * code.lanes > _MOST_STORED:
         return "its loops may store too much"
     return ""

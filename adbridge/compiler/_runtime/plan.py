@@ -16,6 +16,7 @@ import numpy as np
 from ..._base.spec import Array, DType, Spec
 from .._abi.dtypes import FLOAT_DTYPES, WIDER_INDEX
 from .._abi.jobs import Code, Instance
+from .affine import Scope
 from .launch import Launch
 from .sums import needing_float64
 
@@ -58,7 +59,8 @@ class Entry(NamedTuple):
     buffer_dtype: DType | None = None
     """That of `fill` and `store`, where the copies convert."""
     is_tagged: bool = False
-    """The kernel gets its address with the lowest bit set, which means float64 sums."""
+    """The kernel gets its address with the lowest bit set. That means float64 sums; or, for a
+    cotangent on the CPU, that it is only to be read."""
     comes_zeroed: bool = False
 
     @property
@@ -97,6 +99,11 @@ def shared_bytes(instance: Instance, code: Code, launch: Launch) -> int:
 
 def bits_of(number: np.generic | None) -> int:
     return 0 if number is None else int.from_bytes(number.tobytes(), "little")
+
+
+def scope_of(code: Code, launch: Launch, bindings: Sequence[Binding]) -> Scope:
+    """To work the code's footprint out in."""
+    return Scope(code.footprint.nodes, launch, [bits_of(binding.number) for binding in bindings])
 
 
 def _wider(dtype: DType) -> DType:

@@ -6,6 +6,7 @@ import numbers
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,25 +18,27 @@ from .._abi.jobs import (
     ANY_DTYPE,
     SMALL_BLOCK,
     BoundArg,
+    Checkpoints,
     Code,
+    CpuForm,
     CpuJob,
     Instance,
     KernelArg,
     NvrtcJob,
     PtxJob,
-    Variant,
 )
 from .._abi.slots import Steps
 from .._driver.cache import compiled
 from .._driver.source import Source
+from .checkpoints import checkpoints_for
 from .cpu import LaunchDescriptor
+from .cpu_plan import choose_code, plan_for_cpu
 from .gpu import current_capability
 from .gpu_plan import GpuPlan, plan_for_gpu
 from .host import host, loading_launcher
-from .lanes import lane_width, why_unsuited
 from .launch import Launch
-from .plan import Binding, plan_launch
-from .storage import lanes_per_block
+from .plan import Binding, scope_of
+from .storage import budget, lanes_per_block
 
 
 class Roles(NamedTuple):
@@ -59,8 +62,8 @@ class Program:
     def __init__(self, source: Source, owner: str, roles: Roles) -> None:
         self.source, self.owner, self.roles, self.args = source, owner, roles, source.args
         self._instances: dict[tuple[Types, Steps], Instance] = {}
-        self._cpu_codes: dict[tuple[Types, Steps, Variant, int], Code] = {}
-        self._gpu_codes: dict[tuple[Types, Steps, int, int], Code] = {}
+        self._cpu_codes: dict[tuple[Types, Steps, CpuForm], Code] = {}
+        self._gpu_codes: dict[tuple[Types, Steps, int, int, Checkpoints | None], Code] = {}
 
     def types(self, arrays: Mapping[str, Spec | Array | None]) -> Types:
         """Settle the template's open types by the arrays, and check those against the kernel."""
@@ -160,16 +163,21 @@ class Program:
         is_input = arg.name in roles.inputs or not is_output
         return BoundArg(arg, dtype, is_array, is_input, is_output, is_active)
 
-    def compile_for_cpu(
-        self, types: Types, steps: Steps, variant: Variant = Variant.FASTEST, width: int = 1
-    ) -> Code:
-        return compiled(self.owner, CpuJob(self.instance(types, steps), host(), variant, width))
+    def compile_for_cpu(self, types: Types, steps: Steps, form: CpuForm) -> Code:
+        return compiled(self.owner, CpuJob(self.instance(types, steps), host(), form))
 
-    def compile_for_gpu(self, types: Types, steps: Steps, capability: int, threads: int) -> Code:
+    def compile_for_gpu(
+        self,
+        types: Types,
+        steps: Steps,
+        capability: int,
+        threads: int,
+        checkpoints: Checkpoints | None = None,
+    ) -> Code:
         """`threads` is the most in a block."""
         instance = self.instance(types, steps)
         if steps:
-            return compiled(self.owner, PtxJob(instance, capability))
+            return compiled(self.owner, PtxJob(instance, capability, checkpoints))
         if not instance.source.may_limit_registers:
             threads = max(threads, SMALL_BLOCK)
         try:
@@ -179,8 +187,8 @@ class Program:
                 return compiled(self.owner, PtxJob(instance, capability))
             raise refusal from None
 
-    def cpu_code(self, types: Types, steps: Steps, variant: Variant, width: int) -> Code:
-        key = types, steps, variant, width
+    def cpu_code(self, types: Types, steps: Steps, form: CpuForm) -> Code:
+        key = types, steps, form
         if key not in self._cpu_codes:
             with loading_launcher():
                 self._cpu_codes[key] = self._with_warnings(self.compile_for_cpu(*key))
@@ -205,13 +213,11 @@ class Program:
         zero_results: bool,
         may_use_lanes: bool = True,
     ) -> LaunchDescriptor:
-        instance, specs = self.instance(types, steps), [x.spec for x in bindings if x.spec]
-        width = lane_width(instance, launch, specs)[0] if may_use_lanes else 1
-        code = self.cpu_code(types, steps, Variant.FASTEST, width)
-        if why_unsuited(code, launch, [binding.number for binding in bindings]):
-            code = self.cpu_code(types, steps, Variant.FASTEST, 1)
-        plan = plan_launch(self.owner, instance, code, launch, bindings, zero_results)
-        return LaunchDescriptor(plan)
+        instance, code_of = self.instance(types, steps), partial(self.cpu_code, types, steps)
+        code = choose_code(code_of, instance, launch, bindings, may_use_lanes).code
+        return LaunchDescriptor(
+            plan_for_cpu(self.owner, instance, code, launch, bindings, zero_results)
+        )
 
     def for_gpu(
         self,
@@ -222,10 +228,20 @@ class Program:
         capability: int | None = None,
     ) -> GpuPlan:
         """By default for the current device. The results' buffers are not zeroed."""
-        threads = 0 if steps else lanes_per_block(launch)
-        if (
-            key := (types, steps, capability or current_capability(), threads)
-        ) not in self._gpu_codes:
-            self._gpu_codes[key] = self._with_warnings(self.compile_for_gpu(*key))
-        instance = self.instance(types, steps)
-        return plan_for_gpu(self.owner, instance, self._gpu_codes[key], launch, bindings)
+        instance, threads = self.instance(types, steps), 0 if steps else lanes_per_block(launch)
+
+        def planned(checkpoints: Checkpoints | None) -> GpuPlan:
+            key = types, steps, capability or current_capability(), threads, checkpoints
+            if key not in self._gpu_codes:
+                self._gpu_codes[key] = self._with_warnings(self.compile_for_gpu(*key))
+            return plan_for_gpu(self.owner, instance, self._gpu_codes[key], launch, bindings)
+
+        found = planned(None)
+        if (found.most_stored or 0) * lanes_per_block(launch) * launch.blocks > budget(self.owner):
+            code = found.plan.code
+            if checkpoints := checkpoints_for(
+                scope_of(code, launch, bindings), code.footprint, launch
+            ):
+                with suppress(Error):  # it only saves memory, and the compiler may not be here
+                    found = planned(checkpoints)
+        return found

@@ -45,11 +45,11 @@ def budget(owner: str) -> int:
 def most_stored(root: Scope, allocations: Sequence[Allocation]) -> int:
     """A bound on the bytes of any one thread. From `ENDLESS` on, there is none."""
     total = 0
-    for path, size, doubles in allocations:
+    for path, size, doubles, is_reused in allocations:
         if not (scope := root.at(path)).is_reached:
             continue
         most = scope.range(scope.read(size, signed=False))[1]
-        passes = [counter.range[1] + 1 for counter in scope.counters.values()]
+        passes = [counter.range[1] + 1 for counter in scope.counters.values()][is_reused:]
         if doubles:  # the sizes add up to less than twice the last, and only four can be uneven
             most, passes = 2 * most + 4 * ALIGNMENT, passes[:-1]
         total += aligned(most) * math.prod(passes) if most < _VAST else ENDLESS

@@ -8,6 +8,7 @@ from .._abi.jobs import WARP, Code, CpuJob, Instance, PtxJob, SharedRegion, Vari
 from .analysis.objects import Objects, accesses
 from .backends import cpu, gpu
 from .frontends.cuda.translate import translate
+from .ir import cfg
 from .passes import (
     arithmetic,
     checks,
@@ -25,13 +26,16 @@ from .passes import (
     unswitch,
     variables,
     warps,
+    zero_seeds,
 )
-from .passes.derive import enzyme, meetings, products, reverse
+from .passes.checkpoints.rounds import Rounds, split_into_rounds
+from .passes.checkpoints.schedule import keep_primal, schedule_rounds
+from .passes.derive import enzyme, meetings, products, reverse, tapes
 from .passes.derive.step import Step
 from .passes.lanes import NotVectorizable, offsets
 from .passes.lanes.moves import expand_moves
 from .passes.lanes.private import find_whole_words, split_into_words
-from .passes.lanes.vectorise import Lanes, vectorise
+from .passes.lanes.vectorise import Lanes, note_positive_scalars, vectorise
 from .passes.legalise import activity, aliasing, control, halves, moves, pieces
 from .stages import Stages
 from .thread import Thread
@@ -39,7 +43,7 @@ from .thread import Thread
 
 def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
     steps = job.instance.steps
-    is_checked = isinstance(job, CpuJob) and job.variant is Variant.CHECKED
+    is_checked = isinstance(job, CpuJob) and job.form.variant is Variant.CHECKED
     thread = simplified(job.instance, stages, isinstance(job, PtxJob))
     thread.run(
         refusals.refuse_unsupported,
@@ -53,11 +57,13 @@ def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
     )
     if is_checked:
         thread.run(warps.note_sites)
+    checkpoints = job.form.checkpoints if isinstance(job, CpuJob) else job.checkpoints
+    rounds = Rounds(thread, checkpoints) if checkpoints else None
     if steps:
-        _legalise(thread, records_accesses=isinstance(job, PtxJob) and "vjp" in steps)
+        _legalise(thread, rounds)
     thread.run(inlining.drop_positions)
     if steps:
-        _differentiate(thread)
+        _differentiate(thread, rounds)
     code = _facts(thread)
     if is_checked:
         code = replace(code, granules=checks.race_granules(thread), warp_sites=thread.warp_sites)
@@ -65,9 +71,12 @@ def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
     thread.run(slots.number_by_slots)
     if steps:
         fold = fast_path.fold_constant_factors
-        thread.run(outputs.drop_unread_outputs, fold, optimise.simplify, fold, sums.find_long_sums)
+        thread.run(outputs.drop_unread_outputs, fold, tapes.drop_unread_tapes, optimise.simplify)
+        thread.run(fold, sums.find_long_sums)
     thread.run(footprint.record_allocations)
     code = replace(code, long_sums=thread.long_sums, footprint=thread.footprint)
+    if isinstance(job, CpuJob) and "vjp" in steps:
+        code = replace(code, only_exchanged=sums.slots_by_use(thread)[1])
     return _for_cpu(thread, job, code) if isinstance(job, CpuJob) else _for_gpu(thread, job, code)
 
 
@@ -90,13 +99,14 @@ def simplified(instance: Instance, stages: Stages, is_for_gpu: bool = False) -> 
     return thread
 
 
-def _legalise(thread: Thread, records_accesses: bool) -> None:
+def _legalise(thread: Thread, rounds: Rounds | None) -> None:
+    steps = thread.instance.steps
     thread.run(
         control.lower_switches,
         control.drop_hints,
         control.drop_endless_loops,
         moves.restore_pointers,
-        *[footprint.record_accesses] * records_accesses,
+        *[footprint.record_accesses] * ("vjp" in steps),
         moves.move_floats_as_floats,
         pieces.find_floats_in_integers,
         warps.share_ties_between_lanes,
@@ -104,7 +114,11 @@ def _legalise(thread: Thread, records_accesses: bool) -> None:
         activity.hide_inactive,
         halves.widen_halves,
     )
-    if "vjp" in thread.instance.steps:
+    if steps == ("vjp",) and cfg.looping_blocks(thread.function):
+        thread.run(control.close_loops, footprint.record_loops)
+    if rounds:
+        thread.run_on(rounds, split_into_rounds)
+    if "vjp" in steps:
         thread.run(meetings.pad_barriers)
     thread.run(
         control.structure_loops,
@@ -113,11 +127,13 @@ def _legalise(thread: Thread, records_accesses: bool) -> None:
         control.hide_exit_tests,
         sums.note_doubles,
     )
-    if "vjp" in thread.instance.steps:
+    if "vjp" in steps:
         thread.run(control.tape_loop_results, aliasing.blur_stores, aliasing.escape_merged_arrays)
 
 
-def _differentiate(thread: Thread) -> None:
+def _differentiate(thread: Thread, rounds: Rounds | None) -> None:
+    if rounds:
+        thread.run_on(rounds, keep_primal)
     thread.run(enzyme.register_user_rules)
     for number in range(len(thread.instance.steps)):
         step = Step.begin(thread, number)
@@ -144,21 +160,24 @@ def _differentiate(thread: Thread) -> None:
                 step,
                 reverse.refuse_lost_values,
                 products.restore_products,
-                reverse.free_outgrown_tapes,
+                tapes.grow_less_often,
             )
     if "vjp" in thread.instance.steps:
-        thread.run(reverse.exchange_marked, meetings.restore_warp_barriers)
+        thread.run(reverse.exchange_marked)
+        if rounds:
+            thread.run_on(rounds, schedule_rounds)
+        thread.run(meetings.restore_warp_barriers)
     thread.run(enzyme.reveal_opaque)
 
 
 def _for_cpu(thread: Thread, job: CpuJob, code: Code) -> Code:
-    if job.width > 1:
+    if job.form.width > 1:
         try:
             return _in_lanes(thread.copy(), job, code)
         except NotVectorizable as reason:
             code = replace(code, why_not_lanes=str(reason))
         except RuntimeError as error:  # LLVM refused the wide code, which only costs speed
-            if job.variant is Variant.LANES:
+            if job.form.variant is Variant.LANES:
                 raise
             reason_text = f"the pass {thread.stages.current} failed: {error}"
             code = replace(code, why_not_lanes=reason_text)
@@ -166,6 +185,8 @@ def _for_cpu(thread: Thread, job: CpuJob, code: Code) -> Code:
     if thread.instance.steps:
         if not thread.has_barriers:
             thread.run(unswitch.unswitch_bounds_tests)
+        if "vjp" in thread.instance.steps:
+            thread.run(zero_seeds.skip_zero_seeds, sums.spare_tagged_cotangents)
         thread.run(fast_path.add_fast_paths, lowering.lower_primitives, optimise.clean_up)
         # A coroutine is slow anyway.
         thread.run(sums.check_tags_in_place if thread.has_barriers else sums.check_tags_once)
@@ -176,7 +197,12 @@ def _for_cpu(thread: Thread, job: CpuJob, code: Code) -> Code:
 
 def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
     has_warps = thread.has_warps
-    width = WARP if has_warps else job.width
+    width = WARP if has_warps else job.form.width
+    thread.run_on(
+        lanes := Lanes(thread, job, width, sums.read_only_names(thread)), note_positive_scalars
+    )
+    if "vjp" in thread.instance.steps:
+        thread.run(zero_seeds.skip_zero_seeds_in_lanes)
     if thread.instance.steps:
         thread.run(fast_path.add_fast_paths_for_lanes, lowering.lower_primitives, optimise.clean_up)
     thread.run(
@@ -188,15 +214,14 @@ def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
         expand_moves,
         split_into_words,
     )
-    thread.run_on(lanes := Lanes(thread, job, width), vectorise)
+    thread.run_on(lanes, vectorise)
     return replace(
         code,
-        binary=cpu.emit(thread, job, width, has_warps),
+        binary=cpu.emit(thread, job, width, has_warps, lanes.is_in_step),
         used=frozenset(lanes.used),
         written=frozenset(lanes.written),
         sums=frozenset(lanes.sums),
         lanes=width,
-        has_barriers=thread.has_barriers,
         has_warps=has_warps,
         has_loops=lanes.has_loops,
     )
@@ -204,6 +229,8 @@ def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
 
 def _for_gpu(thread: Thread, job: PtxJob, code: Code) -> Code:
     code, tagged = _with_slot_uses(thread, code), b""
+    if "vjp" in thread.instance.steps:
+        thread.run(zero_seeds.skip_zero_seeds)
     thread.run(
         fast_path.add_fast_paths,
         lowering.use_fast_forms,
@@ -213,7 +240,7 @@ def _for_gpu(thread: Thread, job: PtxJob, code: Code) -> Code:
         gpu_atomics.reduce_in_warps,
         gpu_atomics.guard_private_atomics,
     )
-    added, exchanged = gpu_atomics.slots_by_use(thread)
+    added, exchanged = sums.slots_by_use(thread)
     if thread.long_sums:
         (copy := thread.copy()).run(sums.check_tags_in_place)
         tagged = gpu.emit(copy, job.capability)
@@ -238,6 +265,7 @@ def _facts(thread: Thread) -> Code:
         widened=frozenset(at for at in found.widened if at < count),
         needs_runtime_activity=found.needs_runtime_activity,
         dropped=found.dropped,
+        has_barriers=thread.has_barriers,
         static_shared=static,
         dynamic_shared_factor=2 if dynamic & found.widened else 1,
         shared_regions=tuple(

@@ -5,10 +5,8 @@ import pytest
 import torch
 
 import adbridge
-from adbridge.compiler._abi.jobs import Variant
-from adbridge.compiler._runtime import lanes
-from adbridge.compiler._runtime.program import Program
 from cuda_ops import loaded_codes, op_from
+from forcing import as_if_large, lanes_at_any_cost
 from frameworks import assert_close
 from referee import agrees, random, rows_kernel
 
@@ -19,14 +17,9 @@ FIRST_ORDER = "value", "pullback", "pushforward"
 
 
 @pytest.fixture
-def forced(monkeypatch):
-    original = Program.cpu_code
-    monkeypatch.setattr(lanes, "_LEAST_WORK", 0)
-    monkeypatch.setattr(
-        Program,
-        "cpu_code",
-        lambda p, types, steps, _, width: original(p, types, steps, Variant.LANES, width),
-    )
+def forced():
+    with as_if_large(), lanes_at_any_cost():
+        yield
 
 
 def reasons(op):

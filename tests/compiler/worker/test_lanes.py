@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 
 import adbridge
 from adbridge import Spec, tape
-from adbridge.compiler._abi.jobs import Variant
-from adbridge.compiler._runtime.program import Program
 from cuda_ops import loaded_codes
+from forcing import lanes_at_any_cost
 from frameworks import assert_close
 from kernels import MATH, THREAD
 from random_kernels import N, RandomKernel
@@ -23,13 +22,7 @@ def in_lanes(op):
 
 @pytest.fixture(scope="class")
 def always_lanes():
-    with pytest.MonkeyPatch.context() as patch:
-        original = Program.cpu_code
-        patch.setattr(
-            Program,
-            "cpu_code",
-            lambda p, types, steps, _, width: original(p, types, steps, Variant.LANES, width),
-        )
+    with lanes_at_any_cost():
         yield
 
 

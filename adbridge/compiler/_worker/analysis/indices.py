@@ -13,7 +13,7 @@ from ..ir.nodes import Instruction, Value
 from ..ir.types import element_of, integer_of, is_integer, is_scalar, is_vector, size_of
 
 _DEEPEST = 64
-_OPERATIONS = frozenset(
+OPERATIONS = frozenset(
     "add sub mul shl lshr ashr and or xor udiv sdiv urem srem zext sext trunc smin smax umin umax "
     "usub.sat uadd.sat ctlz select".split()
 )
@@ -102,7 +102,7 @@ class Slicer:
                 return first
             self.nodes.append(Node("phi", bits, (first, *others), 0, self.home[x] in self._looping))
             return len(self.nodes) - 1
-        if name not in _OPERATIONS:
+        if name not in OPERATIONS:
             return None
         name = "add" if name == "or" and "disjoint" in x.flags else name
         given = operands[:1] if name == "ctlz" else operands
@@ -223,7 +223,7 @@ class Slicer:
 
         names = cfg.closure(self._function.blocks[last][-1].uses, inside)
         code = [self.known[name] for name in names if not self._is_outside(name, header)]
-        others = [x for x in code if (x.intrinsic or x.opcode) not in (*_OPERATIONS, "icmp")]
+        others = [x for x in code if (x.intrinsic or x.opcode) not in (*OPERATIONS, "icmp")]
         if len(others) != 1 or others[0].opcode != "phi" or self.home[others[0]] != header:
             return None
         update = self._update(phi := others[0])

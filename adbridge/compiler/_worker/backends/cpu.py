@@ -17,6 +17,7 @@ from ..thread import Thread
 from ..toolchain.clang import clang
 from ..toolchain.cpp import header, macros
 from .entry import call_thread, lift_limits
+from .permutes import permute_function
 
 _STEP = "adbridge_step"
 """include/cpu_driver.h calls it for each thread, or for each vector of them."""
@@ -87,11 +88,12 @@ define bfloat @__truncdfbf2(double %x) {
 """
 
 
-def emit(thread: Thread, job: CpuJob, lanes: int, has_warps: bool) -> bytes:
-    """With `lanes`, the thread's function runs that many threads."""
-    is_checked = job.variant is Variant.CHECKED
+def emit(thread: Thread, job: CpuJob, lanes: int, has_warps: bool, in_step: bool = False) -> bytes:
+    """With `lanes`, the thread's function runs that many threads. They may be `in_step` at every
+    meeting."""
+    is_checked = job.form.variant is Variant.CHECKED
     thread.run(inline_into_cpu_entry)
-    allocates = not thread.function.callees().isdisjoint(["malloc", "adbridge_allocate_rows"])
+    allocates = any(n == "malloc" or "adbridge_allocate" in n for n in thread.function.callees())
     thread.run(bind_to_driver, distrust_alignment)
     thread.stages.begin("cpu_driver")
     settings = macros(
@@ -99,7 +101,7 @@ def emit(thread: Thread, job: CpuJob, lanes: int, has_warps: bool) -> bytes:
         WARPS=int(has_warps),
         REQUESTS=", ".join(f"{request.name} = {request:d}" for request in Request),
         LANES=lanes,
-        REGISTER_WORDS=16 if "+avx512f" in job.host.features else 8,
+        IN_STEP=int(in_step),
         ALLOCATES=int(allocates),
         SHARED_SLOT=thread.instance.slots.extra,
     )
@@ -107,7 +109,9 @@ def emit(thread: Thread, job: CpuJob, lanes: int, has_warps: bool) -> bytes:
     headers += [*["vectors.h"] * (thread.has_barriers and lanes > 1), "cpu_driver.h"]
     driver = compile_headers(settings + "".join(map(header, headers)), thread.stages)
     parts = [driver, str(thread.module), _CONTROL]
-    return link(parts, ["adbridge_run", "adbridge_xla"], job.host, thread.stages)
+    parts += [permute_function(job.host)] * (has_warps and lanes > 1)
+    entries = ["adbridge_run", "adbridge_xla"]
+    return link(parts, entries, job.host, thread.stages, thread.has_barriers and lanes > 1)
 
 
 def _add_entry(thread: Thread) -> None:
@@ -141,6 +145,9 @@ def bind_to_driver(thread: Thread) -> None:
     """The entry gets its indices and storage from the driver, and is to be inlined into it."""
     lower_for_cpu(thread)
     thread.module.declare("declare noalias ptr @adbridge_malloc(ptr, i64) nounwind")
+    thread.module.add(
+        "declare void @adbridge_set_mark(ptr)\ndeclare void @adbridge_free_to_mark(ptr)"
+    )
     if thread.has_barriers:
         thread.module.remove_attributes(["noinline"])
     else:
@@ -172,8 +179,14 @@ def compile_headers(source: str, stages: Stages) -> str:
     return str(module)
 
 
-def link(parts: list[str], entries: list[str], host: Host, stages: Stages) -> bytes:
-    """An optimised object file for the host's processor, which exports only the `entries`."""
+def link(
+    parts: list[str], entries: list[str], host: Host, stages: Stages, is_frame_private: bool = False
+) -> bytes:
+    """An optimised object file for the host's processor, which exports only the `entries`.
+
+    Nothing points into a private frame of a coroutine. Told that, LLVM keeps its values in
+    registers through a loop, and does not load them again after every store.
+    """
     stages.begin("generate_host_code")
     if any("bfloat" in part for part in parts):
         parts, entries = [*parts, _BFLOAT], [*entries, "__truncsfbf2", "__truncdfbf2"]
@@ -186,6 +199,11 @@ def link(parts: list[str], entries: list[str], host: Host, stages: Stages) -> by
     machine = optimiser.host_machine(host.cpu, host.features)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
+    if is_frame_private:
+        optimiser.run_passes(module, machine, "sroa", "instruction_combine", "simplify_cfg", "O0")
+        resume = (split := Module(str(module))).functions[f"{_STEP}.resume"]
+        resume.parameters = [x._replace(attributes="noalias") for x in resume.parameters]
+        module = llvm.parse_assembly(str(split))
     optimiser.run_passes(module, machine, "O3")
     if stages.dumps:
         stages.dump(str(module))

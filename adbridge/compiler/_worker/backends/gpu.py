@@ -23,7 +23,8 @@ define ptx_kernel void @adbridge_kernel(ptr byval([{slots} x i64]) align 8 %slot
 convergent {{
 start:
   %votes = alloca i32
-  %storage = alloca [8 x i64]
+  %storage = alloca [9 x i64]
+  store i32 0, ptr %votes
   %shared = addrspacecast ptr addrspace(3) @adbridge_shared to ptr
 {prologue}
 {call}

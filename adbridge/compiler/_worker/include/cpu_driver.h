@@ -32,7 +32,7 @@ static void run_blocks(void** __restrict given, const unsigned* __restrict size,
       vectors.last_votes = vectors.votes, vectors.votes = 0, goes_on = false;
       for (unsigned n = 0; n < count; n++) goes_on |= vectors.run(vectors.parts + n, storage);
     }
-    storage->used = storage->started = 0;
+    storage->used = {}, storage->started = 0;
   }
 #elif ADBRIDGE_LANES > 1
   // No barriers, so a row of threads can run on across the blocks, as memory usually does.
@@ -46,7 +46,7 @@ static void run_blocks(void** __restrict given, const unsigned* __restrict size,
           for (unsigned x = 0; x < bx; x += ADBRIDGE_LANES) {
             const unsigned ids[12] = {x, y, z, i, j, k, bx, by, bz, gx, gy, gz};
             adbridge_step(ids, slots, nullptr, touched, storage);
-            if (ADBRIDGE_ALLOCATES) storage->used = 0;
+            if (ADBRIDGE_ALLOCATES) storage->used = {};
           }
   }
 #else
@@ -56,7 +56,7 @@ static void run_blocks(void** __restrict given, const unsigned* __restrict size,
   for (long block = first; block < last; block++) {
     const unsigned i = block % gx, j = block / gx % gy, k = block / gx / gy;
     if (shared_bytes) __builtin_memset(slots[ADBRIDGE_SHARED_SLOT], 0, shared_bytes);
-    threads.votes = 0;
+    threads.votes = threads.last_votes = 0;
     unsigned waiting = 0;
     ADBRIDGE_CHECKS(next_phase(block));
     for (unsigned z = 0; z < bz; z++)
@@ -72,7 +72,7 @@ static void run_blocks(void** __restrict given, const unsigned* __restrict size,
           waiting |= threads.leave(number);
           if (waiting && (number % 32 == 31 || number + 1 == count)) threads.run_warp(number / 32, 0, waiting);
 #else
-          if (ADBRIDGE_ALLOCATES) storage->used = 0;
+          if (ADBRIDGE_ALLOCATES) storage->used = {};
 #endif
         }
 #if ADBRIDGE_BARRIERS
@@ -82,7 +82,7 @@ static void run_blocks(void** __restrict given, const unsigned* __restrict size,
       for (unsigned warp = 0; warp < warps; warp++)
         threads.run_warp(warp, threads.alive[warp], 0), goes_on |= threads.alive[warp] != 0;
     }
-    storage->used = storage->started = 0;
+    storage->used = {}, storage->started = 0;
 #endif
   }
 #endif
@@ -101,6 +101,7 @@ __attribute__((used)) Outcome adbridge_run(void** slots, const unsigned* size, l
   if (ADBRIDGE_ALLOCATES)  // pages that are never used take no memory
     for (storage.capacity = wanted & -16; !(storage.memory = (char*)aligned_alloc(64, storage.capacity));)
       if (storage.capacity = storage.capacity / 2 & -16; storage.capacity < LEAST) return EXHAUSTED;
+  storage.end = storage.memory + storage.capacity;
   const bool is_all = wanted == room || storage.capacity + 16 <= wanted;
   Outcome outcome;
   if (!_setjmp(storage.escape)) {

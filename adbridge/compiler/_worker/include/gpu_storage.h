@@ -11,7 +11,7 @@ struct Wave {  // _runtime/gpu.py passes one with each part of the grid
 struct Storage {
   Wave wave;
   char* own;
-  Bytes left;
+  Bytes left, marked;
 };
 // Not the sign: LLVM would test that by comparing pointers, which it may move to another state space.
 constexpr Bytes MADE_UP = 1ul << 62, WORD = 4, LANES = 32;
@@ -46,7 +46,7 @@ ADBRIDGE_DEFINE unsigned adbridge_id_in_grid(int which) {
 
 // From the end, so that no address is a constant: LLVM takes one to be in any state space it likes.
 ADBRIDGE_DEFINE char* adbridge_allocate(Bytes bytes) {
-  auto& [wave, own, left] = *adbridge_storage();
+  auto& [wave, own, left, marked] = *adbridge_storage();
   if (__builtin_expect(bytes > left, false)) {
     if (!wave.shortfall) __builtin_trap();  // a fault of ours must not go unseen
     const Bytes needed = bytes < MADE_UP ? wave.capacity - left + bytes : bytes;
@@ -55,6 +55,9 @@ ADBRIDGE_DEFINE char* adbridge_allocate(Bytes bytes) {
   }
   return (char*)(MADE_UP + (left -= (bytes + 15) & -16));
 }
+
+ADBRIDGE_DEFINE void adbridge_mark_storage() { adbridge_storage()->marked = adbridge_storage()->left; }
+ADBRIDGE_DEFINE void adbridge_reuse_storage() { adbridge_storage()->left = adbridge_storage()->marked; }
 
 static char* locate(char* own, char* pointer, bool is_stored, bool is_word) {
   const Bytes within = is_word ? 0 : Bytes(pointer) % WORD;

@@ -8,28 +8,43 @@ __attribute__((returns_twice)) int _setjmp(long*);
 }
 
 struct Storage {
-  char* memory;
-  unsigned long capacity, used;
+  char *memory, *end;
+  unsigned long capacity;
+  struct { unsigned long bottom, top; } used, marked;  // bytes from each end
   unsigned long needed;  // by the allocation that failed
   char* frames;          // of a block's coroutines
   unsigned long frame_bytes;
   unsigned threads, started;
   long escape[32];  // where the launch goes on after a failure
+
+  void require(unsigned long bytes) {
+    const unsigned long taken = used.bottom + used.top;
+    if (__builtin_expect(bytes <= capacity - taken, true)) return;
+    needed = long(bytes) < 0 ? bytes : taken + bytes;
+    _longjmp(escape, 1);
+  }
 };
+constexpr unsigned long REACH = 1ul << 31;  // of the lanes' offsets
 
 extern "C" __attribute__((used)) void* adbridge_malloc(Storage* storage, unsigned long bytes) {
-  const unsigned long start = storage->used;
-  if (__builtin_expect(bytes > storage->capacity - start, false)) {
-    storage->needed = long(bytes) < 0 ? bytes : start + bytes;
-    _longjmp(storage->escape, 1);
-  }
-  storage->used += (bytes + 15) & -16;
-  return storage->memory + start;
+  char* const start = storage->memory + storage->used.bottom;
+  storage->require(bytes), storage->used.bottom += (bytes + 15) & -16;
+  return start;
 }
 
-// For all lanes. passes/lanes/private.py has the layout.
+// With checkpoints, all that was allocated after the mark is freed before each segment.
+extern "C" __attribute__((used)) void adbridge_set_mark(Storage* storage) { storage->marked = storage->used; }
+extern "C" __attribute__((used)) void adbridge_free_to_mark(Storage* storage) { storage->used = storage->marked; }
+
+// One copy for all lanes. It gives an offset from the end.
+extern "C" __attribute__((used)) int adbridge_allocate_once(Storage* storage, unsigned long bytes) {
+  storage->require(bytes < REACH && storage->used.top + bytes < REACH ? bytes : -1);
+  return -(storage->used.top += (bytes + 15) & -16);
+}
+
+// A copy for each lane. passes/lanes/private.py has the layout.
 extern "C" __attribute__((used)) unsigned adbridge_allocate_rows(Storage* storage, unsigned long bytes) {
-  const unsigned long start = storage->used / ADBRIDGE_LANES, REACH = 1ul << 31;
+  const unsigned long start = storage->used.bottom / ADBRIDGE_LANES;
   const bool is_in_reach = bytes < REACH && start + bytes < REACH;
   adbridge_malloc(storage, is_in_reach ? ((bytes + 7) & -8) * ADBRIDGE_LANES : -1);
   return start;

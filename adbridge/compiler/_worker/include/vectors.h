@@ -6,7 +6,6 @@
 typedef int Words __attribute__((ext_vector_type(32)));
 typedef float Floats __attribute__((ext_vector_type(32)));
 typedef bool Flags __attribute__((ext_vector_type(32)));
-typedef int Register __attribute__((ext_vector_type(ADBRIDGE_REGISTER_WORDS)));
 #define ADBRIDGE_BITS(test) __builtin_bit_cast(unsigned, __builtin_convertvector(test, Flags))
 #define ADBRIDGE_DEFINE extern "C" __attribute__((used))
 
@@ -50,6 +49,10 @@ struct Vectors : Block {
 
   // Until all its lanes have ended or are at a block barrier. Gives whether any is at one.
   bool run(Part* vector, Storage* storage) {
+    if (ADBRIDGE_IN_STEP) {  // all its lanes come to each meeting together
+      if (here = 0; vector->own) adbridge_resume(vector->coroutine);
+      return vector->own = here;
+    }
     unsigned at_barrier = present = waiting = 0;
     for (Part* part = vector; part; part = part->next) present |= part->own;
     for (unsigned ready = present;; waiting &= ~ready) {
@@ -86,24 +89,15 @@ namespace {
 constexpr Words LANE = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
                         16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
 
-// Each lane gets the word of the lane that it names. Processors do this for one register at a time.
-__attribute__((always_inline)) void permute(Words& found, const Words& given, const Words& named) {
-  constexpr int SIZE = ADBRIDGE_REGISTER_WORDS;
-  for (int i = 0; i < 32 / SIZE; i++) {
-    const Register from = ((Register*)&named)[i] & 31;
-    Register chosen = 0;
-    for (int j = 0; j < 32 / SIZE; j++)
-      chosen = (from & -SIZE) == j * SIZE ? __builtin_shufflevector(((Register*)&given)[j], from) : chosen;
-    ((Register*)&found)[i] = chosen;
-  }
-}
+// Each lane gets the word of the lane that it names. backends/permutes.py defines it.
+extern "C" void adbridge_permute(Words& found, const Words& given, const Words& named);
 
 // As in gpu_warps.h. `target` is -1 in the lanes that send nothing.
 __attribute__((always_inline)) void unshuffle(Vectors& warp, const Words& target) {
   Words theirs, their_target, served;
-  permute(theirs, warp.words, warp.reader), permute(their_target, target, warp.reader);
+  adbridge_permute(theirs, warp.words, warp.reader), adbridge_permute(their_target, target, warp.reader);
   const Words reader = their_target == LANE & (warp.reader & 31) != LANE ? warp.reader & 31 : -1;
-  permute(served, reader, target);
+  adbridge_permute(served, reader, target);
   const Floats seeds = warp.floats;
   warp.floats = (target == LANE ? seeds : 0) + (reader >= 0 ? (Floats)theirs : 0);
   for (unsigned due = ADBRIDGE_BITS(target >= 0 & target != LANE & served != LANE & seeds != 0); due;) {
@@ -142,9 +136,17 @@ bool adbridge_meet(Vectors& warp, Request request, unsigned mask, int has_wide_v
     warp.collect(mask);
   } else if (request != SYNCWARP) {
     Words found;
-    permute(found, warp.words, from), warp.words = found & is_valid;
+    adbridge_permute(found, warp.words, from), warp.words = found & is_valid;
   }
   return true;
+}
+// The same for a shuffle of words or its transpose, if all lanes are here and name the same mask.
+ADBRIDGE_DEFINE __attribute__((always_inline)) void adbridge_shuffle_all(Vectors& warp) {
+  Words found;
+  adbridge_permute(found, warp.words, warp.source), warp.words = found & warp.source >= 0;
+}
+ADBRIDGE_DEFINE __attribute__((noinline)) void adbridge_unshuffle_all(Vectors& warp) {
+  unshuffle(warp, warp.source >= 0 ? warp.source & 31 : -1);
 }
 ADBRIDGE_DEFINE void* adbridge_operand(Vectors& warp, int number) {
   void* const operands[] = {&warp.named, &warp.words, &warp.source, &warp.reader};

@@ -22,10 +22,10 @@ VOTES = "adbridge_votes"
 """How many threads voted at the last barrier."""
 ANY_LANE = "adbridge_any"
 """Whether a condition holds in any SIMD lane. Only the vectoriser sees it."""
-FIRST_THREAD = "adbridge_first_thread"
-"""`threadIdx.x` in the first SIMD lane."""
+MOST_IN_LANES = "adbridge_most"
+"""The largest of the SIMD lanes' unsigned numbers."""
 ALLOCATE = "adbridge_allocate_in_lanes"
-"""A `malloc` that gives an offset, the same in all SIMD lanes."""
+"""A `malloc` that gives an offset in the private array that it names, the same in all lanes."""
 PAUSE = "adbridge_pause"
 """Where the coroutine of a vector of threads lets others run."""
 SYNCWARP, BALLOT = "adbridge_syncwarp", "adbridge_ballot"
@@ -53,6 +53,11 @@ MASKED = {SYNCWARP, BALLOT, *SHUFFLES.values()}
 """A source's operations whose first operand is a mask of lanes."""
 WARP_SUMS = {kind: f"adbridge_warp_sum_{suffix_of(kind)}" for kind in UNSHUFFLES}
 """include/gpu_sums.h defines them."""
+SET_MARK, FREE_TO_MARK = "adbridge_mark_storage", "adbridge_reuse_storage"
+"""The second frees all that was allocated after the first. On the CPU a block's threads share their
+storage, so barriers must stand around it."""
+OVERRUN = "adbridge_overrun"
+"""Fails the launch: a loop has made more passes than the launch worked out."""
 STOP_IF_ASKED = "adbridge_stop_if_asked"
 """Ends a GPU's thread if the storage of another in its block has run out."""
 COLLECTIVES = {BARRIER, ACTIVEMASK, JOIN, *MASKED, *UNSHUFFLES.values()}
@@ -222,8 +227,8 @@ THREADS = {
     WARP_TABLE: Intrinsic(
         gpu=lines_form("{y} = addrspacecast ptr addrspace(3) @adbridge_warps to ptr"),
     ),
-    FIRST_THREAD: Intrinsic(declaration=f"declare i32 @{FIRST_THREAD}() nounwind memory(none)"),
-    ALLOCATE: Intrinsic(declaration=f"declare i32 @{ALLOCATE}(i64) nounwind"),
+    MOST_IN_LANES: Intrinsic(declaration=f"declare i64 @{MOST_IN_LANES}(i64) nounwind"),
+    ALLOCATE: Intrinsic(declaration=f"declare i32 @{ALLOCATE}(ptr, i64) nounwind"),
     PAUSE: Intrinsic(cpu=lines_form(*_PAUSE), declaration=f"declare void @{PAUSE}() nounwind"),
     ANY_LANE: Intrinsic(declaration=f"declare i1 @{ANY_LANE}(i1) nounwind willreturn memory(none)"),
     **{
@@ -253,6 +258,20 @@ THREADS = {
         cpu=lines_form("{y} = call ptr @adbridge_malloc(ptr %storage, i64 {a})"),
         declaration="declare noalias ptr @malloc(i64)",
     ),
+    **{
+        name: Intrinsic(
+            cpu=lines_form(line), gpu=gpu, declaration=f"declare void @{name}() nounwind"
+        )
+        for name, line, gpu in [
+            (SET_MARK, "call void @adbridge_set_mark(ptr %storage)", None),
+            (FREE_TO_MARK, "call void @adbridge_free_to_mark(ptr %storage)", None),
+            (
+                OVERRUN,
+                "{t} = call ptr @adbridge_malloc(ptr %storage, i64 -1)",
+                lines_form("call void @llvm.trap()"),
+            ),
+        ]
+    },
     "free": Intrinsic(
         cpu=lines_form(),  # a thread's storage lasts until it ends
         declaration="declare void @free(ptr)",

@@ -27,6 +27,10 @@ def closure(start: Iterable[str], following: Callable[[str], Iterable[str]]) -> 
     return seen
 
 
+def reached_from(function: Function, blocks: Iterable[str]) -> set[str]:
+    return closure(blocks, lambda block: function.blocks[block][-1].labels)
+
+
 def cycles(function: Function, blocks: Collection[str]) -> Iterator[list[str]]:
     """The strongly connected parts of these blocks: the outermost loops among them."""
     onward = {b: [t for t in function.blocks[b][-1].labels if t in blocks] for b in blocks}

@@ -27,19 +27,21 @@ def _allow_duplication(allowed: bool) -> None:
     and lanes prefer plain diamonds and scalars."""
     llvm.set_option("adbridge", f"-jump-threading-threshold={6 * allowed}")
     llvm.set_option("adbridge", f"-enable-pre={allowed:d}")
+    llvm.set_option("adbridge", f"-enable-load-pre={allowed:d}")
     llvm.set_option("adbridge", f"-disable-vector-combine={not allowed:d}")
 
 
 def run_passes(module: Any, machine: Any, *passes: str) -> None:
     """A name is one of llvmlite's passes; "O3" is the whole pipeline; and "simplify" is that with
-    no vectorisation and no duplicated code, for code that has more stages to go through."""
+    no vectorisation and no duplicated code, for code that has more stages to go through. "O0" does
+    only what must be done, such as splitting a coroutine into its functions."""
     for name in passes:
-        options = llvm.create_pipeline_tuning_options(speed_level=3)
+        options = llvm.create_pipeline_tuning_options(speed_level=0 if name == "O0" else 3)
         options.loop_vectorization = options.slp_vectorization = name == "O3"
         options.loop_unrolling = options.loop_interleaving = name == "O3"
         builder = llvm.create_pass_builder(machine, options)
         _allow_duplication(name != "simplify")
-        if name in ("O3", "simplify"):
+        if name in ("O0", "O3", "simplify"):
             manager = builder.getModulePassManager()
         else:
             manager = llvm.create_new_module_pass_manager()

@@ -63,7 +63,7 @@ def add_fast_paths_for_lanes(thread: Thread) -> None:
 def _add(function: Function, lanes: bool) -> None:
     objects, users = Objects(function), function.users()
     stretch: dict[str, Instruction] = {}
-    delayed_stores: list[Instruction] = []
+    delayed: list[Instruction] = []
 
     def version(x: Instruction, which: str) -> Instruction:
         y = x.renamed({name: derived_name(name, which) for name in stretch})
@@ -105,24 +105,30 @@ def _add(function: Function, lanes: bool) -> None:
         for x in results:
             fast, slow = (derived_name(x.name, which) for which in ("fast", "slow"))
             yield f"{x.name} = phi {x.type} [ {fast}, {t}.test ], [ {slow}, {t}.slow ]"
-        yield from delayed_stores
+        yield from delayed
         stretch.clear()
-        delayed_stores.clear()
+        delayed.clear()
 
     def split(x: Instruction) -> list[Line]:
         name, follows = primitive_of(x), not stretch.keys().isdisjoint(x.uses)
+        is_total = x.opcode in ("fadd", "fsub") and any(y.name in x.uses for y in delayed)
+        if is_total or (follows and x.opcode == "fpext" and x.type == "double"):
+            delayed.append(x)  # a running total in float64, where a test would cost double
+            return []
+        if any(y.name in x.uses for y in delayed):
+            return [*finish(), *split(x)]
         linear = x.type in FLOATS and (x.opcode in _LINEAR or name == "mul")
         if name == "product" or (follows and linear):
             stretch[x.name] = x
             return [version(x, "fast")]
         if follows and x.stored and not (x.name and users[x.name]):
-            delayed_stores.append(x)
+            delayed.append(x)
             return []
         if x.address:
             here = objects(x.address)
-            touched = {name for y in delayed_stores for name in objects.touched(y)}
+            touched = {name for y in delayed for name in objects.touched(y)}
             may_alias = UNKNOWN in here | touched or not here.isdisjoint(touched)
-            ends = bool(delayed_stores) and may_alias
+            ends = bool(delayed) and may_alias
         else:
             ends = not x.name or x.callee == "malloc"  # a branch, or a call with an effect
         return [*finish(), x] if stretch and (follows or ends) else [x]

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from ..._abi.indices import Access, Allocation, Footprint
+from ..._abi.indices import Access, Allocation
 from ..analysis.indices import Slicer
 from ..analysis.objects import accesses
+from ..intrinsics.threads import FREE_TO_MARK
 from ..ir import cfg
 from ..ir.nodes import Instruction, Value
 from ..ir.types import element_of, integer_of, is_scalar, size_of
 from ..thread import Thread
+from .checkpoints.eligible import eligible_loops
 
 
 def _slicer(thread: Thread) -> Slicer:
@@ -33,7 +35,7 @@ def record_accesses(thread: Thread) -> None:
             offset = slicer.node(Value("ptr", access.pointer))
             found.append(Access(slicer.path(x), arguments[min(reached)], offset, size))
     clear = (access for access in found if names[access.argument] not in unclear)
-    thread.footprint = Footprint(tuple(slicer.nodes), tuple(clear))
+    thread.footprint = thread.footprint._replace(nodes=tuple(slicer.nodes), accesses=tuple(clear))
 
 
 def _bytes_moved(x: Instruction) -> int | None:
@@ -42,16 +44,25 @@ def _bytes_moved(x: Instruction) -> int | None:
     return size_of(x.type) if is_scalar(element_of(x.type) or x.type) else None
 
 
+def record_loops(thread: Thread) -> None:
+    function = thread.function
+    if (loops := eligible_loops(thread)) and (slicer := _slicer(thread)).is_reducible:
+        paths = tuple(slicer.path(function.blocks[cfg.entries(function, x)[0]][0]) for x in loops)
+        thread.footprint = thread.footprint._replace(nodes=tuple(slicer.nodes), loops=paths)
+
+
 def record_allocations(thread: Thread) -> None:
     if not (calls := [x for x in thread.function if x.callee == "malloc"]):
         return
     slicer = _slicer(thread)
     sizes = (x.operands[0] if slicer.is_reducible else Value("i64", "poison") for x in calls)
+    frees = {slicer.home[x] for x in thread.function if x.callee == FREE_TO_MARK}
+    reused = {block for blocks in slicer.loops.values() if blocks & frees for block in blocks}
     found = tuple(
-        Allocation(slicer.path(x), slicer.node(size), _doubles(slicer, x))
+        Allocation(slicer.path(x), slicer.node(size), _doubles(slicer, x), slicer.home[x] in reused)
         for x, size in zip(calls, sizes, strict=True)
     )
-    thread.footprint = Footprint(tuple(slicer.nodes), thread.footprint.accesses, found)
+    thread.footprint = thread.footprint._replace(nodes=tuple(slicer.nodes), allocations=found)
 
 
 def _doubles(slicer: Slicer, call: Instruction) -> bool:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ..._abi import marks
-from ..analysis.objects import UNKNOWN, Objects, accesses, is_block_move
+from ..analysis.objects import UNKNOWN, Objects, is_block_move
 from ..intrinsics.threads import THREAD_ID, WARP_SUMS
 from ..ir.cfg import closure
 from ..ir.function import Line
 from ..ir.nodes import Instruction
 from ..ir.types import integer_of
 from ..thread import Thread
-from .sums import is_sum, is_sum_or_exchange, without_atomic
+from .sums import is_sum, is_sum_or_exchange, simple_atomics, without_atomic
 
 _PTX_TYPES = {"float": ("32", "f"), "double": ("64", "d")}
 """The bits, and the constraint for inline assembly."""
@@ -118,37 +118,9 @@ def reduce_in_warps(thread: Thread) -> None:
     function.rewrite(reduced)
 
 
-def _markable(thread: Thread) -> dict[Instruction, int]:
-    """The sums and exchanges that go to one adjoint, each with its slot."""
-    function, slots = thread.function, thread.instance.slots
-    objects, users, names = Objects(function), function.users(), function.parameter_names
-    adjoints = {names[slot]: slot for slot in range(slots.count) if slots.is_adjoint(slot)}
-    return {
-        x: adjoints[min(reached)]
-        for x in function
-        if is_sum_or_exchange(x) and x.type in _PTX_TYPES and not (is_sum(x) and users[x.name])
-        if len(reached := objects(x.operands[0].name)) == 1 and reached <= adjoints.keys()
-    }
-
-
-def slots_by_use(thread: Thread) -> tuple[frozenset[int], frozenset[int]]:
-    """The adjoints that are only added to, and those that are only exchanged."""
-    function, objects, marked = thread.function, Objects(thread.function), _markable(thread)
-    if thread.activity.needs_runtime_activity or not objects.is_complete():
-        return frozenset(), frozenset()
-    other = {
-        o for x in function if x not in marked for a in accesses(x) for o in objects(a.pointer)
-    }
-    added, exchanged = (
-        frozenset(slot for x, slot in marked.items() if is_sum(x) is sums) for sums in (True, False)
-    )
-    unclear = {slot for slot, name in enumerate(function.parameter_names) if name in other}
-    return added - exchanged - unclear, exchanged - added - unclear
-
-
 def mark_atomics(thread: Thread) -> None:
     """As lines of PTX that name their slot, so that a launch can put plain accesses there."""
-    function, slots = thread.function, _markable(thread)
+    function, slots = thread.function, simple_atomics(thread)
 
     def marked(x: Instruction) -> list[str] | None:
         if x not in slots:

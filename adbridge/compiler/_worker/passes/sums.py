@@ -2,6 +2,7 @@
 
 A float32 sum of millions of terms stalls. So a launch may give a gradient as float64, and *tag* it
 by setting the lowest bit of its address. _runtime/sums.py decides, from what is found here.
+On the CPU, a tagged cotangent is one that must only be read.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from collections.abc import Collection
 from ..._abi.jobs import Instance, LongSum
 from ..analysis.objects import UNKNOWN, Objects, accesses
 from ..intrinsics.threads import THREAD_ID
-from ..ir import cfg
+from ..ir import cfg, parser
 from ..ir.cfg import closure
 from ..ir.function import Function, Line
 from ..ir.nodes import Instruction
@@ -44,6 +45,64 @@ def gradient_slots(instance: Instance) -> list[int]:
     """The adjoints of the pure inputs. They are only added to."""
     adjoints = filter(instance.slots.is_adjoint, range(instance.slots.count))
     return [slot for slot in adjoints if not instance.arg_at(slot).is_output]
+
+
+def simple_atomics(thread: Thread) -> dict[Instruction, int]:
+    """The sums and exchanges that go to one adjoint, each with its slot."""
+    function, slots = thread.function, thread.instance.slots
+    objects, users, names = Objects(function), function.users(), function.parameter_names
+    adjoints = {names[slot]: slot for slot in range(slots.count) if slots.is_adjoint(slot)}
+    return {
+        x: adjoints[min(reached)]
+        for x in function
+        if is_sum_or_exchange(x) and x.type in ("float", "double")
+        if not (is_sum(x) and users[x.name])
+        if len(reached := objects(x.operands[0].name)) == 1 and reached <= adjoints.keys()
+    }
+
+
+def slots_by_use(thread: Thread) -> tuple[frozenset[int], frozenset[int]]:
+    """The adjoints that are only added to, and those that are only exchanged."""
+    function, objects, marked = thread.function, Objects(thread.function), simple_atomics(thread)
+    if thread.activity.needs_runtime_activity or not objects.is_complete():
+        return frozenset(), frozenset()
+    other = {
+        o for x in function if x not in marked for a in accesses(x) for o in objects(a.pointer)
+    }
+    added, exchanged = (
+        frozenset(slot for x, slot in marked.items() if is_sum(x) is sums) for sums in (True, False)
+    )
+    unclear = {slot for slot, name in enumerate(function.parameter_names) if name in other}
+    return added - exchanged - unclear, exchanged - added - unclear
+
+
+def read_only_names(thread: Thread) -> set[str]:
+    """The cotangents that a launch on the CPU may tag."""
+    slots, names = slots_by_use(thread)[1], thread.function.parameter_names
+    return {names[slot] for slot in slots if not thread.instance.arg_at(slot).is_input}
+
+
+def spare_tagged_cotangents(thread: Thread) -> None:
+    """The zero that would follow the read goes to a local variable instead."""
+    function, objects, arrays = thread.function, Objects(thread.function), read_only_names(thread)
+    spare = function.fresh()
+
+    def spared(x: Instruction) -> list[Line] | None:
+        if x.operation != "xchg" or not (found := objects.touched(x) & arrays):
+            return None
+        t, (pointer, zero) = function.fresh(), x.operands
+        return [
+            f"{t}.start = ptrtoint ptr {min(found)} to i64",
+            f"{t}.tag = trunc i64 {t}.start to i1",
+            f"{t}.back = sext i1 {t}.tag to i64",
+            f"{t}.at = getelementptr i8, {pointer}, i64 {t}.back",
+            f"{x.name} = load {x.type}, ptr {t}.at",
+            f"{t}.to = select i1 {t}.tag, ptr {spare}, ptr {t}.at",
+            f"store {zero}, ptr {t}.to",
+        ]
+
+    function.rewrite(spared)
+    function.entry.insert(0, parser.instruction(f"{spare} = alloca i64"))
 
 
 def note_doubles(thread: Thread) -> None:

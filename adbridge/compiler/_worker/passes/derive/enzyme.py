@@ -60,6 +60,7 @@ def _parameter_attributes(step: Step) -> Iterator[str]:
     thread, activity = step.thread, step.thread.activity
     for number in range(2**step.number):
         noalias = thread.noalias(number) + [False] * len(thread.shared)
+        noalias += [True] * (len(activity.is_active) - len(noalias))  # the state of its rounds
         for unaliased, kind, on in zip(
             noalias, activity.float_types, activity.is_active, strict=True
         ):

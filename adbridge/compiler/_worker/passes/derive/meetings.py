@@ -23,9 +23,14 @@ def pad_barriers(thread: Thread) -> None:
     t, rounds = function.fresh(), 1 + (VOTES in function.callees())
     function.rewrite(lambda x: [f"br label {t}"] if x.opcode == "ret" else None)
     blocks = {
-        t: [f"br label {t}.pad"],
+        t: [  # those that are waiting have counted the last barrier, if nobody voted there
+            f"{t}.last = call i32 @{VOTES}()" if rounds > 1 else f"{t}.last = freeze i32 1",
+            f"{t}.was_quiet = icmp eq i32 {t}.last, 0",
+            f"{t}.first = zext i1 {t}.was_quiet to i32",
+            f"br label {t}.pad",
+        ],
         f"{t}.pad": [
-            f"{t}.quiet = phi i32 [ 0, {t} ], [ {t}.next, {t}.pad ]",
+            f"{t}.quiet = phi i32 [ {t}.first, {t} ], [ {t}.next, {t}.pad ]",
             f"call void @{BARRIER}(ptr null, i32 0)",
             f"{t}.votes = call i32 @{VOTES}()",
             f"{t}.none = icmp eq i32 {t}.votes, 0",

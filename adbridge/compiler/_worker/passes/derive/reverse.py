@@ -5,18 +5,21 @@ from __future__ import annotations
 from ...._abi.dtypes import FLOATS
 from ...._abi.refusals import NoDerivative
 from ...ir import cfg, parser
-from ...ir.function import Line
+from ...ir.function import Function, Line
 from ...ir.nodes import Instruction
-from ...ir.types import number_of
+from ...ir.types import integer_of, number_of
 from ...thread import Thread
 from .step import ZERO, Step
+
+_SHORT = 256
 
 
 def widen_running_totals(step: Step) -> None:
     """A float32 that a loop takes from outside goes in by way of float64, so that its gradient is
     summed in that over the iterations. Adding an active zero keeps the optimiser off the detour.
 
-    A loop that stores nothing is left alone: it is a float32 sum of that length itself.
+    A loop that stores nothing is left alone: it is a float32 sum of that length itself. So is one
+    that is known to be short.
     """
     function, active = step.function, step.active
     home = {x.name: block for block, code in function.blocks.items() for x in code}
@@ -24,7 +27,7 @@ def widen_running_totals(step: Step) -> None:
     uses: dict[Instruction, set[str]] = {}
     for loop in map(set, cfg.loops(function)):
         code = [x for block in loop for x in function.blocks[block]]
-        if any(x.stored and x.type == "float" for x in code):
+        if any(x.stored and x.type == "float" for x in code) and not _is_short(function, loop):
             for x in (x for x in code if x.opcode != "phi"):
                 outer = {n for n in x.uses if n in active and n in home and home[n] not in loop}
                 uses.setdefault(x, set()).update(
@@ -46,6 +49,23 @@ def widen_running_totals(step: Step) -> None:
         return [*lines, x.renamed(names)]
 
     function.rewrite(narrowed)
+
+
+def _is_short(function: Function, loop: set[str]) -> bool:
+    """Whether it has no loop inside, and counts by 1 between two small constants."""
+    known, leaving = function.definitions(), cfg.exits(function, loop)
+    if len(leaving) != 1 or len([*cfg.loops(function, loop)]) > 1:
+        return False
+    test = known.get(function.blocks[leaving[0][0]][-1].operands[0].name)
+    step = known.get(test.operands[0].name) if test and test.operation == "eq" else None
+    if not (test and step and step.opcode == "add" and step.operands[1].name == "1"):
+        return False
+    counter = known.get(step.operands[0].name)
+    ends = [
+        test.operands[1],
+        *(counter.operands if counter and counter.opcode == "phi" else step.operands),
+    ]
+    return all(v.name == step.name or integer_of(v.name) in range(_SHORT + 1) for v in ends)
 
 
 def hide_recurrences(step: Step) -> None:
@@ -99,17 +119,6 @@ def refuse_lost_values(step: Step) -> None:
         is_undefined = any(operand.name in ("undef", "poison") for operand in x.operands)
         if is_undefined and x.opcode in ("getelementptr", "load", "br", "icmp", "fadd", "fmul"):
             raise NoDerivative("Enzyme loses track of a loop in it. Simplify its nested loops")
-
-
-def free_outgrown_tapes(step: Step) -> None:
-    """For a loop of unknown length, Enzyme copies the tape to ever larger buffers, in a
-    block named `grow`. In a GPU's module it leaves out freeing the old one."""
-    for label, code in step.function.blocks.items():
-        fresh = {x.name for x in code if x.callee == "malloc" and label.startswith("%grow")}
-        for x in [x for x in code if x.intrinsic == "memcpy"]:
-            if x.operands[0].name in fresh:
-                release = parser.instruction(f"call void @free({x.operands[1]})")
-                code.insert(code.index(x) + 1, release)
 
 
 def exchange_marked(thread: Thread) -> None:

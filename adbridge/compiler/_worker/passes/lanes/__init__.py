@@ -3,7 +3,8 @@
     offsets    makes every access an array and a 32-bit offset, or declines the function
     moves      expands `memcpy` and `memset`
     flow       which values are divergent, and the order in which divergent lanes take turns
-    strides    which offsets are known to be consecutive
+    patterns   which integers rise evenly with the lanes, and what all lanes then agree on
+    countdowns keeps the lanes of a reversed loop in step
     cost, hazards   whether it pays, and whether it is safe
     vectorise  the pass that uses those, and decides how lanes may write to each array
     widen      the same function for all lanes at once

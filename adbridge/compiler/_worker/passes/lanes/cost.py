@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from ...intrinsics import table
-from ...intrinsics.threads import ANY_LANE, FIRST_THREAD, THREAD_ID
+from ...intrinsics.threads import ANY_LANE, MOST_IN_LANES, THREAD_ID
 from ...ir.cfg import LATCH
 from ...ir.nodes import Instruction
 from ...ir.types import size_of
 from .flow import Flow
 from .mathematics import is_instruction
-from .offsets import PRIVATE, Address
+from .offsets import Address, is_private
 
 _TRIP_COUNT = 8
 """What every loop's is taken to be."""
@@ -35,7 +35,7 @@ def gain(
     scattered: set[str] = set()
 
     def costs(x: Instruction) -> tuple[float, float]:
-        if x in addresses and addresses[x].array == PRIVATE:
+        if x in addresses and is_private(addresses[x].array):
             return _MAYBE_IN_A_ROW if flow.diverges([addresses[x].offset]) else _SIMPLE
         if x in addresses and flow.diverges([addresses[x].offset]):
             array, (_, offset) = addresses[x]
@@ -48,7 +48,7 @@ def gain(
             return _DIVISION
         if (
             x.opcode == "call"
-            and x.callee not in (THREAD_ID, FIRST_THREAD, ANY_LANE)
+            and x.callee not in (THREAD_ID, MOST_IN_LANES, ANY_LANE)
             and not is_instruction(x.callee)
         ):
             return _MATHEMATICS

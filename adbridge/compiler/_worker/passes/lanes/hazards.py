@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from ...intrinsics.threads import ANY_LANE, THREAD_ID
+from ...intrinsics.threads import ANY_LANE
 from ...ir import cfg
 from ...ir.function import Function
 from ...ir.nodes import Instruction
 from .flow import Flow
-from .offsets import PRIVATE, Address
+from .offsets import Address, is_private
 
 _KEEP_LANES_APART = "add", "sub", "mul", "shl", "sext", "zext", "trunc", "freeze", "phi"
 
@@ -32,14 +32,13 @@ def contended_updates(
     """The arrays with a plain update, such as `+=`, of an element that lanes may share. In lockstep
     it would lose terms. That is a race, so a GPU loses them too."""
     known, above = function.definitions(), cfg.dominators(function)
+    scattered = {name for name in flow.divergent if not flow.patterns[name]}
 
     def is_apart(offset: str) -> bool:
         """Whether it comes from `threadIdx.x` by sums and products alone."""
-        used = cfg.closure([offset], lambda n: known[n].uses if n in flow.divergent else [])
-        steps = [known[name] for name in used & flow.divergent]
-        return any(x.callee == THREAD_ID for x in steps) and all(
-            x.opcode in _KEEP_LANES_APART or x.callee == THREAD_ID for x in steps
-        )
+        used = cfg.closure([offset], lambda n: known[n].uses if n in scattered else [])
+        steps = (known[name].opcode for name in used & scattered)
+        return bool(used & flow.divergent - scattered) and {*steps} <= {*_KEEP_LANES_APART}
 
     def picks_a_lane(name: str, holds: bool) -> bool:
         """As `threadIdx.x == 0` does."""
@@ -61,7 +60,7 @@ def contended_updates(
     alone = {block for block in alone if entered.count(block) == 1}
     for block in (b for b in above if alone.isdisjoint(above[b])):
         for x in function.blocks[block]:
-            if x.opcode != "store" or where[x].array == PRIVATE or is_apart(where[x].offset.name):
+            if x.opcode != "store" or is_private(where[x].array) or is_apart(where[x].offset.name):
                 continue
             inside = {y.name: y for y in function.blocks[block] if y.opcode != "phi"}
             used = cfg.closure(x.uses, lambda n: inside[n].uses if n in inside else [])  # noqa: B023

@@ -12,8 +12,9 @@ LIKELY = '!prof !{!"branch_weights", i32 100, i32 1}'
 
 
 class Helpers:
-    def __init__(self, width: int) -> None:
-        self.width = width
+    def __init__(self, width: int, has_mask_registers: bool) -> None:
+        """With mask registers, as in AVX-512, a masked access costs what a plain one does."""
+        self.width, self.has_mask_registers = width, has_mask_registers
         self.definitions: dict[str, str] = {}
         self._numbers = itertools.count()
         self.masks, self.offsets, self.bits = self.wide("i1"), self.wide("i32"), f"i{width}"
@@ -24,8 +25,9 @@ class Helpers:
     def wide(self, kind: str) -> str:
         return f"<{self.width} x {kind}>"
 
-    def ramp(self, step: int, start: int = 0, count: int = 0) -> str:
-        return f"<{', '.join(f'i32 {start + i * step}' for i in range(count or self.width))}>"
+    def ramp(self, step: int, start: int = 0, count: int = 0, kind: str = "i32") -> str:
+        numbers = ((start + i * step) % 2 ** int(kind[1:]) for i in range(count or self.width))
+        return f"<{', '.join(f'{kind} {number}' for number in numbers)}>"
 
     def intrinsic(self, name: str, kind: str) -> str:
         """LLVM's parser declares an intrinsic at its first call."""

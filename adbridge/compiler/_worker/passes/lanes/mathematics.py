@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 
 from ...._abi.dtypes import FLOATS
@@ -10,8 +11,17 @@ from ...intrinsics.entry import Simd
 from ...intrinsics.table import INTRINSICS
 from ...ir.nodes import Value
 from ...ir.syntax import llvm_intrinsic
-from ...ir.types import element_of, size_of
+from ...ir.types import element_of, literal, size_of
 from .helpers import Helpers
+
+_EXP_SERIES = 0.00138131448, 0.00836941879, 0.041668456, 0.166665152, 0.49999994, 1, 1
+"""From the highest power down: a minimax fit of e^r for |r| <= ln(2) / 2, right to 3e-09."""
+_EXP_LIMIT = 104
+"""Beyond it, a float32 exponential is 0 or infinite."""
+_ROUNDER = 1.5 * 2**23
+"""Adding it leaves the nearest integer in a float32's lowest bits."""
+_LN2_HIGH = 355 / 512
+"""So few bits that its product with the exponent is exact."""
 
 
 def is_instruction(callee: str) -> bool:
@@ -34,6 +44,9 @@ class Mathematics:
             wide = [x if x.type[0] == "<" or options else self._splat(x) for x in given]
             name = self.ir.intrinsic(name, callee.rpartition(".")[2])
             return f"call {values} {name}({', '.join(map(str, wide))})"
+        if (name, kind) == ("exp", "float") and given[0].type == values:
+            name = self.ir.define("lanes.exp", values, f"{values} %x", True, self._exponential())
+            return f"call {values} @{name}({given[0]})"
         suffix = FLOATS[kind].libm_suffix if kind in FLOATS else None
         prefix = f"_ZGVdN{32 // size_of(kind)}{'v' * len(given)}"  # AVX2, unmasked
         symbol = "" if suffix is None else f"{prefix}_{name}{suffix}"
@@ -54,6 +67,49 @@ class Mathematics:
         name = self.ir.define(f"lanes.{self.ir.fresh()[1:]}", values, parameters, False, body)
         passed = [*(str(x) for x in given if x.type[0] == "<"), f"{self.ir.masks} {mask}"]
         return f"call {values} @{name}({', '.join(passed)})"
+
+    def _exponential(self) -> str:
+        """Inline, as a call would spill every register. With n = x / ln 2 rounded, e^x = 2^n e^r
+        for a small r. 2^n is applied in two halves, so that it overflows and underflows gently."""
+        floats, words = self.ir.wide("float"), self.ir.wide("i32")
+
+        def number(x: float) -> str:
+            return f"splat (float {literal('float', x)})"
+
+        def fma(name: str, *given: str) -> str:
+            listed = ", ".join(f"{floats} {x}" for x in given)
+            return f"{name} = call {floats} {self.ir.intrinsic('fmuladd', 'float')}({listed})"
+
+        terms = [*map(number, _EXP_SERIES)]
+        series = [terms[0], *(f"%series{i}" for i in range(1, len(terms)))]
+        return "\n".join(
+            [
+                f"""%is_low = fcmp olt {floats} %x, {number(-_EXP_LIMIT)}
+                %raised = select {self.ir.masks} %is_low, {floats} {number(0)}, {floats} %x
+                %is_high = fcmp ogt {floats} %raised, {number(_EXP_LIMIT)}
+                %kept = select {self.ir.masks} %is_high,
+                    {floats} {number(_EXP_LIMIT)}, {floats} %raised""",
+                fma("%shifted", "%kept", number(1 / math.log(2)), number(_ROUNDER)),
+                f"%n = fsub {floats} %shifted, {number(_ROUNDER)}",
+                fma("%rough", "%n", number(-_LN2_HIGH), "%kept"),
+                fma("%r", "%n", number(_LN2_HIGH - math.log(2)), "%rough"),
+                *(fma(series[i], series[i - 1], "%r", terms[i]) for i in range(1, len(terms))),
+                f"""%bits = bitcast {floats} %shifted to {words}
+                %exponent = shl {words} %bits, splat (i32 22)
+                %half = and {words} %exponent, splat (i32 {-1 << 23})
+                %whole = add {words} %exponent, %exponent
+                %rest = sub {words} %whole, %half""",
+                *(
+                    f"""%{x}.biased = add {words} %{x}, splat (i32 {127 << 23})
+                    %{x}.power = bitcast {words} %{x}.biased to {floats}"""
+                    for x in ("half", "rest")
+                ),
+                f"""%partly = fmul {floats} {series[-1]}, %half.power
+                %scaled = fmul {floats} %partly, %rest.power
+                %y = select {self.ir.masks} %is_low, {floats} {number(0)}, {floats} %scaled
+                ret {floats} %y""",
+            ]
+        )
 
     def _splat(self, x: Value) -> Value:
         return Value(self.ir.wide(x.type), f"splat ({x})")

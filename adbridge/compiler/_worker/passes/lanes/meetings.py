@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...intrinsics.threads import REQUESTS
+from ...intrinsics.threads import REQUESTS, UNSHUFFLES
 from ...ir.nodes import Instruction, Value
 from ...ir.types import size_of
 from .helpers import Helpers
 
 _DECLARATIONS = """
 declare zeroext i1 @adbridge_meet(ptr, i32, i32, i32)
+declare void @adbridge_shuffle_all(ptr)
+declare void @adbridge_unshuffle_all(ptr)
 declare ptr @adbridge_operand(ptr, i32)
 declare void @adbridge_arrive(ptr, i32, i32, i32)
 declare i32 @adbridge_own_lanes(ptr)
@@ -29,8 +31,9 @@ class Meetings:
         self.ir.definitions["meetings"] = _DECLARATIONS
         return self.ir.define(name, result, ", ".join(["ptr %block", *parameters]), True, body)
 
-    def request(self, x: Instruction) -> str:
-        """It takes the mask and the operands, and gives whether the result is there already."""
+    def request(self, x: Instruction, is_unanimous: bool) -> str:
+        """It takes the mask and the operands, and gives whether the result is there already.
+        `is_unanimous` says that all lanes are here, and name the same mask."""
         is_shuffle = len(x.operands) == 4
         places = (_NAMED, _VALUE, _SOURCE, _READER) if is_shuffle else (_NAMED, _SOURCE)
         given = [Value(self.ir.wide(v.type), f"%x{i}") for i, v in enumerate(x.operands)]
@@ -46,8 +49,14 @@ class Meetings:
                 ptr %block, i32 {REQUESTS[x.callee]:d}, i32 %lanes, i32 {is_wide:d})
             %likely = call i1 @llvm.expect.i1(i1 %done, i1 true)
             ret i1 %likely"""
-        parameters = [f"{self.ir.masks} %mask", *map(str, given)]
-        return self._define(f"lanes.{x.callee}", "i1", parameters, "\n".join([*lines, body]))
+        if is_unanimous and is_shuffle and not is_wide:
+            verb = "unshuffle" if x.callee in UNSHUFFLES.values() else "shuffle"
+            lines, body = lines[1:], f"call void @adbridge_{verb}_all(ptr %block)\nret i1 true"
+        name, parameters = (
+            f"lanes.{x.callee}.{is_unanimous}",
+            [f"{self.ir.masks} %mask", *map(str, given)],
+        )
+        return self._define(name, "i1", parameters, "\n".join([*lines, body]))
 
     def result(self, kind: str, is_uniform: bool) -> str:
         """It takes the mask."""

@@ -59,6 +59,9 @@ class Memory:
                 {self._update(operation, kind, values, masked)}{marks}
                 ret {values} %result"""
 
+        if self.ir.has_mask_registers:
+            body = f"{_unless_null(values) * summed}\n{update(masked=True)}"
+            return self.ir.define(name, values, parameters, True, body)
         self.ir.define(f"{name}.masked", values, parameters, False, update(masked=True))
         # Masked stores are slow on some processors, so whole vectors go without.
         body = f"""{_unless_null(values) if summed else ""}
@@ -183,6 +186,20 @@ class Memory:
             narrow:
             {self._finish(narrow, "float", f"{offset} %offset")}"""
         return self.ir.define(f"{narrow}.either", floats, parameters, True, body)
+
+    def unless_tagged(self, exchange: str, load: str, kind: str, offset: str) -> str:
+        """Takes a cotangent by `exchange`, or by `load` if its address says to leave it alone."""
+        values, parameters = self.ir.wide(kind), self._passing_on(kind, f"{offset} %offset")
+        body = f"""%address = ptrtoint ptr %array to i64
+            %tag = trunc i64 %address to i1
+            br i1 %tag, label %read, label %take
+            read:
+            %untagged = getelementptr i8, ptr %array, i64 -1
+            %found = call {values} @{load}({parameters.replace("%array", "%untagged")})
+            ret {values} %found
+            take:
+            {self._finish(exchange, kind, f"{offset} %offset")}"""
+        return self.ir.define(f"{exchange}.either", values, parameters, True, body)
 
 
 def _unless_null(values: str) -> str:

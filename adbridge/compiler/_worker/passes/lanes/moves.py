@@ -9,7 +9,7 @@ from ...ir.nodes import Instruction, Value
 from ...ir.types import integer_of
 from ...thread import Thread
 from . import NotVectorizable
-from .offsets import PRIVATE, WORD
+from .offsets import WORD, is_private
 
 _MOST_UNROLLED = 32
 """In bytes."""
@@ -30,7 +30,7 @@ def expand_moves(thread: Thread) -> None:
         doubtful = [
             offset
             for (array, offset), mark in zip(places, marks, strict=False)
-            if array.name == PRIVATE and not any(f"{a} " in f"{mark} " for a in _ALIGNED)
+            if is_private(array.name) and not any(f"{a} " in f"{mark} " for a in _ALIGNED)
         ]
         size = integer_of(count.name)
         if size is not None and size <= _MOST_UNROLLED and not (size % WORD or doubtful):

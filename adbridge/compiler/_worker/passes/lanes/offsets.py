@@ -2,7 +2,8 @@
 
 All values are scalar numbers. A pointer becomes a 32-bit byte offset into its array, so lanes serve
 arrays below 2 GiB. The only pointers left are `getelementptr i8, ptr %array, i32 %offset`, each
-just before its access. A thread's local arrays and tapes are all in the one array `PRIVATE`.
+just before its access. A thread's local arrays and tapes are in *private* arrays: one for each
+group of them that a pointer may be chosen among.
 """
 
 from __future__ import annotations
@@ -19,11 +20,14 @@ from ...intrinsics.threads import (
     ANY_LANE,
     BARRIER,
     COLLECTIVES,
-    FIRST_THREAD,
+    FREE_TO_MARK,
+    OVERRUN,
+    SET_MARK,
     THREAD_ID,
     VOTES,
 )
 from ...ir import optimiser
+from ...ir.cfg import closure
 from ...ir.function import Function, Line
 from ...ir.module import Module
 from ...ir.nodes import BINARY, CASTS, COMPARISONS, Instruction, Parameter, Value
@@ -32,7 +36,7 @@ from ...ir.types import element_of, integer_of, is_scalar, literal, size_of
 from ...thread import Thread
 from . import NotVectorizable
 
-PRIVATE, WORD = "%private", 4
+_PRIVATE, WORD = "%private.", 4
 _MOST_INSTRUCTIONS = 3600
 """A longer function would take too long to compile."""
 _NUMBERS = frozenset([*FLOATS, "i1", "i8", "i16", "i32", "i64"])
@@ -40,12 +44,16 @@ _ARITHMETIC = BINARY | COMPARISONS | {"fneg", "freeze", "select", "phi", "br", "
 _CONVERSIONS = CASTS - {"ptrtoint", "ptrtoaddr", "inttoptr", "addrspacecast"}
 _ACCESSES = "load", "store", "atomicrmw"
 _HINTS = "llvm.assume", "llvm.experimental.noalias", "llvm.lifetime"
-_THREAD_CALLS = {THREAD_ID, FIRST_THREAD, ANY_LANE, VOTES, *COLLECTIVES}
+_THREAD_CALLS = {THREAD_ID, ANY_LANE, VOTES, SET_MARK, FREE_TO_MARK, OVERRUN, *COLLECTIVES}
 
 
 class Address(NamedTuple):
     array: str
     offset: Value
+
+
+def is_private(array: str) -> bool:
+    return array.startswith(_PRIVATE)
 
 
 def addresses(function: Function) -> dict[Instruction, Address]:
@@ -82,22 +90,33 @@ def expand_saturation(thread: Thread) -> None:
 
 
 def canonicalise_loops(thread: Thread) -> None:
-    """No switches, and a value leaves a loop only through a phi."""
-    thread.optimise("dead_code_elimination", "lower_switch", "loop_simplify", "lcssa")
+    """One return, no switches, and a value leaves a loop only through a phi."""
+    first = "dead_code_elimination", "unify_function_exit_nodes", "lower_switch"
+    thread.optimise(*first, "loop_simplify", "lcssa")
+
+
+def _private_arrays(objects: Objects) -> dict[str, str]:
+    own, choices = objects.private(), {frozenset(found) for found in objects.choices()}
+    arrays: dict[str, str] = {}
+    for n, name in enumerate(sorted(own)):
+        if name not in arrays:
+            group = closure([name], lambda o: (x for c in choices if o in c for x in c & own))
+            arrays |= dict.fromkeys(group, f"{_PRIVATE}{n}")
+    return arrays
 
 
 def pointers_to_offsets(thread: Thread) -> None:
     function, objects = thread.function, Objects(thread.function)
     if sum(map(len, function.blocks.values())) > _MOST_INSTRUCTIONS:
         raise NotVectorizable("it is too long")
-    private = objects.private()
-    arrays = {*function.parameter_names, *thread.module.globals, PRIVATE}
+    private, groups = objects.private(), _private_arrays(objects)
+    arrays = {*function.parameter_names, *thread.module.globals, *groups.values()}
     with_pointers = {
         name for x in function if x.stored and x.type == "ptr" for name in objects.touched(x)
     }
 
     def array_of(pointer: str) -> str:
-        array, *others = {PRIVATE if o in private else o for o in objects(pointer)} or {UNKNOWN}
+        array, *others = {groups.get(o, o) for o in objects(pointer)} or {UNKNOWN}
         if others or array not in arrays:
             raise NotVectorizable("a pointer is chosen between arrays, or is null")
         return array
@@ -106,7 +125,9 @@ def pointers_to_offsets(thread: Thread) -> None:
         """Null may be any offset, as code that compares pointers is declined."""
         if x.type != "ptr":
             return x
-        at_start = x.name in ("undef", "poison", "null") or array_of(x.name) == x.name
+        if x.name in ("undef", "poison"):
+            return Value("i32", "undef")
+        at_start = x.name == "null" or array_of(x.name) == x.name
         return Value("i32", "0" if at_start else x.name)
 
     def located(x: Instruction, positions: Sequence[int]) -> Iterator[Line]:
@@ -123,7 +144,8 @@ def pointers_to_offsets(thread: Thread) -> None:
         if x.callee.startswith(_HINTS) or x.callee == "free":
             return []
         if x.name in private:
-            return [f"{x.name} = call i32 @{ALLOCATE}({_bytes_allocated(thread.module, x)})"]
+            size = _bytes_allocated(thread.module, x)
+            return [f"{x.name} = call i32 @{ALLOCATE}(ptr {groups[x.name]}, {size})"]
         if is_block_move(x):
             if (touched := objects.touched(x)) & with_pointers and not touched <= private:
                 raise NotVectorizable("it keeps pointers in memory")
@@ -144,7 +166,7 @@ def pointers_to_offsets(thread: Thread) -> None:
             array_of(x.name)
             return [x.but(type="i32", operands=tuple(map(offset, x.operands)))]
         if x.opcode == "or" and "disjoint" in x.flags:
-            return [x.but(opcode="add", flags=())]
+            return [x.but(opcode="add", flags=("nsw",))]
         if (
             x.opcode == "icmp"
             and pointers
@@ -154,7 +176,7 @@ def pointers_to_offsets(thread: Thread) -> None:
         return None
 
     function.rewrite(converted)
-    function.parameters += [Parameter("ptr", PRIVATE)] * bool(private)
+    function.parameters += [Parameter("ptr", name) for name in sorted({*groups.values()})]
 
 
 def _bytes_allocated(module: Module, x: Instruction) -> Value:

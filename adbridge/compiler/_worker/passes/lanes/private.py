@@ -1,7 +1,8 @@
 """A thread's own memory in lanes: its local arrays, and a pullback's tapes.
 
 As on a GPU, the lanes take turns word by word, so those that are at one offset use one row of
-memory. An allocation serves all lanes at once, with the size of the largest.
+memory. An allocation serves all lanes at once, with the size of the largest. An array that
+is the same in all lanes is stored once, with no rows.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from ...thread import Thread
 from ..sums import is_sum_or_exchange, without_atomic
 from . import NotVectorizable
 from .helpers import LIKELY, Helpers
-from .offsets import PRIVATE, WORD, addresses
+from .offsets import WORD, Address, addresses, is_private
 
 
 def find_whole_words(thread: Thread) -> None:
@@ -49,20 +50,20 @@ def split_into_words(thread: Thread) -> None:
     function, where = thread.function, addresses(thread.function)
 
     def plain(x: Instruction) -> list[str] | None:
-        if x not in where or where[x].array != PRIVATE or x.opcode != "atomicrmw":
+        if x not in where or not is_private(where[x].array) or x.opcode != "atomicrmw":
             return None
         if not is_sum_or_exchange(x):
             raise NotVectorizable("it has an atomic operation on a local array")
         return without_atomic(x, function.fresh())
 
     def split(x: Instruction) -> list[Line] | None:
-        if x not in where or where[x].array != PRIVATE:
+        if x not in where or not is_private(where[x].array):
             return None
         size = size_of(x.type)
         if (x.alignment or size) < min(size, WORD):
             raise NotVectorizable("it has an unaligned access to a local array")
         way = _part_of_a_word if size < WORD else _two_words
-        return None if size == WORD else [*way(x, where[x].offset, function.fresh())]
+        return None if size == WORD else [*way(x, where[x], function.fresh())]
 
     function.rewrite(plain)
     where = addresses(function)
@@ -78,11 +79,12 @@ def _cast(name: str, value: Value, kind: str) -> Iterator[str]:
     yield f"{name} = bitcast {other} {name}.sized to {kind}"
 
 
-def _part_of_a_word(x: Instruction, offset: Value, t: str) -> Iterator[str]:
+def _part_of_a_word(x: Instruction, address: Address, t: str) -> Iterator[str]:
+    array, offset = address
     yield f"{t}.start = and {offset}, {-WORD}"
     yield f"{t}.byte = and {offset}, {WORD - 1}"
     yield f"{t}.shift = shl i32 {t}.byte, 3"
-    yield f"{t}.at = getelementptr i8, ptr {PRIVATE}, i32 {t}.start"
+    yield f"{t}.at = getelementptr i8, ptr {array}, i32 {t}.start"
     yield f"{t}.word = load i32, ptr {t}.at"
     if not x.stored:
         yield f"{t}.moved = lshr i32 {t}.word, {t}.shift"
@@ -99,9 +101,10 @@ def _part_of_a_word(x: Instruction, offset: Value, t: str) -> Iterator[str]:
     yield f"store i32 {t}.both, ptr {t}.at"
 
 
-def _two_words(x: Instruction, offset: Value, t: str) -> Iterator[str]:
+def _two_words(x: Instruction, address: Address, t: str) -> Iterator[str]:
+    array, offset = address
     yield f"{t}.next = add {offset}, {WORD}"
-    yield f"{t}.at = getelementptr i8, ptr {PRIVATE}, i32 {t}.next"
+    yield f"{t}.at = getelementptr i8, ptr {array}, i32 {t}.next"
     if x.stored:
         yield f"{t}.bits = bitcast {x.stored} to i64"
         yield f"{t}.upper = lshr i64 {t}.bits, 32"
@@ -123,16 +126,17 @@ class Private:
     def __init__(self, ir: Helpers) -> None:
         self.ir = ir
 
-    def allocate(self) -> str:
-        """It takes the storage, each lane's size and the mask, and gives an offset."""
-        sizes, masks = self.ir.wide("i64"), self.ir.masks
-        self.ir.definitions["private"] = "declare i32 @adbridge_allocate_rows(ptr, i64)\n"
-        body = f"""%asked = select {masks} %mask, {sizes} %sizes, {sizes} zeroinitializer
-            %most = call i64 {self.ir.intrinsic("vector.reduce.umax", "i64")}({sizes} %asked)
-            %offset = call i32 @adbridge_allocate_rows(ptr %storage, i64 %most)
-            ret i32 %offset"""
-        parameters = f"ptr %storage, {sizes} %sizes, {masks} %mask"
-        return self.ir.define("lanes.allocate", "i32", parameters, True, body)
+    def allocate(self, by_lane: bool, size: str) -> str:
+        """The call, which gives an offset. `size` is an i64."""
+        name = "adbridge_allocate_rows" if by_lane else "adbridge_allocate_once"
+        self.ir.definitions[name] = f"declare i32 @{name}(ptr, i64)\n"
+        return f"call i32 @{name}(ptr %storage, i64 {size})"
+
+    @staticmethod
+    def start(array: str, by_lane: bool) -> str:
+        """Defines the array, from one of the first two fields of include/storage.h."""
+        field = f"{array}.at = getelementptr ptr, ptr %storage, i32 {not by_lane:d}"
+        return f"{field}\n{array} = load ptr, ptr {array}.at"
 
     def _parameters(self, kind: str, offset: str) -> str:
         values = self.ir.wide(kind)

@@ -7,19 +7,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ...._abi.jobs import CpuJob, Variant
+from ...intrinsics.threads import COLLECTIVES
 from ...ir.cfg import LATCH
 from ...ir.nodes import Instruction
 from ...thread import Thread
 from ..sums import long_sum_names
 from . import NotVectorizable
 from .cost import gain
+from .countdowns import align_countdowns
 from .flow import Flow
 from .hazards import contended_updates, has_lock
 from .helpers import Helpers
 from .mathematics import Mathematics
 from .memory import SUMS, Write
-from .offsets import PRIVATE, Address, addresses
-from .strides import add_firsts, expose_warps
+from .offsets import Address, addresses, is_private
+from .patterns import INTEGERS
 from .widen import Widener
 
 _ENTRY = "adbridge_lanes"
@@ -33,22 +35,48 @@ class Lanes:
     thread: Thread
     job: CpuJob
     width: int
+    read_only: set[str]
+    """The cotangents that a launch may tag."""
     used: set[int] = field(default_factory=set)
     written: set[int] = field(default_factory=set)
     sums: set[int] = field(default_factory=set)
     has_loops: bool = False
+    is_in_step: bool = False
+    """All lanes come to each meeting together."""
+
+    @property
+    def multiples(self) -> list[str] | None:
+        """As `Flow` takes them."""
+        known, names = self.job.form.multiples, self.thread.function.parameter_names
+        return None if not known or known.unit % self.width else [names[i] for i in known.arguments]
+
+
+def note_positive_scalars(lanes: Lanes) -> None:
+    """The optimiser then drops the guards against a division by one of them."""
+    if names := lanes.multiples:
+
+        def noted(x: Instruction) -> list[Instruction] | None:
+            if x.opcode != "load" or x.address not in names or x.type not in INTEGERS:
+                return None
+            end = -(2 ** (int(x.type[1:]) - 1))
+            return [x.but(metadata={"range": f"!{{{x.type} {lanes.width}, {x.type} {end}}}"})]
+
+        lanes.thread.function.rewrite(noted)
+        lanes.thread.optimise("instruction_combine", "simplify_cfg")
 
 
 def vectorise(lanes: Lanes) -> None:
     """The thread's entry becomes a function that runs a vector of threads. It has more parameters,
     for what the driver keeps."""
     thread, job, slots = lanes.thread, lanes.job, lanes.thread.instance.slots
-    expose_warps(thread.function, lanes.width)
     parameters, where = thread.function.parameter_names, addresses(thread.function)
-    flow = Flow(thread.function)
-    strides = add_firsts(flow)
+    flow = Flow(thread.function, lanes.width, lanes.multiples)
+    if thread.instance.steps and align_countdowns(thread.function, flow):
+        flow = Flow(thread.function, lanes.width, lanes.multiples)
+    strides = flow.add_first_lanes()
     adjoints = [parameters[slot] for slot in range(slots.count) if slots.is_adjoint(slot)]
-    shared = {array for array, _ in where.values()} & {*parameters[slots.count :]} - {PRIVATE}
+    shared = {x.array for x in where.values() if not is_private(x.array)}
+    shared &= {*parameters[slots.count :]}
     if has_lock(thread.function):
         raise NotVectorizable("a loop may wait on an atomic operation")
     if thread.has_barriers:  # then a coroutine for each thread is always slower
@@ -56,20 +84,24 @@ def vectorise(lanes: Lanes) -> None:
             raise NotVectorizable("its threads may update one element with no atomic operation")
     elif shared:
         raise NotVectorizable("it uses shared memory with no barrier")
-    elif job.variant is not Variant.LANES and gain(flow, where, strides, adjoints) < _LEAST_GAIN:
+    elif (
+        job.form.variant is not Variant.LANES and gain(flow, where, strides, adjoints) < _LEAST_GAIN
+    ):
         raise NotVectorizable("its accesses are too scattered to gain")
     ways, unread = _plan_writes(lanes, where, strides)
     users, atomics = thread.function.users(), [x for x in where if x.operation]
     writes = {x: ways[where[x].array] for x in atomics if where[x].array in ways}
     writes |= {x: _in_shared(x, bool(users[x.name])) for x in atomics if where[x].array in shared}
-    helpers = Helpers(lanes.width)
+    helpers = Helpers(lanes.width, "+avx512f" in job.host.features)
     mathematics = Mathematics(helpers, job.host.vector_maths)
-    widenable = long_sum_names(thread)
-    widener = Widener(flow, where, strides, helpers, mathematics, writes, unread, widenable)
+    taggable = {*long_sum_names(thread), *lanes.read_only}
+    widener = Widener(flow, where, strides, helpers, mathematics, writes, unread, taggable)
     thread.module.add(widener.function(_ENTRY, parameters) + "".join(helpers.definitions.values()))
     del thread.module.functions[thread.entry]
     thread.entry = _ENTRY
     lanes.has_loops = any(block.startswith(LATCH) for block in flow.order)
+    meetings = (b for b in flow.order if any(x.callee in COLLECTIVES for x in flow.blocks[b]))
+    lanes.is_in_step = all(map(flow.is_full, meetings))
 
 
 def _in_shared(x: Instruction, is_used: bool) -> Write:
@@ -106,8 +138,8 @@ def _plan_writes(
         elif is_adjoint and not arg.is_output and kinds:
             raise NotVectorizable(f"it does more than add to the gradient of {arg.declared.name}")
         else:
-            is_private = kinds == {"xchg"} or (not arg.is_input and kinds <= {"xchg", *SUMS})
-            writes[array] = Write.PLAIN if is_adjoint and is_private else Write.ATOMIC
+            is_own = kinds == {"xchg"} or (not arg.is_input and kinds <= {"xchg", *SUMS})
+            writes[array] = Write.PLAIN if is_adjoint and is_own else Write.ATOMIC
         if kinds:
             lanes.used.add(slot)
         if kinds - {"load"}:

@@ -9,27 +9,29 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from ...intrinsics.threads import (
+    ACTIVEMASK,
     ALLOCATE,
     ANY_LANE,
     BARRIER,
     COLLECTIVES,
-    FIRST_THREAD,
     JOIN,
+    MOST_IN_LANES,
     PAUSE,
+    SYNCWARP,
     THREAD_ID,
 )
 from ...ir.nodes import CASTS, Instruction, Value
 from ...ir.types import size_of
-from .flow import Flow
+from .flow import UNDEFINED, Flow, first_lane
 from .helpers import Helpers
 from .mathematics import Mathematics
 from .meetings import Meetings
 from .memory import UNUSED_SUMS, Memory, Write
-from .offsets import PRIVATE, Address
+from .offsets import Address, is_private
 from .private import Private
-from .strides import first_lane
 
 DRIVER_PARAMETERS = "%touched", "%block", "%storage"
+_ALL = "splat (i1 true)"
 _DIVISIONS = ("udiv", "sdiv", "urem", "srem")
 
 
@@ -43,11 +45,11 @@ class Widener:
         mathematics: Mathematics,
         writes: Mapping[Instruction, Write],
         unread: Collection[str],
-        widenable: Collection[str],
+        taggable: Collection[str],
     ) -> None:
         """`writes` says how each atomic is done. Writes to the `unread` are left out.
-        The `widenable` may be summed in float64, as sums.py describes."""
-        self.addresses, self.widenable = addresses, widenable
+        A launch may tag the `taggable`, as sums.py describes."""
+        self.addresses, self.taggable = addresses, taggable
         self.flow, self.helpers, self.writes, self.unread = flow, helpers, writes, unread
         self.strides, self.mathematics, self.memory = strides, mathematics, Memory(helpers)
         self.private, self.meetings = Private(helpers), Meetings(helpers)
@@ -57,6 +59,8 @@ class Widener:
         self.labels = {block: f"%block{i}" for i, block in enumerate(flow.order)}
         self.defined = {x.name for code in flow.blocks.values() for x in code if x.name}
         self.mask = ""
+        self.unset: set[str] = set()
+        """The variables that some edge gives no value."""
 
     def function(self, name: str, parameters: Sequence[str]) -> str:
         for block in self.flow.order:
@@ -64,15 +68,18 @@ class Widener:
         body, self.lines = self.lines, []
         for block in sorted(self.flow.guarded):
             self._set(f"mask {block}", self.masks, "zeroinitializer")
+        for key, (_, kind) in [*self.variables.items()]:
+            if key in self.unset:
+                self._set(key, kind, "zeroinitializer")
         size = self._splat(Value("i32", self._emit(f"call i32 @{THREAD_ID}(i32 6)")))
         inside = self._emit(f"icmp ult {self.wide('i32')} {self._thread_index()}, {size}")
         self._set(f"mask {self.flow.order[0]}", self.masks, inside)
-        if PRIVATE in parameters:  # the first field of include/storage.h
-            self.lines.append(f"  {PRIVATE} = load ptr, ptr %storage")
+        for array in filter(is_private, parameters):
+            self.lines.append(self.private.start(array, array in self.flow.by_lane))
         if any(x.callee in COLLECTIVES for code in self.flow.blocks.values() for x in code):
             # So that the function that starts the coroutine needs no copy of its body.
             self.lines.insert(0, f"  call void @{PAUSE}()")
-        names = [*(p for p in parameters if p != PRIVATE), *DRIVER_PARAMETERS]
+        names = [*(p for p in parameters if not is_private(p)), *DRIVER_PARAMETERS]
         typed = ", ".join(f"ptr {name}" for name in names)
         return "\n".join(
             [
@@ -103,8 +110,13 @@ class Widener:
 
     def _use(self, x: Value, wide: bool = False) -> Value:
         kind = self._type(x.name, x.type)
-        value = "zeroinitializer" if x.name in ("undef", "poison") else x.name
-        if value in self.defined:
+        value = "zeroinitializer" if x.name in UNDEFINED else x.name
+        if value in self.strides and (x.type == "i32" or self.flow.is_exact(value)):
+            # From its first lane, so that no vector of it has to be kept.
+            first = self._splat(self._use(Value(x.type, first_lane(value))))
+            line = min(self.flow.patterns[value] or ())
+            value = self._emit(f"add {kind} {first}, {self.helpers.ramp(line.stride, kind=x.type)}")
+        elif value in self.defined:
             value = self._get(value, kind)
         if wide and kind == x.type:
             return Value(self.wide(kind), self._splat(Value(kind, value)))
@@ -127,7 +139,7 @@ class Widener:
     def _block(self, block: str) -> None:
         flow, label = self.flow, self.labels[block]
         self.lines.append(f"{label[1:]}:")
-        self.mask = self._get(f"mask {block}", self.masks)
+        self.mask = _ALL if flow.is_full(block) else self._get(f"mask {block}", self.masks)
         if block in flow.guarded:
             self._set(f"mask {block}", self.masks, "zeroinitializer")
             some = self._emit(self.helpers.some(self.mask))
@@ -164,8 +176,11 @@ class Widener:
         for phi in flow.blocks[target]:
             if phi.opcode == "phi" and block in phi.labels:
                 given = phi.operands[phi.labels.index(block)]
+                if given.name in UNDEFINED:
+                    self.unset.add(f"phi {phi.name}")
+                    continue
                 kind, value = self._use(given, phi.name in flow.divergent)
-                if target in flow.joins:
+                if target in flow.joins and phi.name in flow.divergent:
                     others = self._get(f"phi {phi.name}", kind)
                     value = self._emit(
                         f"select {self.masks} {mask}, {kind} {value}, {kind} {others}"
@@ -183,15 +198,21 @@ class Widener:
             none = f"{masks} zeroinitializer"
             self._pause(block, self._emit(f"select {masks} {self.mask}, {masks} {vote}, {none}"))
             return None
+        is_full = self.flow.is_full(block)
+        is_unanimous = is_full and not self.flow.diverges(x.operands[:1])
+        if is_unanimous and x.callee in (JOIN, ACTIVEMASK, SYNCWARP):
+            return "-1"
         operands = (x.operands[0], Value("i32", "1")) if x.callee == JOIN else x.operands
         given = ", ".join([f"{masks} {self.mask}", *(str(self._use(v, True)) for v in operands)])
-        done, t = self._emit(f"call i1 @{meetings.request(x)}(ptr %block, {given})"), self._fresh()
-        self._set("mask", masks, self.mask)
-        self.lines += [f"  br i1 {done}, label %{t}.met, label %{t}.wait", f"{t}.wait:"]
-        self._pause(block, "zeroinitializer")
-        self._set("mask", masks, self.mask)
-        self.lines += [f"  br label %{t}.met", f"{t}.met:"]
-        self.mask = self._get("mask", masks)
+        done = self._emit(f"call i1 @{meetings.request(x, is_unanimous)}(ptr %block, {given})")
+        if not is_full:
+            t = self._fresh()
+            self._set("mask", masks, self.mask)
+            self.lines += [f"  br i1 {done}, label %{t}.met, label %{t}.wait", f"{t}.wait:"]
+            self._pause(block, "zeroinitializer")
+            self._set("mask", masks, self.mask)
+            self.lines += [f"  br label %{t}.met", f"{t}.met:"]
+            self.mask = self._get("mask", masks)
         if not x.name:
             return None
         helper = meetings.result(x.type, x.name not in self.flow.divergent)
@@ -207,6 +228,8 @@ class Widener:
         given = ", ".join(f"{masks} {mask}" for mask in (self.mask, ahead, voters))
         self.lines.append(f"  call void @{self.meetings.arrive()}(ptr %block, {given})")
         self.lines.append(f"  call void @{PAUSE}()")
+        if self.flow.is_full(block):
+            return
         own = self._emit(f"call {masks} @{self.meetings.own()}(ptr %block)")
         if not waiting:
             self.mask = own
@@ -235,18 +258,23 @@ class Widener:
             some = self._emit(self.helpers.some(working))
             return self._emit(f"call i1 @llvm.expect.i1(i1 {some}, i1 false)")
         if x.callee == ALLOCATE:
-            asked = f"ptr %storage, {self._use(x.operands[0], True)}, {self.masks} {self.mask}"
-            return self._emit(f"call i32 @{self.private.allocate()}({asked})")
-        if x.callee == FIRST_THREAD:
-            return self._emit(f"call i32 @{THREAD_ID}(i32 0)")
+            array, size = x.operands
+            return self._emit(
+                self.private.allocate(array.name in self.flow.by_lane, self._most(size))
+            )
+        if x.callee == MOST_IN_LANES:
+            return self._most(x.operands[0])
         if wide and x.callee == THREAD_ID:
-            return self._thread_index()
+            return None  # `_use` makes it from its first lane
         if wide and x.opcode in ("call", "frem"):
             callee = x.callee or "frem"
             given = [self._use(operand, operand.name[0] == "%") for operand in x.operands]
             return self._emit(self.mathematics.call(callee, x.type, given, self.mask))
         given = [self._use(operand, wide) for operand in x.operands]
         listed = ", ".join(map(str, given))
+        if x.opcode == "call" and not x.name:
+            self.lines.append(f"  call void @{x.callee}({listed})")
+            return None
         if x.opcode == "call":
             return self._emit(f"call {kind} @{x.callee}({listed})")
         if x.opcode in CASTS:
@@ -261,17 +289,30 @@ class Widener:
         flag = x.operation or "contract" * ("contract" in x.flags)  # an idle lane keeps no others
         return self._emit(" ".join(filter(None, [x.opcode, flag, f"{given[0]}, {right}"])))
 
+    def _most(self, x: Value) -> str:
+        """The largest of the active lanes' unsigned numbers."""
+        given = self._use(x)
+        if given.type == x.type:
+            return given.name
+        own = self._emit(f"select {self.masks} {self.mask}, {given}, {given.type} zeroinitializer")
+        largest = self.helpers.intrinsic("vector.reduce.umax", x.type)
+        return self._emit(f"call {x.type} {largest}({given.type} {own})")
+
     def _access(self, x: Instruction, array: str, offset: Value) -> str | None:
         memory = self.memory
         is_uniform = not self.flow.diverges([offset])
-        if x.opcode == "load" and is_uniform and array != PRIVATE:
+        is_plain = array not in self.flow.by_lane if is_private(array) else x.opcode == "load"
+        if is_uniform and is_plain:
             at = self._emit(f"getelementptr i8, ptr {array}, {self._use(offset)}")
+            if x.stored:
+                self.lines.append(f"  store {self._use(x.stored)}, ptr {at}, align 1")
+                return None
             return self._emit(f"load {x.type}, ptr {at}, align 1")
         if array in self.unread:
             return None
         write, kind = self.writes.get(x), x.type
         choose: Callable[[str], str]
-        if array == PRIVATE:
+        if is_private(array):
             choose = partial(self.private.row if is_uniform else self.private.access, x.opcode)
             offset = self._use(offset)
         elif write in UNUSED_SUMS and is_uniform:
@@ -286,7 +327,9 @@ class Widener:
             first = Value("i32", first_lane(offset.name))
             offset = self._use(first) if is_consecutive else self._use(offset, True)
         helper = choose(kind)
-        if array in self.widenable:
+        if array in self.taggable and x.operation == "xchg":
+            helper = memory.unless_tagged(helper, way("load", kind, None), kind, offset.type)
+        elif array in self.taggable:
             helper = memory.either(helper, choose("double"), offset.type, converts=not is_uniform)
         value = self._use(x.stored, True) if x.stored else f"{self.wide(kind)} poison"
         given = f"ptr {array}, {offset}, {value}, {self.masks} {self.mask}, ptr %touched"

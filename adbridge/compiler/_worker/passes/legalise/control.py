@@ -113,18 +113,16 @@ def close_loops(thread: Thread) -> None:
 
 def tape_loop_results(thread: Thread) -> None:
     """Asked to recompute a value that has left a loop, Enzyme may read its tape for that
-    loop at an undefined iteration. So each integer, and each float that leaves nested loops, goes
-    through a call that cannot be repeated, and is taped. It needs loop-closed form."""
+    loop at an undefined iteration. Or it tapes the value anew in each pass of a later loop. So each
+    goes through a call that cannot be repeated, and is taped once. It needs closed loops."""
     function, opaque = thread.function, thread.opaque
     every = [*loops(function)]
-    nests = [loop for loop in every if any(set(inner) < set(loop) for inner in every)]
-    after_nests = {target for nest in nests for _, target in exits(function, nest)}
     for block in sorted({target for loop in every for _, target in exits(function, loop)}):
         code = function.blocks[block]
         count = sum(x.opcode == "phi" for x in code)
         for i, x in enumerate(code[:count]):
             value = Value(x.type, function.fresh())
-            if x.type in FLOATS and block in after_nests:
+            if x.type in FLOATS:
                 line = f"{x.name} = {call('taped', [value])}"
             elif is_integer(x.type):
                 line = opaque.hide(Instruction(x.name, "freeze", x.type, (value,)), "once")

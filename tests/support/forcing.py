@@ -1,0 +1,34 @@
+"""Makes small launches take the paths that are meant for large ones."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+from adbridge.compiler._abi.jobs import Variant
+from adbridge.compiler._runtime import checkpoints, cpu_plan, lanes, program
+
+
+def as_if_large():
+    """Code for the launch's own multiples; one gradient for all cores; cotangents only read."""
+    return mock.patch.object(lanes, "_LEAST_WORK", 0)
+
+
+def lanes_at_any_cost():
+    original = program.Program.cpu_code
+
+    def cpu_code(self, types, steps, form):
+        return original(self, types, steps, form._replace(variant=Variant.LANES))
+
+    return mock.patch.object(program.Program, "cpu_code", cpu_code)
+
+
+@contextmanager
+def in_segments(passes):
+    """A pullback takes a checkpoint after so many passes of any loop that allows it."""
+    with (
+        mock.patch.multiple(
+            checkpoints, _FEWEST_PASSES=2, _split=lambda count: (passes, -(-count // passes))
+        ),
+        mock.patch.object(cpu_plan, "_MOST_TAPED", -1),
+        mock.patch.object(program, "budget", return_value=-1),
+    ):
+        yield
