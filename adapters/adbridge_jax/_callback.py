@@ -14,11 +14,14 @@ from adbridge.adapter import Buffers, Call, on_gpu, require, spec_of
 _host_view = methodcaller("__array__")  # from_dlpack would refuse bfloat16
 
 
-def callback_for(call: Call, platform: str) -> Callable[..., None]:
-    """The function that XLA calls. It takes the shapes from the buffers, so it serves shards."""
+def callback_for(call: Call, platform: str, lasting: bool) -> Callable[..., None]:
+    """The function that XLA calls. It takes the shapes from the buffers, so it serves shards.
+    With `lasting`, it keeps the graph of its latest run for a pullback."""
+    keeper: list[object] | None = [] if lasting else None
 
     def on_cpu(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
-        call.run([*map(_host_view, inputs)], Buffers(lambda i, _: _host_view(outputs[i])))
+        buffers = Buffers(lambda i, _: outputs[i].__array__(), False, False, keeper)
+        call.run([*map(_host_view, inputs)], buffers)
 
     def on_cuda(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
         view = require("cupy", "JAX on a GPU").from_dlpack

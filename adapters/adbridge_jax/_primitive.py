@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -25,7 +24,7 @@ from ._sharding import apply_on_explicit_mesh, lower_sharded, vary_together
 
 call_p = Primitive("adbridge")
 call_p.multiple_results = True
-_differentiating = ContextVar("differentiating", default=False)
+"""Its parameters are the `call`, and `lasting` if that is being differentiated."""
 
 
 class JaxOps:
@@ -74,7 +73,7 @@ for _allowed in (  # no public names; with them, the effect forbids nothing else
 
 
 @call_p.def_effectful_abstract_eval
-def _abstract_eval(*inputs: Any, call: Call) -> tuple[list[Any], frozenset[Effect]]:
+def _abstract_eval(*inputs: Any, call: Call, **_: bool) -> tuple[list[Any], frozenset[Effect]]:
     like = inputs[0]  # `vary_together` gave all inputs the same manual axes
     results = [
         like.update(
@@ -89,7 +88,7 @@ def _abstract_eval(*inputs: Any, call: Call) -> tuple[list[Any], frozenset[Effec
 
 
 @call_p.def_impl
-def _eager(*args: Any, call: Call) -> Sequence[Any]:
+def _eager(*args: Any, call: Call, lasting: bool = False) -> Sequence[Any]:
     """On one CPU device nothing needs compiling, and errors keep their type."""
     arrays = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in args]
     devices = {d for x in arrays if x.committed for d in x.devices()}
@@ -103,15 +102,15 @@ def _eager(*args: Any, call: Call) -> Sequence[Any]:
         _result_specs(call, arrays)
     results = call.run(
         [np.asarray(x) for x in arrays],
-        Buffers(lambda _, y: aligned_empty(y), lasting=_differentiating.get()),
+        Buffers(lambda _, y: aligned_empty(y), lasting=lasting),
     )
     return jax.device_put(results, device if devices else None, may_alias=True)
 
 
-def _lower(ctx: Any, *operands: Any, call: Call) -> Any:
+def _lower(ctx: Any, *operands: Any, call: Call, lasting: bool = False) -> Any:
     platform = (ctx.platforms or ctx.module_context.platforms)[0]
     call.require(platform)
-    callback = callback_for(call, platform)
+    callback = callback_for(call, platform, lasting)
     if (sharded := lower_sharded(ctx, operands, call, callback)) is not None:
         return sharded
 
@@ -125,12 +124,8 @@ def _shape_token(x: Array) -> Array:
     return jnp.expand_dims(x, -1)[..., :0]
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any:
-    token = _differentiating.set(True)
-    try:
-        results = call_p.bind(*primals, call=call)
-    finally:
-        _differentiating.reset(token)
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, **_: bool) -> Any:
+    results = call_p.bind(*primals, call=call, lasting=True)
     record = call.record(primals, results, _shape_token, pushforward=True)
     given = [None if type(t) is ad.Zero or t.dtype == jax.float0 else t for t in tangents]
     return results, [
@@ -139,7 +134,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any:
     ]
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, call: Call) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *args: Any, call: Call, **_: bool) -> list[Any]:
     """Reverse mode transposes the pushforward, so that rule never has to run, or to exist."""
     linear = tuple(map(ad.is_undefined_primal, args))
     inputs = [
@@ -151,7 +146,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, call: Call) -> list[Any]:
     return call.transpose(jax_ops, record, given, linear)
 
 
-def _batch(args: Sequence[Any], dims: Sequence[int | None], *, call: Call) -> Any:
+def _batch(args: Sequence[Any], dims: Sequence[int | None], *, call: Call, **_: bool) -> Any:
     moved = [
         jnp.expand_dims(x, 0) if dim is None else jnp.moveaxis(x, dim, 0)
         for x, dim in zip(args, dims, strict=True)

@@ -29,6 +29,9 @@ class Buffers:
     lasting: bool = False
     """Keep any graph of the forward: a pullback may follow, and until then the caller keeps the
     inputs and the returned arrays alive."""
+    keeper: list[object] | None = None
+    """Likewise, where the inputs' memory is only lent for the run. The graph lives in this list,
+    and serves one pullback that is lent the same memory."""
 
     @classmethod
     def plain(cls, xp: ModuleType, lasting: bool = False) -> Buffers:

@@ -1,15 +1,12 @@
 """A PyTorch or JAX function as an op.
 
 Its one residual is a *ticket*: the number of a kept graph, or 0, and then the random state and
-the buffers that the forward began with. A graph is kept while its ticket lives; without one, the
-forward is replayed.
+the buffers that the forward began with. Without a graph, the forward is replayed.
 """
 
 from __future__ import annotations
 
-import itertools
 import sys
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, final
 
@@ -33,10 +30,9 @@ from .._ops.declaration import Declaration
 from .._ops.engine_rules import derived_rule, traceable
 from .._ops.implementation import Implementation
 from .._ops.op import Op
+from . import _graphs
 from ._nested import TREE, NestedFunction, Tree, by_path, flatten_arguments
 
-_graphs: dict[int, Callable[..., Sequence[Array]]] = {}
-_numbers = itertools.count(1)
 _NUMBER_BYTES = 8
 
 
@@ -101,9 +97,12 @@ class ForeignCall(Forward):
         )
         return record(*map(guest.enter, inputs))
 
+    def runner(self, inputs: Sequence[Spec]) -> None:
+        return None
+
     def run(self, inputs: Sequence[Array], buffers: Buffers) -> list[Array]:
         source, specs = self.source, self.specs([spec_of(x) for x in inputs])
-        number = next(_numbers) if buffers.lasting else 0
+        number = next(_graphs.numbers) if buffers.lasting or buffers.keeper is not None else 0
         ticket = namespace(inputs[0]).asarray(source.ticket(number, device_of(inputs[0])))
         if number:
             found, pull = self.recorded(inputs)
@@ -124,10 +123,10 @@ class ForeignCall(Forward):
                 y[...] = values
                 keep_until_read(values)
             results.append(y)
-        if number:
-            _graphs[number] = pull
-            owner = results[-1] if results[-1].base is None else results[-1].base
-            weakref.finalize(owner, _graphs.pop, number)
+        if buffers.keeper is not None:
+            _graphs.keep_on_loan(number, pull, inputs, buffers.keeper)
+        elif number:
+            _graphs.keep(number, pull, results[-1])
         return results
 
 
@@ -174,7 +173,7 @@ class ForeignFunction(Implementation):
                 if stored is None or kind == "pushforward":
                     return self.evaluate(derivative_op_call(call, kind), args)
                 assert isinstance(call, ForeignCall)
-                pull = _graphs.get(int.from_bytes(stored[:_NUMBER_BYTES].tobytes()))
+                pull = _graphs.find(int.from_bytes(stored[:_NUMBER_BYTES].tobytes()), args[:count])
                 pull = pull or call.recorded(args[:count])[1]
                 return [guest.leave(g) for g in pull([guest.enter(g) for g in args[count:]])]
 

@@ -15,7 +15,7 @@ from adbridge import (
     from_torch,
     tape,
 )
-from adbridge.foreign import _hosted
+from adbridge.foreign import _graphs
 from adbridge.testing import check_op
 from frameworks import Torch, address, assert_close, host, python
 
@@ -64,8 +64,8 @@ def test_forward_runs_once_unless_compiled(fw):
     _, pull = fw.vjp(op, fw.array(X))
     for _ in range(2):
         assert_close(pull(fw.array(Y))[0], Y * np.exp(X))
-    replays = fw.name == "jit" or (fw.device == "cuda" and fw.name != "tape")
-    assert len(runs) == (3 if replays else 1)
+    replays = 2 if fw.device == "cuda" and fw.name != "tape" else fw.name == "jit"
+    assert len(runs) == 1 + replays
 
 
 def test_jax_simulator_trains_in_pytorch_and_runs_once():
@@ -84,6 +84,32 @@ def test_jax_simulator_trains_in_pytorch_and_runs_once():
     jax.effects_barrier()
     assert_close(drag, 0.2, 1e-6)
     assert len(runs) == 200
+
+
+def test_one_forward_serves_a_jitted_gradient():
+    runs = []
+    op = from_torch(lambda x: runs.append(1) or x.sin(), out=lambda x: x)
+    gradient = jax.jit(jax.grad(lambda x: (op(op(x)) ** 2).sum()))
+    for count, x in enumerate([X, Y, X], 1):
+        inner = np.sin(x)
+        assert_close(
+            gradient(jax.device_put(x, jax.devices("cpu")[0])), np.sin(2 * inner) * np.cos(x)
+        )
+        assert len(runs) == 2 * count
+
+
+def test_a_graph_is_not_used_once_xla_has_moved_its_inputs():
+    """A scan stacks each step's input, and uses the buffer that the forward saw again."""
+    op = from_torch(torch.sin)
+
+    def gradient(f):
+        def loss(x):
+            last, steps = jax.lax.scan(lambda x, _: (3 * f(x), x), x, length=4)
+            return (last * steps).sum()
+
+        return jax.jit(jax.grad(loss))(X)
+
+    assert_close(gradient(op), gradient(jnp.sin))
 
 
 def test_module_parameters_inside_jit_of_grad():
@@ -152,7 +178,7 @@ def test_vmap_is_one_call_of_the_source():
 def test_residuals_are_freed_with_or_without_a_backward_pass(fw, bring, xp):
     op = bring(xp.exp)
     gc.collect()
-    before = len(_hosted._graphs)
+    before = len(_graphs._graphs)
     for backward in False, True:
         value, pull = fw.vjp(op, fw.array(X))
         if backward:
@@ -161,7 +187,7 @@ def test_residuals_are_freed_with_or_without_a_backward_pass(fw, bring, xp):
         gc.collect()
         jnp.zeros(1).block_until_ready(), jax.device_put(X)  # JAX lets go of host memory lazily
         gc.collect()
-        assert len(_hosted._graphs) == before
+        assert len(_graphs._graphs) == before
 
 
 def test_memory_is_shared_where_it_can_be():
