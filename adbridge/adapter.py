@@ -4,11 +4,12 @@ docs/architecture.md explains how the pieces fit.
 """
 
 from ._base.containers import map_leaves
+from ._base.flat import flat_function, listed, numbered
 from ._base.masks import Mask, mask_of, pick, spread
 from ._base.memory import aligned_empty, device_of, on_device_of, on_gpu, read_only, require
 from ._base.pickling import publish
 from ._base.spec import Array, DType, as_dtype, bfloat16, is_bfloat16, is_inexact, spec_of
-from ._base.static import static_key
+from ._base.static import remember, static_key
 from ._calls.batching import mapped
 from ._calls.call import Call, FrameworkOps, Record, Rows
 from ._calls.results import Buffers
@@ -47,16 +48,20 @@ __all__ = [
     "bfloat16",
     "bind",
     "device_of",
+    "flat_function",
     "is_bfloat16",
     "is_inexact",
+    "listed",
     "live_ops",
     "map_leaves",
     "mapped",
     "mask_of",
+    "numbered",
     "on_device_of",
     "on_gpu",
     "pick",
     "read_only",
+    "remember",
     "require",
     "restore_call",
     "spec_of",

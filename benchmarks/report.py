@@ -41,7 +41,7 @@ def _peaks(result: Result) -> str:
 
 def line(row: Row) -> str:
     r, larger = row.result, row.larger
-    goal = "" if r.goal is None else f"{r.goal:.2g}: {'**missed**' if row.missed else 'met'}"
+    goal = "" if r.goal is None else f"{r.goal:.3g}: {'**missed**' if row.missed else 'met'}"
     cells = [row.title, r.peer, _time(r.ours), _time(r.theirs)]
     cells += [f"{r.ratio:#.3g} ({r.low:#.3g} to {r.high:#.3g})", goal, _peaks(r)]
     if larger:

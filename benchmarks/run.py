@@ -41,6 +41,7 @@ CASES = {
         for n in ("softmax", "layer_norm", "matmul", "ssim")
     },
     **{n: Case("irregular", "contests", (n,)) for n in ("deformable", "nearest", "recurrence")},
+    "module": Case("foreign", "contests"),
     "convert": Case("large_arrays", "conversions", gpu=True, gigabytes=18),
     "startup": Case("startup", "contests", scales=False),
     "newton": Case("newton", "contests", gpu=True),

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 import adbridge
-from adbridge.adapter import Buffers, bind
 from harness import Contest, Peer, kernel_module, random
 
 
@@ -31,6 +30,14 @@ def _(x: Any, out: Any) -> None:
     np.multiply(out.grad, np.cos(x.value), out=x.grad)
 
 
+def _compiled(blocks: int = 1) -> adbridge.Op:
+    source = """__global__ void sine(const float* x, float* y) {
+      const int i = blockIdx.x * 16 + threadIdx.x;
+      y[i] = sinf(x[i]);
+    }"""
+    return adbridge.cuda_kernel(source, "sine", out=lambda x: x, grid=blocks, block=16)
+
+
 def in_torch(scale: int, device: str) -> Iterator[Contest]:
     import torch
 
@@ -52,34 +59,25 @@ def in_torch(scale: int, device: str) -> Iterator[Contest]:
     x, g = map(adopt, random(device, 16 * scale, 16 * scale))
     x.requires_grad_()
 
-    _, call, _ = bind(sine, [x], {})
-    pullback = call.derivative("pullback", (True,), (False,), (True,), (True,))
-    buffers = Buffers.plain(xp)
-
-    class AroundTheCore(torch.autograd.Function):
-        """A step of the profile: adbridge's rule runner, without its PyTorch adapter."""
+    class Empty(torch.autograd.Function):
+        """What PyTorch's own machinery takes."""
 
         @staticmethod
         def forward(ctx: Any, x: Any) -> Any:
             ctx.save_for_backward(x)
-            return adopt(call.run([lend(x.detach())], buffers)[0])
+            return torch.empty_like(x)
 
         @staticmethod
         def backward(ctx: Any, g: Any) -> Any:
-            (x,) = ctx.saved_tensors
-            return adopt(pullback.run([lend(x.detach()), lend(g)], buffers)[0])
+            return torch.empty_like(*ctx.saved_tensors)
 
     def both(f: Any) -> Any:
         return lambda: (y := f(x), *torch.autograd.grad(y, x, g))
 
-    yield Contest(
-        "PyTorch eager, forward + backward",
-        both(sine),
-        [
-            Peer("autograd.Function", both(ByHand.apply), 1),
-            Peer("the same, around the rule runner", both(AroundTheCore.apply)),
-        ],
-    )
+    empty = Peer("one that does nothing", both(Empty.apply), comparable=False)
+    for title, op, goal in ("A Python rule", sine, 1), ("A compiled kernel", _compiled(scale), 0.8):
+        peer = Peer("autograd.Function", both(ByHand.apply), goal)
+        yield Contest(f"{title}, in eager PyTorch", both(op), [peer, empty])
 
 
 def in_jax(scale: int, device: str) -> Iterator[Contest]:
@@ -125,20 +123,12 @@ def in_jax(scale: int, device: str) -> Iterator[Contest]:
         Peer("JAXbind", gradient(lambda x: bound(x)[0]), 1),
         Peer("custom_vjp + buffer_callback", gradient(by_buffers)),
     ]
-    yield Contest("JAX jit(grad)", gradient(sine_in_place), peers)
+    yield Contest("A Python rule, in jit(grad)", gradient(sine_in_place), peers)
 
 
 def in_scan(scale: int, device: str) -> Iterator[Contest]:
     import jax
     from jax.experimental.buffer_callback import buffer_callback
-
-    compiled = adbridge.cuda_kernel(
-        "__global__ void k(const float* x, float* y) { y[threadIdx.x] = sinf(x[threadIdx.x]); }",
-        "k",
-        out=lambda x: x,
-        grid=1,
-        block=16,
-    )
 
     def kernel(context: Any, out: Any, x: Any) -> None:
         np.sin(np.asarray(x), out=np.asarray(out))
@@ -153,16 +143,13 @@ def in_scan(scale: int, device: str) -> Iterator[Contest]:
         Peer("buffer_callback", loop(lambda x: buffer_callback(kernel, x)(x)), 0.1),
         Peer("pure_callback", loop(lambda x: jax.pure_callback(np.sin, x, x)), 0.1),
     ]
-    yield Contest("JAX scan, 1,000 kernel calls", loop(compiled), peers, 1e-3)
+    yield Contest("JAX scan, 1,000 kernel calls", loop(_compiled()), peers, 1e-3)
 
 
 def transformed(scale: int, device: str) -> Iterator[Contest]:
     import jax
 
-    source = (
-        "__global__ void k(const float* x, float* y) { y[threadIdx.x] = sinf(x[threadIdx.x]); }"
-    )
-    compiled = adbridge.cuda_kernel(source, "k", out=lambda x: x, grid=1, block=16)
+    compiled = _compiled()
     in_python = adbridge.op(out=lambda x: x)(lambda x: np.sin(x))
     in_python.pullback(lambda x, out: out.grad * np.cos(x.value))
     in_python.vjp_op.pullback(

@@ -16,6 +16,7 @@ from ._autograd import TorchOps
 from ._calculus import TorchCalculus
 from ._checking import torch_harness
 from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, lazy_state, tensor_on, view_of
+from ._shortcut import shortcut
 
 
 class TorchAdapter(TorchOps, Adapter):
@@ -89,6 +90,8 @@ class TorchAdapter(TorchOps, Adapter):
 
     def result_obstacle(self, args: Sequence[Tensor]) -> str | None:
         return "PyTorch must own a result on the GPU" if args[0].is_cuda else None
+
+    shortcut = staticmethod(shortcut)
 
     def is_tracing(self) -> bool:
         return torch.compiler.is_dynamo_compiling()

@@ -16,16 +16,16 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from adbridge import Spec
-from adbridge.adapter import Call, Record, mapped, pick, spread
+from adbridge.adapter import Call, Mask, Record, mapped, pick, spread
 
 from . import _operator
 from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, execute
 
 # PyTorch has no public way to ask for these states.
 in_torch_func = torch._C._are_functorch_transforms_active
-_dispatch_modes = torch._C._len_torch_dispatch_stack
+dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
-_PLAIN = frozenset([Tensor, torch.nn.Parameter])
+PLAIN = frozenset([Tensor, torch.nn.Parameter])
 _requires_grad, _is_meta = attrgetter("requires_grad"), attrgetter("is_meta")
 
 
@@ -34,7 +34,7 @@ class TorchOps:
         return forward_ad._current_level >= 0
 
     def apply(self, call: Call, args: Sequence[Tensor]) -> Sequence[Tensor]:
-        plain = _PLAIN.issuperset(map(type, args))
+        plain = PLAIN.issuperset(map(type, args))
         if not plain and (results := _apply_to_dtensors(self, call, args)) is not None:
             return results
         if in_torch_func():
@@ -66,9 +66,9 @@ torch_ops, graph_ops = TorchOps(), GraphOps()
 def _run(call: Call, args: Sequence[Tensor], keep_graph: bool = False) -> Sequence[Tensor]:
     """The kernel directly, unless something may be recording or faking the tensors."""
     if (
-        _dispatch_modes()
+        dispatch_modes()
         or torch.jit.is_tracing()  # type: ignore[attr-defined]
-        or not _PLAIN.issuperset(map(type, args))
+        or not PLAIN.issuperset(map(type, args))
         or any(map(_is_meta, args))
     ):
         return _operator.below_autograd(call, args)
@@ -103,13 +103,24 @@ def remember(ctx: Any, call: Call, tensors: Sequence[Tensor], results: Sequence[
 
 
 def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    kept = ctx.saved_inputs, ctx.saved_outputs
+    return None, *gradients(ctx.call, kept, ctx.saved_tensors, ctx.needs_input_grad[1:], cotangents)
+
+
+def gradients(
+    call: Call,
+    kept: tuple[Mask, Mask],
+    saved: Sequence[Tensor],
+    active: Sequence[bool],
+    cotangents: Sequence[Tensor | None],
+) -> tuple[Tensor | None, ...]:
+    """`kept` is what the call kept when it ran. The shape tokens are last among the `active`."""
     if torch.compiler.is_dynamo_compiling():  # backward() was called in compiled code
-        return torch.compiler.disable(_backward)(ctx, *cotangents)
-    saved, saved_inputs, active = ctx.saved_tensors, ctx.saved_inputs, ctx.needs_input_grad[1:]
-    count = len(saved_inputs)
-    record = Record(saved[:count], saved_inputs, spread(saved[count:], ctx.saved_outputs))
-    grads = ctx.call.pullback(torch_ops, record, cotangents, tuple(active[:count]))
-    return None, *grads, *[None] * (len(active) - count)
+        return torch.compiler.disable(gradients)(call, kept, saved, active, cotangents)
+    count = len(kept[0])
+    record = Record(saved[:count], kept[0], spread(saved[count:], kept[1]))
+    grads = call.pullback(torch_ops, record, cotangents, tuple(active[:count]))
+    return *grads, *[None] * (len(active) - count)
 
 
 def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:

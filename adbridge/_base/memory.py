@@ -140,6 +140,8 @@ def is_fresh(items: list[Any], index: int) -> bool:
         return False
     array = items[index]
     flags = array.flags
+    if type(array) is np.ndarray and flags.carray and array.base is None:
+        return True
     if not flags.c_contiguous or not getattr(flags, "writeable", True):
         return False
     memory = None if isinstance(array, _ON_HOST) else getattr(array.data, "mem", None)

@@ -73,6 +73,8 @@ class Native(Protocol):
     """The address of an XLA FFI handler."""
     table: Array
     """The handler's one attribute."""
+    by_addresses: Callable[..., None]
+    """`run` as a function of each buffer's address, which is aligned and not null."""
 
     @property
     def target(self) -> str:
@@ -114,6 +116,11 @@ class Call(ABC):
     @abstractmethod
     def run(self, inputs: Sequence[Array], buffers: Buffers) -> list[Array]:
         """Run the kernel on NumPy or CuPy arrays, on the current device and stream."""
+
+    def runner(self, inputs: Sequence[Spec]) -> Runner | None:
+        """`run` for NumPy arrays of just these shapes, if that saves time. It serves until a rule
+        is attached."""
+        return None
 
     def may_run_batch(self) -> bool:
         """Whether `run_batch` is worth trying."""

@@ -221,6 +221,9 @@ class DerivativeOpCall(RuleCall):
     def run(self, inputs: Sequence[Array], buffers: Buffers) -> list[Array]:
         return self.inner.run(inputs, buffers)
 
+    def runner(self, inputs: Sequence[Spec]) -> Runner | None:
+        return self.inner.runner(inputs)
+
     def native(self, inputs: Sequence[Spec]) -> Native | None:
         return self.inner.native(inputs)
 

@@ -37,8 +37,11 @@ class Prepared(Call):
 
     def _runner(self, inputs: Sequence[Array]) -> Runner:
         specs = [spec_of(x) for x in inputs]
-        native = self.native(specs) if isinstance(inputs[0], np.ndarray) else None
-        return _native_runner(native, self.specs(specs)) if native else self.prepare(specs)
+        return (isinstance(inputs[0], np.ndarray) and self.runner(specs)) or self.prepare(specs)
+
+    def runner(self, inputs: Sequence[Spec]) -> Runner | None:
+        native = self.native(inputs)
+        return _native_runner(native, self.specs(inputs)) if native else self.prepare(inputs)
 
 
 def _native_runner(native: Native, specs: Sequence[Spec]) -> Runner:

@@ -9,6 +9,7 @@ from itertools import compress
 from typing import Any, Protocol
 
 from .._base.errors import NoRuleError
+from .._base.flat import Name
 from .._base.masks import Mask, mask_of, pick, spread
 from .._base.spec import Array, Spec
 from .activity import Activity
@@ -83,6 +84,12 @@ class RuleCall(Call):
             saved = results[self.layout.outputs :]
             buffers["saved"] = tuple(saved) if self.layout.saved_is_tuple else saved[0]
         return buffers
+
+    def source_of_call(self, inputs: Sequence[str], results: Sequence[str], rule: Rule) -> str:
+        """For a flat function: a call of `invoke`, which has the rule's parameters."""
+        buffers = self.pack_buffers([*map(Name, results)], rule.signature.buffers)
+        named = (f"{name}={value!r}" for name, value in buffers.items())
+        return f"invoke({', '.join([*map(str, spread(inputs, self.layout.present)), *named])})"
 
     def find_rule(self, kind: Kind) -> Rule | None:
         rule = self.rules.find(kind)

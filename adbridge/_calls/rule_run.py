@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import repeat
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
-from .._base.dual import Dual, GradDual, TangentDual
+from .._base.dual import GradDual, TangentDual
 from .._base.errors import RuleError
-from .._base.masks import spread
+from .._base.flat import flat_function, listed, numbered
 from .._base.memory import for_kernel, namespace, read_only
 from .._base.spec import Array, Spec, is_inexact
 from .activity import Activity
+from .call import Runner
 from .results import Buffers, as_list, blame, checked, fits
 from .rule_call import RuleCall
+
+_HELPERS = {"as_list": as_list, "fits": fits}
 
 
 class PreparedRule:
@@ -24,35 +26,40 @@ class PreparedRule:
         self.base, self.activity, self.specs = base, activity, specs
         self.names = [*base.input_names, *base.result_names]
         self.rule = rule = base.rule(activity.kind)
-        self.invoke = rule.signature.caller(rule.function, base.static)
-        self.dual = GradDual if activity.kind == "pullback" else TangentDual
-        self.indices = range(len(specs))
         self.lend = for_kernel if base.op.strides == "contiguous" else read_only
-        self.present = None if all(base.layout.present) else base.layout.present
         self.readable = [
             *(rule.reads_input(i) for i, present in enumerate(base.layout.present) if present),
             *(rule.reads_value(name.partition("[")[0]) for name in base.result_names),
         ]
+        self.value_at = {i: at for i, at in activity.value_at.items() if self.readable[i]}
+        constants = numbered("spec", specs) | {
+            "self": self,
+            "RuleRun": RuleRun,
+            "dual": GradDual if activity.kind == "pullback" else TangentDual,
+            "invoke": rule.signature.caller(rule.function, base.static),
+        }
+        self.run: Runner = flat_function("run(args, buffers)", self._lines(), constants | _HELPERS)
 
-    def run(self, args: Sequence[Array], buffers: Buffers) -> list[Array]:
-        activity, run = self.activity, RuleRun(self, args, buffers)
-        duals: list[Dual] = [
-            *map(self.dual, repeat(run), self.indices, self.specs, activity.is_active)
-        ]
-        inputs = duals[: activity.input_count]
-        named = self.base.pack_buffers(duals[len(inputs) :], self.rule.signature.buffers)
-        try:
-            returned = as_list(
-                self.invoke(*(spread(inputs, self.present) if self.present else inputs), **named)
+    def _lines(self) -> Iterator[str]:
+        activity, count = self.activity, self.activity.input_count
+        duals = [f"dual(run, {i}, spec{i}, {x})" for i, x in enumerate(activity.is_active)]
+        yield from ("run = RuleRun(self, args, buffers)", "try:")
+        yield f"    returned = {self.base.source_of_call(duals[:count], duals[count:], self.rule)}"
+        yield from ("except Exception as error:", "    run.blame(error)", "    raise")
+        yield "returned, used = as_list(returned), run.derivatives"
+        unused = " and ".join(f"{i} not in used" for i in activity.targets)
+        places = {i: at for at, i in enumerate(activity.returned) if i in activity.result_at}
+        if places.keys() == activity.result_at.keys():  # what most rules that return do
+            tests = (f" and fits(returned[{at}], spec{i}, args[0])" for i, at in places.items())
+            yield f"if len(returned) == {len(activity.returned)} and {unused}{''.join(tests)}:"
+            taken = (
+                f"buffers.take({activity.result_at[i]}, spec{i}, returned, {at})"
+                for i, at in places.items()
             )
-        except Exception as error:
-            run.blame(error)
-            raise
-        if len(returned) != 1 or returned[0] is not None:
-            run.collect(returned)
-        elif run.derivatives.keys().isdisjoint(activity.targets):
-            run.refuse_silence()
-        return [*map(run.derivative, activity.result_at)]
+            yield f"    return [{', '.join(taken)}]"
+        yield "if len(returned) != 1 or returned[0] is not None: run.collect(returned)"
+        yield f"elif {unused}: run.refuse_silence()"
+        yield f"return [{listed('run.derivative({0})', activity.result_at)}]"
 
 
 class RuleRun:
@@ -79,13 +86,13 @@ class RuleRun:
         blame(error, self._who(), lent, cure)
 
     def value(self, index: int) -> Array:
-        if index not in self.values:
-            at, prepared = self.activity.value_at.get(index), self.prepared
-            if at is not None and prepared.readable[index]:
-                self.values[index] = prepared.lend(self.args[at])
-            else:
-                self.values[index] = prepared.lend(self._recompute(index))
-        return self.values[index]
+        found = self.values.get(index)
+        if found is None:
+            prepared = self.prepared
+            at = prepared.value_at.get(index)
+            found = prepared.lend(self._recompute(index) if at is None else self.args[at])
+            self.values[index] = found
+        return found
 
     def _recompute(self, index: int) -> Array:
         activity, count = self.activity, self.activity.input_count

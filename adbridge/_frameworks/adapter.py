@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from .._base.errors import ConversionError
 from .._base.spec import Array, DType, Spec
 from .._calls.call import FrameworkOps
+from .._calls.rule_call import RuleCall
 from .calculus import Calculus
 from .engine import Engine, Guest, Harness
+
+Shortcut: TypeAlias = Callable[[Sequence[Any]], Any]
+"""From an op's arguments to its packed results. It gives `None`, and has done nothing, unless all
+is as it was when it was made: the arrays' kinds, the framework's state, and the op's rules."""
 
 
 class Adapter(FrameworkOps, Protocol):
@@ -70,6 +75,11 @@ class Adapter(FrameworkOps, Protocol):
 
     def result_obstacle(self, args: Sequence[Array]) -> str | None:
         """Why an array that a kernel returns for these inputs has to be copied."""
+        return None
+
+    def shortcut(self, call: RuleCall, args: Sequence[Array]) -> Shortcut | None:
+        """For a call that has passed the checks, and that may be repeated with arrays like these.
+        It only saves time, so `None` is always right."""
         return None
 
     def is_tracing(self) -> bool:

@@ -21,8 +21,9 @@ _BUILT_IN = {
     "jaxlib": "adbridge_jax",
 }
 """From the top-level package that defines an array type to the module that has its `adapter`."""
-_tracing_packages = ["torch"]
-"""Those whose adapter `traces_bytecode`. A plug-in's joins when its adapter is first loaded."""
+_tracing_packages = [("torch", "adapter_for_torch")]
+"""Those whose adapter `traces_bytecode`, each with the attribute of this module that loads it. A
+plug-in's joins when its adapter is first loaded."""
 _by_type: dict[type, Adapter | None] = {}
 
 
@@ -43,8 +44,9 @@ def adapter_named(package: str) -> Adapter | None:
         found = import_module(_BUILT_IN[package]).adapter
     elif package in _plugins():
         found = _plugins()[package].load()
-        if getattr(found, "traces_bytecode", False) and package not in _tracing_packages:
-            _tracing_packages.append(package)
+        entry = package, f"adapter_for_{package}"
+        if getattr(found, "traces_bytecode", False) and entry not in _tracing_packages:
+            _tracing_packages.append(entry)
     return found
 
 
@@ -74,9 +76,9 @@ def _plugins() -> dict[str, Any]:
 
 def tracing_adapter() -> Adapter | None:
     """The adapter whose framework is interpreting this very code, if one is."""
-    for package in _tracing_packages:
+    for package, attribute in _tracing_packages:
         if package in sys.modules:
-            adapter: Adapter | None = getattr(_this_module, f"adapter_for_{package}")
+            adapter: Adapter | None = getattr(_this_module, attribute)
             if adapter is not None and adapter.is_tracing():
                 return adapter
     return None

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from operator import is_
 from typing import Any, TypeVar, overload
 from weakref import WeakValueDictionary
 
@@ -15,7 +16,7 @@ from .._base.spec import Array
 from .._calls.rule import Kind
 from .._calls.rule_call import RuleCall
 from .._calls.rule_table import DERIVATIVE_OPS, RuleTable
-from .._frameworks.adapter import Adapter
+from .._frameworks.adapter import Adapter, Shortcut
 from .._frameworks.dispatch import tracing_adapter
 from .binding import bind_arguments
 from .definition import Definition
@@ -52,13 +53,22 @@ class Op:
         self._definition: Definition = Definition(
             self, implementation, rules, signature, parent._definition if parent else None
         )
+        self._shortcut: Shortcut | None = None
+        """That of the latest call that had only arrays. The next is likely to be the same."""
         self._token = str(next(_serials))
         live_ops[self._token] = self
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if (tracer := tracing_adapter()) is not None:
             return tracer.trace_call(self._token, args, keywords)
+        if not keywords and self._shortcut and (found := self._shortcut(args)) is not None:
+            return found
         adapter, call, arrays = bind_arguments(self._definition, args, keywords)
+        find = getattr(adapter, "shortcut", None)
+        if find and (shortcut := find(call, arrays)) and (found := shortcut(arrays)) is not None:
+            if not keywords and len(args) == len(arrays) and all(map(is_, args, arrays)):
+                self._shortcut = shortcut
+            return found
         return call.pack(adapter.apply(call, arrays))
 
     def __repr__(self) -> str:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
 import math
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -69,14 +68,15 @@ class LaunchDescriptor:
     def __init__(self, plan: LaunchPlan, buffers: Sequence[Spec] = (), depth: int = 0) -> None:
         """With a `depth`, the `buffers` have so many axes of examples before the plan's own."""
         code, launch = plan.code, plan.launch
-        self.plan, (self._kernel, self.handler) = plan, load_kernel(code)
+        self.plan, (kernel, self.handler) = plan, load_kernel(code)
         words = [*launch.block, *launch.grid, plan.shared_bytes, _cores(plan), storage_limit()]
         words += [plan.can_repeat, code.lanes > 1, plan.instance.slots.count, len(plan.entries)]
         for slot, entry in enumerate(plan.entries):
             words += _words(entry, slot in code.sums)
         words += _batch_words(plan, buffers, depth)
         self.table = np.array([word % 2**64 for word in words], np.uint64).view(np.int64)
-        self._address = self.table.ctypes.data
+        run = launcher()(partial(_fail, plan, self.table))
+        self.by_addresses: Callable[..., None] = partial(run, kernel, self.table.ctypes.data)
 
     @cached_property
     def target(self) -> str:
@@ -87,7 +87,9 @@ class LaunchDescriptor:
         return LaunchDescriptor(self.plan, buffers, depth)
 
     def run(self, buffers: Sequence[Array]) -> None:
-        """Other Python threads run meanwhile."""
-        addresses = (ctypes.c_void_p * len(buffers))(*[x.ctypes.data for x in buffers])
-        if not launcher()(self._kernel, self._address, addresses):
-            raise out_of_memory(self.plan.owner, self.plan.instance)
+        self.by_addresses(*[x.ctypes.data for x in buffers])
+
+
+def _fail(plan: LaunchPlan, table: Array) -> None:
+    """It has the `table` so that this lives as long as the function that launches."""
+    raise out_of_memory(plan.owner, plan.instance)

@@ -19,6 +19,8 @@ from .._driver.cache import compiled
 _LIBMVEC = "libmvec.so.1"
 _UNARY = "acos acosh asin asinh atan atanh cbrt cos cosh erf erfc exp exp10 exp2 expm1 log log10 "
 _UNARY += "log1p log2 sin sinh tan tanh"
+_PYTHON_API = "PyLong_AsVoidPtr PyEval_SaveThread PyEval_RestoreThread PyBool_FromLong "
+_PYTHON_API += "PyObject_CallNoArgs PyCFunction_NewEx"
 _loading = threading.Lock()
 _loaded: dict[bytes, list[int]] = {}
 
@@ -79,14 +81,18 @@ def launcher_code() -> bytes:
 
 
 @cache
-def launcher() -> Callable[..., bool]:
-    """Loads what all kernels share, and gives its `adbridge_launch`."""
-    launch, forked, handle = _load(
-        launcher_code(), "adbridge_launch", "adbridge_forked", "adbridge_handle"
+def launcher() -> Callable[[Callable[[], None]], Callable[..., None]]:
+    """Loads what all kernels share. It makes the function of include/python.h, from one that is to
+    be called if a launch fails."""
+    for name in _PYTHON_API.split():
+        address = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
+        _llvm().add_symbol(name, address)
+    make, forked, handle = _load(
+        launcher_code(), "adbridge_python_launcher", "adbridge_forked", "adbridge_handle"
     )
     os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(forked))
     _llvm().add_symbol("adbridge_handle", handle)
-    return ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_void_p] * 3)(launch)
+    return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(make)
 
 
 @contextmanager

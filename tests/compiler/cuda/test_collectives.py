@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import adbridge
+from cuda_ops import op_from
 from referee import agrees, random, rows_agree
 
 pytestmark = pytest.mark.slow
@@ -267,3 +268,20 @@ def test_cubs_loads_and_stores(load, store, device):
 
     op = adbridge.cuda_kernel(source, "k", out=lambda x: x, grid=1, block=32)
     agrees(op, reference, random(128).float(), valid=102, device=device)
+
+
+def test_a_last_count_of_zero_with_threads_that_have_returned(device):
+    """In reverse, those threads wait at the barriers, and must not take that count for the end."""
+    op = op_from(
+        """__global__ void k(const double* x, double* y) {
+          __shared__ double s[32];
+          const int t = threadIdx.x;
+          s[t] = x[t] * x[t];
+          if (t < 16) return;
+          __syncthreads();
+          const double v = s[t - 16];
+          y[t] = v + __syncthreads_count(v < 0);
+        }""",
+        block=32,
+    )
+    agrees(op, lambda x: torch.cat([0 * x[:16], x[:16] ** 2]), random(32), device=device)

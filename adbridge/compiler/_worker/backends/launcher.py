@@ -9,8 +9,8 @@ from ..stages import Stages
 from ..toolchain.cpp import header, macros
 from .cpu import compile_headers, link
 
-_HEADERS = "outcome.h", "launcher.h", "xla.h"
-_ENTRIES = ["adbridge_launch", "adbridge_forked", "adbridge_handle"]
+_HEADERS = "outcome.h", "launcher.h", "python.h", "xla.h"
+_ENTRIES = ["adbridge_python_launcher", "adbridge_forked", "adbridge_handle"]
 
 
 def compile_launcher(job: LauncherJob, stages: Stages) -> Code:

@@ -357,8 +357,8 @@ void run_examples(Examples& all, long core) {
 }  // namespace
 
 // False if there was not enough memory. The results are then unfinished.
-extern "C" __attribute__((used)) bool adbridge_launch(Kernel* kernel, const Descriptor* descriptor,
-                                                      char* const* buffers) {
+__attribute__((noinline))
+static bool adbridge_launch(Kernel* kernel, const Descriptor* descriptor, char* const* buffers) {
   const Batch& batch = *(const Batch*)(descriptor->entries + descriptor->count);
   // The cores share out each example's blocks if that is worth it, or else the examples.
   const bool is_large = descriptor->most_cores > 1, pooled = is_large || batch.most_cores > 1;

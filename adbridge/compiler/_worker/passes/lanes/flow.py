@@ -57,7 +57,7 @@ class Flow:
         except Irreducible:
             raise NotVectorizable("a loop has two entries") from None
         self._place = {b: i for i, b in enumerate(self.order)}
-        self._home = {x.name: self._place[b] for b, code in blocks.items() for x in code}
+        self._home = {x.name: self._place[b] for b in self.order for x in blocks.get(b, ())}
         self._loops: list[range] = []
         for b in self.order:
             if (head := b.removeprefix(LATCH)) != b:

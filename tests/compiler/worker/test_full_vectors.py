@@ -1,0 +1,128 @@
+"""Code for a launch whose sizes are multiples of the vector's width, against PyTorch's own ops."""
+
+import numpy as np
+import pytest
+import torch
+
+import adbridge
+from adbridge import Spec
+from cuda_ops import loaded_codes, op_from
+from forcing import as_if_large, lanes_at_any_cost
+from frameworks import assert_close
+from kernels import THREAD
+from referee import agrees, random, rows_kernel
+
+pytestmark = [pytest.mark.slow, pytest.mark.not_mirrored("only the CPU's code differs")]
+T = torch.arange(96)
+
+
+@pytest.fixture(autouse=True)
+def forced():
+    with as_if_large(), lanes_at_any_cost():
+        yield
+
+
+def rows_agree(table, x, only=("value", "pullback")):
+    op = rows_kernel([*table], dtype=x.dtype, block=len(x))
+    agrees(op, lambda x: torch.stack([f(x) + 0 * x for f in table.values()]), x, only=only)
+    assert all(code.lanes > 1 for _, code in loaded_codes(op))
+
+
+def test_tests_and_divisions_at_the_edge_of_a_vector():
+    """Some have one result in all lanes. Each stands beside one that nearly does."""
+    tests = ["t < 32", "t <= 32", "t <= 31", "t > 31", "t > 32", "t < n - 32", "t < n - 33"]
+    tests += ["t + 1 < 64", "n - t > 32", "n - t >= 32", "n - 1 - t >= 32", "t == 32", "2 * t < 32"]
+    indices = ["t / 32", "(t + 1) / 32", "t % 32", "(t + 16) % 32", "t % 48", "t & ~31", "t & 63"]
+    indices += ["t >> 5", "t >> 3", "n - 1 - t", "(t + 32) % n", "(t + 31) % n"]
+    table = {
+        f"if ({test}) r = v * v": lambda x, test=test: x * x * eval(test, {"t": T, "n": 96})
+        for test in tests
+    }
+    table |= {
+        f"r = v * x[{at}]": lambda x, at=at: x * x[eval(at.replace("/", "//"), {"t": T, "n": 96})]
+        for at in indices
+    }
+    table |= {  # C rounds towards 0
+        "r = v * x[(t - 64) / 32 + 2]": lambda x: (
+            x * x[(T - 64).div(32, rounding_mode="trunc") + 2]
+        ),
+        "r = v * x[(t - 64) % 32 + 32]": lambda x: x * x[(T - 64).fmod(32) + 32],
+        "r = v * x[min(t, 32)]": lambda x: x * x[T.clamp(max=32)],
+        "r = v * x[max(t, 33)]": lambda x: x * x[T.clamp(min=33)],
+    }
+    rows_agree(table, random(96, dtype=torch.float32))
+
+
+def test_loops_that_lanes_leave_at_different_times():
+    def product(x, start, step, end=96):
+        rows = [x[i:end:step].cos().prod() for i in start.tolist()]
+        return torch.stack(rows)
+
+    table = {
+        "r = 1; for (int j = lane; j < n; j += 32) r *= cos(x[j])": lambda x: product(
+            x, T % 32, 32
+        ),
+        "r = 1; for (int j = lane; j < n - 9; j += 32) r *= cos(x[j])": (
+            lambda x: product(x, T % 32, 32, 87)
+        ),
+        "r = 1; for (int j = t; j < n; j += 7) r *= cos(x[j])": lambda x: product(x, T, 7),
+    }
+    rows_agree(table, random(96), ["value", "pullback", "Hessian"])
+
+
+def test_one_op_serves_sizes_that_are_multiples_and_sizes_that_are_not():
+    op = op_from(
+        f"""__global__ void k(const float* x, float* y, int n, int width) {{
+          {THREAD} if (i < n) y[i] = x[i] * x[i / width * width];
+        }}""",
+        values=lambda x: {"n": x.size, "width": x.shape[1]},
+        grid=4,
+        block=64,
+    )
+    for shape in (3, 64), (3, 63), (2, 48), (4, 32):
+        agrees(op, lambda x: x * x[:, :1], random(*shape, dtype=torch.float32), only=["pullback"])
+
+
+def test_the_inline_exponential_is_within_two_units_in_the_last_place():
+    special = [np.inf, -np.inf, np.nan, 0, -0.0, 88.72283, 88.72284, -87.4, -103.9, -104, 1e30]
+    x = np.concatenate([special, np.linspace(-110, 90, 2**16 - len(special))], dtype=np.float32)
+    source = f"__global__ void k(const float* x, float* y) {{ {THREAD} y[i] = expf(x[i]); }}"
+    with np.errstate(over="ignore"):
+        expected = np.exp(x.astype(float)).astype(np.float32)
+    found = op_from(source, grid=2**10, block=64)(x)
+    np.testing.assert_array_equal(found[:5], expected[:5])
+    np.testing.assert_array_max_ulp(found[3:], expected[3:], 2)
+
+
+@pytest.mark.parametrize("block", [4, 32], ids=["one thread at a time", "in lanes"])
+@pytest.mark.parametrize("place", ["i", "i / 2"], ids=["apart", "colliding"])
+def test_cores_share_a_gradient_and_leave_the_cotangent_alone(block, place):
+    n = 1 << 17
+    source = f"""__global__ void k(const float* x, float* y) {{
+      {THREAD} y[i] = x[{place}] * x[{place}];
+    }}"""
+    x, g = np.random.default_rng(0).random((2, n), np.float32)
+    at, given = np.arange(n) // (1 + (place != "i")), g.copy()
+    found = op_from(source, grid=n // block, block=block).vjp_op(x, given)
+    assert_close(found, np.bincount(at, 2 * x[at] * g, n), 1e-5)
+    np.testing.assert_array_equal(given, g)
+
+
+@pytest.mark.parametrize("block", [4, 32], ids=["one thread at a time", "in lanes"])
+def test_passes_with_a_zero_cotangent_are_skipped_with_no_trace(block):
+    op = adbridge.cuda_kernel(
+        f"""__global__ void k(const float3* p, const float3* q, float* y) {{
+          {THREAD} float least = INFINITY;
+          for (int j = 0; j < 50; j++) {{
+            const float a = q[j].x - p[i].x, b = q[j].y - p[i].y, c = q[j].z - p[i].z;
+            least = fminf(least, sqrtf(a * a + b * b + c * c));
+          }}
+          y[i] = least;
+        }}""",
+        "k",
+        out=lambda p, q: Spec(64, p.dtype),
+        grid=64 // block,
+        block=block,
+    )
+    p, q = random(64, 3, dtype=torch.float32), random(50, 3, dtype=torch.float32, seed=1)
+    agrees(op, lambda p, q: (p[:, None] - q).norm(dim=-1).amin(1), p, q, only=["pullback"])
