@@ -13,7 +13,7 @@ from jax.scipy.ndimage import map_coordinates
 import adbridge
 import cuda_kernels
 from harness import Contest, Peer
-from large_arrays import value_and_gradient
+from large_arrays import keep_freed_memory, value_and_gradient
 
 
 def _stencil(u: Any) -> Any:
@@ -63,3 +63,6 @@ def contests(name: str, scale: int, device: str) -> Iterator[Contest]:
     yield Contest(f"{name}, in jax.jit", run("jax", op), [peer], tolerance)
     forward = Peer("its forward", lambda: op(*arrays[:-1]), 4, comparable=False)
     yield Contest(f"{name}, derived pullback", lambda: op.vjp_op(*arrays), [forward])
+    if name == "stencil":
+        keep_freed_memory()
+        yield Contest(f"{name}, in jax.jit, allocation aside", run("jax", op), [peer], tolerance)

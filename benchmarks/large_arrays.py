@@ -38,7 +38,7 @@ def _address(x: Any) -> int:
     return x.ctypes.data if isinstance(x, np.ndarray) else x.data.ptr
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Puts allocation aside: glibc serves all threads from one heap that it never shrinks."""
     trim_threshold, mmap_max, arena_max = -1, -4, -8
     for option, value in (trim_threshold, -1), (mmap_max, 0), (arena_max, 1):
@@ -90,7 +90,7 @@ def contests(library: str, scale: int, device: str) -> Iterator[Contest]:
     yield Contest(title, ours, [fresh])
     if scale > 1:  # a heap that never shrinks would take too much
         return
-    _keep_freed_memory()
+    keep_freed_memory()
     y, dx = xp.empty_like(plain_x), xp.empty_like(plain_x)
     reused = replace(fresh, name="bare kernels, preallocated", run=lambda: bare(y, dx), goal=1.1)
     for _ in range(8):  # until the heap has stopped growing

@@ -53,8 +53,14 @@ def all_pairs(p: wp.array[wp.vec3], mass: wp.array[float], force: wp.array[wp.ve
 
 
 def value_and_gradient(name: str, inputs: Any, g: Any) -> Run:
+    def launch(arrays: Any, out: Any) -> None:
+        wp.launch(globals()[name], out.shape[-2:], arrays, [out], device=out.device)
+
+    return differentiated(globals()[name], launch, inputs, g)
+
+
+def differentiated(kernel: Any, launch: Any, inputs: Any, g: Any) -> Run:
     """On arrays that are allocated once, as Warp's users do."""
-    kernel = globals()[name]
     kinds = [argument.type.dtype for argument in kernel.adj.args]
     *arrays, seed = (wp.from_dlpack(x, kind) for x, kind in zip([*inputs, g], kinds, strict=True))
     arrays = [wp.clone(x, requires_grad=True) for x in arrays]
@@ -64,7 +70,7 @@ def value_and_gradient(name: str, inputs: Any, g: Any) -> Run:
         for x in arrays:
             x.grad.zero_()
         with wp.Tape() as tape:
-            wp.launch(kernel, out.shape[-2:], arrays, [out], device=out.device)
+            launch(arrays, out)
         tape.backward(grads={out: seed})
         return out, *(x.grad for x in arrays)
 

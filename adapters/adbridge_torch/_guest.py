@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.dlpack import from_dlpack
 
 from adbridge import NoRuleError, RuleError, Spec, convert
-from adbridge.adapter import Array, Guest, is_bfloat16, map_leaves, pick, read_only
+from adbridge.adapter import Array, Guest, is_bfloat16, map_leaves, pick, read_only, spread
 
 from ._buffers import Buffers
 from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, view_of
@@ -106,23 +106,29 @@ class TorchGuest(Guest):
                 floats = [x.requires_grad_() for x in pick(args, inexact)]
                 results = f(*args)
 
-            def pull(cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
+            def pull(cotangents: Sequence[Tensor], active: Sequence[bool] = ()) -> Sequence[Tensor]:
+                inputs = pick(floats, active) if active else floats
                 pairs = [
                     (y, g)
                     for y, g in zip(pick(results, wanted), cotangents, strict=True)
                     if y.requires_grad
                 ]
                 if not pairs:
-                    return [torch.zeros_like(x) for x in floats]
+                    return [torch.zeros_like(x) for x in inputs]
                 outputs, seeds = zip(*pairs, strict=True)
                 with _as_at_top_level(device):
                     return torch.autograd.grad(
-                        outputs, floats, seeds, retain_graph=True, materialize_grads=True
+                        outputs, inputs, seeds, retain_graph=True, materialize_grads=True
                     )
 
             return results, pull
 
         return record
+
+    def pull_some(
+        self, pull: Callable[..., Any], cotangents: Sequence[Tensor], active: Sequence[bool]
+    ) -> Sequence[Tensor | None]:
+        return spread(pull(cotangents, active), active)
 
     def vjp(self, f: Flat, primals: Sequence[Tensor], seeds: Sequence[Tensor]) -> Sequence[Tensor]:
         return func.vjp(f, *primals)[1](list(seeds))

@@ -43,6 +43,13 @@ class Guest(Engine, Protocol):
     ) -> Callable[..., Any]:
         """A function that gives `f`'s results, and their pullback to the inexact inputs."""
 
+    def pull_some(
+        self, pull: Callable[..., Any], cotangents: Sequence[Array], active: Sequence[bool]
+    ) -> Sequence[Array | None]:
+        """Runs a pullback from `recorder`. It may give `None` for an input that is not `active`."""
+        found: Sequence[Array] = pull(cotangents)
+        return found
+
     def batched(
         self, f: Flat, mapped: Sequence[bool], args: Sequence[Array]
     ) -> Sequence[Array] | None:

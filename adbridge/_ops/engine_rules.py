@@ -50,11 +50,12 @@ def floats_of(call: RuleCall, outputs: Sequence[Any]) -> list[Any]:
 def derived_rule(
     call: RuleCall,
     kind: Kind,
-    run: Callable[..., Sequence[Array]],
+    run: Callable[..., Sequence[Array | None]],
     source: str,
     saved: bool = False,
 ) -> Rule:
-    """`run(values + seeds)` gives the derivatives; with `saved`, it also gets the residuals."""
+    """`run(values + seeds)` gives the derivatives; with `saved`, it also gets the residuals, and
+    which of the inexact inputs are active."""
     layout = call.layout
 
     def rule(*args: Any, out: Any, **residuals: Any) -> Sequence[Array | None]:
@@ -63,7 +64,9 @@ def derived_rule(
             seeds = [y.grad for y in floats_of(call, as_list(out))]
         else:
             seeds = [x.tangent for x in pick(inputs, layout.inexact)]
-        found = run([x.value for x in inputs] + seeds, *(x.value for x in residuals.values()))
+        active = [x.active for x in pick(inputs, layout.inexact)]
+        more = (residuals["saved"].value, active) if saved else ()
+        found = run([x.value for x in inputs] + seeds, *more)
         if kind == "pushforward":
             return spread(found, layout.differentiable[: layout.outputs])
         return spread(spread(found, layout.inexact), layout.present)

@@ -166,7 +166,9 @@ class ForeignFunction(Implementation):
     def derive_rule(self, call: RuleCall, kind: Kind) -> Rule:
         guest, first = self.guest, isinstance(call, ForeignCall)
 
-        def run(args: Sequence[Array], ticket: Array | None = None) -> Sequence[Array]:
+        def run(
+            args: Sequence[Array], ticket: Array | None = None, active: Sequence[bool] = ()
+        ) -> Sequence[Array | None]:
             count, device = len(call.layout.inexact), device_of(args[0])
             stored = None if ticket is None else ticket if device == "cpu" else ticket.get()
             with guest.replaying(None if stored is None else stored[_NUMBER_BYTES:], device):
@@ -175,7 +177,9 @@ class ForeignFunction(Implementation):
                 assert isinstance(call, ForeignCall)
                 pull = _graphs.find(int.from_bytes(stored[:_NUMBER_BYTES].tobytes()), args[:count])
                 pull = pull or call.recorded(args[:count])[1]
-                return [guest.leave(g) for g in pull([guest.enter(g) for g in args[count:]])]
+                seeds, some = [*map(guest.enter, args[count:])], getattr(guest, "pull_some", None)
+                found = some(pull, seeds, active) if some else pull(seeds)
+                return [None if g is None else guest.leave(g) for g in found]
 
         return derived_rule(call, kind, run, guest.name, saved=first)
 

@@ -204,6 +204,8 @@ def link(
         resume = (split := Module(str(module))).functions[f"{_STEP}.resume"]
         resume.parameters = [x._replace(attributes="noalias") for x in resume.parameters]
         module = llvm.parse_assembly(str(split))
+        # By default it gives up on a pointer with 100 uses.
+        llvm.set_option("adbridge", "-capture-tracking-max-uses-to-explore=20000")
     optimiser.run_passes(module, machine, "O3")
     if stages.dumps:
         stages.dump(str(module))
