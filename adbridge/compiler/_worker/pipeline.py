@@ -36,6 +36,7 @@ from .passes.lanes import NotVectorizable, offsets
 from .passes.lanes.moves import expand_moves
 from .passes.lanes.private import find_whole_words, split_into_words
 from .passes.lanes.vectorise import Lanes, note_positive_scalars, vectorise
+from .passes.lanes.winners import narrow_winners
 from .passes.legalise import activity, aliasing, control, halves, moves, pieces
 from .stages import Stages
 from .thread import Thread
@@ -213,6 +214,7 @@ def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
         offsets.pointers_to_offsets,
         expand_moves,
         split_into_words,
+        *[narrow_winners] * ("vjp" in thread.instance.steps),
     )
     thread.run_on(lanes, vectorise)
     return replace(
