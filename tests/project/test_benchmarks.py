@@ -5,8 +5,11 @@ import runpy
 
 import numpy as np
 import pytest
+import torch
 
+import adbridge
 from frameworks import ROOT, python
+from referee import agrees
 
 harness = runpy.run_path(ROOT / "benchmarks" / "harness.py")
 
@@ -51,9 +54,28 @@ def test_the_counts_in_the_docs_are_current():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["softmax", "layer_norm", "matmul", "ssim"])
-def test_cooperative_kernels_agree_with_pytorchs_ops(name, monkeypatch):
+@pytest.mark.parametrize("name", ["softmax", "layer_norm", "matmul", "ssim", "deformable"])
+def test_real_kernels_agree_with_pytorchs_ops(name, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    contest = next(importlib.import_module("cooperative").contests(name, 0.15, "cpu"))
+    module = importlib.import_module("irregular" if name == "deformable" else "cooperative")
+    monkeypatch.setattr(module, "find_spec", lambda _: None, raising=False)  # Warp compiles slowly
+    contest = next(module.contests(name, 0.15, "cpu"))
     ours, theirs = contest.ours(), contest.peers[0].run()
     harness["require_agreement"](contest.title, ours, theirs, contest.tolerance)
+
+
+@pytest.mark.slow
+def test_the_recurrence_with_checkpoints_agrees_with_pytorchs_ops(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    irregular = importlib.import_module("irregular")
+    op, (*inputs, _) = irregular.op("recurrence"), irregular.inputs("recurrence", 0.3, "cpu")
+
+    def reference(*arrays):
+        state, rows = 0, []
+        for query, key, value, decay in zip(*arrays, strict=True):
+            state = state * (-decay[..., None]).exp() + key[..., None] * value[:, None]
+            rows.append((query[..., None] * state).sum(1))
+        return torch.stack(rows)
+
+    assert "with a checkpoint every" in str(adbridge.explain(op, *inputs))
+    agrees(op, reference, *map(torch.tensor, inputs), only=["pullback"])

@@ -109,18 +109,21 @@ def test_cores_share_a_gradient_and_leave_the_cotangent_alone(block, place):
 
 
 @pytest.mark.parametrize("block", [4, 32], ids=["one thread at a time", "in lanes"])
-def test_passes_with_a_zero_cotangent_are_skipped_with_no_trace(block):
+@pytest.mark.parametrize("step", ["least = fminf(least, here)", "if (here < least) least = here"])
+def test_passes_with_a_zero_cotangent_are_skipped_with_no_trace(block, step):
     op = adbridge.cuda_kernel(
-        f"""__global__ void k(const float3* p, const float3* q, float* y) {{
+        f"""__global__ void k(const float3* p, const float3* q, float* y, int n) {{
           {THREAD} float least = INFINITY;
-          for (int j = 0; j < 50; j++) {{
+          for (int j = 0; j < n; j++) {{
             const float a = q[j].x - p[i].x, b = q[j].y - p[i].y, c = q[j].z - p[i].z;
-            least = fminf(least, sqrtf(a * a + b * b + c * c));
+            const float here = sqrtf(a * a + b * b + c * c);
+            {step};
           }}
           y[i] = least;
         }}""",
         "k",
         out=lambda p, q: Spec(64, p.dtype),
+        values={"n": 50},
         grid=64 // block,
         block=block,
     )
