@@ -29,12 +29,18 @@ from ._ops.python_kernel import op
 
 if TYPE_CHECKING:
     from . import compiler, foreign, jacobians, rules, tape, testing
-    from .compiler import cuda_kernel, kernel
+    from .compiler import cuda_kernel, elementwise_kernel, kernel, reduction_kernel, triton_kernel
     from .foreign import from_jax, from_torch, from_warp
     from .jacobians import Banded, BlockDiagonal, jacobian, newton, prepare_jacobian
 
 _LAZY = {
-    "compiler": ("cuda_kernel", "kernel"),
+    "compiler": (
+        "cuda_kernel",
+        "elementwise_kernel",
+        "kernel",
+        "reduction_kernel",
+        "triton_kernel",
+    ),
     "jacobians": ("Banded", "BlockDiagonal", "jacobian", "newton", "prepare_jacobian"),
     "foreign": ("from_jax", "from_torch", "from_warp"),
     "rules": (),
@@ -60,6 +66,7 @@ __all__ = [
     "compiler",
     "convert",
     "cuda_kernel",
+    "elementwise_kernel",
     "explain",
     "foreign",
     "from_jax",
@@ -73,10 +80,12 @@ __all__ = [
     "newton",
     "op",
     "prepare_jacobian",
+    "reduction_kernel",
     "registry",
     "rules",
     "tape",
     "testing",
+    "triton_kernel",
 ]
 publish(globals())
 keep_old_pickles_loading()

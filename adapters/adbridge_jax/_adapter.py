@@ -46,7 +46,7 @@ class JaxAdapter(JaxOps, Adapter):
         return x.shape, x.dtype, f"{platform}:{','.join(sorted(str(d.id) for d in devices))}"
 
     def scalar(self, value: complex, dtype: DType, like: Array) -> Array:
-        return jnp.asarray(value, dtype)
+        return jnp.asarray(value, jax.dtypes.canonicalize_dtype(dtype))
 
     def default_float(self) -> DType:
         return np.dtype(jax.dtypes.canonicalize_dtype(float))

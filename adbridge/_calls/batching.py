@@ -54,7 +54,7 @@ class Mapped(Call):
         self.base.require(platform)
 
     def native(self, inputs: Sequence[Spec]) -> Native | None:
-        one = None if self.base.may_run_batch() else self.base.native(self._examples(inputs))
+        one = None if self.base.has_batching_rules() else self.base.native(self._examples(inputs))
         return one and one.mapped([*inputs, *self.specs(inputs)], self.depth)
 
     def rows(self, inputs: Sequence[Spec]) -> Rows | None:

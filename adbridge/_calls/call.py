@@ -126,6 +126,10 @@ class Call(ABC):
         """Whether `run_batch` is worth trying."""
         return False
 
+    def has_batching_rules(self) -> bool:
+        """Written by hand. They take precedence over machine code."""
+        return self.may_run_batch()
+
     def run_batch(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
         """Run a whole batch at once. False if the op has no way to, and nothing was run."""
         return False

@@ -64,6 +64,9 @@ class Derivative(Prepared):
     def may_run_batch(self) -> bool:
         return self.base.may_run_batch()
 
+    def has_batching_rules(self) -> bool:
+        return self.base.has_batching_rules()
+
     def require(self, platform: str) -> None:
         self.base.rule(self.kind)
         self.base.require(platform)
@@ -85,7 +88,8 @@ class Derivative(Prepared):
 
     def run_batch(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
         activity = self.activity
-        can_batch = self.as_op.rules.find("batching") or self.base.source.derives
+        source = self.base.source
+        can_batch = self.as_op.rules.find("batching") or source.derives or source.batches
         if not (can_batch and all(activity.saved_inputs)):
             return False
         xp, size = namespace(inputs[0]), len(outputs[0])

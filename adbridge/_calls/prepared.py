@@ -41,7 +41,18 @@ class Prepared(Call):
 
     def runner(self, inputs: Sequence[Spec]) -> Runner | None:
         native = self.native(inputs)
-        return _native_runner(native, self.specs(inputs)) if native else self.prepare(inputs)
+        if native is None:
+            return self.prepare(inputs)
+        if self.op.strides == "contiguous":
+            return _native_runner(native, self.specs(inputs))
+        plain, strided = _native_runner(native, self.specs(inputs)), self.prepare(inputs)
+
+        def run(arrays: Sequence[Array], buffers: Buffers) -> list[Array]:
+            return (plain if all([x.flags.c_contiguous for x in arrays]) else strided)(
+                arrays, buffers
+            )
+
+        return run
 
 
 def _native_runner(native: Native, specs: Sequence[Spec]) -> Runner:

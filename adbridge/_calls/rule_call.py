@@ -168,3 +168,6 @@ class RuleCall(Call):
 
     def may_run_batch(self) -> bool:
         return self.source.batches or self.rules.has_batching_rules()
+
+    def has_batching_rules(self) -> bool:
+        return self.rules.has_batching_rules()

@@ -101,7 +101,8 @@ def _unify(definition: Definition, args: Sequence[Any]) -> tuple[Adapter, list[A
     inputs = list(args)
     if not adapters:
         first = next(i for i, x in enumerate(args) if x is not None)
-        inputs[first] = np.asarray(args[first], _scalar_dtype(args[first], _own_float(args[first])))
+        usual = _scalar_dtype(args[first], _own_float(args[first]))
+        inputs[first] = np.asarray(args[first], _declared(definition, first, args, {}, usual))
         return _unify(definition, inputs)
     lead = min(adapters, key=lambda i: isinstance(args[i], np.ndarray))
     adapter = adapters[lead]
@@ -114,15 +115,24 @@ def _unify(definition: Definition, args: Sequence[Any]) -> tuple[Adapter, list[A
                 f"{other.name}. Use one framework; adbridge.convert(x, {adapter.name!r}) carries "
                 "values across, without their gradient."
             )
-    dtypes = [_attempt(owner, names[i], adapter.describe, inputs[i])[1] for i in adapters]
-    real = _widest_real(dtypes)
+    specs = {i: Spec(*_attempt(owner, names[i], adapter.describe, inputs[i])[:2]) for i in adapters}
+    real = _widest_real([x.dtype for x in specs.values()])
     for i, x in enumerate(args):
         if x is not None and i not in adapters:
-            dtype = _scalar_dtype(x, adapter.default_float() if real is None else real)
+            usual = _scalar_dtype(x, adapter.default_float() if real is None else real)
+            dtype = _declared(definition, i, args, specs, usual)
             inputs[i] = adapter.scalar(
                 x.item() if isinstance(x, np.generic) else x, dtype, inputs[lead]
             )
     return adapter, inputs
+
+
+def _declared(
+    definition: Definition, index: int, args: Sequence[Any], specs: Mapping[int, Spec], usual: DType
+) -> DType:
+    arrays = [*map(specs.get, range(len(args)))]
+    dtype = definition.implementation.number_dtype(index, args[index], arrays)
+    return usual if dtype is None else dtype
 
 
 def _own_float(number: Any) -> DType:

@@ -43,6 +43,10 @@ class Declaration:
         self.result_specs = ResultSpecs(self.name, out, saved)
         self._claims_name, self._override = name is not None, override
 
+    def share_name(self) -> None:
+        """Other ops may have it too, unless `override=` claims it."""
+        self._claims_name = self._override
+
     def make(
         self, implementation: Implementation, defaults: Mapping[RuleKey, Rule] | None = None
     ) -> Op:

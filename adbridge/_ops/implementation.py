@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from .._base.signature import Signature
-from .._base.spec import Array, Spec
+from .._base.spec import Array, DType, Spec
 from .._base.static import static_key
 from .._calls.call import OpOptions
 from .._calls.forward import Forward
@@ -36,6 +36,10 @@ class Implementation(RuleSource):
     ) -> tuple[Sequence[Any], Mapping[str, Any]]:
         """For an op that takes containers: their leaves, and their structure as a static value."""
         return args, keywords
+
+    def number_dtype(self, index: int, number: Any, inputs: Sequence[Spec | None]) -> DType | None:
+        """For an input that is a Python number, beside these arrays. `None` is the usual float."""
+        return None
 
     def specialise(
         self,

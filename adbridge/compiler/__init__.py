@@ -1,9 +1,20 @@
-"""CUDA C++ kernels on the CPU and the GPU, with derivatives from Enzyme. See docs/cuda.md."""
+"""CUDA C++, CuPy's strings and Triton on the CPU and the GPU, with derivatives from Enzyme."""
 
 from .._base.pickling import publish
 from ._ops.cuda_kernel import cuda_kernel
-from ._ops.kernel import Kernel, kernel
+from ._ops.kernel import Kernel
+from ._ops.launchers import kernel
+from ._ops.strings import elementwise_kernel, reduction_kernel
+from ._ops.triton_kernel import triton_kernel
 from ._ops.warm import warm
 
-__all__ = ["Kernel", "cuda_kernel", "kernel", "warm"]
+__all__ = [
+    "Kernel",
+    "cuda_kernel",
+    "elementwise_kernel",
+    "kernel",
+    "reduction_kernel",
+    "triton_kernel",
+    "warm",
+]
 publish(globals())

@@ -56,7 +56,7 @@ def descriptor(invocation, mode, positions, zero_results):
         on_the_cpu(buffers)
         if next(launches) < _MOST_LAUNCHES:
             with suppress(ptx.TooLong):
-                _compare(invocation, mode, positions, buffers)
+                _compare(invocation, mode, positions, invocation.as_passed(buffers))
 
     if mode.steps and invocation.launch.threads <= _MOST_THREADS:
         made.run = run

@@ -40,12 +40,12 @@ def compiled(owner: str, job: CpuJob | PtxJob | NvrtcJob | LauncherJob) -> Code:
 
 
 def parsed(
-    job: ParseJob, content: bytes, is_current: Callable[[ParsedKernel], bool]
+    owner: str, job: ParseJob, content: bytes, is_current: Callable[[ParsedKernel], bool]
 ) -> ParsedKernel:
     """`content` is the main file's. `is_current` says whether its includes are unchanged."""
     # No paths in the key: a cache that was warmed elsewhere must still match.
     key = repr(replace(job, path="", text=hashlib.sha256(content).hexdigest(), include_dirs=()))
-    kernel: ParsedKernel = _cached(job.entry, job, key, is_current)
+    kernel: ParsedKernel = _cached(owner, job, key, is_current)
     return kernel
 
 

@@ -41,7 +41,9 @@ def read_source(
     template: Mapping[str, Any] | Sequence[Any] | str | None,
     include_dirs: Iterable[Folder] | Folder,
     rules: Mapping[str, Sequence[str]] | None = None,
+    owner: str = "",
 ) -> Source:
+    """Errors name the `owner`, if the entry's name is not the user's."""
     for name in entry, *(defines or ()), *(rules or ()):
         _require_name(entry, name)
     if isinstance(include_dirs, str | os.PathLike):
@@ -56,7 +58,7 @@ def read_source(
         _template(entry, template),
         tuple((str(name), _rule(entry, name, parts)) for name, parts in (rules or {}).items()),
     )
-    parsed = cache.parsed(job, content, lambda found: _same_includes(job, found))
+    parsed = cache.parsed(owner or entry, job, content, lambda found: _same_includes(job, found))
     return Source(entry, f"{path if job.text is None else '<string>'}:{parsed.line}", parsed)
 
 

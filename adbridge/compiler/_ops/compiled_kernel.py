@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, final
+from typing import Any
 
 import numpy as np
 
-from ..._base.errors import ArgumentError, CompileError, Error, MissingDependencyError, RuleError
+from ..._base.errors import CompileError, Error, MissingDependencyError
 from ..._base.masks import spread
-from ..._base.signature import REQUIRED, Signature, SpecFunction
+from ..._base.memory import for_kernel
+from ..._base.signature import Signature
 from ..._base.spec import Array, Spec, spec_of
 from ..._base.static import remember, static_key
 from ..._calls.activity import Activity
@@ -25,49 +27,22 @@ from ..._ops.implementation import Implementation
 from .._runtime.affine import ENDLESS
 from .._runtime.checks import check_accesses
 from .._runtime.cpu_plan import Choice
-from .._runtime.launch import Launch
-from .._runtime.program import Program, Roles
 from .enzyme_rules import MODES, enzyme_rules
-from .invocation import FORWARD, PULLBACK, Invocation
+from .invocation import FORWARD, PULLBACK, Invocation, Strides
 from .native import forward_of, launch_of
 
 
-def _struct_of(name: str) -> str:
-    """The parameter that a field such as "box.size[0]" belongs to."""
-    return name.partition(".")[0].partition("[")[0]
-
-
-def op_signature(entry: str, roles: Roles, sizes: Iterable[Any], out: Any, saved: Any) -> Signature:
-    """Its keywords are the C scalars, and all that the options' functions ask for."""
-    static: dict[str, Any] = dict.fromkeys([*roles.scalars, *map(_struct_of, roles.scalars)])
-    for function in filter(callable, [*sizes, out, saved]):
-        static |= SpecFunction(function, "a", entry).static(len(roles.inputs))
-    buffers = ("out", "saved") if saved else ("out",)
-    return Signature(dict.fromkeys(roles.inputs, REQUIRED), static, buffers)
-
-
-@final
 class CompiledKernel(Implementation):
-    """`sizes` are the options grid, block, shared and values."""
+    """A subclass for each language makes the invocations. `place` is where the source stands."""
 
     def __init__(
-        self,
-        program: Program,
-        result_specs: ResultSpecs,
-        signature: Signature,
-        sizes: Mapping[str, Any],
-        checked: bool,
+        self, owner: str, place: str, result_specs: ResultSpecs, signature: Signature, checked: bool
     ) -> None:
-        source = program.source
-        super().__init__(Rule(self._forward, signature, source.place), result_specs, signature)
-        self.program, self.nondiff, self._checked = program, program.roles.nondiff, checked
-        self._sizes = {
-            option: SpecFunction(given, option, source.entry) if callable(given) else given
-            for option, given in sizes.items()
-        }
+        super().__init__(Rule(self._forward, signature, place), result_specs, signature)
+        self.owner, self.checked = owner, checked
         self._invocations: dict[Any, Invocation] = {}
-        place = f"derived by Enzyme from {source.place}"
-        self.enzyme_rules = enzyme_rules(self.invocation, signature, place, checked)
+        derived = f"derived by Enzyme from {place}"
+        self.enzyme_rules = enzyme_rules(self.invocation, signature, derived, checked)
 
     def specialise(
         self,
@@ -87,7 +62,7 @@ class CompiledKernel(Implementation):
         self, call: RuleCall, activity: Activity | None, args: Sequence[Spec]
     ) -> Native | None:
         """The forward and Enzyme's derivatives. The buffers are `args`, then the results."""
-        if self._checked or not (launch := launch_of(call, activity, len(args))):
+        if self.checked or not (launch := launch_of(call, activity, len(args))):
             return None
         forward = forward_of(call)
         invocation = self._invocation_of(forward, args[: len(forward.input_names)])
@@ -95,13 +70,16 @@ class CompiledKernel(Implementation):
 
     def _forward(self, *inputs: Array, out: Any, saved: Any = (), **static: Any) -> None:
         invocation, outputs = self.invocation(inputs, static), as_list(out) + as_list(saved)
-        if self._checked:
+        if self.checked:
             self._check(invocation, inputs, outputs)
         invocation.run(FORWARD, inputs, outputs)
 
     def _check(self, invocation: Invocation, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        values = invocation.in_kernel_order(inputs, outputs)
-        check_accesses(self.program, invocation.types, values, invocation.launch)
+        given = [None if x is None else for_kernel(x) for x in inputs]
+        values = invocation.in_kernel_order(
+            invocation.as_passed(given), invocation.as_passed(outputs)
+        )
+        check_accesses(invocation.program, invocation.types, values, invocation.launch)
 
     def check_kernel(self, call: RuleCall, arrays: Sequence[Array]) -> None:
         if call.rules.path:
@@ -134,69 +112,21 @@ class CompiledKernel(Implementation):
     def invocation(self, inputs: Sequence[Any], static: Mapping[str, Any]) -> Invocation:
         """The inputs may be arrays, duals or Specs."""
         shapes = tuple([None if x is None else (x.shape, x.dtype) for x in inputs])
-        key = shapes, static_key(self.program.owner, static)
+        strides = self.strides_of(inputs)
+        key = shapes, strides, static_key(self.owner, static)
         if found := self._invocations.get(key):
             return found
         specs = [None if x is None else spec_of(x) for x in inputs]
-        return remember(self._invocations, key, self._new_invocation(specs, static))
+        return remember(self._invocations, key, self.new_invocation(specs, static, strides))
 
-    def _new_invocation(
-        self, inputs: Sequence[Spec | None], static: Mapping[str, Any]
+    def strides_of(self, inputs: Sequence[Any]) -> Strides:
+        return ()
+
+    @abstractmethod
+    def new_invocation(
+        self, inputs: Sequence[Spec | None], static: Mapping[str, Any], strides: Strides
     ) -> Invocation:
-        program, roles, owner = self.program, self.program.roles, self.program.owner
-        sizes = {
-            k: f(inputs, static) if isinstance(f, SpecFunction) else f
-            for k, f in self._sizes.items()
-        }
-        numbers = self._numbers(sizes.pop("values"), static)
-        _, results = self.result_specs(inputs, static)
-        if len(results) != len(roles.outputs):
-            raise RuleError(
-                f"{owner}: out= declares {len(results)} results, but the kernel writes "
-                f"{list(roles.outputs)}. Declare each, or name the real outputs in outputs=."
-            )
-        arrays = dict(zip(roles.inputs, inputs, strict=True))
-        for name, result in zip(roles.outputs, results, strict=True):
-            if arrays.setdefault(name, result) != result:
-                raise ArgumentError(
-                    f"{owner}: inout '{name}' is {arrays[name]}, but out= declares {result}."
-                )
-        for name in roles.dynamic:
-            if arrays[name] is None:
-                raise ArgumentError(f"{owner}: '{name}' is a C scalar, and cannot be absent.")
-        types = program.types(arrays)
-        numbers |= program.sizes(arrays)
-        return Invocation(program, types, Launch.of(owner, **sizes), inputs, results, numbers)
-
-    def _numbers(self, supplied: Any, static: Mapping[str, Any]) -> dict[str, Any]:
-        """The C scalars, from `values=` and from the call."""
-        scalars, owner = self.program.roles.scalars, self.program.owner
-        known = {*scalars, *map(_struct_of, scalars)}
-        if not isinstance(supplied, Mapping) or not supplied.keys() <= known:
-            raise RuleError(
-                f"{owner}: values= must give a dict with keys among {list(scalars)}, "
-                f"not {supplied!r}."
-            )
-        found: dict[str, Any] = {}
-        for name, value in [*supplied.items(), *((k, static[k]) for k in static if k in known)]:
-            if value is None:
-                continue
-            fields = [name] if name in scalars else [f for f in scalars if _struct_of(f) == name]
-            parts = (value,) if name in scalars else value
-            if not isinstance(parts, tuple | list) or len(parts) != len(fields):
-                raise ArgumentError(f"{owner}: '{name}' takes a tuple for {fields}.")
-            for field, part in zip(fields, parts, strict=True):
-                if found.setdefault(field, part) is not part and found[field] != part:
-                    raise ArgumentError(
-                        f"{owner}: '{field}' is given as both {found[field]!r} and {part!r}. "
-                        "Leave one out."
-                    )
-        if missing := [name for name in scalars if name not in found]:
-            raise ArgumentError(
-                f"{owner}: the C scalar '{missing[0]}' is missing. Pass it as a keyword, or "
-                "supply it in values=."
-            )
-        return found
+        """It raises if the inputs do not fit."""
 
 
 def _lanes(choice: Choice) -> str:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, final
 
 from ..._base.errors import RuleError
+from ..._base.spec import Spec
 from ..._ops.declaration import Declaration
 from ..._ops.op import Op
 from ..._ops.options import as_names
 from .._driver.source import Folder, Source, read_source
+from .._runtime.launch import Launch
 from .._runtime.program import Program, Roles
-from .compiled_kernel import CompiledKernel, op_signature
+from .invocation import Invocation, Strides
+from .launched import LaunchedKernel, op_signature
 
 Sizes = int | Sequence[int] | Callable[..., int | Sequence[int]]
 
@@ -57,8 +60,26 @@ def cuda_kernel(
     declaration = Declaration(module, entry, out=out, **options)
     signature = op_signature(entry, roles, sizes.values(), out, options.get("saved"))
     program = Program(parsed, declaration.name, roles)
-    made = CompiledKernel(program, declaration.result_specs, signature, sizes, checked)
+    given = declaration.result_specs, signature, sizes, checked
+    made = CudaKernel(program.owner, parsed.place, roles, *given)
+    made.program = program
     return declaration.make(made, made.enzyme_rules)
+
+
+@final
+class CudaKernel(LaunchedKernel):
+    program: Program
+
+    def new_invocation(
+        self, inputs: Sequence[Spec | None], static: Mapping[str, Any], strides: Strides
+    ) -> Invocation:
+        sizes = [self.size(option, inputs, static) for option in ("grid", "block", "shared")]
+        self.require(numbers := self.numbers(inputs, static))
+        arrays, results = self.arrays(inputs, static)
+        types = self.program.types(arrays)
+        numbers |= self.program.sizes(arrays)
+        launch = Launch.of(self.owner, *sizes)
+        return Invocation(self.program, types, launch, inputs, results, numbers)
 
 
 def _roles(

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._base.errors import RuleError
 from ..._base.masks import spread
-from ..._base.memory import namespace
+from ..._base.memory import for_kernel, namespace
 from ..._base.signature import Signature
 from ..._base.spec import Array, epsilon, is_inexact
 from ..._calls.results import as_list
@@ -100,13 +100,22 @@ class _Run:
         if any(len(parts) < 3 for parts in invocation.program.source.parsed.source.rules):
             return  # forward mode does not follow that rule, so the two may differ on purpose
         xp = namespace(next(x for x in self.inputs if x is not None))
+
+        def random(x: Any) -> Array:
+            parts = rng.uniform(0.5, 1.5, (2, *x.shape)) * rng.choice([-1, 1], (2, *x.shape))
+            return xp.asarray(
+                parts[0] + 1j * parts[1] if x.dtype.kind == "c" else parts[0], x.dtype
+            )
+
+        def real(arrays: Sequence[Array | None]) -> list[Array | None]:
+            passed = invocation.as_passed([None if x is None else for_kernel(x) for x in arrays])
+            return [None if x is None else x.astype(float) for x in passed]
+
         direction = [
-            xp.asarray(rng.uniform(0.5, 1.5, x.shape) * rng.choice([-1, 1], x.shape), x.dtype)
-            if has_derivative and x.active
-            else None
+            random(x) if has_derivative and x.active else None
             for x, has_derivative in zip(self.inputs, invocation.active_inputs(), strict=True)
         ]
-        cotangents = [None if g is None else g.astype(float) for g in _grads(outputs)]
+        cotangents = real(_grads(outputs))
         tangents = [xp.zeros(y.shape, y.dtype) if y.active else None for y in outputs]
         invocation.run(PUSHFORWARD, self.values, direction, tangents)
         grads = _grads(self.inputs)
@@ -114,12 +123,8 @@ class _Run:
         eps = max(map(epsilon, floats), default=0)
         with np.errstate(all="ignore"):
             pushed, pulled = (
-                [
-                    a.astype(float) * b
-                    for a, b in zip(*side, strict=True)
-                    if a is not None and b is not None
-                ]
-                for side in ((cotangents, tangents), (grads, direction))
+                [a * b for a, b in zip(*side, strict=True) if a is not None and b is not None]
+                for side in ((cotangents, real(tangents)), (real(grads), real(direction)))
             )
             size = sum(float(abs(terms).sum()) for terms in pushed + pulled)
             noise = 100 * eps * sum(float(abs(g).sum()) for g in cotangents if g is not None)

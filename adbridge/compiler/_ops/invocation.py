@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from ..._base.memory import device_of
+from ..._base.memory import device_of, for_kernel
 from ..._base.spec import Array, Spec
 from .._abi.slots import Steps
 from .._runtime.cpu import LaunchDescriptor
@@ -23,6 +23,8 @@ Group: TypeAlias = tuple[int, str]
 """The inputs or the outputs in one set of slots."""
 Positions: TypeAlias = tuple[tuple[int | None, ...], ...]
 """For each group, and each array in it, its position among a launch's buffers, if it has one."""
+Strides: TypeAlias = tuple[tuple[int, ...] | None, ...]
+"""In elements, for each input that is not contiguous and is not copied. Empty if none is."""
 
 
 class Mode(NamedTuple):
@@ -64,8 +66,9 @@ class Invocation:
         self.program, self.types, self.launch = program, types, launch
         self.inputs, self.outputs = inputs, outputs
         names, roles = [arg.name for arg in program.args], program.roles
-        self._arguments = {
-            INPUTS: [*map(names.index, roles.inputs)],
+        # An absent input may have no argument at all, as in Triton.
+        self._arguments: dict[str, Sequence[int | None]] = {
+            INPUTS: [names.index(name) if name in names else None for name in roles.inputs],
             OUTPUTS: [*map(names.index, roles.outputs)],
         }
         self._numbers = [
@@ -79,14 +82,19 @@ class Invocation:
         values: list[Any] = list(self._numbers)
         for side, items in (OUTPUTS, outputs), (INPUTS, inputs):
             for at, x in zip(self._arguments[side], items, strict=True):
-                values[at] = x
+                if at is not None:
+                    values[at] = x
         return values
+
+    def as_passed(self, arrays: Sequence[Array | None]) -> Sequence[Array | None]:
+        """Views of contiguous arrays, with the dtypes that the kernel has for them."""
+        return arrays
 
     def active_inputs(self) -> list[bool]:
         """Those that are present and have a derivative."""
         args = self.program.instance(self.types, ()).args
         pairs = zip(self._arguments[INPUTS], self.inputs, strict=True)
-        return [x is not None and args[at].is_active for at, x in pairs]
+        return [x is not None and at is not None and args[at].is_active for at, x in pairs]
 
     def _bindings(self, mode: Mode, positions: Positions) -> list[Binding]:
         """`positions` are those of the given groups, and then of the results."""
@@ -98,6 +106,8 @@ class Invocation:
         groups = mode.given + mode.results
         for role, (number, side), group in zip(roles, groups, positions, strict=True):
             for at, position in zip(self._arguments[side], group, strict=False):
+                if at is None:
+                    continue
                 slot = slots.slot(number, at)
                 bindings[slot] = bindings[slot]._replace(**{role: position})  # type: ignore[arg-type]
         return bindings
@@ -109,6 +119,9 @@ class Invocation:
     def run(self, mode: Mode, *groups: Sequence[Array | None]) -> None:
         """Launch on the arrays of the given groups, and then of the results, which must hold zeros.
         `None` is a zero that is not given, or a result that is not wanted."""
+        count = len(mode.given)
+        given = ([None if x is None else for_kernel(x) for x in group] for group in groups[:count])
+        groups = tuple(map(self.as_passed, (*given, *groups[count:])))
         buffers = [x for group in groups for x in group if x is not None]
         numbers = iter(range(len(buffers)))
         positions = tuple(tuple([None if x is None else next(numbers) for x in g]) for g in groups)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from ..._base.errors import ArgumentError
 from ..._base.memory import device_of, is_kernel_array, layout_obstacle, on_device_of
 from ..._base.spec import Array, spec_of
 from .._abi.jobs import KernelArg
-from .._driver.source import Folder, Source, read_source
+from .._driver.source import Source
 from .._runtime.checks import check_accesses
 from .._runtime.gpu import GpuLaunch
 from .._runtime.launch import Launch
@@ -63,6 +62,10 @@ class Kernel:
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self._source, self._checked = restore_source(state["_source"]), state["_checked"]
         self._programs = {}
+
+    def _instance_for(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Program, Types]:
+        """What a call with these arguments would compile."""
+        return self._instance(self._bind(args, named))
 
     def _bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         names = [arg.name for arg in self._source.args if not arg.size_of]
@@ -131,26 +134,6 @@ def _overlap(values: Sequence[Any], written: Iterable[int]) -> bool:
     )
 
 
-def instance_for(
-    kernel: Kernel, args: Sequence[Any], named: Mapping[str, Any]
-) -> tuple[Program, Types]:
-    """What a call with these arguments would compile."""
-    return kernel._instance(kernel._bind(args, named))
-
-
 def _as_number(value: Any) -> Any:
     """A rule gets a Python number as a 0-d array. On a GPU, reading it waits for the stream."""
     return value.item() if is_kernel_array(value) and value.shape == () else value
-
-
-def kernel(
-    source: str | os.PathLike[str],
-    entry: str,
-    *,
-    defines: Mapping[str, Any] | None = None,
-    template: Mapping[str, Any] | Sequence[Any] | str | None = None,
-    include_dirs: Iterable[Folder] | Folder = (),
-    checked: bool = False,
-) -> Kernel:
-    """The launcher of a `__global__` function, for use inside any rule. See docs/cuda.md."""
-    return Kernel(read_source(source, entry, defines, template, include_dirs), checked)

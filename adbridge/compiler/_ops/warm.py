@@ -18,7 +18,7 @@ from .._runtime.storage import budget
 from .compiled_kernel import CompiledKernel
 from .enzyme_rules import MODES
 from .invocation import FORWARD
-from .kernel import Kernel, instance_for
+from .kernel import Kernel
 
 
 def warm(
@@ -37,21 +37,23 @@ def warm(
         )
     capability = int(number[1]) if number else None
     if isinstance(target, Kernel):
-        program, types = instance_for(target, args, static)
+        program, types = target._instance_for(args, static)
         if capability is None:
             return [_for_cpu(program, types, ())]
         return [program.compile_for_gpu(types, (), capability, 0).binary]
     is_forward = isinstance(target, Op) and not definition_of(target).parent
     kernel = definition_of(target).implementation if is_forward else None
     if not isinstance(kernel, CompiledKernel):
-        raise ArgumentError(f"warm takes the result of cuda_kernel or kernel, not {target!r}.")
+        raise ArgumentError(
+            f"warm takes a compiled kernel, such as cuda_kernel or kernel gives; not {target!r}."
+        )
     adapter, call, arrays = bind(target, args, static)
     specs = spread([adapter.spec(x) for x in arrays], call.layout.present)
     invocation = kernel.invocation(specs, call.static)
     if not call.rules.is_default("pullback"):
         order = 0  # its author may have no Enzyme, or a kernel that Enzyme cannot take
     derived = (m for key, m in MODES.items() if len(key) <= order and call.rules.is_default(*key))
-    modes, program = [FORWARD, *derived], kernel.program
+    modes, program = [FORWARD, *derived], invocation.program
     if capability is None:
         for mode in modes:
             invocation.cpu_choice(mode)  # a large launch has a faster form of its own

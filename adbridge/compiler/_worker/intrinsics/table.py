@@ -154,6 +154,7 @@ _MATHEMATICS = {
         on_gpu={"float": "__nv_rsqrtf", "double": "__nv_rsqrt"},
     ),
     "detach": replace(_IDENTITY, partials=None),
+    "carry": replace(_IDENTITY, arity=2, partials=lambda f, y, a, b: [0, 1]),
     "mul_rn": _binary("fmul", _swapped),
     "add_rn": _binary("fadd", lambda f, y, a, b: [1, 1]),
     # Those that only rules and passes use.

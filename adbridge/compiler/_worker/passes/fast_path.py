@@ -34,12 +34,12 @@ def fold_constant_factors(thread: Thread) -> None:
     def folded(x: Instruction) -> list[Line]:
         x = x.renamed(values)
         name = primitive_of(x) or x.opcode
-        if name not in ("product", "fadd", "identity", "taped") or x.type not in FLOATS:
+        if name not in ("product", "fadd", "identity", "taped", "carry") or x.type not in FLOATS:
             return [x]
         numbers = [number_of(v.name) for v in x.operands]
         if name == "product" and 0 in numbers:
             values[x.name] = "0.0"
-        elif name in ("identity", "taped"):
+        elif name in ("identity", "taped", "carry"):
             values[x.name] = x.operands[0].name
         elif name == "fadd" and 0 in numbers and "contract" not in x.flags:
             values[x.name] = x.operands[1 - numbers.index(0)].name

@@ -25,6 +25,7 @@ _TOKEN = re.compile(
     re.S,
 )
 _DIRECTIVE = re.compile(rb"^[ \t]*(#[ \t]*(\w*)(?:.*\\\r?\n)*.*)", re.M)
+_LINE = re.compile(rb'^#line (\d+) "(.*)"', re.M)
 _DEFINITION = re.compile(rb"#\s*define\s+(\w+)(.*)", re.S)
 _LASTING_PRAGMA = re.compile(rb"#\s*pragma\s+(pack|push_macro|pop_macro)\b")
 _HAS_INCLUDE = re.compile(rb'__has_include\s*\(\s*("[^"]*"|<[^>]*>|\w+)\s*\)')
@@ -146,7 +147,11 @@ class Files:
         text = self[place.file].text
         start, line = text.rfind(b"\n", 0, place.offset) + 1, text.count(b"\n", 0, place.offset) + 1
         quoted = text[start:].partition(b"\n")[0].strip().decode(errors="replace")
-        return f"{_short(place.file)}:{line}:{place.offset - start + 1}", quoted
+        name, renumbered = _short(place.file), [*_LINE.finditer(text, 0, start)]
+        for found in renumbered[-1:]:
+            name = found[2].decode(errors="replace")
+            line = int(found[1]) + text.count(b"\n", found.end(), start) - 1
+        return f"{name}:{line}:{place.offset - start + 1}", quoted
 
     def flatten(
         self, kept: Mapping[str, Sequence[tuple[int, int]]], edits: Mapping[str, Sequence[Edit]]

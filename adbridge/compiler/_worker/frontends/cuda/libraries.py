@@ -34,6 +34,7 @@ _LIBRARIES = (
     _Library("groups", r"\bcooperative_groups\b", "cuda/groups.h",
              tuple(f"cooperative_groups{part}.h" for part in _GROUPS)),
     _Library("cub", r"\bcub\b|\bCUB_", "cuda/cub.h", tuple(f"cub/{part}.cuh" for part in _CUB)),
+    _Library("strings", r"\badbridge::strings\b", "shared/strings.h"),
     _Library("tensor cores", r"\bnvcuda\b", "cuda/tensor_cores.h", ("mma.h",), ("halves",)),
     _Library(
         "torch",

@@ -23,6 +23,7 @@ template <class A, class B = A> using real = typename Real<decltype(A() + B())>:
   }
 ADBRIDGE_PRIMITIVE(rsqrt, T) ADBRIDGE_PRIMITIVE(mul_rn, T, T) ADBRIDGE_PRIMITIVE(add_rn, T, T)
 ADBRIDGE_PRIMITIVE(detach, T)
+ADBRIDGE_PRIMITIVE(carry, T, T)  // the value of the first, with the derivative of the second
 
 // The overloads for float and double are exact, as in CUDA, and so beat a source's own template.
 #define ADBRIDGE_FORMULA(name, formula) \

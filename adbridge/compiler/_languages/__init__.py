@@ -1,0 +1,1 @@
+"""Front ends that run in the caller's process, and give CUDA C++ to the worker's own."""

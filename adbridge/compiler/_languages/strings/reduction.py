@@ -1,0 +1,90 @@
+"""The source and the launch of a reduction kernel.
+
+Several threads share out each result's elements, and a tree in shared memory joins their parts.
+Each starts from an element, so the identity is used once, and never meets itself: -inf would give
+NaN in a log-sum-exp.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ...._base.spec import DType
+from ..._abi.jobs import SMALL_BLOCK, WARP
+from .unit import Launched, Operand, Unit, quoted, seen_type
+
+_TREE = """__shared__ _ab_Reduced _ab_parts[{threads}];
+const int _ab_own = threadIdx.y * blockDim.x + threadIdx.x;
+if (_ab_is_inside) _ab_parts[_ab_own] = _ab_total;
+for (int _ab_step = {parts} / 2; _ab_step > 0; _ab_step /= 2) {{
+  __syncthreads();
+  if (_ab_is_inside && _ab_part < _ab_step)
+    _ab_parts[_ab_own] = _ab_total = _ab_join(_ab_total, _ab_parts[_ab_own + _ab_step * {apart}]);
+}}"""
+
+
+class Reduction(NamedTuple):
+    map_expr: str
+    reduce_expr: str
+    post_map_expr: str
+    identity: str
+    reduce_type: str
+    preamble: str
+
+    @property
+    def outside_elements(self) -> str:
+        """The text that sees only the numbers and the raw arrays."""
+        return f"{self.reduce_expr} {self.post_map_expr} {self.identity}"
+
+    def launched(
+        self,
+        inputs: Sequence[Operand],
+        outputs: Sequence[Operand],
+        types: Mapping[str, DType],
+        shape: Sequence[int],
+        reduced: Sequence[int],
+    ) -> Launched:
+        unit = Unit(inputs, outputs, shape, reduced)
+        kept, gone = ([x for x in unit.axes if x.is_reduced is flag] for flag in (False, True))
+        results, count = (math.prod(axis.size for axis in side) for side in (kept, gone))
+        # Neighbouring threads read neighbours: parts of one result, or else different results.
+        is_along = count >= WARP and (results < WARP or unit.axes[-1].is_reduced)
+        if is_along:
+            parts = SMALL_BLOCK if count >= 4 * SMALL_BLOCK > 4 * results else WARP
+        else:
+            parts = SMALL_BLOCK // WARP if count >= SMALL_BLOCK else 1
+        each = SMALL_BLOCK // parts
+        part, result = ("x", "y") if is_along else ("y", "x")
+        m, n = unit.number(results), unit.number(count)
+        kind = self.reduce_type or seen_type(outputs[0].dtype)
+        body = [
+            f"typedef {quoted('reduce_type', kind)} _ab_Reduced;",
+            f"const Shape<1> _out_ind{{{{{m}}}}}, _in_ind{{{{{m} * {n}}}}};",
+            f"const _ab_Index _ab_part = {f'threadIdx.{part}' if parts > 1 else 0};",
+            f"const _ab_Index _ab_result = _ab_Index(blockIdx.x) * {each} + threadIdx.{result};",
+            f"const ptrdiff_t _i = _ab_result;\nconst bool _ab_is_inside = _ab_result < {m};",
+            "const auto _ab_join = [&](_ab_Reduced a, _ab_Reduced b) -> _ab_Reduced {",
+            f"return ({quoted('reduce_expr', self.reduce_expr)}); }};",
+            "const auto _ab_map = [&](_ab_Index _J) {",
+            f"const ptrdiff_t _j = _J * {m} + _ab_result;",
+            *unit.coordinates("_ab_result", kept),
+            *unit.coordinates("_J", gone),
+            *unit.loads(),
+            f"return static_cast<_ab_Reduced>({quoted('map_expr', self.map_expr)}); }};",
+            f"_ab_Reduced _ab_total = _ab_Reduced({quoted('identity', self.identity)});",
+            f"if (_ab_is_inside && {n} > 0) {{",
+            "const _ab_Reduced _ab_first = _ab_map(_ab_part);",
+            "_ab_total = _ab_part ? _ab_first : _ab_join(_ab_total, _ab_first);",
+            f"for (_ab_Index _J = _ab_part + {parts}; _J < {n}; _J += {parts})",
+            "_ab_total = _ab_join(_ab_total, _ab_map(_J)); }",
+            _TREE.format(threads=SMALL_BLOCK, parts=parts, apart=1 if is_along else each)
+            * (parts > 1),
+            "if (_ab_is_inside && !_ab_part) { _ab_Reduced a = _ab_total;",
+            *unit.with_outputs("post_map_expr", self.post_map_expr, "_ab_result"),
+            "}",
+        ]
+        block = (parts, each) if is_along else (each, parts)
+        source = unit.source(types, self.preamble, body)
+        return Launched(source, unit.numbers, (-(-results // each),), block)

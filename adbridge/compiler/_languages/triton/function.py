@@ -1,0 +1,164 @@
+"""A `@triton.jit` function with its decorators, and Triton's front end. It needs no GPU."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...._base.errors import ArgumentError, CompileError, RuleError
+from ...._base.memory import require
+from ...._base.signature import place_of
+from ...._base.spec import Spec
+from . import ttir
+
+_CAPABILITY = 80
+"""Before Hopper, Triton turns tensor descriptors into plain pointers."""
+_TYPES = {"bool": "u1", "bfloat16": "bf16", **{f"float{n}": f"fp{n}" for n in (16, 32, 64)}}
+_TYPES |= {f"{kind}{n}": f"{kind[0]}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)}
+_DTYPES = {name: dtype for dtype, name in _TYPES.items()} | {"i1": "bool"}
+
+
+class _Tensor:
+    """What a heuristic sees of an array, which is contiguous."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.shape, self.ndim, self.dtype, self.numel = (
+            spec.shape,
+            spec.ndim,
+            spec.dtype,
+            lambda: spec.size,
+        )
+
+    def size(self, axis: int | slice = slice(None)) -> Any:
+        return self.shape[axis]
+
+    def stride(self, axis: int | slice = slice(None)) -> Any:
+        return tuple(Spec(self.shape[a + 1 :], bool).size for a in range(self.ndim))[axis]
+
+
+class Function:
+    def __init__(self, decorated: Any, config: Any = None) -> None:
+        """`config` chooses among an autotuner's: it is a `triton.Config`, or the number of one."""
+        runtime = require("triton.runtime", "A Triton kernel")
+        self._heuristics: dict[str, Callable[[dict[str, Any]], Any]] = {}
+        self.jit, configs = decorated, list[Any]()
+        while isinstance(self.jit, runtime.Autotuner | runtime.Heuristics):
+            self._heuristics |= getattr(self.jit, "values", {})
+            configs, self.jit = configs or getattr(self.jit, "configs", []), self.jit.fn
+        if not isinstance(self.jit, runtime.JITFunction):
+            raise RuleError(
+                f"{decorated!r} is not a @triton.jit function. Pass the function itself, defined "
+                "with TRITON_INTERPRET unset."
+            )
+        self.name, self.place = self.jit.fn.__name__, place_of(self.jit.fn)
+        self.signature = inspect.signature(self.jit.fn)
+        if config is None or (isinstance(config, int) and 0 <= config < len(configs)):
+            config = configs[config or 0] if configs else None
+        elif not isinstance(config, runtime.Config):
+            raise RuleError(
+                f"{self.name}: config={config!r} is neither a triton.Config nor the number of one "
+                f"of its {len(configs)}."
+            )
+        self._configured = dict(config.kwargs) if config else {}
+        self.num_warps: int = config.num_warps if config else 4
+
+    def completed(self, owner: str, given: Mapping[str, Any]) -> dict[str, Any]:
+        """All arguments in order: with those of the defaults, the configuration and the heuristics.
+        An array is a Spec."""
+        parameters = self.signature.parameters
+        found = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+        found |= self._configured | dict(given)
+        for name, heuristic in self._heuristics.items():
+            if name not in given:
+                found[name] = heuristic(
+                    {k: _Tensor(x) if isinstance(x, Spec) else x for k, x in found.items()}
+                )
+        if missing := [name for name in parameters if name not in found]:
+            raise ArgumentError(
+                f"{owner}: '{missing[0]}' is missing. Name an array in inputs= or outputs=; pass "
+                "anything else as a keyword, or supply it in values=."
+            )
+        return {name: _plain(found[name]) for name in parameters}
+
+    def split(
+        self, owner: str, arguments: Mapping[str, Any]
+    ) -> tuple[dict[str, str], dict[str, Any]]:
+        """The dtype of each argument that is passed at run time, after a * for an array; and the
+        constants. As in Triton's own launches, `None` and the integer 1 are among those."""
+        types, constants = {}, {}
+        for parameter in self.jit.params:
+            name, x = parameter.name, arguments[parameter.name]
+            annotated = _DTYPES.get(parameter.annotation_type)
+            is_one = type(x) is int and x == 1 and not (parameter.do_not_specialize or annotated)
+            if isinstance(x, Spec) and x.dtype.name in _TYPES and not parameter.is_constexpr:
+                types[name] = f"*{x.dtype.name}"
+            elif not isinstance(x, Spec) and (parameter.is_constexpr or x is None or is_one):
+                constants[name] = x
+            elif isinstance(x, numbers.Real):
+                types[name] = annotated or _number_type(x)
+            else:
+                raise ArgumentError(
+                    f"{owner}: '{name}' cannot be {x!r}. Pass a number, None or an array of real "
+                    "numbers; anything else must be a tl.constexpr."
+                )
+        return types, constants
+
+    def lowered(
+        self, owner: str, types: Mapping[str, str], constants: Mapping[str, Any], num_warps: int
+    ) -> dict[str, ttir.Operation]:
+        """The functions of its IR by name, the kernel first."""
+        import triton
+        from triton._C.libtriton import ir
+        from triton.backends.compiler import GPUTarget
+        from triton.compiler import ASTSource, make_backend
+
+        signature = {
+            name: "*" * (types[name][0] == "*") + _TYPES[types[name].lstrip("*")]
+            if name in types
+            else "constexpr"
+            for name in self.signature.parameters
+        }
+        # `triton.compile` takes these steps too, and then goes on to a cubin.
+        backend = make_backend(target := GPUTarget("cuda", _CAPABILITY, 32))
+        options = backend.parse_options({"num_warps": num_warps, "enable_fp_fusion": True})
+        ir.load_dialects(context := ir.context())
+        backend.load_dialects(context)
+        hooks = backend.get_codegen_implementation(options), backend.get_module_map()
+        try:
+            source = ASTSource(self.jit, signature, dict(constants))
+            module = source.make_ir(target, options, *hooks, context)
+            module = backend.make_ttir(module, {}, options, _CAPABILITY)
+        except (triton.TritonError, RuntimeError) as error:
+            raise CompileError(f"{owner}: Triton cannot compile {self.place}: {error}") from error
+        types_in_order: list[str] = []
+        module.walk(
+            lambda x: types_in_order.extend(
+                str(x.get_result(i).get_type()) for i in range(x.get_num_results())
+            )
+        )
+        return ttir.parse(str(module), types_in_order, str(Path(triton.__file__).parent))
+
+
+def _plain(x: Any) -> Any:
+    return (
+        x.item() if isinstance(x, np.generic) else x.value if type(x).__name__ == "constexpr" else x
+    )
+
+
+def _number_type(x: Any) -> str:
+    if isinstance(x, int):
+        return (
+            "bool"
+            if isinstance(x, bool)
+            else "int32"
+            if -(2**31) <= x < 2**31
+            else "int64"
+            if x < 2**63
+            else "uint64"
+        )
+    return "float32"

@@ -1,0 +1,34 @@
+"""`kernel`: the bare launcher for either language."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ..._base.errors import ArgumentError
+from .._driver.source import Folder, read_source
+from .._languages.triton.function import Function
+from .kernel import Kernel
+from .triton_launcher import TritonLauncher
+
+
+def kernel(
+    source: Any,
+    entry: str | None = None,
+    *,
+    defines: Mapping[str, Any] | None = None,
+    template: Mapping[str, Any] | Sequence[Any] | str | None = None,
+    include_dirs: Iterable[Folder] | Folder = (),
+    checked: bool = False,
+    config: Any = None,
+) -> Kernel:
+    """A launcher for use inside any rule: of a `__global__` function in CUDA source, or of a
+    `@triton.jit` function. See docs/cuda.md and docs/triton.md."""
+    if entry is not None:
+        return Kernel(read_source(source, entry, defines, template, include_dirs), checked)
+    if isinstance(source, str | os.PathLike):
+        raise ArgumentError(
+            "adbridge.kernel: after CUDA source, give the __global__ function's name."
+        )
+    return TritonLauncher(Function(source, config), checked)

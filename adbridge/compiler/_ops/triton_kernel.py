@@ -1,0 +1,114 @@
+"""`triton_kernel`: an op from a `@triton.jit` function."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, final
+
+from ..._base.errors import RuleError
+from ..._base.spec import Spec
+from ..._ops.declaration import Declaration
+from ..._ops.op import Op
+from ..._ops.options import as_names
+from .._languages.triton.function import Function
+from .._runtime.launch import Launch
+from .._runtime.program import Program, Roles
+from .cuda_kernel import Sizes
+from .invocation import Invocation, Strides
+from .launched import LaunchedKernel, op_signature
+from .triton_programs import TritonSources
+
+
+def triton_kernel(
+    function: Any,
+    *,
+    inputs: Iterable[str],
+    outputs: Iterable[str],
+    out: Callable[..., Any],
+    grid: Sizes,
+    values: Mapping[str, Any] | Callable[..., Mapping[str, Any]] | None = None,
+    num_warps: int | Callable[..., int] | None = None,
+    config: Any = None,
+    inout: Iterable[str] = (),
+    nondiff: Iterable[str] = (),
+    checked: bool = False,
+    **options: Any,
+) -> Op:
+    """An op from a `@triton.jit` function, with derivatives from Enzyme. See docs/triton.md.
+
+    `options` are those of `adbridge.op`.
+    """
+    jit = Function(function, config)
+    roles = _roles(jit, *map(as_names, (inputs, outputs, inout, nondiff)))
+    if options.get("strides", "contiguous") != "contiguous":
+        raise RuleError(f"{jit.name}: a kernel gets pointers, so strides= must be 'contiguous'.")
+    module = sys._getframe(1).f_globals.get("__name__", "__main__")
+    declaration = Declaration(module, jit.name, out=out, **options)
+    sizes = {"grid": grid, "num_warps": num_warps, "values": values or {}}
+    signature = op_signature(jit.name, roles, sizes.values(), out, options.get("saved"))
+    # The grid sees all of the kernel's scalars, wherever they come from.
+    own = op_signature(jit.name, roles, [values], out, options.get("saved")).static
+    signature = replace(signature, static={**signature.static, **own})
+    given = declaration.result_specs, signature, sizes, checked
+    made = TritonKernel(declaration.name, jit.place, roles, *given)
+    made.function, made.sources = jit, TritonSources(declaration.name, jit, roles.outputs)
+    made.programs = {}
+    return declaration.make(made, made.enzyme_rules)
+
+
+def _roles(
+    function: Function,
+    inputs: tuple[str, ...],
+    outputs: tuple[str, ...],
+    inout: tuple[str, ...],
+    nondiff: tuple[str, ...],
+) -> Roles:
+    names, both = [*function.signature.parameters], [name for name in inputs if name in outputs]
+    for option, given, allowed in [
+        ("inputs", inputs, names),
+        ("outputs", outputs, names),
+        ("nondiff", nondiff, [*inputs, *outputs]),
+    ]:
+        if not set(given) <= set(allowed) or len(set(given)) < len(given):
+            raise RuleError(
+                f"{function.name}: {option}= names {list(given)}; choose from {allowed}."
+            )
+    if sorted(inout) != sorted(both) or not outputs:
+        raise RuleError(
+            f"{function.name}: an op needs an output, and inout= must name just the arrays that are "
+            f"in both inputs= and outputs=, which are {both}."
+        )
+    scalars = tuple(name for name in names if name not in inputs + outputs)
+    return Roles(inputs, outputs, scalars, (), nondiff)
+
+
+@final
+class TritonKernel(LaunchedKernel):
+    function: Function
+    sources: TritonSources
+    programs: dict[int, Program]
+    """By the identity of the source."""
+
+    def new_invocation(
+        self, inputs: Sequence[Spec | None], static: Mapping[str, Any], strides: Strides
+    ) -> Invocation:
+        owner, roles, (arrays, results) = self.owner, self.roles, self.arrays(inputs, static)
+        given = self.numbers(inputs, static, keeps_none=True) | arrays
+        arguments = self.function.completed(owner, given)
+        known = {**static, **{name: arguments[name] for name in roles.scalars}}
+        source, threads, written = self.sources.find(
+            arguments, self.size("num_warps", inputs, known)
+        )
+        if wrong := sorted(written - set(roles.outputs)):
+            raise RuleError(
+                f"{owner}: the kernel writes to the input '{wrong[0]}'. Name it in outputs= and "
+                "inout= too."
+            )
+        if id(source) not in self.programs:
+            self.programs[id(source)] = Program(source, owner, roles)
+        program = self.programs[id(source)]
+        launch = Launch.of(owner, self.size("grid", inputs, known), threads, 0)
+        numbers = {arg.name: arguments[arg.name] for arg in source.args if not arg.width}
+        return Invocation(program, program.types(arrays), launch, inputs, results, numbers)
