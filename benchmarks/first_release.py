@@ -3,13 +3,14 @@
 That release comes from this repository's history, and runs in a process of its own.
 """
 
-import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from harness import Run, in_a_child, serve
 
 COMMIT = "f5b19fb"
 _GIT = "git", "-C", str(Path(__file__).parent.parent)
@@ -20,27 +21,13 @@ def is_in_history() -> bool:
 
 
 @contextmanager
-def value_and_gradient(name: str, n: int) -> Iterator[Callable[[], None]]:
+def value_and_gradient(name: str, n: int) -> Iterator[Run]:
     """Gives a function that has it done once, on random n x n arrays."""
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output([*_GIT, "archive", COMMIT, "adbridge", "adapters"])
         subprocess.run(["tar", "-xC", folder], input=archive, check=True)
         own = {"PYTHONPATH": f"{folder}:{folder}/adapters", "ADBRIDGE_CACHE": f"{folder}/cache"}
-        with subprocess.Popen(
-            [sys.executable, __file__, name, str(n)],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | own,
-        ) as child:
-
-            def run() -> None:
-                assert child.stdin
-                assert child.stdout
-                child.stdin.write(b"\n")
-                if not child.stdout.read(1):
-                    raise RuntimeError(f"{name} failed at {COMMIT}")
-
+        with in_a_child(__file__, name, n, **own) as run:
             yield run
 
 
@@ -59,9 +46,7 @@ def _serve(name: str, n: int) -> None:
         block=(16, 16),
     )
     a, b, g = np.random.default_rng(0).random((3, n, n), np.float32)
-    for _ in sys.stdin:
-        op(a, b), op.vjp_op(a, b, g)
-        print(flush=True)
+    serve(lambda: (op(a, b), op.vjp_op(a, b, g)))
 
 
 if __name__ == "__main__":

@@ -4,8 +4,11 @@ import gc
 import math
 import os
 import re
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -138,3 +141,25 @@ def child_environment(**more: str) -> dict[str, str]:
     root = Path(__file__).resolve().parent.parent
     folders = [root, root / "adapters", root / "examples", root / "benchmarks"]
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))} | more
+
+
+@contextmanager
+def in_a_child(*arguments: object, **variables: str) -> Iterator[Run]:
+    """A job that a Python of its own does, by `serve`. Its results stay there."""
+    command, pipe = [sys.executable, *map(str, arguments)], subprocess.PIPE
+    with subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, env=os.environ | variables) as child:
+
+        def run() -> None:
+            assert child.stdin
+            assert child.stdout
+            child.stdin.write(b"\n")
+            if not child.stdout.read(1):
+                raise RuntimeError(f"{command} failed")
+
+        yield run
+
+
+def serve(run: Run) -> None:
+    for _ in sys.stdin:
+        run()
+        print(flush=True)

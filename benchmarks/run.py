@@ -41,6 +41,8 @@ CASES = {
         for n in ("softmax", "layer_norm", "matmul", "ssim")
     },
     **{n: Case("irregular", "contests", (n,)) for n in ("deformable", "nearest", "recurrence")},
+    "strings": Case("strings", "contests", gpu=True, gigabytes=18),
+    **{f"triton-{n}": Case("triton_forms", "contests", (n,)) for n in ("softmax", "layer_norm")},
     "module": Case("foreign", "contests"),
     "convert": Case("large_arrays", "conversions", gpu=True, gigabytes=18),
     "startup": Case("startup", "contests", scales=False),

@@ -1,5 +1,5 @@
-"""Triton kernels that the tests share. Under TRITON_INTERPRET=1 this is a program too: it saves what
-Triton's own interpreter makes of the `CASES`."""
+"""Triton kernels that the tests share. Under TRITON_INTERPRET=1 this is a program too: it saves
+what Triton's own interpreter makes of the `CASES`."""
 
 import sys
 from typing import NamedTuple

@@ -116,8 +116,8 @@ class Strings:
             not p.is_raw and y.shape != shape for p, y in pairs
         ):
             raise RuleError(
-                f"{self.owner}: out= declares {found} for {[y.text for y in self.outputs]}. Declare "
-                f"each, with the shape {list(shape)} unless it is raw."
+                f"{self.owner}: out= declares {found} for {[y.text for y in self.outputs]}. "
+                f"Declare each, with the shape {list(shape)} unless it is raw."
             )
         return found
 

@@ -39,8 +39,8 @@ def _flat(size: int, dtype: DType) -> Spec:
 
 @final
 class _StringInvocation(Invocation):
-    """The kernel gets a strided input twice: as all the memory that it spans, after the other inputs;
-    and as a *ghost*, which has its derivatives but is never read."""
+    """The kernel gets a strided input twice: as all the memory that it spans, after the other
+    inputs; and as a *ghost*, which has its derivatives but is never read."""
 
     operands: Sequence[Operand]
 

@@ -77,8 +77,8 @@ def _roles(
             )
     if sorted(inout) != sorted(both) or not outputs:
         raise RuleError(
-            f"{function.name}: an op needs an output, and inout= must name just the arrays that are "
-            f"in both inputs= and outputs=, which are {both}."
+            f"{function.name}: an op needs an output, and inout= must name just the arrays that "
+            f"are in both inputs= and outputs=, which are {both}."
         )
     scalars = tuple(name for name in names if name not in inputs + outputs)
     return Roles(inputs, outputs, scalars, (), nondiff)

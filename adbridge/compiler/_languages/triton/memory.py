@@ -102,7 +102,8 @@ class Memory:
         old = block.buffer(x.types[0]) if x.is_used else None
         with block.each(pointer.type.size, once=True) as index:
             values = [f"({kind}){block.get(y, index)}" for y in operands[:count]]
-            call = f"atomic{_ATOMICS[name]}(({kind}*)&{self._element(pointer, index)}, {', '.join(values)})"
+            address = f"({kind}*)&{self._element(pointer, index)}"
+            call = f"atomic{_ATOMICS[name]}({', '.join([address, *values])})"
             mask = "".join(block.get(y, index) for y in operands[count:]) or "true"
             found = f"{old.at(index)} = {mask} ? ({c_type(element)}){call} : 0" if old else ""
             block.write(f"{found or f'if ({mask}) {call}'};")

@@ -58,7 +58,8 @@ def translate(
     )
     final.kernel(types)
     declared = (
-        f"{'const ' * (name not in {*written, *outputs})}{DTYPES[kind.lstrip('*')].cuda}{'*' * (kind[0] == '*')} p{i}"
+        "const " * (name not in {*written, *outputs})
+        + f"{DTYPES[kind.lstrip('*')].cuda}{'*' * (kind[0] == '*')} p{i}"
         for i, (name, kind) in enumerate(types.items())
     )
     head = f"__global__ void {ENTRY}({', '.join(declared)}) {{\nconst unsigned t = threadIdx.x;"

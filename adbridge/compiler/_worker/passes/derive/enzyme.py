@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ...._abi.dtypes import FLOATS, WIDER
 from ...._abi.refusals import NoDerivative, enzyme_reasons
+from ...analysis.objects import Objects
 from ...intrinsics import formulas, shuffles
 from ...intrinsics.table import call, primitive_of
 from ...intrinsics.threads import FLOAT_SHUFFLES
@@ -42,12 +44,20 @@ def annotate_types(step: Step) -> None:
     """Tell Enzyme what each access moves, which is what its type says. It reads that from alias
     tags; each type has a root of its own, so the tags say nothing about aliasing."""
 
+    objects, stored = Objects(step.function), defaultdict(set)
+    for x in step.function:
+        for name in objects.touched(x) if x.opcode == "store" else ():
+            stored[name].add(x.type)
+
     def tagged(x: Instruction) -> list[Line] | None:
+        moved = x.type if x.opcode in ("load", "store") else ""
+        if x.intrinsic == "memcpy" and step.number:  # an earlier step's tape, which grows
+            kinds = {kind for name in objects.touched(x) for kind in stored[name]}
+            moved = kinds.pop() if len(kinds) == 1 and objects.is_complete() else ""
         # Zero bits fit any type; Enzyme clears a struct's shadow with them, field by field.
-        is_typed = x.opcode in ("load", "store") and is_scalar(x.type) and x.type not in WIDER
-        if not is_typed or x.operands[0].name == "0":
+        if not (moved and is_scalar(moved)) or moved in WIDER or x.operands[0].name == "0":
             return [x.but(metadata={})] if x.metadata else None
-        name = "int" if is_integer(x.type) else "any pointer" if x.type == "ptr" else x.type
+        name = "int" if is_integer(moved) else "any pointer" if moved == "ptr" else moved
         kind = f'!{{!"{name}", !{{!"root of {name}"}}, i64 0}}'
         return [x.but(metadata={"tbaa": f"!{{{kind}, {kind}, i64 0}}"})]
 

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from ...ir import cfg
 from ...ir.function import Function, Line
 from ...ir.nodes import Instruction, Value
-from ...ir.types import integer_of
 from ...thread import Thread
 
 
@@ -62,7 +61,7 @@ def _is_widened(x: Instruction) -> bool:
 
 
 def _is_small(x: Value, names: set[str]) -> bool:
-    return x.name in names or integer_of(x.name) in range(2**31)
+    return x.name in names or (x.name.isdigit() and int(x.name) < 2**31)
 
 
 def _counters(function: Function, known: Mapping[str, Instruction], limits: set[str]) -> set[str]:
