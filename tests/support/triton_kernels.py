@@ -124,6 +124,13 @@ def read_back(x, y):
 
 
 @triton.jit
+def overwritten(x, y):
+    at = tl.arange(0, 64)
+    tl.store(y + at, tl.load(x + at))
+    tl.store(y + 50, tl.sin(tl.load(x)))
+
+
+@triton.jit
 def described(x, y, n):
     source = tl.make_tensor_descriptor(x, [3, n], [n, 1], [4, 8])
     target = tl.make_tensor_descriptor(y, [3, n], [n, 1], [4, 8])
@@ -227,6 +234,9 @@ CASES = {
         read_back,
         ((64,), (128,)),
         lambda x: torch.cat([x.flip(0).sin() * x[5].sin(), x.flip(0).sin()]),
+    ),
+    "overwritten": Case(
+        overwritten, ((64,),) * 2, lambda x: torch.where(torch.arange(64) == 50, x[0].sin(), x)
     ),
     "descriptors": Case(described, ((3, 12),) * 2, _described, {"n": 12}, 2),
     "block pointers": Case(

@@ -97,6 +97,12 @@ class StringKernel(CompiledKernel):
         if index >= len(declared):
             return None
         dtype = parameters.dtype_of(declared[index], parameters.placeholders(declared, inputs))
+        if (
+            dtype is None
+            and type(number) is float
+            and all(x.dtype.itemsize < 4 for x in inputs if x)
+        ):
+            dtype = np.dtype(np.float32) if any(inputs) else None  # and not a 16-bit float
         return parameters.number_dtype(self.owner, declared[index], number, dtype)
 
     def strides_of(self, inputs: Sequence[Any]) -> Strides:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 from ..._abi.dtypes import DTYPES, FLOAT_DTYPES
@@ -21,11 +22,12 @@ def base_of(pointer: Tensor) -> Base:
 class Memory:
     """A load from an array that never changes is lazy. Others, and all writes, happen in order."""
 
-    def __init__(self, block: Block, changing: Collection[str], read_back: Collection[str]) -> None:
-        """Different threads may come to one element of the arrays that are `read_back`."""
-        self.block, self._changing, self._read_back = block, changing, read_back
+    def __init__(self, block: Block, changing: Collection[str], revisited: Collection[str]) -> None:
+        """Different threads may come to one element of the arrays that are `revisited`."""
+        self.block, self._changing, self._revisited = block, changing, revisited
         self.read: set[str] = set()
-        self.written: set[str] = set()
+        self.written: Counter[str] = Counter()
+        """By how many operations."""
 
     def addptr(self, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
         block, (pointer, step) = self.block, given
@@ -54,7 +56,7 @@ class Memory:
         return f"{base_of(pointer).variable}[{self.block.get(pointer, index)}]"
 
     def _in_order(self, pointer: Tensor) -> None:
-        if not base_of(pointer).arrays.isdisjoint(self._read_back):
+        if not base_of(pointer).arrays.isdisjoint(self._revisited):
             self.block.barrier()
 
     def load(self, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
@@ -73,7 +75,7 @@ class Memory:
 
     def store(self, _: Operation, given: Sequence[Tensor]) -> list[Tensor]:
         block, (pointer, value, *mask) = self.block, given
-        self.written |= base_of(pointer).arrays
+        self.written.update(base_of(pointer).arrays)
         self._in_order(pointer)
         with block.each(pointer.type.size, once=True) as index:
             target, kind = self._element(pointer, index), DTYPES[base_of(pointer).dtype].cuda
@@ -91,7 +93,7 @@ class Memory:
         kind = DTYPES[base_of(pointer).dtype].cuda
         if not is_float:
             kind = "unsigned " * (name not in ("max", "min")) + c_type(element)
-        self.written |= base_of(pointer).arrays
+        self.written.update(base_of(pointer).arrays)
         is_ordered = not is_float and "relaxed" not in x.text
         if is_ordered:
             block.write("__threadfence();")

@@ -47,15 +47,12 @@ def translate(
     # The first pass only finds out which arrays are read and written.
     trial = _Translator(owner, functions, Block(threads), (), ())
     trial.kernel(types)
-    read, written = trial.with_merged(trial.memory.read), trial.with_merged(trial.memory.written)
-    changing = read | written if may_overlap else written
-    final = _Translator(
-        owner,
-        functions,
-        Block(threads),
-        changing,
-        read & changing | (changing if may_overlap else set()),
+    read, written = (trial.with_merged({*x}) for x in (trial.memory.read, trial.memory.written))
+    twice = trial.with_merged({name for name, count in trial.memory.written.items() if count > 1})
+    changing, revisited = (
+        (read | written,) * 2 if may_overlap else (written, read & written | twice)
     )
+    final = _Translator(owner, functions, Block(threads), changing, revisited)
     final.kernel(types)
     declared = (
         "const " * (name not in {*written, *outputs})
@@ -74,10 +71,10 @@ class _Translator:
         functions: Mapping[str, Operation],
         block: Block,
         changing: Collection[str],
-        read_back: Collection[str],
+        revisited: Collection[str],
     ) -> None:
         self._owner, self._functions, self.block = owner, functions, block
-        self.memory = memory = Memory(block, changing, read_back)
+        self.memory = memory = Memory(block, changing, revisited)
         self._values: ChainMap[str, Tensor] = ChainMap()
         self._merged: list[frozenset[str]] = []
         self._handlers: dict[str, _Handler] = {
