@@ -108,10 +108,6 @@ def test_groups_that_are_made_at_run_time(device):
             "r = cg::inclusive_scan(cg::binary_partition(warp, t % 5 < 2), v * v)": squares(
                 sides.tril().mv
             ),
-            "warp.sync(); if (t % 3 == 0) { auto g = cg::coalesced_threads(); "
-            "r = g.shfl(v * v, 0) * g.size(); }": (
-                lambda x: (x * x)[torch.where(T < 32, 0, 33)] * 11 * (T % 3 == 0)
-            ),
         },
         random(64),
         device,
@@ -119,6 +115,16 @@ def test_groups_that_are_made_at_run_time(device):
         start="auto warp = cg::tiled_partition<32>(cg::this_thread_block());",
         checked=True,
     )
+
+
+@pytest.mark.converged
+def test_the_group_of_the_lanes_that_are_active(device):
+    row = (
+        "__syncwarp(); if (t % 3 == 0) { auto g = cg::coalesced_threads(); "
+        "r = g.shfl(v * v, 0) * g.size(); }"
+    )
+    table = {row: lambda x: (x * x)[torch.where(T < 32, 0, 33)] * 11 * (T % 3 == 0)}
+    rows_agree(table, random(64), device, before=GROUPS, checked=True)
 
 
 def test_grid_indices_and_copies(device):

@@ -138,9 +138,11 @@ def test_threads_stop_with_the_one_whose_storage_ran_out(meeting, cupy):
 
 def test_too_much_is_a_memory_error_and_the_op_then_works(cupy, monkeypatch):
     monkeypatch.setenv(BUDGET, "1")
-    for op in op_with(UNKNOWN), op_with(f"for (int j = 0; j < n; j++) {STEP}"):
+    # A loop of known length takes checkpoints, so it must be far longer not to fit.
+    for body, n in (UNKNOWN, 10**6), (f"for (int j = 0; j < n; j++) {STEP}", 10**8):
+        op = op_with(body)
         with pytest.raises(MemoryError, match=f"does not fit in 1 MB.*raise {BUDGET}"):
-            slopes(op, cupy, [10**6] * 32, n=10**6)
+            slopes(op, cupy, [n] * 32, n=n)
         assert_close(slopes(op, cupy, [2] * 32, n=2), np.full(32, 1.01**2))
 
 

@@ -60,7 +60,8 @@ def test_more_rows_than_a_grid_has():
 )
 def test_strided_inputs(view):
     x = view(random(6, 6))
-    agrees(wave, native_wave, x, random(x.shape[1], seed=1), only=[*PULLBACK, "pushforward"])
+    only = PULLBACK + ["pushforward"] * (0 not in x.stride())  # torch.func.jvp refuses that view
+    agrees(wave, native_wave, x, random(x.shape[1], seed=1), only=only)
 
 
 def test_negative_strides_and_second_derivatives(cupy):
