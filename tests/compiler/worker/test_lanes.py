@@ -182,6 +182,26 @@ class TestForced:
         assert in_lanes(op) == {(): lanes}
 
 
+@pytest.mark.parametrize(("first", "step", "block"), [("0", "1", 1), ("threadIdx.x", "32", 32)])
+def test_a_conditional_load_stays_before_the_store_that_follows_it(first, step, block):
+    """As LLVM vectorises one thread's loop, and in lanes."""
+    take = adbridge.kernel(
+        f"""__global__ void k(float* __restrict__ a, const int* is_due, float* y, int n) {{
+          for (int j = {first}; j < n; j += {step}) {{
+            float taken = 7;
+            if (is_due[j]) taken = a[j], a[j] = 0;
+            y[j] = taken;
+          }}
+        }}""",
+        "k",
+    )
+    a, is_due = np.arange(256, dtype="f"), np.arange(256, dtype="i") % 3
+    expected, y = np.where(is_due, a, 7), np.zeros_like(a)
+    with lanes_at_any_cost():
+        take(a, is_due, y, 256, grid=1, block=block)
+    assert_close(y, expected)
+
+
 def test_an_optional_output_that_a_derivative_never_writes_is_still_there():
     op = adbridge.cuda_kernel(
         """__global__ void k(const float* x, const float* bias, float* y) {

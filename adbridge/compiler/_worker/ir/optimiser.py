@@ -17,6 +17,9 @@ _KEEP_ALIVE = "@llvm.used", "@llvm.compiler.used"
 def host_machine(cpu: str = "", features: str = "") -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    # LLVM 22.1 folds a `select` into a masked load, and moves the load past any store between
+    # them. So its loop vectoriser must make no masked loads, and lanes freeze theirs.
+    llvm.set_option("adbridge", "-enable-if-conversion=false")
     target = llvm.Target.from_default_triple()
     return target.create_target_machine(cpu=cpu, features=features, opt=3, jit=True)
 

@@ -122,7 +122,8 @@ class Memory:
         store = f"store {of} %sum, ptr %at, align 1"
         if masked:
             reader = self.ir.intrinsic("masked.load", kind)
-            load = f"%result = call {of} {reader}.p0({under}, {of} poison)"
+            # Without the freeze, LLVM may move the load past a store: see ir/optimiser.py.
+            load = f"%own = call {of} {reader}.p0({under}, {of} poison)\n%result = freeze {of} %own"
             store = f"call void {self.ir.intrinsic('masked.store', kind)}.p0({of} %sum, {under})"
         if operation == "store":
             load = f"%result = freeze {of} poison"
