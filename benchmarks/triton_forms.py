@@ -18,7 +18,7 @@ _INTERPRETED_ROWS = 64
 
 
 @triton.jit
-def softmax(x: Any, y: Any, width: Any, BLOCK: tl.constexpr) -> None:
+def softmax(x: tl.tensor, y: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
     columns = tl.arange(0, BLOCK)
     at, is_inside = tl.program_id(0) * width + columns, columns < width
     row = tl.load(x + at, is_inside, -float("inf"))
@@ -27,7 +27,14 @@ def softmax(x: Any, y: Any, width: Any, BLOCK: tl.constexpr) -> None:
 
 
 @triton.jit
-def layer_norm(x: Any, gain: Any, bias: Any, y: Any, width: Any, BLOCK: tl.constexpr) -> None:
+def layer_norm(
+    x: tl.tensor,
+    gain: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     columns = tl.arange(0, BLOCK)
     at, is_inside = tl.program_id(0) * width + columns, columns < width
     row = tl.load(x + at, is_inside, 0)
