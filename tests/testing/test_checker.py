@@ -12,8 +12,8 @@ from adbridge import rules
 from adbridge.rules._sparse import product
 from adbridge.testing import _check, check_op
 from bilinear_warp import cuda_warp, warp
+from cuda_sources import CASES, functor
 from frameworks import python
-from kernels import CASES, functor
 
 RNG = np.random.default_rng(0)
 V, W, M = RNG.uniform(0.5, 1.5, 5), RNG.uniform(0.5, 1.5, 5), RNG.uniform(0.5, 1.5, (5, 5))

@@ -8,8 +8,8 @@ from torch import func
 
 import adbridge
 from cuda_ops import assemble
+from cuda_sources import CASES, functor
 from frameworks import Torch, assert_close
-from kernels import CASES, functor
 
 cases = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 

@@ -6,8 +6,8 @@ import pytest
 import adbridge
 from adbridge import tape
 from adbridge.compiler._runtime import gpu_plan, ptx
+from cuda_sources import THREAD
 from frameworks import HAS_GPU, assert_close
-from kernels import THREAD
 from small_kernels import kernel
 
 

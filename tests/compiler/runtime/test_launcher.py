@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import adbridge
 from adbridge import Spec
 from adbridge._calls.prepared import Prepared
+from cuda_sources import CASES, THREAD
 from frameworks import Jit, assert_close, python
-from kernels import CASES, THREAD
 from small_kernels import kernel
 
 

@@ -7,9 +7,9 @@ import torch
 import adbridge
 from adbridge import Spec
 from cuda_ops import loaded_codes, op_from
+from cuda_sources import THREAD
 from forcing import as_if_large, lanes_at_any_cost
 from frameworks import assert_close
-from kernels import THREAD
 from referee import agrees, random, rows_kernel
 
 pytestmark = [pytest.mark.slow, pytest.mark.not_mirrored("only the CPU's code differs")]

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 import adbridge
 from adbridge import Spec, tape
 from cuda_ops import loaded_codes
+from cuda_sources import MATH, THREAD
 from forcing import lanes_at_any_cost
 from frameworks import assert_close
-from kernels import MATH, THREAD
 from random_kernels import N, RandomKernel
 
 

@@ -108,7 +108,9 @@ def pages(which):
     return int(open("/proc/self/statm").read().split()[which]) * resource.getpagesize()
 
 source = '''__global__ void k(const float* x, float* y, int steps) {
-  __shared__ float s[64]; int i = threadIdx.x; float v = x[i];
+  __shared__ float s[64]; int i = threadIdx.x;
+  y[i] = x[i]; __syncthreads();
+  float v = y[63 - i];  // reading an output back rules checkpoints out
   for (int t = 0; t < steps && v < 9; t++) {
     s[i] = v; __syncthreads(); v = sinf(v) * s[(i + 1) % 64] + .5f; __syncthreads();
   }
