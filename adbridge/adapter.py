@@ -10,6 +10,7 @@ from ._base.memory import aligned_empty, device_of, on_device_of, on_gpu, read_o
 from ._base.pickling import publish
 from ._base.spec import Array, DType, as_dtype, bfloat16, is_bfloat16, is_inexact, spec_of
 from ._base.static import remember, static_key
+from ._base.structure import Container, Structure
 from ._calls.batching import mapped
 from ._calls.call import Call, FrameworkOps, Record, Rows
 from ._calls.results import Buffers
@@ -18,6 +19,7 @@ from ._frameworks.adapter import Adapter
 from ._frameworks.calculus import Calculus
 from ._frameworks.dispatch import adapter_of
 from ._frameworks.engine import Engine, Guest, Harness
+from ._frameworks.trees import flatten, hidden_arrays
 from ._ops.op import bind, live_ops
 from ._ops.stored import restore_call, store_call
 
@@ -31,6 +33,7 @@ __all__ = [
     "Buffers",
     "Calculus",
     "Call",
+    "Container",
     "DType",
     "Engine",
     "FrameworkOps",
@@ -41,6 +44,7 @@ __all__ = [
     "Record",
     "Rows",
     "RuleCall",
+    "Structure",
     "Tracer",
     "adapter_of",
     "aligned_empty",
@@ -49,6 +53,8 @@ __all__ = [
     "bind",
     "device_of",
     "flat_function",
+    "flatten",
+    "hidden_arrays",
     "is_bfloat16",
     "is_inexact",
     "listed",

@@ -15,6 +15,7 @@ from adbridge.adapter import Adapter, Array, DType, Engine, Guest, Harness, is_b
 from ._calculus import JaxCalculus
 from ._guest import JaxGuest
 from ._primitive import JaxOps
+from ._trees import open_container
 
 _ALIGNMENT, _GPU_ALIGNMENT = 64, 16
 
@@ -116,6 +117,8 @@ class JaxAdapter(JaxOps, Adapter):
 
     def result_obstacle(self, args: Sequence[Array]) -> str | None:
         return "XLA has its own buffer for every result"
+
+    open_container = staticmethod(open_container)
 
     def engine(self) -> Engine:
         return JaxGuest(self, traceable=True)

@@ -17,6 +17,7 @@ from ._calculus import TorchCalculus
 from ._checking import torch_harness
 from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, lazy_state, tensor_on, view_of
 from ._shortcut import shortcut
+from ._trees import open_container
 
 
 class TorchAdapter(TorchOps, Adapter):
@@ -88,10 +89,14 @@ class TorchAdapter(TorchOps, Adapter):
     def duplicate(self, x: Tensor, copy: bool) -> Tensor:
         return x.detach().clone() if copy else x.detach()
 
+    def move(self, x: Tensor, device: Any) -> Tensor:
+        return x.to(device)
+
     def result_obstacle(self, args: Sequence[Tensor]) -> str | None:
         return "PyTorch must own a result on the GPU" if args[0].is_cuda else None
 
     shortcut = staticmethod(shortcut)
+    open_container = staticmethod(open_container)
 
     def is_tracing(self) -> bool:
         return torch.compiler.is_dynamo_compiling()

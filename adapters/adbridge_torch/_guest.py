@@ -12,16 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor, func
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack
 
-from adbridge import NoRuleError, RuleError, Spec, convert
+from adbridge import Error, NoRuleError, RuleError, Spec, convert
 from adbridge.adapter import Array, Guest, is_bfloat16, map_leaves, pick, read_only, spread
 
+from ._autograd import in_torch_func
 from ._buffers import Buffers
 from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, view_of
 
 Flat = Callable[..., Sequence[Tensor]]
 _random = threading.RLock()
+_OLD_STYLE = "setup_context"
+"""`torch.func` refuses an `autograd.Function` without this method, and names it."""
 _RANDOM_BYTES = torch.get_rng_state().numel()
 
 
@@ -131,11 +135,25 @@ class TorchGuest(Guest):
         return spread(pull(cotangents, active), active)
 
     def vjp(self, f: Flat, primals: Sequence[Tensor], seeds: Sequence[Tensor]) -> Sequence[Tensor]:
-        return func.vjp(f, *primals)[1](list(seeds))
+        with _naming_missing_rules():
+            return func.vjp(f, *primals)[1](list(seeds))
 
     def jvp(self, f: Flat, primals: Sequence[Tensor], seeds: Sequence[Tensor]) -> Sequence[Tensor]:
-        # A dual tensor cannot be made of a broadcast one.
-        return func.jvp(f, tuple(x.contiguous() for x in primals), tuple(seeds))[1]
+        dense = tuple(x.contiguous() for x in primals)  # a dual cannot be a broadcast tensor
+        device = "cpu" if dense[0].is_cpu else str(dense[0].device)
+        before = None if in_torch_func() else self.random_state(device)
+        with _naming_missing_rules():
+            try:
+                return func.jvp(f, dense, tuple(seeds))[1]
+            except RuntimeError as error:
+                if before is None or _OLD_STYLE not in str(error):
+                    raise
+            # Classic forward mode takes an old-style Function, if that has a `jvp`.
+            self._restore(before[:_RANDOM_BYTES], device)
+            self._buffers.unpack(before[_RANDOM_BYTES:])
+            with forward_ad.dual_level(), _as_at_top_level(dense[0].device):
+                pairs = map(forward_ad.unpack_dual, f(*map(forward_ad.make_dual, dense, seeds)))
+                return [torch.zeros_like(y) if t is None else t for y, t in pairs]
 
     def batched(
         self, f: Flat, mapped: Sequence[bool], args: Sequence[Tensor]
@@ -184,6 +202,22 @@ class TorchGuest(Guest):
     def copies(self) -> Iterator[str]:
         yield "integer inputs: PyTorch has no read-only tensors"
         yield "gradients, and results that are views or constants: PyTorch may still use them"
+
+
+@contextmanager
+def _naming_missing_rules() -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except RuntimeError as error:
+        if not any(words in str(error) for words in (_OLD_STYLE, "jvp function", "Nested forward")):
+            raise
+        raise NoRuleError(
+            "PyTorch cannot take this derivative of the function here. If that calls an "
+            "autograd.Function, give it a `jvp` and a `setup_context`. Or take first derivatives "
+            "in reverse mode."
+        ) from error
 
 
 def _dispatch_keys() -> tuple[Any, Any]:

@@ -31,7 +31,7 @@ def static_key(owner: str, static: Mapping[str, Any]) -> Hashable:
     key = []
     for name, value in static.items():
         try:
-            key.append((name, _key(value)))
+            key.append((name, value_key(value)))
         except TypeError as error:
             raise ArgumentError(
                 f"{owner}: static argument '{name}' must be a hashable constant ({error}). Use a "
@@ -40,21 +40,21 @@ def static_key(owner: str, static: Mapping[str, Any]) -> Hashable:
     return tuple(key)
 
 
-def _key(value: Any) -> tuple[Any, ...]:
+def value_key(value: Any) -> tuple[Any, ...]:
     kind = type(value)
     if kind in _EXACT:
         return kind, value
     if isinstance(value, float | complex | np.generic):
         return kind, repr(value)
     if isinstance(value, tuple):
-        return kind, tuple(map(_key, value))
+        return kind, tuple(map(value_key, value))
     if isinstance(value, frozenset):
-        return kind, frozenset(map(_key, value))
+        return kind, frozenset(map(value_key, value))
     # A tensor hashes by identity; as a static value it would lose its gradient unnoticed.
     if hasattr(kind, "shape") and hasattr(kind, "dtype") and hasattr(kind, "__getitem__"):
         raise TypeError(f"it holds an array: {kind.__name__}")
     hash(value)
     if dataclasses.is_dataclass(kind) and kind.__hash__ is not object.__hash__:
         fields = (f for f in dataclasses.fields(kind) if f.compare)
-        return kind, value, tuple(_key(getattr(value, f.name)) for f in fields)
+        return kind, value, tuple(value_key(getattr(value, f.name)) for f in fields)
     return kind, value

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeAlias
 
 from .._base.errors import ConversionError
 from .._base.spec import Array, DType, Spec
+from .._base.structure import Container
 from .._calls.call import FrameworkOps
 from .._calls.rule_call import RuleCall
 from .calculus import Calculus
@@ -80,6 +81,10 @@ class Adapter(FrameworkOps, Protocol):
     def shortcut(self, call: RuleCall, args: Sequence[Array]) -> Shortcut | None:
         """For a call that has passed the checks, and that may be repeated with arrays like these.
         It only saves time, so `None` is always right."""
+        return None
+
+    def open_container(self, x: Any) -> Container | None:
+        """Its children, if the framework has registered its type as a tree."""
         return None
 
     def is_tracing(self) -> bool:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from .._base.containers import map_leaves
 from .._base.errors import ArgumentError, ConversionError
 from .._base.memory import aligned_empty, device_of, keep_until_read, on_device_of, require
 from .._base.spec import Array, is_supported, spec_of
 from .adapter import Adapter
 from .dispatch import adapter_named, adapter_of
+from .trees import flatten, hidden_arrays
 
 _LIBRARIES = ("torch", "jax", "cupy", "numpy")
 _shortcuts: dict[tuple[type, str], tuple[Any, Adapter]] = {}
@@ -19,7 +19,7 @@ _shortcuts: dict[tuple[type, str], tuple[Any, Adapter]] = {}
 
 
 def convert(x: Any, to: str, *, copy: bool | None = None) -> Any:
-    """The values of `x`, an array or nested containers of arrays, as arrays of library `to`.
+    """The values of `x`, an array or a tree of arrays, as arrays of library `to`.
 
     `copy=None` shares memory where that is safe, `False` shares or raises with the reason, and
     `True` copies. No gradient flows through a conversion.
@@ -42,7 +42,15 @@ def convert(x: Any, to: str, *, copy: bool | None = None) -> Any:
         except ConversionError as error:
             raise ConversionError(f"adbridge.convert(x{path}, {to!r}): {error}") from None
 
-    return map_leaves(one, x)
+    if adapter_of(x):
+        return one(x, "")
+    leaves, structure = flatten(x)
+    if fault := hidden_arrays(structure):
+        raise ConversionError(f"adbridge.convert(x, {to!r}): x{fault}")
+    if not leaves and structure.statics and structure.is_plain:  # such as a list of numbers
+        path, value = structure.statics[0]
+        return one(value, path)
+    return structure.unflatten(map(one, leaves, structure.paths))
 
 
 def _convert_array(x: Any, to: str, target: Adapter, copy: bool | None) -> Array:

@@ -67,6 +67,13 @@ def installed_adapters() -> Iterator[Adapter]:
             yield adapter
 
 
+def loaded_adapters() -> Iterator[Adapter]:
+    """Those of the frameworks that the program has imported."""
+    for package in "jax", "torch", *_plugins():
+        if package in sys.modules and (adapter := getattr(_this_module, f"adapter_for_{package}")):
+            yield adapter
+
+
 @cache
 def _plugins() -> dict[str, Any]:
     from importlib.metadata import entry_points

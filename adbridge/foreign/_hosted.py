@@ -12,7 +12,6 @@ from typing import Any, final
 
 import numpy as np
 
-from .._base.containers import leaves, map_leaves
 from .._base.errors import ArgumentError, RuleError
 from .._base.memory import device_of, keep_until_read, namespace, require
 from .._base.signature import Signature, place_of
@@ -31,7 +30,7 @@ from .._ops.engine_rules import derived_rule, traceable
 from .._ops.implementation import Implementation
 from .._ops.op import Op
 from . import _graphs
-from ._nested import TREE, NestedFunction, Tree, by_path, flatten_arguments
+from ._nested import NestedFunction, pack
 
 _NUMBER_BYTES = 8
 
@@ -54,12 +53,14 @@ def _make(framework: str, f: Any, out: Callable[..., Any] | None, options: dict[
         raise ArgumentError(f"adbridge.from_{framework} takes a function, not {f!r}.")
     adapter = adapter_named(framework)
     hosted = adapter and adapter.guest(f, traceable=out is None)
+    assert adapter
     assert hosted
-    nested = NestedFunction(*hosted, out)
+    name = f"from_{framework}({getattr(f, '__name__', type(f).__name__)})"
+    nested = NestedFunction(adapter, *hosted, out, options.get("name") or name)
     declaration = Declaration(
         sys._getframe(2).f_globals.get("__name__", "__main__"),
-        f"from_{framework}({getattr(f, '__name__', type(f).__name__)})",
-        out=lambda *specs, **static: by_path(nested.results(specs, static)),
+        name,
+        out=lambda *specs, **static: nested.results(specs, static)[0],
         saved=lambda *specs: Spec(_NUMBER_BYTES + nested.guest.state_bytes, np.uint8),
         strides="any",
         **options,
@@ -78,9 +79,7 @@ class ForeignCall(Forward):
         return not self.source.guest.state_bytes
 
     def pack(self, results: Sequence[Any]) -> Any:
-        tree: Tree = self._related["tree"]
-        found = dict(zip(sorted(leaves(tree.skeleton)), results, strict=False))
-        return map_leaves(lambda _, path: found[path], tree.skeleton)
+        return pack(results, self.static)
 
     def pack_buffers(self, results: Sequence[Any], wanted: Sequence[str]) -> dict[str, Any]:
         return {"out": tuple(results[:-1]), "saved": results[-1]}
@@ -143,7 +142,7 @@ class ForeignFunction(Implementation):
     def flatten(
         self, args: Sequence[Any], keywords: Mapping[str, Any]
     ) -> tuple[Sequence[Any], Mapping[str, Any]]:
-        return flatten_arguments(args, keywords)
+        return self._nested.flatten_arguments(args, keywords)
 
     def specialise(
         self,
@@ -152,11 +151,8 @@ class ForeignFunction(Implementation):
         inputs: Sequence[Spec | None],
         static: Mapping[str, Any],
     ) -> RuleCall:
-        if not isinstance(static[TREE], Tree):  # a saved program has just the containers
-            static = {**static, TREE: Tree(static[TREE])}
-        call = super().specialise(op, rules, inputs, static)
-        call.related("tree", lambda: Tree(self._nested.results([x for x in inputs if x], static)))
-        return call
+        static = self._nested.with_results([x for x in inputs if x], static)
+        return super().specialise(op, rules, inputs, static)
 
     def evaluate(self, call: RuleCall, args: Sequence[Array]) -> list[Array]:
         guest = self.guest

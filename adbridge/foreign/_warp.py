@@ -3,30 +3,41 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._base.errors import ArgumentError, RuleError
+from .._base.masks import spread
 from .._base.memory import address_of, device_of, namespace, require
 from .._base.signature import REQUIRED, Signature, SpecFunction, place_of
 from .._base.spec import Array, Spec, is_inexact, spec_of
+from .._base.static import remember, static_key
 from .._calls.results import as_list
 from .._calls.rule import Rule
 from .._ops.declaration import Declaration
 from .._ops.op import Op, definition_of
 from .._ops.python_kernel import PythonKernel
+from ._adjoint_check import find_mismatch
 
 
 def from_warp(
-    kernel: Any, *, out: Callable[..., Any], dim: Any, outputs: int = 1, **options: Any
+    kernel: Any,
+    *,
+    out: Callable[..., Any],
+    dim: Any,
+    outputs: int = 1,
+    check: bool = True,
+    **options: Any,
 ) -> Op:
     """An op from a Warp kernel, whose last `outputs` arrays are its results.
 
     Its other parameters are keyword arguments. `dim` is a constant, or a function like `out=`.
+    With `check`, the first backward of each signature warns if the adjoint is clearly wrong.
     """
-    launcher = _Launcher(kernel, dim, outputs)
+    launcher = _Launcher(kernel, dim, outputs, check)
     signature = Signature(
         dict.fromkeys(launcher.inputs, REQUIRED),
         dict.fromkeys(launcher.numbers, REQUIRED),
@@ -42,12 +53,18 @@ def from_warp(
     return made
 
 
+def _is_capturing(x: Array) -> bool:
+    """A CUDA graph cannot hold the check, which reads values on the host."""
+    return device_of(x) != "cpu" and namespace(x).cuda.get_current_stream().is_capturing()
+
+
 class _Launcher:
-    def __init__(self, kernel: Any, dim: Any, outputs: int) -> None:
+    def __init__(self, kernel: Any, dim: Any, outputs: int, check: bool) -> None:
         self.wp = wp = require("warp", "adbridge.from_warp")
         if not isinstance(kernel, wp.Kernel):
             raise ArgumentError(f"adbridge.from_warp takes a @wp.kernel, not {kernel!r}.")
-        self.kernel = kernel
+        self.kernel, self.check = kernel, check
+        self._checked: dict[Hashable, bool] = {}
         self.types = {arg.label: arg.type for arg in kernel.adj.args}
         arrays = [name for name, kind in self.types.items() if hasattr(kind, "ndim")]
         if not 0 < outputs < len(arrays):
@@ -64,7 +81,45 @@ class _Launcher:
     def adjoint(self, *inputs: Any, out: Any, **static: Any) -> None:
         duals = [*inputs, *as_list(out)]
         grads = [x.grad if is_inexact(x.dtype) else None for x in duals]
-        self._launch([x.value for x in duals], grads, static)
+        values = [x.value for x in duals]
+        self._launch(values, grads, static)
+        for i, x in enumerate(inputs):
+            if self.check and x.active and not _is_capturing(values[0]):
+                key = i, *map(spec_of, values), static_key(self.kernel.key, static)
+                if key not in self._checked:
+                    remember(self._checked, key, True)
+                    self._check(i, values[: len(inputs)], values[len(inputs) :], static)
+
+    def _check(
+        self, i: int, inputs: list[Array], outputs: list[Array], static: Mapping[str, Any]
+    ) -> None:
+        xp = namespace(inputs[0])
+
+        def run(x: Array) -> list[Array]:
+            arrays = [*inputs[:i], x, *inputs[i + 1 :], *map(xp.zeros_like, outputs)]
+            self._launch(arrays, None, static)
+            return arrays
+
+        def results(x: Array) -> list[Array]:
+            return [y for y in run(x)[len(inputs) :] if is_inexact(y.dtype)]
+
+        def gradient(x: Array, cotangents: Sequence[Array]) -> Array:
+            arrays, floats = run(x), [is_inexact(y.dtype) for y in outputs]
+            grads = [xp.zeros_like(y) if is_inexact(y.dtype) else None for y in inputs]
+            self._launch(arrays, [*grads, *spread(cotangents, floats)], static)
+            return grads[i]
+
+        if found := find_mismatch(inputs[i], results, gradient):
+            warnings.warn(
+                f"{self.kernel.key}: Warp's adjoint for '{self.inputs[i]}' is wrong. It gives a "
+                f"slope of {found.by_adjoint:.4g}, and finite differences give "
+                f"{found.by_differences:.4g}. Warp does not replay a loop of run-time length, so "
+                "the cause is most often a variable that such a loop overwrites, or that is used "
+                "after it. Move the loop into a @wp.func, give it a constant length, or attach "
+                "your own pullback with override=True. check=False turns this test off.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def _launch(
         self,

@@ -8,11 +8,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .._base.containers import leaves, with_leaves
 from .._base.errors import ArgumentError
 from .._base.memory import namespace
 from .._base.spec import Array
 from .._frameworks.dispatch import adapter_of
+from .._frameworks.trees import flatten
 from .._ops.python_kernel import op
 from ._passes import Passes
 from ._solver import Solver
@@ -95,7 +95,7 @@ def _isolating(
     by its Taylor series, whose terms forward mode finds row by row. A large one with an entry for
     each row is constant in the failed rows.
     """
-    calculus, xp, given = solver.calculus, solver.xp, [*leaves(params).values()]
+    calculus, xp, (given, structure) = solver.calculus, solver.xp, flatten(params)
     adapter = solver.start.adapter
     varying = [
         i
@@ -106,7 +106,7 @@ def _isolating(
     small = [i for i in varying if 0 < adapter.spec(given[i]).size <= _MOST_BY_FORWARD_MODE]
 
     def call(x: Array, changed: dict[int, Array]) -> Array:
-        return f(x, *with_leaves(params, [changed.get(i, p) for i, p in enumerate(given)]))
+        return f(x, *structure.unflatten(changed.get(i, p) for i, p in enumerate(given)))
 
     for i in (i for i in varying if i not in small and given[i].shape[0] == x.shape[0]):
         fixed = calculus.stop(given[i])

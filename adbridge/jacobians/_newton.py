@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._base.containers import map_leaves
 from .._base.errors import ArgumentError
 from .._base.spec import Array
 from .._frameworks.dispatch import adapter_of
+from .._frameworks.trees import flatten
 from ._implicit import differentiable_root
 from ._passes import Passes
 from ._solver import Solver
@@ -45,8 +45,9 @@ def newton(
     for name, limit in ("tol", tol), ("max_steps", max_steps):
         if isinstance(limit, int | float) and not limit >= 0:  # JAX may be tracing it
             raise ArgumentError(f"{_WHO}: {name}={limit}. Give a number of 0 or more.")
-    fixed = map_leaves(
-        lambda p, _: calculus.stop(p) if adapter_of(p) is start.adapter else p, params
+    leaves, structure = flatten(params)
+    fixed = structure.unflatten(
+        calculus.stop(p) if adapter_of(p) is start.adapter else p for p in leaves
     )
     solver = Solver(Passes(_WHO, lambda x: f(x, *fixed), calculus.stop(x0)), mode)
     with np.errstate(all="ignore"):  # a row that diverges is reported, not warned about

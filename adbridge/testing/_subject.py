@@ -10,10 +10,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .._base.containers import leaves, with_leaves
 from .._base.spec import Array, DType, is_inexact
 from .._frameworks.convert import convert
 from .._frameworks.dispatch import adapter_of
+from .._frameworks.trees import flatten
 from .._ops.op import Op, definition_of
 
 
@@ -43,18 +43,14 @@ class Subject:
 
     @classmethod
     def of(cls, op: Op, args: Sequence[Any], static: Mapping[str, Any]) -> Subject:
-        tree = tuple(args), dict(static)
-        every = leaves(tree)
-        paths = [path for path, x in every.items() if adapter_of(x)]
-        constants = list(every.values())
-        places = [list(every).index(path) for path in paths]
+        leaves, structure = flatten((tuple(args), dict(static)))
+        places = [i for i, x in enumerate(leaves) if adapter_of(x)]
+        paths = [structure.paths[i] for i in places]
 
         def function(*arrays: Array) -> list[Array]:
             given = dict(zip(places, arrays, strict=True))
-            positional, named = with_leaves(
-                tree, [given.get(i, x) for i, x in enumerate(constants)]
-            )
-            return list(leaves(op(*positional, **named)).values())
+            positional, named = structure.unflatten(given.get(i, x) for i, x in enumerate(leaves))
+            return flatten(op(*positional, **named))[0]
 
         labels = {
             f"[0][{i}]": name for i, name in enumerate(definition_of(op).signature.names(len(args)))
@@ -64,7 +60,7 @@ class Subject:
             next(name + p[len(key) :] for key, name in labels.items() if p.startswith(key))
             for p in paths
         ]
-        inputs = [convert(every[path], "numpy", copy=True) for path in paths]
+        inputs = [convert(leaves[i], "numpy", copy=True) for i in places]
         varying = [
             i
             for i, x in enumerate(inputs)

@@ -3,6 +3,7 @@
 import os
 import sys
 
+import jax
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
+from adbridge import from_jax
+from adbridge_torch import as_module
 from frameworks import assert_close, python
 from styles import difference, weighted
 
@@ -29,6 +32,19 @@ def check_data_parallel(rank, data):
         model.zero_grad()
         model(data[2 * rank : 2 * rank + 2]).sum().backward()
         assert_close(model.module.w.grad, (data[:4] ** 2).sum(0) / 2)
+
+
+def check_foreign_module(rank, data):
+    """The key, which is a buffer, comes from rank 0."""
+
+    def noisy(p, x):
+        return x * x * p["w"] * jax.random.uniform(p["key"], dtype="float32")
+
+    params = {"w": torch.ones(2), "key": jax.random.key(rank)}
+    model = torch.nn.parallel.DistributedDataParallel(as_module(from_jax(noisy), params))
+    model(data[2 * rank : 2 * rank + 2].float()).sum().backward()
+    expected = (data[:4] ** 2).sum(0) / 2 * float(jax.random.uniform(jax.random.key(0)))
+    assert_close(model.module.w.grad, expected, 1e-6)
 
 
 def check_dtensor(data):
@@ -61,6 +77,7 @@ def worker(rank, store):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     data = torch.arange(10, dtype=torch.float64).reshape(5, 2)
     check_data_parallel(rank, data)
+    check_foreign_module(rank, data)
     check_dtensor(data)
     dist.barrier()
     dist.destroy_process_group()

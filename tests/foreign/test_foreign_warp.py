@@ -51,3 +51,71 @@ def test_warp_checks():
         springs(ENDS.astype(float), LINKS, stiffness=1.0)
     with pytest.raises(NoRuleError, match="no pullback"):
         tape.grad(lambda x: from_warp(no_adjoint, out=lambda x: x, dim=3)(x).sum())(ENDS[0])
+
+
+@wp.func
+def total_of(x: wp.array(dtype=float), n: int):
+    total = float(1.0)  # noqa: UP018
+    for j in range(n):
+        total += x[j]
+    return total
+
+
+@wp.kernel
+def share(x: wp.array(dtype=float), way: int, n: int, y: wp.array(dtype=float)):
+    i = wp.tid()
+    total = float(1.0)  # noqa: UP018
+    if way == 0:
+        for j in range(n):
+            total += x[j]
+    elif way == 1:
+        for j in range(n):
+            total *= x[j]
+    else:
+        total = total_of(x, n)
+    y[i] = x[i] / total
+
+
+@wp.kernel
+def kinked(x: wp.array(dtype=float), way: int, y: wp.array(dtype=float)):
+    i = wp.tid()
+    v, w = x[i], x[(i + 1) % x.shape[0]]
+    if way == 0:
+        y[i] = wp.abs(v) + wp.max(v, w) + wp.clamp(v, 0.0, 1.0)
+    elif way == 1:
+        y[i] = wp.floor(v) * w + wp.sign(v)
+    elif way == 2:
+        wp.atomic_add(y, 0, wp.abs(v - w) + wp.where(v > 0.0, v, 0.0))
+    else:
+        y[i] = wp.sqrt(wp.abs(v)) + wp.sin(300.0 * v)
+
+
+def slopes(kernel, x, options=(), **static):
+    op = from_warp(kernel, out=lambda x: x, dim=lambda x: x.size, **dict(options))
+    return lambda: tape.grad(lambda x: op(x, **static).sum())(x.astype("f"))
+
+
+@pytest.mark.parametrize("size", [2, 100_000])
+@pytest.mark.parametrize("way", [0, 1])
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_wrong_adjoint_warns_once(way, size):
+    run = slopes(share, x := np.linspace(2, 3, size), way=way, n=2)
+    with pytest.warns(RuntimeWarning, match=r"share: Warp's adjoint for 'x' is wrong.*wp\.func"):
+        first = run()
+    assert_close(run(), first, 1e-3)
+    assert_close(slopes(share, x, {"check": False}, way=way, n=2)(), first, 1e-3)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_the_cure_works():
+    assert_close(slopes(share, np.array([1.0, 2]), way=2, n=2)(), [1 / 16, 1 / 16], 1e-6)
+
+
+@pytest.mark.parametrize("way", range(4))
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_kink_does_not_warn(way):
+    rng = np.random.default_rng(way)
+    for size in 1, 3, 50, 20_000:
+        spread = (scale * rng.normal(size=size) for scale in (1e-4, 1, 1e3))
+        for x in np.zeros(size), np.ones(size), rng.integers(-2, 3, size), *spread:
+            assert slopes(kinked, x, way=way)().shape == x.shape
