@@ -19,6 +19,7 @@ from adbridge.adapter import (
     Record,
     as_dtype,
     device_of,
+    mapped,
     on_device_of,
     on_gpu,
     require,
@@ -82,7 +83,11 @@ class TapeAdapter(Adapter):
     def move(self, x: Array, device: Any) -> Array:
         source = device_of(extend.plain(x))
         target = device if isinstance(device, str) else f"cuda:{device.id}"
-        return extend.Linear(lambda a: _moved(a, target), lambda g, _: self.move(g, source))(x)
+        return extend.Linear(
+            lambda a: _moved(a, target),
+            lambda g, _: self.move(g, source),
+            lambda a: self.move(a, device),
+        )(x)
 
     def engine(self) -> Engine:
         return TapeEngine()
@@ -114,6 +119,16 @@ def _native(x: Array) -> Array:
 class _OnTape:
     call: Call
     traced: bool
+
+    @property
+    def repeatable(self) -> bool:
+        return self.call.repeatable
+
+    def batch(self, args: Sequence[Array], are_mapped: Sequence[bool], _: int) -> Sequence[Array]:
+        pairs = zip(args, are_mapped, strict=True)
+        return adapter.apply(
+            mapped(self.call), [x if is_mapped else x[None] for x, is_mapped in pairs]
+        )
 
     def evaluate(self, args: Sequence[Array]) -> Sequence[Array]:
         with on_device_of(args[0]):

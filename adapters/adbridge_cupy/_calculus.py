@@ -1,4 +1,4 @@
-"""The tape, as the Jacobian tools use it. It has no vmap, so it takes seeds one by one."""
+"""The tape, as the Jacobian tools use it. It takes seeds one by one, which needs least memory."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from adbridge import namespace, tape
 from adbridge.adapter import Array, Calculus, on_device_of
-from adbridge.tape.extend import is_traced, plain
+from adbridge.tape.extend import constant, is_traced, plain
 
 Function = Callable[[Array], Array]
 
@@ -34,7 +34,7 @@ class TapeCalculus(Calculus):
         """Nothing is compiled later."""
 
     def stop(self, x: Array) -> Array:
-        return plain(x)
+        return constant(x)
 
     def varies(self, x: Array) -> bool:
         return is_traced(x)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._base.spec import Array
-from ._engine import plain
-from ._forms import Elementwise, Function, Linear, is_complex, sum_to, xp_of
+from ._engine import Box, constant
+from ._forms import Elementwise, Function, OnLastAxes, is_complex, like, xp_of
 
 _LN2, _LN10 = math.log(2), math.log(10)
 
@@ -20,7 +20,7 @@ def _share(x: Any, y: Any) -> Any:
     return np.where(x == y, np.float16(0.5), (x > y) | (x != x))
 
 
-def _nonzero(x: Any) -> Any:
+def nonzero(x: Any) -> Any:
     return x + (x == 0)
 
 
@@ -33,15 +33,16 @@ _PARTIALS: dict[str, tuple[Any, ...]] = {
     "divide": (lambda y: np.divide(1, y), lambda y, out: -out / y),
     "reciprocal": (lambda out: -out * out,),
     "remainder": (1, lambda x, y: -np.floor_divide(x, y)),
+    "fmod": (1, lambda x, y, out: np.rint((out - x) / y)),
     # The guards give the limits at a zero exponent and at a zero base, in place of 0 * inf.
     "power": (
         lambda x, y: y * (x + ((x == 0) & (y == 0))) ** (y - 1),
-        lambda x, out: out * np.log(_nonzero(x) + np.zeros_like(out)),
+        lambda x, out: out * np.log(nonzero(x) + np.zeros_like(out)),
     ),
     "square": (lambda x: 2 * x,),
     "sqrt": (lambda out: 0.5 / out,),
     "cbrt": (lambda out: 1 / (3 * out * out),),
-    "hypot": (lambda x, out: x / _nonzero(out), lambda y, out: y / _nonzero(out)),
+    "hypot": (lambda x, out: x / nonzero(out), lambda y, out: y / nonzero(out)),
     "exp": (lambda out: out,),
     "exp2": (lambda out: _LN2 * out,),
     "expm1": (lambda x: np.exp(x),),
@@ -50,6 +51,9 @@ _PARTIALS: dict[str, tuple[Any, ...]] = {
     "log10": (lambda x: 1 / (_LN10 * x),),
     "log1p": (lambda x: 1 / (1 + x),),
     "logaddexp": (lambda x, out: np.exp(x - out), lambda y, out: np.exp(y - out)),
+    "logaddexp2": (lambda x, out: np.exp2(x - out), lambda y, out: np.exp2(y - out)),
+    **dict.fromkeys(("deg2rad", "radians"), (math.pi / 180,)),
+    **dict.fromkeys(("rad2deg", "degrees"), (180 / math.pi,)),
     "sin": (lambda x: np.cos(x),),
     "cos": (lambda x: -np.sin(x),),
     "tan": (lambda out: 1 + out * out,),
@@ -78,8 +82,8 @@ _RULES = {name: Elementwise(name, *partials) for name, partials in _PARTIALS.ite
 _RULES |= {name: Elementwise(name) for name in _STEPWISE.split()}
 _absolute = Elementwise("absolute", lambda x: np.sign(x))
 
-real = Linear(lambda x: x.real, lambda g, x: g)
-imag = Linear(lambda x: x.imag, lambda g, x: g * 1j)
+real = OnLastAxes(lambda x: x.real, lambda g, x: g)
+imag = OnLastAxes(lambda x: x.imag, lambda g, x: g * 1j)
 
 
 def absolute(x: Array) -> Array:
@@ -87,18 +91,65 @@ def absolute(x: Array) -> Array:
 
 
 def sign(x: Array) -> Array:
-    return x / _nonzero(absolute(x)) if is_complex(x) else _RULES["sign"](x)
+    return x / nonzero(absolute(x)) if is_complex(x) else _RULES["sign"](x)
+
+
+def _side(i: int, chosen: Array, g: Array) -> Array:
+    return _where(chosen, g, 0) if i == 1 else _where(chosen, 0, g)
+
+
+_where: Function = Function(
+    lambda chosen, a, b: xp_of(chosen).where(chosen, a, b),
+    pull=lambda i, g, out, *args: like(_side(i, args[0], g), args[i]),
+    push=lambda i, t, out, *args: _side(i, args[0], t),
+)
 
 
 def where(condition: Array, x: Any, y: Any, /) -> Array:
     """It selects derivatives too, so a NaN or an infinity on the other side does not spread."""
-    chosen = xp_of(condition, x, y).array(plain(condition), bool)
-    sides = (lambda g: where(chosen, g, 0)), (lambda g: where(chosen, 0, g))
-    return Function(
-        lambda a, b: xp_of(chosen).where(chosen, a, b),
-        pull=lambda i, g, out, *args: sum_to(sides[i](g), args[i].shape, args[i].dtype),
-        push=lambda i, t, out, *args: sides[i](t),
-    )(x, y)
+    chosen = constant(condition)
+    if not isinstance(chosen, Box):
+        chosen = xp_of(chosen, x, y).array(chosen, bool)
+    return _where(chosen, x, y)
+
+
+def _ignoring_nan(extreme: Elementwise) -> Callable[..., Array]:
+    return lambda x, y, /: extreme(where(x != x, y, x), where(y != y, x, y))
+
+
+def even_series(x: Array, coefficients: Sequence[float], f: Callable[[Array], Array]) -> Array:
+    """`f(x)`, which is 0 / 0 at zero. Near there, its series in x² has the right derivatives."""
+    is_small = abs(x) < 1
+    square, total = where(is_small, x, 0) ** 2, 0
+    for coefficient in reversed(coefficients):
+        total = total * square + coefficient
+    return where(is_small, total, f(where(is_small, 1, x)))
+
+
+def sinc(x: Array) -> Array:
+    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(12)]
+    return even_series(math.pi * x, series, lambda x: np.sin(x) / x)
+
+
+def angle(z: Array, deg: bool = False) -> Array:
+    return np.arctan2(imag(z), real(z)) * (180 / math.pi if deg else 1)
+
+
+def nan_to_num(
+    x: Array, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Array:
+    if is_complex(x):
+        parts = [nan_to_num(part, copy, nan, posinf, neginf) for part in (real(x), imag(x))]
+        return parts[0] + 1j * parts[1]
+    largest = float(np.finfo(x.dtype).max) if x.dtype.kind == "f" else 0
+    x, above, below = where(x != x, nan if largest else 0, x), x == math.inf, x == -math.inf
+    x = where(above, largest if posinf is None else posinf, x)
+    return where(below, -largest if neginf is None else neginf, x)
+
+
+def real_if_close(a: Array, tol: float = 100) -> Array:
+    limit = tol * np.finfo(a.dtype).eps if tol > 1 and is_complex(a) else tol
+    return real(a) if is_complex(a) and np.all(abs(imag(a)) < limit) else a
 
 
 def clip(
@@ -111,9 +162,10 @@ def clip(
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **_RULES,
-    "absolute": absolute,
-    "clip": clip,
-    "conjugate": Linear(lambda x: xp_of(x).conjugate(x), lambda g, x: np.conjugate(g)),
+    **{f.__name__: f for f in (absolute, angle, clip, nan_to_num, real_if_close, sinc)},
+    "fmax": _ignoring_nan(_RULES["maximum"]),
+    "fmin": _ignoring_nan(_RULES["minimum"]),
+    "conjugate": OnLastAxes(lambda x: xp_of(x).conjugate(x), lambda g, x: np.conjugate(g)),
     "imag": imag,
     "real": real,
     "sign": sign,

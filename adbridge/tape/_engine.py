@@ -1,13 +1,18 @@
-"""Tracing in both modes, nested to any depth, and the backward pass. No rules live here."""
+"""Tracing in both modes and under vmap, to any depth, and the backward pass. It has no rules."""
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, ClassVar, Protocol, TypeAlias
 
+import numpy as np
+
 from .._base.errors import ArgumentError
+from .._base.memory import namespace
 from .._base.spec import Array, DType, is_inexact
 
 Pull: TypeAlias = Callable[[Sequence[Array | None]], Sequence[Array | None]]
@@ -15,7 +20,12 @@ _clock = itertools.count(1)
 
 
 class Primitive(Protocol):
-    """Its derivative methods get values of the enclosing traces, so they must be traceable."""
+    """Its derivative methods get values of the enclosing traces, so they must be traceable.
+
+    It may have `batch(args, mapped, size)`, where the `mapped` arguments and all results have a
+    leading axis of that size; without, vmap is a loop. With `repeatable = False`, a checkpoint does
+    not evaluate it again.
+    """
 
     def evaluate(self, args: Sequence[Any]) -> Sequence[Array]: ...
 
@@ -30,12 +40,13 @@ class Primitive(Protocol):
 
 
 class Trace:
-    """One differentiation. A later one is nested inside an earlier, and has a higher level."""
+    """One differentiation, or one vmap over `size` examples. A later one is nested inside an
+    earlier, and has a higher level."""
 
-    __slots__ = ("forward", "level", "live")
+    __slots__ = ("forward", "level", "live", "size")
 
-    def __init__(self, forward: bool, level: int | None = None) -> None:
-        self.forward = forward
+    def __init__(self, forward: bool, level: int | None = None, size: int | None = None) -> None:
+        self.forward, self.size = forward, size
         self.level = next(_clock) if level is None else level
         self.live = True
 
@@ -47,6 +58,8 @@ class Trace:
 
 
 CONSTANT = Trace(forward=True, level=0)
+MAPPED = object()
+"""The link of a box under vmap, whose inner value has one more leading axis."""
 
 
 class Node:
@@ -59,6 +72,15 @@ class Node:
 
 
 Edge: TypeAlias = tuple[Node, int]
+
+
+class Recorder(Protocol):
+    def defer(self, trace: Trace, node: Node, primitive: Primitive, args: Sequence[Any]) -> bool:
+        """Whether it has given the node a `pull` of its own."""
+
+
+recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+"""The innermost checkpoint."""
 
 
 class Patch:
@@ -113,7 +135,7 @@ class Box:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._inner.shape
+        return self._inner.shape[1:] if self._link is MAPPED else self._inner.shape
 
     @property
     def dtype(self) -> DType:
@@ -133,6 +155,15 @@ def plain(x: Any) -> Any:
     return x
 
 
+def constant(x: Any) -> Any:
+    """The value with no derivative. It is a plain array, unless it varies under vmap."""
+    while isinstance(x, Box):
+        if x._link is MAPPED:
+            return box(constant(x._inner), x._trace, MAPPED)
+        x = x._inner
+    return x
+
+
 def is_traced(x: Any) -> bool:
     while isinstance(x, Box):
         if x._trace is not CONSTANT:
@@ -144,7 +175,7 @@ def is_traced(x: Any) -> bool:
 def require_live(trace: Trace) -> None:
     if not trace.live:
         raise ArgumentError(
-            "adbridge.tape: a Variable was used after the grad, vjp or jvp that made it had "
+            "adbridge.tape: a Variable was used after the grad, vjp, jvp or vmap that made it had "
             "returned. Pass it out with has_aux=True, or keep its .value."
         )
 
@@ -164,6 +195,9 @@ def apply(primitive: Primitive, args: Sequence[Any]) -> Sequence[Array]:
             if x._trace is trace:
                 inner[i], links[i], active[i] = x._inner, x._link, x._link is not None
             nested = nested or isinstance(inner[i], Box)
+    if trace.size is not None:
+        rule = getattr(primitive, "batch", None) or functools.partial(by_example, primitive)
+        return [box(y, trace, MAPPED) for y in rule(inner, active, trace.size)]
     results = apply(primitive, inner) if nested else primitive.evaluate(inner)
     varies = [is_inexact(y.dtype) for y in results]
     if True not in active or True not in varies:
@@ -171,10 +205,41 @@ def apply(primitive: Primitive, args: Sequence[Any]) -> Sequence[Array]:
     if trace.forward:
         tangents = primitive.pushforward(inner, results, links)
         return [box(y, trace, t) for y, t in zip(results, tangents, strict=True)]
-    node = Node(primitive.pullback(inner, results, tuple(active)), links, len(results))
+    node, checkpoint = Node(None, links, len(results)), recorder.get()
+    if checkpoint is None or not checkpoint.defer(trace, node, primitive, inner):
+        node.pull = primitive.pullback(inner, results, tuple(active))
     if len(results) == 1:
         return (box(results[0], trace, (node, 0)),)
     return [box(y, trace, (node, i) if varies[i] else None) for i, y in enumerate(results)]
+
+
+def by_example(
+    primitive: Primitive, args: Sequence[Any], mapped: Sequence[bool], size: int
+) -> Sequence[Array]:
+    """The batching rule that is always right: a loop. With no examples, zeros give the shapes."""
+
+    def example(x: Any, i: int) -> Array:
+        return x[i] if size else namespace(plain(x)).zeros(x.shape[1:], x.dtype)
+
+    pairs = [*zip(args, mapped, strict=True)]
+    rows = [
+        apply(primitive, [example(x, i) if is_mapped else x for x, is_mapped in pairs])
+        for i in range(size or 1)
+    ]
+    return [np.stack(column)[:size] for column in zip(*rows, strict=True)]
+
+
+def transposed(
+    linear: Callable[[Array], Sequence[Array | None]], zero: Array, seeds: Sequence[Array | None]
+) -> Array | None:
+    """The adjoint of a linear function of arrays like `zero`, at its results' cotangents."""
+    with Trace(forward=False) as trace:
+        source = Node(None, (), 1)
+        results = linear(box(zero, trace, (source, 0)))
+    pairs = zip(results, seeds, strict=True)
+    return backward(
+        [(y._link, g) for y, g in pairs if y is not None and g is not None], source, True
+    )[0]
 
 
 def backward(

@@ -4,51 +4,52 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
-from types import ModuleType
+from functools import cache
+from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
 
-from .._base.containers import leaves, map_leaves
+from .._base.containers import leaves
 from .._base.errors import ArgumentError, NoRuleError
-from . import _elementwise, _linalg, _reductions, _shapes
-from ._engine import Box, plain
-from ._forms import xp_of
+from . import (
+    _constants,
+    _elementwise,
+    _factorisations,
+    _fft,
+    _filters,
+    _joining,
+    _norms,
+    _products,
+    _reductions,
+    _sampling,
+    _shapes,
+    _solvers,
+    _special,
+)
+from ._engine import Box
+from ._forms import arrays, scipy_of
 
-_CONSTANT = """
-    argmax argmin argsort nonzero count_nonzero searchsorted all any allclose isclose array_equal
-    round around shape ndim size result_type can_cast iscomplexobj isrealobj
-    zeros_like ones_like empty_like
-"""
-
-
-def _constant(name: str, *args: Any, **options: Any) -> Any:
-    """A function whose derivative is zero wherever it has one. It gives plain arrays."""
-    values = map_leaves(lambda x, _: plain(x), args)
-    return getattr(xp_of(*args), name)(*values, **options)
-
-
-def _full_like(x: Any, /, fill_value: Any, dtype: Any = None) -> Any:
-    value = fill_value if isinstance(fill_value, Box) else xp_of(x).asarray(fill_value)
-    return _constant("zeros_like", x, dtype) + _shapes.astype(value, dtype or x.dtype)
-
-
+_TABLES = (
+    *(_constants, _elementwise, _shapes, _joining, _reductions, _products),
+    *(_solvers, _factorisations, _norms, _fft, _filters, _sampling, _special),
+)
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **_elementwise.FUNCTIONS,
-    **_shapes.FUNCTIONS,
-    **_reductions.FUNCTIONS,
-    **_linalg.FUNCTIONS,
-    **{name: partial(_constant, name) for name in _CONSTANT.split()},
-    "full_like": _full_like,
+    name: function for table in _TABLES for name, function in table.FUNCTIONS.items()
 }
+"""A name starts with its module's, as in "linalg.solve" and "special.erf"."""
+_OF_SCIPY = "special", "ndimage", "signal"
+THROUGH_THE_NAMESPACE = (
+    "Call the functions of SciPy and cupyx.scipy through the namespace, as in "
+    "adbridge.namespace(v).scipy.special.erf(v)."
+)
 
 
 def refuse_in_place(*_: Any) -> NoReturn:
     raise ArgumentError(
         "adbridge.tape: a Variable cannot be changed in place or written with out=, as the "
-        "backward pass would not see it. Write `x = x + y` for `x += y`, and build arrays with "
-        "where or stack."
+        "backward pass would not see it. Write `x = x + y` for `x += y`, and "
+        "`x = x.at[i].set(y)` for `x[i] = y`."
     )
 
 
@@ -56,6 +57,8 @@ def call(name: str, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     if options.get("out") is not None:
         refuse_in_place()
     if name not in FUNCTIONS:
+        if f"special.{name}" in FUNCTIONS or "cupyx" in name:
+            raise NoRuleError(f"adbridge.tape cannot follow {name}. {THROUGH_THE_NAMESPACE}")
         raise NoRuleError(
             f"adbridge.tape has no rule for {name}. Build it from functions that have one, or "
             "make it an adbridge.op."
@@ -80,33 +83,52 @@ def canonical(name: str) -> str:
 class Namespace(ModuleType):
     """NumPy or CuPy, with the tape's functions wherever an argument is a Variable."""
 
-    def __init__(self, backend: ModuleType, prefix: str = "") -> None:
+    def __init__(self, backend: ModuleType, prefix: str = "", xp: ModuleType | None = None) -> None:
         super().__init__(f"adbridge.tape({backend.__name__})")
-        self._backend, self._prefix = backend, prefix
+        self._backend, self._prefix, self._xp = backend, prefix, xp or backend
 
     def __getattr__(self, name: str) -> Any:
-        if name == "linalg":
-            return Namespace(self._backend.linalg, "linalg.")
+        if not self._prefix and name == "scipy":
+            return _SciPy(self._xp)
+        if not self._prefix and name in _OF_SCIPY:
+            return getattr(self.scipy, name)
+        if not self._prefix and name in ("linalg", "fft"):
+            return Namespace(getattr(self._xp, name), f"{name}.", self._xp)
         key = self._prefix + name if self._prefix else canonical(name)
         if key not in FUNCTIONS:
             return getattr(self._backend, name)
+        backend = scipy_of(self._xp, "linalg") if name == "solve_triangular" else self._backend
 
         def function(*args: Any, **options: Any) -> Any:
             if any(isinstance(x, Box) for x in leaves((args, options)).values()):
                 return call(key, args, options)
-            return getattr(self._backend, name)(*args, **options)
+            return getattr(backend, name)(*args, **options)
 
         setattr(self, name, function)
         return function
 
     def asarray(self, x: Any, /, dtype: Any = None, **options: Any) -> Any:
-        if isinstance(x, list | tuple) and any(isinstance(y, Box) for y in leaves(x).values()):
-            x = _shapes.stack([self.asarray(item) for item in x])
+        if any(isinstance(y, Box) for y in leaves(x).values()):
+            (x,) = arrays(x)
         if isinstance(x, Box):
             return x if dtype is None else _shapes.astype(x, dtype)
         return self._backend.asarray(x, dtype, **options)
 
     array = asarray
+
+
+class _SciPy:
+    def __init__(self, xp: ModuleType) -> None:
+        self._xp = xp
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        module = scipy_of(self._xp, name)
+        if name == "linalg":  # its other functions differ from NumPy's of the same names
+            own = Namespace(module, "linalg.", self._xp).solve_triangular
+            return SimpleNamespace(**vars(module) | {"solve_triangular": own})
+        return Namespace(module, f"{name}.", self._xp) if name in _OF_SCIPY else module
 
 
 @cache

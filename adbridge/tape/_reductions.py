@@ -10,19 +10,21 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._base.spec import Array, DType
-from ._engine import plain
-from ._forms import Function, Linear, conj, xp_of
+from ._engine import constant
+from ._forms import Function, Linear, OnLastAxes, arrays, conj, xp_of
 from ._shapes import broadcast_to, concatenate, reshape
 
 Axes = int | tuple[int, ...] | None
 
 
 def _axes(x: Array, axis: Axes) -> tuple[int, ...]:
-    return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    """Counted from the end."""
+    chosen = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    return tuple([a - x.ndim for a in chosen])
 
 
 def _kept(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+    return tuple(1 if axis in axes else n for axis, n in enumerate(shape, -len(shape)))
 
 
 def _count(x: Array, axis: Axes) -> int:
@@ -33,7 +35,7 @@ def sum(
     x: Array, /, axis: Axes = None, dtype: DType | None = None, *, keepdims: bool = False
 ) -> Array:
     axes = _axes(x, axis)
-    return Linear(
+    return OnLastAxes(
         lambda a: a.sum(axis=axes, dtype=dtype, keepdims=keepdims),
         lambda g, a: broadcast_to(reshape(g, _kept(a.shape, axes)), a.shape),
     )(x)
@@ -43,10 +45,22 @@ def mean(
     x: Array, /, axis: Axes = None, dtype: DType | None = None, *, keepdims: bool = False
 ) -> Array:
     axes, share = _axes(x, axis), 1 / (_count(x, axis) or 1)
-    return Linear(
+    return OnLastAxes(
         lambda a: a.mean(axis=axes, dtype=dtype, keepdims=keepdims),
         lambda g, a: broadcast_to(reshape(g, _kept(a.shape, axes)) * share, a.shape),
     )(x)
+
+
+def average(a: Array, axis: Axes = None, weights: Any = None, *, keepdims: bool = False) -> Array:
+    if weights is None:
+        return mean(a, axis, keepdims=keepdims)
+    (a, weights), axes = arrays(a, weights), _axes(a, axis)
+    if weights.shape != a.shape:
+        if axis is None or weights.shape != tuple(a.shape[i] for i in axes):
+            raise ValueError("average: the weights need the array's shape, or that of its axis.")
+        spread = weights[(*[None] * (a.ndim - weights.ndim), ...)]
+        weights = np.moveaxis(spread, range(-len(axes), 0), axes)
+    return sum(a * weights, axes, keepdims=keepdims) / sum(weights, axes, keepdims=keepdims)
 
 
 def squared(x: Array) -> Array:
@@ -81,15 +95,18 @@ def _extreme(name: str) -> Callable[..., Array]:
 
     def function(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
         axes = _axes(x, axis)
-        shape = _kept(x.shape, axes)
+
+        def kept(y: Array, a: Array) -> Array:
+            return reshape(y, _kept(a.shape, axes))
 
         def weights(a: Array, out: Array) -> Array:
-            hits = ((plain(a) == plain(out).reshape(shape)) | np.isnan(plain(a))).astype(a.dtype)
+            a = constant(a)
+            hits = ((a == kept(constant(out), a)) | np.isnan(a)).astype(a.dtype)
             return hits / hits.sum(axis=axes, keepdims=True)
 
         return Function(
             lambda a: getattr(a, name)(axis=axes, keepdims=keepdims),
-            pull=lambda _, g, out, a: reshape(g, shape) * weights(a, out),
+            pull=lambda _, g, out, a: kept(g, a) * weights(a, out),
             push=lambda _, t, out, a: sum(t * weights(a, out), axes, keepdims=keepdims),
         )(x)
 
@@ -101,7 +118,7 @@ def prod(
 ) -> Array:
     """By pairs, with no division, so that zeros are right at every order."""
     axes = _axes(x, axis)
-    rest = [n for a, n in enumerate(x.shape) if a not in axes]
+    rest = [n for a, n in enumerate(x.shape, -x.ndim) if a not in axes]
     rows = reshape(
         np.moveaxis(x.astype(dtype or x.dtype), axes, range(len(axes))), (_count(x, axis), *rest)
     )
@@ -113,7 +130,11 @@ def prod(
 
 
 def _running_sum(x: Array) -> Array:
-    return Linear(lambda a: a.cumsum(0), lambda g, a: _running_sum(g[::-1])[::-1])(x)
+    return Linear(
+        lambda a: a.cumsum(0),
+        lambda g, a: _running_sum(g[::-1])[::-1],
+        lambda a: np.swapaxes(_running_sum(np.swapaxes(a, 0, 1)), 0, 1),
+    )(x)
 
 
 def _running_product(x: Array) -> Array:
@@ -142,7 +163,7 @@ def _running(along_first: Callable[[Array], Array], initial: int) -> Callable[..
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{f.__name__: f for f in (sum, mean, var, std, prod)},
+    **{f.__name__: f for f in (sum, mean, average, var, std, prod)},
     **dict.fromkeys(("max", "amax"), _extreme("max")),
     **dict.fromkeys(("min", "amin"), _extreme("min")),
     **dict.fromkeys(("cumsum", "cumulative_sum"), _running(_running_sum, 0)),

@@ -5,24 +5,34 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .._base.containers import map_leaves
 from .._base.spec import Array, Spec
-from ._engine import Box, Patch, Pull, apply, plain
-from ._forms import Linear, operand, sum_to, to_dtype, xp_of
+from . import _forms
+from ._engine import Pull, apply
+from ._forms import Linear, OnLastAxes, sum_to, to_dtype, xp_of
+from ._indexing import along, frozen, getitem, scatter, take_along_axis
 
 
 def reshape(x: Array, /, shape: Any, *, copy: bool | None = None) -> Array:
-    return Linear(lambda a: a.reshape(shape), lambda g, a: reshape(g, a.shape))(x)
+    def batched(a: Array) -> Array:
+        return reshape(a, (len(a), *np.broadcast_to(0, a.shape[1:]).reshape(shape).shape))
+
+    return Linear(lambda a: a.reshape(shape), lambda g, a: reshape(g, a.shape), batched)(x)
 
 
 def broadcast_to(x: Array, /, shape: Any) -> Array:
+    def batched(a: Array) -> Array:
+        sizes = np.broadcast_to(np.broadcast_to(0, a.shape[1:]), shape).shape
+        return broadcast_to(a[:, *[None] * (len(sizes) + 1 - a.ndim)], (len(a), *sizes))
+
     return Linear(
-        lambda a: xp_of(a).broadcast_to(a, shape), lambda g, a: sum_to(g, a.shape, a.dtype)
+        lambda a: xp_of(a).broadcast_to(a, shape), lambda g, a: sum_to(g, a.shape, a.dtype), batched
     )(x)
 
 
@@ -32,79 +42,21 @@ def broadcast_arrays(*arrays: Array) -> list[Array]:
 
 
 def astype(x: Array, dtype: Any, /, *, copy: bool = True) -> Array:
-    return Linear(lambda a: a.astype(dtype, copy=False), lambda g, a: g)(x)
+    return OnLastAxes(lambda a: a.astype(dtype, copy=False), lambda g, a: g)(x)
 
 
 def transpose(x: Array, /, axes: Sequence[int] | None = None) -> Array:
     order = range(x.ndim)[::-1] if axes is None else [normalize_axis_index(a, x.ndim) for a in axes]
     back = [int(axis) for axis in np.argsort(order)]
-    return Linear(lambda a: a.transpose(tuple(order)), lambda g, a: transpose(g, back))(x)
-
-
-def getitem(x: Array, index: Any) -> Array:
-    parts = tuple(map(_frozen, index if isinstance(index, tuple) else (index,)))
-    return Linear(lambda a: a[parts], lambda g, a: _Part(g, parts, a))(x)
-
-
-def _frozen(part: Any) -> Any:
-    """A copy of an index array or list, which the caller may refill before the backward pass."""
-    part = plain(part)
-    if isinstance(part, list):
-        return np.array(part) if part else np.empty(0, int)
-    return part.copy() if hasattr(part, "ndim") else part
-
-
-class _Part(Patch):
-    """`values` at an index of an array that is otherwise zero."""
-
-    def __init__(self, values: Array, index: tuple[Any, ...], whole: Spec) -> None:
-        self.values, self.index, self.whole = to_dtype(values, whole.dtype), index, whole
-        self.dtype, self.size, self.whole_size = whole.dtype, values.size, whole.size
-
-    @staticmethod
-    def total(patches: Sequence[_Part]) -> Array:
-        scatter = _Scatter([patch.index for patch in patches], patches[0].whole)
-        return apply(scatter, [patch.values for patch in patches])[0]
-
-
-@dataclass(frozen=True, slots=True)
-class _Scatter:
-    """Adds each argument to zeros, at its index."""
-
-    indices: Sequence[tuple[Any, ...]]
-    whole: Spec
-
-    def evaluate(self, args: Sequence[Any]) -> Sequence[Array]:
-        xp = xp_of(*args)
-        result = xp.zeros(self.whole.shape, self.whole.dtype)
-        for index, values in zip(self.indices, args, strict=True):
-            if not any(getattr(i, "ndim", 0) or isinstance(i, tuple | range) for i in index):
-                result[index] += values
-            elif result.dtype.kind == "c":  # CuPy adds only real numbers in this way
-                xp.add.at(result.real, index, values.real)
-                xp.add.at(result.imag, index, values.imag)
-            else:
-                xp.add.at(result, index, values)  # an index may repeat
-        return (result,)
-
-    def pullback(
-        self, args: Sequence[Any], results: Sequence[Array], active: tuple[bool, ...]
-    ) -> Pull:
-        return lambda cotangents: [
-            getitem(cotangents[0], index) if on else None
-            for index, on in zip(self.indices, active, strict=True)
-        ]
-
-    def pushforward(
-        self, args: Sequence[Any], results: Sequence[Array], tangents: Sequence[Array | None]
-    ) -> Sequence[Array | None]:
-        given = [pair for pair in zip(self.indices, tangents, strict=True) if pair[1] is not None]
-        return apply(_Scatter([index for index, _ in given], self.whole), [t for _, t in given])
+    return Linear(
+        lambda a: a.transpose(tuple(order)),
+        lambda g, a: transpose(g, back),
+        lambda a: transpose(a, [0, *(axis + 1 for axis in order)]),
+    )(x)
 
 
 def unstack(x: Array, /, *, axis: int = 0) -> tuple[Array, ...]:
-    before = (slice(None),) * normalize_axis_index(axis, x.ndim)
-    return tuple(getitem(x, (*before, i)) for i in range(x.shape[axis]))
+    return tuple(along(x, axis, i) for i in range(x.shape[axis]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,19 +86,19 @@ class _Join:
         ]
         return apply(self, filled)
 
-
-def _arrays(items: Sequence[Any]) -> list[Array]:
-    xp = xp_of(*items)
-    return [x if isinstance(x, Box) else xp.asarray(operand(x)) for x in items]
+    def batch(self, args: Sequence[Any], mapped: Sequence[bool], size: int) -> Sequence[Array]:
+        pairs = zip(args, mapped, strict=True)
+        parts = [x if is_mapped else broadcast_to(x, (size, *x.shape)) for x, is_mapped in pairs]
+        return apply(_Join(self.axis + 1), parts)
 
 
 def concatenate(arrays: Sequence[Array], /, axis: int | None = 0) -> Array:
-    parts = [reshape(x, -1) if axis is None else x for x in _arrays(arrays)]
+    parts = [reshape(x, -1) if axis is None else x for x in _forms.arrays(*arrays)]
     return apply(_Join(normalize_axis_index(axis or 0, parts[0].ndim)), parts)[0]
 
 
 def stack(arrays: Sequence[Array], /, axis: int = 0) -> Array:
-    return concatenate([np.expand_dims(x, axis) for x in _arrays(arrays)], axis)
+    return concatenate([np.expand_dims(x, axis) for x in _forms.arrays(*arrays)], axis)
 
 
 def _by_shape(name: str) -> Callable[..., Array]:
@@ -156,6 +108,10 @@ def _by_shape(name: str) -> Callable[..., Array]:
         return reshape(x, getattr(np, name)(np.broadcast_to(0, x.shape), *args, **options).shape)
 
     return function
+
+
+def _for_each(function: Callable[[Array], Array]) -> Callable[..., Any]:
+    return lambda *xs: function(*xs) if len(xs) == 1 else tuple(map(function, _forms.arrays(*xs)))
 
 
 def _by_axes(name: str) -> Callable[..., Array]:
@@ -182,43 +138,56 @@ def _by_picking(name: str) -> Callable[..., Array]:
     """Each element of the result is one of `x`. Doing the same to their positions says which."""
 
     def function(x: Array, /, *args: Any, **options: Any) -> Array:
-        args, options = tuple(map(_frozen, args)), {k: _frozen(v) for k, v in options.items()}
+        args, options = tuple(map(frozen, args)), {k: frozen(v) for k, v in options.items()}
 
         def pick(a: Array) -> Array:
             return _pick(name, a, *args, **options)
 
-        def adjoint(g: Array, a: Spec) -> Array:
-            positions = pick(xp_of(g).arange(a.size).reshape(a.shape))
-            return reshape(_Part.total([_Part(g, (positions,), Spec(a.size, a.dtype))]), a.shape)
+        shape, size, xp = x.shape, x.size, xp_of(x)
 
-        return Linear(pick, adjoint)(x)
+        def positions() -> Array:
+            return pick(xp.arange(size).reshape(shape))
+
+        return Linear(
+            pick,
+            lambda g, a: reshape(scatter(g, (positions(),), Spec(size, g.dtype)), shape),
+            lambda a: getitem(reshape(a, (len(a), size)), (slice(None), positions())),
+        )(x)
 
     return function
 
 
 def take(x: Array, /, indices: Any, axis: int | None = None, **options: Any) -> Array:
     """By indexing where it can be, which costs nothing for the elements not taken."""
-    indices = _frozen(indices)
+    indices = frozen(indices)
     if options or np.result_type(getattr(indices, "dtype", type(indices))).kind not in "iu":
         return _by_picking("take")(x, indices, axis, **options)
     if axis is None:
         return getitem(x if x.ndim == 1 else reshape(x, -1), indices)
-    return getitem(x, (*[slice(None)] * normalize_axis_index(axis, x.ndim), indices))
+    return along(x, axis, indices)
 
 
-def _self_adjoint(name: str) -> Callable[..., Array]:
-    def function(x: Array, /, *args: Any, **options: Any) -> Array:
-        return Linear(
-            lambda a: getattr(xp_of(a), name)(a, *args, **options),
-            lambda g, a: sum_to(function(g, *args, **options), a.shape, a.dtype),
-        )(x)
-
-    return function
+def flip(x: Array, /, axis: Any = None) -> Array:
+    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+    return getitem(x, tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim)))
 
 
-def sort(x: Array, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Array:
-    order = xp_of(x).argsort(-plain(x) if descending else plain(x), axis, kind="stable")
-    return FUNCTIONS["take_along_axis"](x, order, axis)
+def _triangle(name: str, x: Array, /, k: int = 0) -> Array:
+    return OnLastAxes(lambda a: getattr(xp_of(a), name)(a, k), lambda g, a: _triangle(name, g, k))(
+        broadcast_to(x, x.shape * 2) if x.ndim == 1 else x
+    )
+
+
+def sort(
+    x: Array,
+    /,
+    axis: int | None = -1,
+    kind: Any = None,
+    *,
+    descending: bool = False,
+    stable: Any = True,
+) -> Array:
+    return take_along_axis(x, np.argsort(-x if descending else x, axis, kind="stable"), axis)
 
 
 def diff(x: Array, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Array:
@@ -232,19 +201,19 @@ def diff(x: Array, /, n: int = 1, axis: int = -1, prepend: Any = None, append: A
         for e in (prepend, append)
     ]
     x = concatenate([part for part in (ends[0], x, ends[1]) if part is not None], axis)
-    before = (slice(None),) * normalize_axis_index(axis, x.ndim)
     for _ in range(n):
-        x = x[(*before, slice(1, None))] - x[(*before, slice(-1))]
+        x = along(x, axis, slice(1, None)) - along(x, axis, slice(-1))
     return x
 
 
 _WRITTEN_OUT = astype, broadcast_arrays, broadcast_to, concatenate, diff, reshape, sort, stack
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{f.__name__: f for f in (*_WRITTEN_OUT, take, transpose, unstack)},
-    **{name: _by_shape(name) for name in ("expand_dims", "squeeze", "atleast_1d", "atleast_2d")},
-    **{name: _by_axes(name) for name in ("moveaxis", "swapaxes", "matrix_transpose")},
-    **{name: _by_picking(name) for name in "take_along_axis repeat tile roll diagonal".split()},
-    **{name: _self_adjoint(name) for name in ("flip", "tril", "triu")},
+    **{f.__name__: f for f in (*_WRITTEN_OUT, flip, take, take_along_axis, transpose, unstack)},
+    **{name: _by_shape(name) for name in ("expand_dims", "squeeze")},
+    **{f"atleast_{n}d": _for_each(_by_shape(f"atleast_{n}d")) for n in (1, 2, 3)},
+    **{name: _by_axes(name) for name in ("moveaxis", "rollaxis", "swapaxes", "matrix_transpose")},
+    **{name: _by_picking(name) for name in "repeat tile roll diagonal delete".split()},
+    **{name: partial(_triangle, name) for name in ("tril", "triu")},
     "ravel": lambda x: reshape(x, -1),
-    "copy": lambda x: x,
+    "copy": lambda x, order="K": x,
 }

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from .._base.containers import leaves, map_leaves, with_leaves
 from .._base.errors import ArgumentError
 from .._base.memory import is_kernel_array, namespace, on_device_of, read_only
 from .._base.spec import Array, is_inexact, spec_of
-from ._engine import Box, Node, Trace, backward, box, plain, require_live
+from .._base.structure import Structure
+from .._frameworks.trees import flatten, hidden_arrays
+from ._engine import MAPPED, Box, Node, Trace, backward, box, plain, require_live
+from ._updates import At
 
 
 def grad(
@@ -68,7 +70,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     result is read-only, and the primals must stay unchanged.
     """
     value, pull, aux = _record(f, primals, has_aux, once=False)
-    value = map_leaves(lambda y, _: read_only(y), value)
+    value = _map(read_only, value)
     return (value, pull, aux) if has_aux else (value, pull)
 
 
@@ -78,33 +80,65 @@ def jvp(
     """`f(*primals)`, and its derivative in the direction of `tangents`."""
     if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
         raise ArgumentError("adbridge.tape.jvp takes tuples, as in jvp(f, (x,), (dx,)).")
-    inputs = _inputs(tuple(primals))
+    inputs, structure = _inputs(tuple(primals))
     directions = _like(inputs, tuple(tangents), "tangent")
     with Trace(forward=True) as trace:
         boxes = [box(x, trace, t) for x, t in zip(inputs.values(), directions, strict=True)]
-        result, aux = _call(f, with_leaves(tuple(primals), boxes), trace, has_aux)
-        outputs, links = _outputs(result, trace)
+        result, aux = _call(f, structure.unflatten(boxes), trace, has_aux)
+        outputs, links, results = _outputs(result, trace)
     found = _finished(links, list(outputs.values()), directions)
-    pair = with_leaves(result, outputs.values()), with_leaves(result, found)
+    pair = results.unflatten(outputs.values()), results.unflatten(found)
     return (*pair, aux) if has_aux else pair
+
+
+def stop_gradient(x: Any) -> Any:
+    """The same array, or tree of arrays, with no derivative of any order."""
+
+    def stopped(x: Any) -> Any:
+        if not isinstance(x, Box):
+            return x
+        return box(stopped(x._inner), x._trace, MAPPED if x._link is MAPPED else None)
+
+    leaves, structure = _leaves(x, "stop_gradient's x")
+    return structure.unflatten(map(stopped, leaves.values()))
+
+
+def at(x: Array) -> At:
+    """`x.at`, for a plain array too."""
+    return At(x)
+
+
+def _map(function: Callable[[Array], Array], tree: Any) -> Any:
+    leaves, structure = flatten(tree)
+    return structure.unflatten(map(function, leaves))
+
+
+def _leaves(tree: Any, what: str) -> tuple[dict[str, Any], Structure]:
+    """By their paths. A float is always a leaf, as a static one would have no gradient."""
+    inexact = float, complex, np.inexact
+    leaves, structure = flatten(tree, lambda x, is_plain: is_plain or isinstance(x, inexact))
+    if fault := hidden_arrays(structure):
+        raise ArgumentError(f"adbridge.tape: {what}{fault}")
+    return dict(zip(structure.paths, leaves, strict=True)), structure
 
 
 def _record(
     f: Callable[..., Any], primals: tuple[Any, ...], has_aux: bool, once: bool
 ) -> tuple[Any, Callable[[Any], Any], Any]:
-    inputs = list(_inputs(primals).values())
+    by_path, structure = _inputs(primals)
+    inputs = [*by_path.values()]
     with Trace(forward=False) as trace:
         source = Node(None, (), len(inputs))
         boxes = [box(x, trace, (source, i)) for i, x in enumerate(inputs)]
-        result, aux = _call(f, with_leaves(primals, boxes), trace, has_aux)
-        outputs, edges = _outputs(result, trace)
+        result, aux = _call(f, structure.unflatten(boxes), trace, has_aux)
+        outputs, edges, results = _outputs(result, trace)
 
     def pull(cotangent: Any) -> Any:
         given = _like(outputs, cotangent, "cotangent")
         seeds = [(edge, g) for edge, g in zip(edges, given, strict=True) if edge is not None]
-        return with_leaves(primals, _finished(backward(seeds, source, once), inputs, given))
+        return structure.unflatten(_finished(backward(seeds, source, once), inputs, given))
 
-    return with_leaves(result, outputs.values()), pull, aux
+    return results.unflatten(outputs.values()), pull, aux
 
 
 def _call(f: Callable[..., Any], args: Any, trace: Trace, has_aux: bool) -> tuple[Any, Any]:
@@ -113,7 +147,7 @@ def _call(f: Callable[..., Any], args: Any, trace: Trace, has_aux: bool) -> tupl
         return result, None
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise ArgumentError("adbridge.tape: with has_aux=True the function returns (value, aux).")
-    return result[0], map_leaves(lambda x, _: _unbox(x, trace)[0], result[1])
+    return result[0], _map(lambda x: _unbox(x, trace)[0], result[1])
 
 
 def _is_array(x: Any) -> bool:
@@ -126,20 +160,24 @@ def _as_array(x: Any, what: str) -> Array:
     if not _is_array(x) or isinstance(x, np.ma.MaskedArray | np.matrix):
         raise ArgumentError(
             f"adbridge.tape: {what} is a {type(x).__name__}. Use plain NumPy or CuPy arrays, "
-            "numbers, and tuples, lists and dicts of them."
+            "numbers, and trees of them."
         )
     return x
 
 
-def _inputs(primals: tuple[Any, ...]) -> dict[str, Array]:
-    inputs = {path: _as_array(x, f"argument {path}") for path, x in leaves(primals).items()}
+def _inputs(primals: tuple[Any, ...]) -> tuple[dict[str, Array], Structure]:
+    leaves, structure = _leaves(primals, "argument ")
+    for path, x in structure.statics:
+        if any(x is whole for whole in primals):
+            _as_array(x, f"argument {path}")
+    inputs = {path: _as_array(x, f"argument {path}") for path, x in leaves.items()}
     for path, x in inputs.items():
         if not is_inexact(x.dtype):
             raise ArgumentError(
                 f"adbridge.tape: argument {path} is {spec_of(x)}, which has no derivative. "
                 "Make it a float, or close over it."
             )
-    return inputs
+    return inputs, structure
 
 
 def _unbox(x: Any, trace: Trace) -> tuple[Any, Any]:
@@ -149,15 +187,16 @@ def _unbox(x: Any, trace: Trace) -> tuple[Any, Any]:
     return (x._inner, x._link) if x._trace is trace else (x, None)
 
 
-def _outputs(result: Any, trace: Trace) -> tuple[dict[str, Array], list[Any]]:
-    pairs = {path: _unbox(y, trace) for path, y in leaves(result).items()}
+def _outputs(result: Any, trace: Trace) -> tuple[dict[str, Array], list[Any], Structure]:
+    leaves, structure = _leaves(result, "result")
+    pairs = {path: _unbox(y, trace) for path, y in leaves.items()}
     values = {path: _as_array(y, f"result{path}") for path, (y, _) in pairs.items()}
-    return values, [link for _, link in pairs.values()]
+    return values, [link for _, link in pairs.values()], structure
 
 
 def _like(values: dict[str, Array], given: Any, role: str) -> list[Array | None]:
     """The derivatives that the caller supplied, checked against their values."""
-    found = leaves(given)
+    found = _leaves(given, f"the {role}")[0]
     needed = {path for path, x in values.items() if is_inexact(x.dtype)}
     if not needed <= found.keys() <= values.keys():
         raise ArgumentError(

@@ -13,9 +13,18 @@ from .._base.errors import ArgumentError
 from .._base.memory import is_kernel_array, read_only
 from .._base.spec import Array, spec_of
 from . import _shapes
-from ._engine import CONSTANT, Box, plain
+from ._engine import CONSTANT, Box, constant, plain
 from ._forms import operand, xp_of
-from ._namespace import FUNCTIONS, call, canonical, namespace_for, refuse_in_place
+from ._indexing import getitem
+from ._namespace import (
+    FUNCTIONS,
+    THROUGH_THE_NAMESPACE,
+    call,
+    canonical,
+    namespace_for,
+    refuse_in_place,
+)
+from ._updates import At
 
 _OPERANDS = (Box, int, float, complex, list, tuple)
 
@@ -45,10 +54,22 @@ def _method(name: str, *parameters: str) -> Callable[..., Any]:
     return method
 
 
+def _single(x: Variable) -> Array:
+    """The plain array of one that does not vary under vmap."""
+    if isinstance(found := constant(x), Box):
+        raise ArgumentError(
+            "adbridge.tape.vmap: this Variable has a value for each example, so it cannot be one "
+            "plain array or number. Use where for a branch, and Variable(table)[v] for a lookup."
+        )
+    return found
+
+
 def _off_the_tape(self: Variable, *_: Any, **__: Any) -> NoReturn:
+    _single(self)
     raise ArgumentError(
         "adbridge.tape: turning a Variable into a plain array or number would lose its "
-        "derivative. Use .value where that is what you want, and stack to join Variables."
+        "derivative. Use .value where that is what you want, and stack to join Variables. "
+        + THROUGH_THE_NAMESPACE
     )
 
 
@@ -67,7 +88,12 @@ class Variable(Box):
     @property
     def value(self) -> Array:
         """The plain array, read-only. No derivative flows through it."""
-        return read_only(plain(self))
+        return read_only(_single(self))
+
+    @property
+    def at(self) -> At:
+        """`v.at[index].set(y)` is a copy of `v` with `y` at that index; `.add(y)` adds it there."""
+        return At(self)
 
     @property
     def ndim(self) -> int:
@@ -85,19 +111,21 @@ class Variable(Box):
         return f"Variable({spec_of(self)}, {plain(self)})"
 
     def __len__(self) -> int:
-        return len(plain(self))
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
 
     def __iter__(self) -> Iterator[Variable]:
         return (self[i] for i in range(len(self)))
 
     def __bool__(self) -> bool:
-        return bool(plain(self))
+        return bool(_single(self))
 
     def __int__(self) -> int:
-        return int(plain(self))
+        return int(_single(self))
 
     def __index__(self) -> int:
-        return plain(self).__index__()
+        return _single(self).__index__()
 
     def __copy__(self) -> Variable:
         return self
@@ -145,10 +173,11 @@ class Variable(Box):
     )
     diagonal, dot, repeat, squeeze = map(_method, ("diagonal", "dot", "repeat", "squeeze"))
     swapaxes, take, trace = map(_method, ("swapaxes", "take", "trace"))
+    argsort, nonzero, round = map(_method, ("argsort", "nonzero", "round"))
     conj = conjugate = _method("conjugate")
     flatten = ravel = _method("ravel")
 
-    __getitem__ = _shapes.getitem
+    __getitem__ = getitem
     __neg__, __pos__, __abs__, __invert__ = map(
         _method, ("negative", "positive", "absolute", "invert")
     )

@@ -16,6 +16,7 @@ import interpreted_gpu
 from adbridge._base.containers import map_leaves
 
 host_reads = []
+_OF_SCIPY = "special", "ndimage", "signal"
 
 
 def wrap(tree):
@@ -168,15 +169,17 @@ def install(monkeypatch):
         csr_matrix=lifted(scipy.sparse.csr_matrix), csc_matrix=lifted(scipy.sparse.csc_matrix)
     )
     linalg = types.SimpleNamespace(
+        __name__="cupyx.scipy.linalg",
         solve_triangular=lifted(
-            lambda *a, **k: scipy.linalg.solve_triangular(*a, **k, check_finite=False)
-        )
+            lambda *a, **k: scipy.linalg.solve_triangular(*a, **k | {"check_finite": False})
+        ),
     )
     for name, module in {
         "cupy": cupy,
         "cupyx": types.SimpleNamespace(),
         "cupyx.scipy": types.SimpleNamespace(sparse=sparse),
         "cupyx.scipy.linalg": linalg,
+        **{f"cupyx.scipy.{name}": Wrapped(getattr(scipy, name)) for name in _OF_SCIPY},
     }.items():
         monkeypatch.setitem(sys.modules, name, module)
     host_reads.clear()

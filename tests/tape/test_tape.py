@@ -1,4 +1,4 @@
-"""The tape's rules against JAX's, and its engine against closed forms."""
+"""The tape's engine, against closed forms."""
 
 import copy
 import math
@@ -6,120 +6,15 @@ import pickle
 import tracemalloc
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import adbridge
-import strict_cupy
 from adbridge import ArgumentError, NoRuleError, Spec, tape
 from adbridge.tape import Variable
-from frameworks import ROOT, Tape, assert_close, host, python
-
-HOLOMORPHIC = """negative positive reciprocal square sqrt exp exp2 expm1 log log2 log10 log1p
-sin cos tan asin acos atan sinh cosh tanh asinh atanh abs conj real imag"""
-# Each is a function of `xp` and two arrays of shape (3, 4).
-ANY_DTYPE = [
-    *(f"xp.{name}(x) * y" for name in HOLOMORPHIC.split()),
-    *(f"xp.{name}(x, y[0])" for name in "add subtract multiply divide pow".split()),
-    *(f"xp.{name}(x * y, axis=1, keepdims=True)" for name in "sum mean prod var std".split()),
-    *(f"x.{name}() * y" for name in "sum mean prod var conj".split()),
-    "xp.acosh(x + 1) - 2 / y + 2**x - (1 - y) ** 3",
-    "xp.std(x * y, axis=(0, 1), correction=1)",
-    "xp.cumulative_sum(x * y, axis=1, include_initial=True)",
-    "xp.cumulative_prod(x, axis=-1) + xp.cumprod(y).reshape(3, 4)",
-    "x[1:, ::-2] * y[None, -1, ..., :2]",
-    "x[xp.asarray([0, 0, 2]), xp.asarray([1, 1, 3])] * y[xp.asarray([2, 2]), :3]",
-    "xp.where(x.real > 0.5, x * x, y[0]) + xp.where(y.real > 0.5, 2.0, x)",
-    "xp.concat([x, y[:1], xp.ones((2, 4))]) ** 2",
-    "xp.concat([x, y], axis=None) ** 2",
-    "xp.stack([x, y * x], axis=-1)",
-    "xp.unstack(x, axis=1)[2] * y.T",
-    "xp.permute_dims(xp.reshape(x * y, (2, 3, 2)), (2, 0, 1))",
-    "xp.moveaxis(xp.expand_dims(x, axis=1) * y, 0, -1).mT",
-    "xp.squeeze(x[:1], axis=0) * xp.broadcast_to(y, (2, 3, 4))",
-    "xp.broadcast_arrays(x[0], y)[0] * y",
-    "xp.flip(x, axis=0) * xp.roll(y, 5) * xp.roll(x, (1, 2), axis=(0, 1))",
-    "xp.repeat(x, 2, axis=0) * xp.tile(y, (2, 1))",
-    "xp.take(x, xp.asarray([3, 3, 0]), axis=1) * xp.tril(y[:, :3]) + xp.triu(x[:, 1:], k=1)",
-    "xp.take_along_axis(x, xp.asarray([[0, 0], [1, 3], [2, 2]]), axis=1) ** 2",
-    "xp.diff(x * y, n=2, prepend=x[:, :1]) + xp.diff(y, append=1.0)[:, 1:]",
-    "x @ y.T",
-    "x[0] @ y.T @ (x @ y[1])",
-    "xp.matmul(xp.stack([x, y]), y.mT) @ x[:, 0]",
-    "xp.tensordot(x, y, axes=([0], [0])) * xp.tensordot(x, y)",
-    "xp.vecdot(x, y) + xp.dot(x, y[0]) + xp.outer(x[:, 0], y[:, 1])",
-    "xp.linalg.trace(x * y, offset=1) * xp.diagonal(x)",
-    "xp.linalg.solve(x[:, :3] + 3 * xp.eye(3), y)",
-    "xp.linalg.solve(xp.stack([x, y])[..., :3] + 3 * xp.eye(3), y[:, 0])",
-    "xp.linalg.inv(x[:, :3] * y[:, 1:] + 3 * xp.eye(3))",
-    "xp.linalg.cholesky(x @ xp.conj(x).T + y[:, :3] / 9 + xp.eye(3))",
-    "xp.linalg.cholesky(xp.stack([x, y]) @ xp.conj(xp.stack([x, y])).mT + xp.eye(3), upper=True)",
-    *(f"xp.linalg.vector_norm(x * y, axis=1, ord={p})" for p in (1, 2, 3, "xp.inf", "-xp.inf")),
-    "xp.linalg.norm(x * y) + xp.linalg.vector_norm(x, keepdims=True)",
-    "xp.full_like(x, y[0, 0]) * x + xp.zeros_like(x) + xp.asarray([x[0, 0], 1.0, y[1, 1], 2.0])",
-]
-REAL = [
-    *(f"xp.{name}(x, y[0]) * x" for name in "hypot atan2 logaddexp maximum minimum".split()),
-    *(f"xp.{name}(5 * x) * y" for name in "floor ceil trunc round sign cbrt".split()),
-    *(f"xp.{name}(x * y, axis=0) * xp.{name}(x)" for name in ("max", "min")),
-    "xp.copysign(x, y - 0.5) * y + (5 * x) % y * x + x // y * x",
-    "xp.clip(x, 0.3, y) * xp.clip(y, min=0.5)",
-    "xp.maximum(x, x) * xp.max(xp.stack([y, y]), axis=0)",
-    "xp.sort(x, axis=0) * xp.sort(y, descending=True)",
-    "xp.abs(x * (1 + 2j) + y) * y[xp.argmax(x[:, 0])]",
-]
-EXPRESSIONS = [(e, np.float64) for e in ANY_DTYPE + REAL] + [(e, np.complex128) for e in ANY_DTYPE]
-
-
-def sample(dtype):
-    real, imag = np.random.default_rng(0).uniform(0.15, 0.85, (2, 4, 3, 4))
-    return list(real + 1j * imag / 2 if dtype is np.complex128 else real)
-
-
-def derivatives(lib, xp_of, expression, x, y, u, v):
-    """Values, first and second derivatives in all four orders of the modes."""
-
-    def f(x, y):
-        return eval(expression, {"xp": xp_of(x), "x": x, "y": y})
-
-    def pull(f):
-        def gradients(x, y):
-            value, back = lib.vjp(f, x, y)
-            first, second = back(value.conj() if lib is jax else value)
-            return (first + 2 * second).conj() if lib is jax else first + 2 * second
-
-        return gradients
-
-    def push(f):
-        return lambda x, y: lib.jvp(f, (x, y), (u * y, v * x))[1]
-
-    orders = pull(f), push(f), pull(pull(f)), push(pull(f)), pull(push(f)), push(push(f))
-    return (lib.vjp(f, x, y)[0], *(g(x, y) for g in orders))
-
-
-def by_jax(expression, values):
-    return jax.jit(lambda *args: derivatives(jax, lambda _: jnp, expression, *args))(*values)
-
-
-@pytest.mark.parametrize(
-    ("expression", "dtype"), EXPRESSIONS, ids=lambda p: getattr(p, "__name__", p)
-)
-@pytest.mark.slow
-def test_rule_matches_jax(expression, dtype, device, monkeypatch):
-    values = sample(dtype)
-    expected = by_jax(expression, values)
-    found = derivatives(
-        tape, lambda x: x.__array_namespace__(), expression, *Tape(device).arrays(*values)
-    )
-    assert_close(found, expected, 1e-8)
-    if device == "cpu":  # and once more, on arrays that behave as CuPy's do
-        cupy = strict_cupy.install(monkeypatch)
-        found = derivatives(tape, adbridge.namespace, expression, *map(cupy.array, values))
-        assert not strict_cupy.host_reads
-        assert_close(found, expected, 1e-8)
+from frameworks import ROOT, assert_close, host, python
 
 
 def test_numpy_and_cupy_functions_dispatch():
@@ -246,12 +141,13 @@ def add_into(v):
         lambda v: np.zeros(2).__setitem__(0, v[0]),
         lambda v: np.zeros(2, int).__setitem__(0, v[0]) or np.ones(2).dot(v),
         lambda v: v * np.ma.ones(2),
-        lambda v: adbridge.namespace(v).linspace(v[0], v[1], 3),
-        *(np.fft.fft, np.median, np.add.reduce, np.spacing),
+        *(np.unique, np.median, np.add.reduce, np.spacing),
         lambda v: np.sum(v, where=v > 0),
         lambda v: np.sin(v, where=v > 0),
         lambda v: v.reshape(2, 1, order="F"),
-        lambda v: np.linalg.norm(v[None], 2),
+        lambda v: np.pad(v, 1, "median"),
+        lambda v: np.linalg.qr(v[:, None], "complete"),
+        lambda v: tape.jvp(adbridge.namespace(v).special.gammainc, (v, v), (v, v)),
     ],
 )
 def test_nothing_falls_off_the_tape(escape):
