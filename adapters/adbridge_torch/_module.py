@@ -59,18 +59,29 @@ class OpModule(nn.Module):
             owner.register_buffer(names[-1], x.view(_SIGNED.get(x.dtype, x.dtype)))
         return names
 
-    def forward(self, /, *args: Any, **keywords: Any) -> Any:
+    def _leaves(self) -> list[Tensor]:
         leaves = []
         for names, dtype in self._places:
             x: Any = self
             for name in names:
                 x = getattr(x, name)
             leaves.append(x if dtype is None else x.view(dtype))
+        return leaves
+
+    def forward(self, /, *args: Any, **keywords: Any) -> Any:
+        leaves = self._leaves()
         if torch.compiler.is_dynamo_compiling():
             from ._dynamo import call_on_tree
 
             return call_on_tree(self._op, self._structure, leaves, args, keywords)
         return self._op(self._structure.unflatten(leaves), *args, **keywords)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With the tree itself, which its library knows how to pickle."""
+        return super().__getstate__() | {"_structure": self._structure.unflatten(self._leaves())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_structure": flatten(state["_structure"])[1]})
 
     def extra_repr(self) -> str:
         return self._op.name

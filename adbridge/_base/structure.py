@@ -62,9 +62,6 @@ class Structure:
     def unflatten(self, leaves: Iterable[Any]) -> Any:
         return _rebuilt(self.root, iter(leaves))
 
-    def __deepcopy__(self, memo: object) -> Structure:
-        return self
-
 
 def _rebuilt(node: Branch | Static | None, leaves: Iterator[Any]) -> Any:
     if node is None:

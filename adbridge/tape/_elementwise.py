@@ -163,11 +163,12 @@ def clip(
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **_RULES,
     **{f.__name__: f for f in (absolute, angle, clip, nan_to_num, real_if_close, sinc)},
+    "float_power": lambda x, y: np.multiply(x, np.float64(1)) ** y,
     "fmax": _ignoring_nan(_RULES["maximum"]),
     "fmin": _ignoring_nan(_RULES["minimum"]),
     "conjugate": OnLastAxes(lambda x: xp_of(x).conjugate(x), lambda g, x: np.conjugate(g)),
     "imag": imag,
     "real": real,
     "sign": sign,
-    "where": where,
+    "where": lambda condition, *sides: where(condition, *sides) if sides else np.nonzero(condition),
 }

@@ -172,6 +172,7 @@ def gaussian_filter1d(
     for n in range(order):
         previous, hermite = hermite, z * hermite - n * previous
     weights = bell / bell.sum() * hermite * (-1 / sigma) ** order
+    weights = weights.astype(np.finfo(result_dtype(input, None)).dtype)
     return _convolve(input, weights, output, mode, cval, axes=(axis,))
 
 

@@ -42,6 +42,20 @@ def _splitter(name: str, default: int) -> Callable[..., list[Array]]:
     return function
 
 
+def block(parts: Any) -> Array:
+    def depth(x: Any) -> int:
+        return 1 + depth(x[0]) if isinstance(x, list) else 0
+
+    def joined(x: Any) -> Array:
+        if not isinstance(x, list):
+            return x
+        items = arrays(*map(joined, x))
+        rank = max(depth(x), *(item.ndim for item in items))
+        return concatenate([y[(*[None] * (rank - y.ndim), ...)] for y in items], -depth(x))
+
+    return joined(parts)
+
+
 def append(arr: Array, values: Array, axis: int | None = None) -> Array:
     return concatenate([arr, values], axis)
 
@@ -148,6 +162,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "hstack": _stacker(np.atleast_1d, 1),
     "dstack": _stacker(np.atleast_3d, 2),
     "column_stack": _stacker(lambda x: np.atleast_2d(x).T if x.ndim < 2 else x, 1),
+    "block": block,
     "fliplr": lambda m: np.flip(m, 1),
     "flipud": lambda m: np.flip(m, 0),
 }

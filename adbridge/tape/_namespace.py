@@ -95,9 +95,12 @@ class Namespace(ModuleType):
         if not self._prefix and name in ("linalg", "fft"):
             return Namespace(getattr(self._xp, name), f"{name}.", self._xp)
         key = self._prefix + name if self._prefix else canonical(name)
-        if key not in FUNCTIONS:
+        # SciPy's functions do not dispatch, so only here can they be told that they have no rule.
+        if key not in FUNCTIONS and (self._prefix[:-1] not in _OF_SCIPY or name[0] == "_"):
             return getattr(self._backend, name)
         backend = scipy_of(self._xp, "linalg") if name == "solve_triangular" else self._backend
+        if key not in FUNCTIONS and not callable(other := getattr(backend, name)):
+            return other
 
         def function(*args: Any, **options: Any) -> Any:
             if any(isinstance(x, Box) for x in leaves((args, options)).values()):

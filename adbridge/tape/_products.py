@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from string import ascii_letters, ascii_lowercase, ascii_uppercase
@@ -145,6 +146,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f.__name__: f for f in (matmul, tensordot, dot, vecdot, inner, kron, cross, einsum)},
     **{f"linalg.{f.__name__}": f for f in (matmul, tensordot, vecdot, cross)},
     **dict.fromkeys(("outer", "linalg.outer"), lambda a, b: np.ravel(a)[:, None] * np.ravel(b)),
+    "linalg.multi_dot": lambda factors: functools.reduce(dot, factors),
     "vdot": lambda a, b: vecdot(np.ravel(a), np.ravel(b)),
     "trace": lambda a, *args, **options: np.diagonal(a, *args, **options).sum(-1),
 }

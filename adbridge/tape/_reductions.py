@@ -90,6 +90,15 @@ def std(x: Array, /, axis: Axes = None, **options: Any) -> Array:
     return root(var(x, axis, **options))
 
 
+def nansum(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    return sum(np.where(x != x, 0, x), axis, keepdims=keepdims)
+
+
+def nanmean(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    count = sum(x == x, axis, keepdims=keepdims).astype(x.real.dtype)
+    return nansum(x, axis, keepdims=keepdims) / count
+
+
 def _extreme(name: str) -> Callable[..., Array]:
     """Ties share the derivative evenly. If there are NaNs, they are the result, and share it."""
 
@@ -163,9 +172,10 @@ def _running(along_first: Callable[[Array], Array], initial: int) -> Callable[..
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{f.__name__: f for f in (sum, mean, average, var, std, prod)},
+    **{f.__name__: f for f in (sum, mean, nansum, nanmean, average, var, std, prod)},
     **dict.fromkeys(("max", "amax"), _extreme("max")),
     **dict.fromkeys(("min", "amin"), _extreme("min")),
+    "ptp": lambda x, *args, **options: x.max(*args, **options) - x.min(*args, **options),
     **dict.fromkeys(("cumsum", "cumulative_sum"), _running(_running_sum, 0)),
     **dict.fromkeys(("cumprod", "cumulative_prod"), _running(_running_product, 1)),
 }

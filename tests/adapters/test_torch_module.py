@@ -1,6 +1,7 @@
 """`as_module`, with Equinox's and Flax's own trees."""
 
 import copy
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -57,8 +58,14 @@ def test_keys_and_counters_are_buffers():
     module = as_module(from_jax(lambda model, x: model(x)), model)
     assert (len([*module.parameters()]), len([*module.buffers()])) == (2, 2)
     expected, x = model(X), torch.tensor(X)
-    assert_close(module(x), expected)
+    assert_close((module(x), copy.deepcopy(module)(x)), (expected, expected))
     assert_close(torch.compile(module, backend="aot_eager", fullgraph=True)(x), expected)
+
+
+def test_pickles():
+    layer = equinox.nn.Linear(2, 1, key=jax.random.key(0))
+    module = pickle.loads(pickle.dumps(as_module(apply, layer)))
+    assert_close(module(torch.tensor(X)), jax.vmap(layer)(X))
 
 
 def test_any_op_and_awkward_names():

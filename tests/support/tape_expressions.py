@@ -75,6 +75,7 @@ ANY_DTYPE = [
     "xp.column_stack([x[:, 0], y]) * xp.append(x, y[:, :1], 1) + xp.atleast_3d(x[0])[0, 1]",
     "xp.split(x, 2, 1)[1] * xp.hsplit(y, [1, 3])[1] + xp.array_split(x, 3, 1)[0]",
     "xp.vsplit(a, 3)[2].T",
+    "xp.block([[a, x], [y[0], x[0, :3]]]) * xp.linalg.multi_dot([x[:, 0], a, y[:, 0]])",
     "xp.dsplit(x[..., None] * y[0], 2)[1] * xp.rollaxis(y[None], 0, 3)",
     "xp.diag(x[0], -1)[:3, :4] * xp.rot90(y, 3).T * xp.fliplr(x) + xp.flipud(y)",
     "xp.diag(x, 1)[:, None]",
@@ -126,7 +127,9 @@ REAL = [
     *(f"sp.special.{name}(2.5, x * y)" for name in ("gammainc", "gammaincc")),
     "sp.special.betainc(2.5, 1.5, x * y) + sp.special.polygamma(2, x)",
     "sp.special.multigammaln(y + 2, 3)",
-    "sp.special.softmax(x * y, axis=0) * sp.special.log_softmax(x, axis=1) * sp.special.gammasgn(x)",
+    "sp.special.softmax(x * y, axis=0) * sp.special.log_softmax(x, axis=1)",
+    "sp.special.gammasgn(x) * xp.ptp(x, axis=0) * xp.float_power(x, y)",
+    "xp.nansum(xp.where(x > 0.6, xp.nan, x * y), 0) * xp.nanmean(xp.where(y > 0.6, xp.nan, y))",
     "sp.ndimage.map_coordinates(x, [4 * y - 1, 4 * x], order=1, mode='nearest')",
 ]
 # JAX lacks these, or their derivatives.

@@ -209,6 +209,11 @@ def test_a_direct_call_of_scipy_names_the_namespace(f):
         tape.vjp(f, np.ones(3))
 
 
+def test_a_function_of_scipys_with_no_rule_says_so():
+    with pytest.raises(adbridge.NoRuleError, match=r"no rule for ndimage\.sobel"):
+        tape.vjp(lambda v: adbridge.namespace(v).scipy.ndimage.sobel(v), np.ones(3))
+
+
 @pytest.mark.slow
 def test_all_that_autograd_and_cupy_share_has_a_rule():
     pytest.importorskip("cupy", reason="needs CuPy, though no GPU")
