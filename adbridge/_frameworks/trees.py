@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from .._base.spec import Spec
+from .._base.spec import Spec, is_inexact
 from .._base.static import value_key
 from .._base.structure import Branch, Container, Static, Structure
 from .dispatch import adapter_of, loaded_adapters
@@ -76,12 +76,16 @@ def hidden_arrays(structure: Structure) -> str | None:
             x = due.pop()
             if id(x) in seen or isinstance(x, (type, ModuleType, *NUMBERS)):
                 continue
-            if is_array_like(x):
+            if isinstance(x, np.ndarray) and not is_inexact(x.dtype):  # such as a mesh's devices
+                continue
+            if adapter_of(x):
                 return (
                     f"{path} is a {type(value).__name__} that holds arrays. Make its class a "
                     "dataclass, register it as a tree with JAX or PyTorch, or leave it out."
                 )
             seen.add(id(x))
+            if type(x).__module__ == "adbridge":  # an op is a function, whose arrays are constant
+                continue
             due += x.values() if isinstance(x, dict) else _attributes(x).values()
             due += x if isinstance(x, list | tuple | set | frozenset) else ()
     return None

@@ -148,6 +148,13 @@ def test_an_object_that_hides_arrays_is_refused():
         from_jax(lambda x, s: x)(X, {1, 2})
 
 
+def test_an_op_and_a_mesh_are_static_values():
+    inner = from_torch(torch.nn.Linear(3, 1).double())
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), "rows")
+    grads = tape.grad(lambda p: p[1](p[0]).sum())([X, inner, mesh])
+    assert grads[1:] == [inner, mesh]
+
+
 def test_static_results_belong_to_their_own_call():
     op = from_torch(lambda x: (x, len(x)))
     assert [op(X[:n])[1] for n in (1, 2, 1)] == [1, 2, 1]

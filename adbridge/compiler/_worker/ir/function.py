@@ -135,5 +135,11 @@ class Function:
         self.blocks = blocks
 
     def substitute(self, values: Mapping[str, str]) -> None:
-        """Replace each use of these names, and remove their definitions."""
-        self.rewrite(lambda x: [] if x.name in values else [x.renamed(values)])
+        """Replace each use of these names, and remove their definitions. One may stand for another
+        of them, as blocks need not be in the order in which they run."""
+
+        def final(name: str) -> str:
+            return final(values[name]) if name in values else name
+
+        finals = {name: final(name) for name in values}
+        self.rewrite(lambda x: [] if x.name in finals else [x.renamed(finals)])

@@ -86,6 +86,20 @@ def test_constant_factors_are_folded():
     ]
 
 
+def test_a_folded_value_may_stand_for_one_in_a_later_block():
+    body = """br label %first
+    second:
+    %b = fadd float %a, 0.0
+    store float %b, ptr %y
+    br label %last
+    first:
+    %given = load float, ptr %y
+    %a = fadd float 0.0, %given
+    br label %second
+    last:"""
+    assert "store float %given, ptr %y" in after(body, fast_path.fold_constant_factors)
+
+
 def test_each_target_has_its_form_of_an_intrinsic():
     body = "%i = call i32 @adbridge_id(i32 4)"
     assert after(body, lowering.lower_for_cpu, parameters="ptr %ids") == [
