@@ -8,8 +8,9 @@ from typing import NamedTuple
 from harness import Result
 
 HEADER = (
-    "| Case | Beside | adbridge | Peer | Ratio (quartiles) | Goal | Peak MB | "
-    "At 10×: ratio | Time | Peak MB |\n" + "|---" * 10 + "|"
+    "| Case | Beside | adbridge | Ratio (quartiles) | Goal | MB | At 10× | MB |\n"
+    + "|---" * 8
+    + "|"
 )
 
 
@@ -42,16 +43,17 @@ def _peaks(result: Result) -> str:
 def line(row: Row) -> str:
     r, larger = row.result, row.larger
     goal = "" if r.goal is None else f"{r.goal:.3g}: {'**missed**' if row.missed else 'met'}"
-    cells = [row.title, r.peer, _time(r.ours), _time(r.theirs)]
+    cells = [row.title, r.peer, _time(r.ours)]
     cells += [f"{r.ratio:#.3g} ({r.low:#.3g} to {r.high:#.3g})", goal, _peaks(r)]
     if larger:
-        cells += [f"{larger.ratio:#.3g}", f"{larger.ours / r.ours:.1f}×", _peaks(larger)]
-    return f"| {' | '.join(cells + [''] * (10 - len(cells)))} |"
+        cells += [f"{larger.ratio:#.3g}", _peaks(larger)]
+    return f"| {' | '.join(cells + [''] * (8 - len(cells)))} |"
 
 
 def plot(rows: Sequence[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
+    rows = [row for row in rows if row.result.goal] or rows
     figure = Figure(figsize=(10, 1.4 + 0.26 * len(rows)), layout="constrained")
     axes, at = figure.subplots(), range(len(rows))
     results = [row.result for row in rows]
