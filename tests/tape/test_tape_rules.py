@@ -82,8 +82,7 @@ def check_on_the_stand_in(expression, values, expected, monkeypatch):
 @pytest.mark.slow
 def test_rule_matches_jax(expression, dtype, device, monkeypatch):
     values = sample(dtype)
-    reference = functools.partial(derivatives, jax, expression)
-    expected = jax.jit(reference, compiler_options={"xla_backend_optimization_level": 0})(*values)
+    expected = jax.jit(functools.partial(derivatives, jax, expression))(*values)
     assert_close(derivatives(tape, expression, *Tape(device).arrays(*values)), expected, 1e-8)
     if device == "cpu":
         check_on_the_stand_in(expression, values, expected, monkeypatch)
