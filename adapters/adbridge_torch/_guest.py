@@ -149,8 +149,7 @@ class TorchGuest(Guest):
                 if before is None or _OLD_STYLE not in str(error):
                     raise
             # Classic forward mode takes an old-style Function, if that has a `jvp`.
-            self._restore(before[:_RANDOM_BYTES], device)
-            self._buffers.unpack(before[_RANDOM_BYTES:])
+            self._rewind(before, device)
             with forward_ad.dual_level(), _as_at_top_level(dense[0].device):
                 pairs = map(forward_ad.unpack_dual, f(*map(forward_ad.make_dual, dense, seeds)))
                 return [torch.zeros_like(y) if t is None else t for y, t in pairs]
@@ -170,6 +169,11 @@ class TorchGuest(Guest):
     def random_state(self, device: str) -> Array:
         return np.concatenate([self._random_state(device), self._buffers.packed()])
 
+    def _rewind(self, state: Array, device: str) -> None:
+        """To what `random_state` gave."""
+        self._restore(state[:_RANDOM_BYTES], device)
+        self._buffers.unpack(state[_RANDOM_BYTES:])
+
     def _random_state(self, device: str) -> Array:
         state = torch.get_rng_state() if device == "cpu" else torch.cuda.get_rng_state(device)
         return np.pad(state.numpy(), (0, _RANDOM_BYTES - state.numel()))
@@ -188,8 +192,7 @@ class TorchGuest(Guest):
             before = self._random_state(device)
             try:
                 if state is not None:
-                    self._restore(state[:_RANDOM_BYTES], device)
-                    self._buffers.unpack(state[_RANDOM_BYTES:])
+                    self._rewind(state, device)
                 yield
                 if state is None and (self._random_state(device) != before).any():
                     raise NoRuleError(

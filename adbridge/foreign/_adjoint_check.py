@@ -9,6 +9,7 @@ import numpy as np
 
 from .._base.memory import namespace
 from .._base.spec import Array
+from .._frameworks.convert import convert
 
 _STEPS = np.array([3, 8, 13, 21])
 """The test is at the second point, as the caller's own often lies on a kink. The last gap differs,
@@ -41,7 +42,7 @@ def find_mismatch(
 
 
 def _on_host(x: Array) -> Array:
-    return np.asarray(x if isinstance(x, np.ndarray) else x.get(), float)
+    return np.asarray(convert(x, "numpy"), float)
 
 
 def _step(x: Array, dtype: Any, rng: np.random.Generator, share: float) -> Array:

@@ -50,11 +50,10 @@ def _several(name: str, default: Sizes) -> Callable[..., Array]:
     def function(x: Array, /, s: Sizes = None, axes: Sizes = default, norm: Any = None) -> Array:
         axes = range(-(x.ndim if s is None else len(s)), 0) if axes is None else axes
         sizes = [None] * len(axes) if s is None else s
-        steps = [[name.replace("r", ""), n, axis] for n, axis in zip(sizes, axes, strict=True)]
-        for last in steps[-1:]:
-            last[0] = name
+        names = [name if i == len(axes) - 1 else name.replace("r", "") for i in range(len(axes))]
+        steps = [*zip(names, sizes, axes, strict=True)]
         for each, n, axis in steps if name == "irfft" else reversed(steps):
-            x = _transform(each, x, x.shape[axis] if n == -1 else n, axis, norm)  # type: ignore[arg-type]
+            x = _transform(each, x, x.shape[axis] if n == -1 else n, axis, norm)
         return x
 
     return function

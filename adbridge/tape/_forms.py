@@ -59,12 +59,16 @@ def identity(a: Array) -> Array:
     return xp_of(a).eye(a.shape[-2], dtype=a.dtype)
 
 
+def has_variables(tree: Any) -> bool:
+    return any(isinstance(x, Box) for x in leaves(tree).values())
+
+
 def arrays(*items: Any) -> list[Array]:
     """Each as a Variable, or as an array on the others' device."""
     xp = xp_of(*items)
 
     def one(x: Any) -> Array:
-        if isinstance(x, list | tuple) and any(isinstance(y, Box) for y in leaves(x).values()):
+        if isinstance(x, list | tuple) and has_variables(x):
             return np.stack(arrays(*x))
         return x if isinstance(x, Box) else xp.asarray(operand(x))
 

@@ -37,8 +37,12 @@ def as_index(x: Array, index: Any) -> Index:
 
 
 def getitem(x: Array, index: Any) -> Array:
-    parts = as_index(x, index)
-    return apply(_Gather(parts), [x, *_mapped_parts(parts)])[0]
+    return gather(x, as_index(x, index))
+
+
+def gather(x: Array, index: Index) -> Array:
+    """For an index from `as_index`, whose arrays need no second copy."""
+    return apply(_Gather(index), [x, *_mapped_parts(index)])[0]
 
 
 def along(x: Array, axis: int, part: Any) -> Array:
@@ -46,7 +50,7 @@ def along(x: Array, axis: int, part: Any) -> Array:
 
 
 def scatter(values: Array, index: Index, whole: Spec, assigns: bool = False) -> Array:
-    return apply(_Scatter([index], whole, assigns), [values, *_mapped_parts(index)])[0]
+    return _Scatter([index], whole, assigns)([values])
 
 
 def _mapped_parts(*indices: Index) -> list[Box]:
@@ -74,7 +78,7 @@ class _Gather:
     def pushforward(
         self, args: Sequence[Any], results: Sequence[Array], tangents: Sequence[Array | None]
     ) -> Sequence[Array | None]:
-        return (getitem(tangents[0], self.index),)
+        return (gather(tangents[0], self.index),)
 
     def batch(self, args: Sequence[Any], mapped: Sequence[bool], size: int) -> Sequence[Array]:
         x = args[0] if mapped[0] else np.broadcast_to(args[0], (size, *args[0].shape))
@@ -159,7 +163,7 @@ class _Scatter:
         self, args: Sequence[Any], results: Sequence[Array], active: tuple[bool, ...]
     ) -> Pull:
         return lambda cotangents: [
-            getitem(cotangents[0], self.indices[i]) if on else None for i, on in enumerate(active)
+            gather(cotangents[0], self.indices[i]) if on else None for i, on in enumerate(active)
         ]
 
     def pushforward(

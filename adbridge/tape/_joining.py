@@ -14,7 +14,7 @@ from .._base.spec import Array, Spec
 from ._elementwise import where
 from ._forms import arrays, xp_of
 from ._indexing import along, scatter
-from ._shapes import concatenate, stack
+from ._shapes import concatenate
 
 
 def _stacker(shaped: Callable[[Array], Array], axis: int) -> Callable[..., Array]:
@@ -67,16 +67,10 @@ def pad(array: Array, pad_width: Any, mode: str = "constant", *, constant_values
         named = {normalize_axis_index(axis, ndim): n for axis, n in pad_width.items()}
         pad_width = [np.broadcast_to(named.get(axis, 0), 2) for axis in range(ndim)]
     widths = np.broadcast_to(pad_width, (ndim, 2)).tolist()
-    fills = np.broadcast_to(_nested(x, constant_values).astype(x.dtype), (ndim, 2))
+    fills = np.broadcast_to(arrays(x, constant_values)[1].astype(x.dtype), (ndim, 2))
     for axis, width in enumerate(widths):
         x = pad_axis(x, axis, width, mode, fills[axis])
     return x
-
-
-def _nested(like: Array, values: Any) -> Array:
-    if isinstance(values, tuple | list):
-        return stack([_nested(like, item) for item in values])
-    return arrays(like, values)[1]
 
 
 def pad_axis(x: Array, axis: int, width: Sequence[int], mode: str, fills: Any = (0, 0)) -> Array:

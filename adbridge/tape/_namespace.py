@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .._base.containers import leaves
 from .._base.errors import ArgumentError, NoRuleError
 from . import (
     _constants,
@@ -28,7 +27,7 @@ from . import (
     _special,
 )
 from ._engine import Box
-from ._forms import arrays, scipy_of
+from ._forms import arrays, has_variables, scipy_of
 
 _TABLES = (
     *(_constants, _elementwise, _shapes, _joining, _reductions, _products),
@@ -103,7 +102,7 @@ class Namespace(ModuleType):
             return other
 
         def function(*args: Any, **options: Any) -> Any:
-            if any(isinstance(x, Box) for x in leaves((args, options)).values()):
+            if has_variables((args, options)):
                 return call(key, args, options)
             return getattr(backend, name)(*args, **options)
 
@@ -111,7 +110,7 @@ class Namespace(ModuleType):
         return function
 
     def asarray(self, x: Any, /, dtype: Any = None, **options: Any) -> Any:
-        if any(isinstance(y, Box) for y in leaves(x).values()):
+        if has_variables(x):
             (x,) = arrays(x)
         if isinstance(x, Box):
             return x if dtype is None else _shapes.astype(x, dtype)

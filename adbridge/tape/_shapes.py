@@ -14,7 +14,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from .._base.containers import map_leaves
 from .._base.spec import Array, Spec
 from . import _forms
-from ._engine import Pull, apply
+from ._engine import Pull, apply, constant
 from ._forms import Linear, OnLastAxes, sum_to, to_dtype, xp_of
 from ._indexing import along, frozen, getitem, scatter, take_along_axis
 
@@ -187,7 +187,8 @@ def sort(
     descending: bool = False,
     stable: Any = True,
 ) -> Array:
-    return take_along_axis(x, np.argsort(-x if descending else x, axis, kind="stable"), axis)
+    keys = -constant(x) if descending else constant(x)
+    return take_along_axis(x, np.argsort(keys, axis, kind="stable"), axis)
 
 
 def diff(x: Array, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Array:

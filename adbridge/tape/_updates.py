@@ -11,7 +11,7 @@ from .._base.errors import ArgumentError, NoRuleError
 from .._base.spec import Array, Spec, is_inexact
 from ._engine import CONSTANT, Box, is_traced
 from ._forms import arrays, xp_of
-from ._indexing import Index, as_index, getitem, is_array, scatter
+from ._indexing import Index, as_index, gather, getitem, is_array, scatter
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Update:
     index: Index
 
     def get(self) -> Array:
-        return getitem(self.x, self.index)
+        return gather(self.x, self.index)
 
     def set(self, y: Any) -> Array:
         """Where an index repeats, one of its values wins, and only that has a derivative."""

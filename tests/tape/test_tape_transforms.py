@@ -1,4 +1,4 @@
-"""vmap, checkpoint, stop_gradient and updates. test_rules.py maps every rule as well."""
+"""vmap, checkpoint, stop_gradient and updates. test_tape_rules.py maps every rule as well."""
 
 import functools
 import tracemalloc
