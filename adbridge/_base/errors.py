@@ -40,8 +40,12 @@ class CompileError(Error, RuntimeError):
 
 
 class OutOfBoundsError(Error, IndexError):
-    """In checked mode, a kernel reached outside one of its arrays."""
+    """A kernel reached outside one of its arrays."""
 
 
 class RaceError(Error, RuntimeError):
-    """In checked mode, two threads of a kernel used one element with nothing to order them."""
+    """Two threads of a kernel used one element with nothing to order them."""
+
+
+class DeviceAssertionError(Error, RuntimeError):
+    """An `assert` in a kernel failed, or the kernel trapped."""

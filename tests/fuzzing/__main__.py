@@ -62,13 +62,14 @@ def compile_in_process():
     cpu.clang = lambda source, _: driver(source)
     simplified, known = pipeline.simplified, {}
 
-    def once(instance, stages, is_for_gpu):
+    def once(instance, stages, is_for_gpu, guards):
         """With no rules=, all of a kernel's derivatives start from one function."""
         key = instance.source, bool(instance.steps) or ("forward", is_for_gpu)
-        known[key] = known.get(key) or simplified(instance, stages, is_for_gpu)
+        key += guards.has_assertions, guards.lock_step
+        known[key] = known.get(key) or simplified(instance, stages, is_for_gpu, guards)
         shared, opaque = copy.deepcopy((known[key].shared, known[key].opaque))
         own = {"instance": instance, "stages": stages, "shared": shared, "opaque": opaque}
-        return dataclasses.replace(known[key].copy(), **own)
+        return dataclasses.replace(known[key].copy(), **own, guards=guards)
 
     pipeline.simplified = once
     worker.run = run_here

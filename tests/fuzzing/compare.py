@@ -131,9 +131,9 @@ def in_forms(forms):
         ran.update(["full vectors"] * bool(form.multiples and code.lanes > 1))
         return code
 
-    def compile_for_gpu(program, types, steps, capability, threads, checkpoints=None):
+    def compile_for_gpu(program, types, steps, capability, threads, checkpoints, guards):
         with noting(checkpoints):
-            return for_gpu(program, types, steps, capability, threads, checkpoints)
+            return for_gpu(program, types, steps, capability, threads, checkpoints, guards)
 
     @contextmanager
     def noting(checkpoints):
@@ -174,7 +174,7 @@ def check(seed, xp=np, only=None):
     ]
     steps = (), ("vjp",), ("jvp",), ("vjp", "jvp"), ("jvp", "jvp")
     modes = "value", "pullback", "pushforward", choose.choice(["hessian", "hessian", "second"])
-    op = op_of(kernel, checked=seed % 10 == 0)  # that must raise no false alarm
+    op = op_of(kernel, checked=seed % 10 == 0 or None)  # that must raise no false alarm
     forms = ["threads", INTERPRETED, "lanes", "lanes"]
     with (
         in_forms({key: only or choose.choice(forms) for key in steps}) as ran,

@@ -179,6 +179,15 @@ def _call(x, position, program):
         for at in result:
             parameters[at : at + 8] = found.to_bytes(8, "little")
 
+    def fail_assertion(r):
+        parameters, at = r[THREAD].spaces["param"], arguments[0].address - BASES["param"]
+        address = int.from_bytes(parameters[at : at + 8], "little")
+        _, content, start = r[THREAD].memory.find(r[THREAD], None, address, 1)
+        text = bytes(content[start:]).partition(b"\0")[0]
+        raise Fault(f"a device-side assert: {text.decode()}")
+
+    if name == "__assertfail":
+        return fail_assertion
     return call_driver if function.start is None else call
 
 

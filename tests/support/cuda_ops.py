@@ -117,4 +117,4 @@ __global__ void back(int n, double* dy, double* y, double* dx, float boost) {
 def loaded_codes(op):
     """The CPU code that the op has run so far, each with its steps of differentiation."""
     codes = definition_of(op).implementation.program._cpu_codes
-    return [(steps, code) for (_, steps, *_), code in codes.items()]
+    return [(steps, code) for (_, steps, _), code in codes.items() if not code.watched]

@@ -16,7 +16,8 @@ def lanes_at_any_cost():
     original = program.Program.cpu_code
 
     def cpu_code(self, types, steps, form):
-        return original(self, types, steps, form._replace(variant=Variant.LANES))
+        variant = form.variant if form.variant is Variant.CHECKED else Variant.LANES
+        return original(self, types, steps, form._replace(variant=variant))
 
     return mock.patch.object(program.Program, "cpu_code", cpu_code)
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 import ptx
+from adbridge.compiler._abi.checks import NO_GUARDS
 from adbridge.compiler._abi.jobs import PtxJob
 from adbridge.compiler._driver.cache import compiled
 from adbridge.compiler._runtime import gpu
@@ -107,8 +108,11 @@ def _set_attribute(attribute, function, value):
 
 
 def install(monkeypatch):
-    def compile_for_gpu(program, types, steps, capability, threads, checkpoints=None):
-        job = PtxJob(program.instance(types, steps), capability, checkpoints)
+    def compile_for_gpu(
+        program, types, steps, capability, threads, checkpoints=None, guards=NO_GUARDS
+    ):
+        guards = guards if steps else guards._replace(has_assertions=True)  # as under NVRTC
+        job = PtxJob(program.instance(types, steps), capability, checkpoints, guards)
         return compiled(program.owner, job)
 
     monkeypatch.setattr(Program, "compile_for_gpu", compile_for_gpu)

@@ -9,6 +9,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, TypeAlias
 
+from .checks import NO_GUARDS, Guards, Region, Summary
 from .indices import Footprint
 from .slots import SlotLayout, Steps
 
@@ -188,6 +189,15 @@ class CpuForm(NamedTuple):
     """The SIMD lanes to use, if the kernel allows."""
     multiples: Multiples | None = None
     checkpoints: Checkpoints | None = None
+    guards: Guards = NO_GUARDS
+
+
+@dataclass(frozen=True)
+class SummaryJob:
+    """What the checks need to know of the kernel itself. The answer is a `Summary`."""
+
+    needs: ClassVar[str] = "enzyme_ad"
+    instance: Instance
 
 
 @dataclass(frozen=True)
@@ -208,6 +218,7 @@ class PtxJob:
     instance: Instance
     capability: int
     checkpoints: Checkpoints | None = None
+    guards: Guards = NO_GUARDS
 
 
 @dataclass(frozen=True)
@@ -229,7 +240,7 @@ class LauncherJob:
     host: Host
 
 
-Job: TypeAlias = ParseJob | CpuJob | PtxJob | NvrtcJob | LauncherJob
+Job: TypeAlias = ParseJob | SummaryJob | CpuJob | PtxJob | NvrtcJob | LauncherJob
 
 
 class LongSum(NamedTuple):
@@ -243,12 +254,15 @@ class LongSum(NamedTuple):
     is_in_loop: bool
 
 
-class SharedRegion(NamedTuple):
-    name: str
+class Watched(NamedTuple):
+    """A region, as checked mode follows it."""
+
+    region: Region
     offset: int
-    bytes: int | None
-    """`None` for the dynamic part."""
-    item_bytes: int
+    """In the block's shared memory, if it is there."""
+    granule: int
+    """The bytes that races are tracked by; 0 if nothing writes to it."""
+    is_read: bool
 
 
 @dataclass(frozen=True)
@@ -266,8 +280,12 @@ class Code:
     """The arguments of a narrow float type that it takes in the wider one, in every set."""
     needs_runtime_activity: bool = False
     """Whether it takes a shadow at its primal's own address to mean "no derivative"."""
-    dropped: tuple[str, ...] = ()
-    """The `nondiff` outputs through which a derivative would have flowed."""
+    workspaces: frozenset[int] = frozenset()
+    """The `nondiff` outputs that carry a derivative from one part of the kernel to another. They
+    have shadows after all, which start as zeros and are thrown away."""
+    guards: Guards = NO_GUARDS
+    aligned: frozenset[int] = frozenset()
+    """The arguments whose addresses it computes with, so that their alignment may show."""
     static_shared: int = 0
     dynamic_shared_factor: int = 1
     is_ptx: bool = False
@@ -283,9 +301,11 @@ class Code:
     has_warps: bool = False
     """Only for code in lanes, whose vector must then be a warp."""
     has_loops: bool = True
-    granules: tuple[int, ...] = ()
-    """In checked mode, the bytes that races are tracked by, for each argument and then each shared
-    region; 0 if nothing writes to it."""
-    shared_regions: tuple[SharedRegion, ...] = ()
-    warp_sites: tuple[str, ...] = ()
-    """In checked mode, the file and line of each warp operation."""
+    watched: tuple[Watched, ...] = ()
+    lines: tuple[str, ...] = ()
+    assertions: tuple[str, ...] = ()
+    """These three are for checked mode: its regions; the file and line of each access, warp
+    operation and assertion; and the text of each assertion."""
+
+
+Answer: TypeAlias = ParsedKernel | Summary | Code

@@ -14,7 +14,18 @@ from pathlib import Path
 from typing import Any
 
 from .._abi import files
-from .._abi.jobs import Code, CpuJob, Job, LauncherJob, NvrtcJob, ParsedKernel, ParseJob, PtxJob
+from .._abi.checks import Summary
+from .._abi.jobs import (
+    Code,
+    CpuJob,
+    Job,
+    LauncherJob,
+    NvrtcJob,
+    ParsedKernel,
+    ParseJob,
+    PtxJob,
+    SummaryJob,
+)
 from . import worker
 from .folders import cache_folder
 
@@ -37,6 +48,11 @@ def _version() -> bytes:
 def compiled(owner: str, job: CpuJob | PtxJob | NvrtcJob | LauncherJob) -> Code:
     code: Code = _cached(owner, job, repr(job), lambda _: True)
     return code
+
+
+def summarised(owner: str, job: SummaryJob) -> Summary:
+    summary: Summary = _cached(owner, job, repr(job), lambda _: True)
+    return summary
 
 
 def parsed(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..._base.errors import CompileError, Error, MissingDependencyError, NoRuleError
 from .._abi import files, pins
-from .._abi.jobs import Code, CpuJob, Job, NvrtcJob, ParsedKernel, PtxJob
+from .._abi.jobs import Answer, CpuJob, Job, NvrtcJob, PtxJob
 from .._abi.refusals import MissingTool, NoDerivative, Refusal, enzyme_reasons
 from .folders import cache_folder, toolchain_folder
 from .server import Ending, do_job
@@ -28,7 +28,7 @@ def interpreter(needs: str) -> str:
     return sys.executable if can_load and find_spec(needs) else str(other)
 
 
-def run(owner: str, job: Job) -> ParsedKernel | Code:
+def run(owner: str, job: Job) -> Answer:
     limit = float(os.environ.get("ADBRIDGE_COMPILE_TIMEOUT", "300"))
     with tempfile.TemporaryDirectory(prefix="adbridge-") as name:
         folder, python = Path(name), interpreter(job.needs)
@@ -42,7 +42,7 @@ def run(owner: str, job: Job) -> ParsedKernel | Code:
             ) from None
         if not (folder / files.ANSWER).exists():
             raise _crash(owner, job, done, folder)
-        answer: ParsedKernel | Code | Refusal = pickle.loads((folder / files.ANSWER).read_bytes())
+        answer: Answer | Refusal = pickle.loads((folder / files.ANSWER).read_bytes())
     if isinstance(answer, Refusal):
         raise as_error(owner, job, answer)
     return answer

@@ -25,24 +25,31 @@ from ..._calls.rule_table import RuleTable
 from ..._frameworks.convert import convert
 from ..._ops.implementation import Implementation
 from .._runtime.affine import ENDLESS
-from .._runtime.checks import check_accesses
+from .._runtime.checks.in_place import on_the_host
+from .._runtime.checks.trial import Operand
 from .._runtime.cpu_plan import Choice
 from .enzyme_rules import MODES, enzyme_rules
 from .invocation import FORWARD, PULLBACK, Invocation, Strides
 from .native import forward_of, launch_of
+from .options import as_checked
 
 
 class CompiledKernel(Implementation):
     """A subclass for each language makes the invocations. `place` is where the source stands."""
 
     def __init__(
-        self, owner: str, place: str, result_specs: ResultSpecs, signature: Signature, checked: bool
+        self,
+        owner: str,
+        place: str,
+        result_specs: ResultSpecs,
+        signature: Signature,
+        checked: bool | None,
     ) -> None:
         super().__init__(Rule(self._forward, signature, place), result_specs, signature)
-        self.owner, self.checked = owner, checked
+        self.owner, self.checked = owner, as_checked(owner, checked)
         self._invocations: dict[Any, Invocation] = {}
         derived = f"derived by Enzyme from {place}"
-        self.enzyme_rules = enzyme_rules(self.invocation, signature, derived, checked)
+        self.enzyme_rules = enzyme_rules(self.invocation, signature, derived, bool(self.checked))
 
     def specialise(
         self,
@@ -79,7 +86,9 @@ class CompiledKernel(Implementation):
         values = invocation.in_kernel_order(
             invocation.as_passed(given), invocation.as_passed(outputs)
         )
-        check_accesses(invocation.program, invocation.types, values, invocation.launch)
+        arrays = on_the_host(values, invocation.types.args)
+        arguments = [Operand.of(x) if isinstance(x, np.ndarray) else x for x in arrays]
+        invocation.program.check_strictly(invocation.types, arguments, invocation.launch)
 
     def check_kernel(self, call: RuleCall, arrays: Sequence[Array]) -> None:
         if call.rules.path:

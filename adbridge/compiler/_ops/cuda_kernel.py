@@ -17,6 +17,7 @@ from .._runtime.launch import Launch
 from .._runtime.program import Program, Roles
 from .invocation import Invocation, Strides
 from .launched import LaunchedKernel, op_signature
+from .options import as_checked
 
 Sizes = int | Sequence[int] | Callable[..., int | Sequence[int]]
 
@@ -38,7 +39,7 @@ def cuda_kernel(
     template: Mapping[str, Any] | Sequence[Any] | str | None = None,
     include_dirs: Iterable[Folder] | Folder = (),
     rules: Mapping[str, Sequence[str]] | None = None,
-    checked: bool = False,
+    checked: bool | None = None,
     **options: Any,
 ) -> Op:
     """An op from a `__global__` function, with derivatives from Enzyme. See docs/cuda.md.
@@ -59,7 +60,7 @@ def cuda_kernel(
         raise RuleError(f"{entry}: a kernel gets pointers, so strides= must be 'contiguous'.")
     declaration = Declaration(module, entry, out=out, **options)
     signature = op_signature(entry, roles, sizes.values(), out, options.get("saved"))
-    program = Program(parsed, declaration.name, roles)
+    program = Program(parsed, declaration.name, roles, as_checked(entry, checked))
     given = declaration.result_specs, signature, sizes, checked
     made = CudaKernel(program.owner, parsed.place, roles, *given)
     made.program = program

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from functools import partial
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
+from ..._base.errors import RaceError
 from ..._base.memory import device_of, for_kernel
 from ..._base.spec import Array, Spec
 from .._abi.slots import Steps
+from .._runtime.checks.checker import Checker
+from .._runtime.checks.trial import Operand
 from .._runtime.cpu import LaunchDescriptor
-from .._runtime.cpu_plan import Choice, choose_code
+from .._runtime.cpu_plan import Choice
 from .._runtime.gpu import GpuLaunch
 from .._runtime.gpu_plan import GpuPlan
 from .._runtime.launch import Launch
-from .._runtime.plan import Binding, Executor
+from .._runtime.plan import Binding, Executor, extents_of
 from .._runtime.program import Program, Types
 
 INPUTS, OUTPUTS = "inputs", "outputs"
@@ -145,12 +148,23 @@ class Invocation:
         )
         return self._bindings(mode, positions)
 
-    def gpu_plan(self, mode: Mode, capability: int) -> GpuPlan:
-        bindings = self._all_bindings(mode)
-        return self.program.for_gpu(self.types, mode.steps, self.launch, bindings, capability)
+    def gpu_plan(self, mode: Mode, capability: int, for_any_sizes: bool = False) -> GpuPlan:
+        given = self.launch, self._all_bindings(mode), capability, for_any_sizes
+        return self.program.for_gpu(self.types, mode.steps, *given)
+
+    def checker(self) -> Checker | None:
+        return self.program.checker(self.types, self.launch, self._all_bindings(FORWARD))
+
+    def sample_on_zeros(self) -> None:
+        """Without data, this finds out whether the kernel is to run in lock step."""
+        if (checker := self.checker()) and checker.needs_sample:
+            bindings, instance = self._all_bindings(FORWARD), checker.instance
+            pairs = zip(bindings, extents_of(instance, bindings), strict=True)
+            with suppress(RaceError):  # equal indices may race
+                checker.sample([Operand(size) if x.spec else x.number for x, size in pairs])
+            checker.needs_sample = True
 
     def cpu_choice(self, mode: Mode) -> Choice:
         """This compiles it."""
-        code_of = partial(self.program.compile_for_cpu, self.types, mode.steps)
-        instance = self.program.instance(self.types, mode.steps)
-        return choose_code(code_of, instance, self.launch, self._all_bindings(mode))
+        given = self.launch, self._all_bindings(mode), self.checker()
+        return self.program.cpu_choice(self.types, mode.steps, *given)

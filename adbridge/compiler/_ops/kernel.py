@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,21 +10,29 @@ import numpy as np
 from ..._base.errors import ArgumentError
 from ..._base.memory import device_of, is_kernel_array, layout_obstacle, on_device_of
 from ..._base.spec import Array, spec_of
+from .._abi.checks import Place
 from .._abi.jobs import KernelArg
 from .._driver.source import Source
-from .._runtime.checks import check_accesses
+from .._runtime.checks import in_place
+from .._runtime.cpu import LaunchDescriptor
+from .._runtime.cpu_plan import plan_for_cpu
 from .._runtime.gpu import GpuLaunch
 from .._runtime.launch import Launch
 from .._runtime.plan import Binding
 from .._runtime.program import Program, Roles, Types
-from .stored_kernel import restore_source, store_source
+from .stored_kernel import restore_checked, restore_source, store_source
 
 
 class Kernel:
     """A `__global__` function to launch on NumPy or CuPy arrays. It has no derivative."""
 
-    def __init__(self, source: Source, checked: bool) -> None:
+    _race_free: Callable[[Place], bool] = staticmethod(lambda _: False)
+
+    def __init__(
+        self, source: Source, checked: bool | None, race_free: Callable[[Place], bool] | None = None
+    ) -> None:
         self._source, self._checked = source, checked
+        self._race_free = race_free or self._race_free
         self._programs: dict[tuple[str, ...], Program] = {}
 
     def __repr__(self) -> str:
@@ -52,7 +60,8 @@ class Kernel:
             for arg, dtype in zip(program.args, types.args, strict=True)
         ]
         if self._checked:
-            check_accesses(program, types, values, launch)
+            arguments = in_place.as_arguments(in_place.on_the_host(values, types.args))
+            program.check_strictly(types, arguments, launch)
         with on_device_of(arrays[next(iter(devices))]):
             _launch_in_place(program, types, values, launch)
 
@@ -60,7 +69,7 @@ class Kernel:
         return {"_source": store_source(self._source), "_checked": self._checked}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        self._source, self._checked = restore_source(state["_source"]), state["_checked"]
+        self._source, self._checked = restore_source(state["_source"]), restore_checked(state)
         self._programs = {}
 
     def _instance_for(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Program, Types]:
@@ -99,7 +108,8 @@ class Kernel:
             and getattr(getattr(arrays[arg.name], "flags", None), "writeable", True)
         )
         if written not in self._programs:
-            self._programs[written] = Program(self._source, self._source.entry, Roles((), written))
+            options = Roles((), written), self._checked, self._race_free
+            self._programs[written] = Program(self._source, self._source.entry, *options)
         return self._programs[written], self._programs[written].types(arrays)
 
 
@@ -116,22 +126,24 @@ def _launch_in_place(program: Program, types: Types, values: Sequence[Any], laun
     if device_of(buffers[0]) != "cpu":
         GpuLaunch(program.for_gpu(types, (), launch, bindings)).run(buffers)
         return
-    descriptor = program.for_cpu(types, (), launch, bindings, zero_results=False)
-    code = descriptor.plan.code
-    if code.lanes > 1 and _overlap(values, code.written):
-        descriptor = program.for_cpu(types, (), launch, bindings, False, may_use_lanes=False)
-    descriptor.run(buffers)
+    instance = program.instance(types, ())
+    arguments = in_place.as_arguments(in_place.on_the_host(values, types.args))
+    shared = in_place.overlaps(arguments, [i for i, x in enumerate(instance.args) if x.is_output])
+    checker = program.checker(types, launch, bindings, shared)
 
+    def planned() -> LaunchDescriptor:
+        code = program.cpu_choice(types, (), launch, bindings, checker).code
+        # Lanes count on each parameter having an array of its own.
+        if code.lanes > 1 and any(at in code.written for at, *_ in shared):
+            code = program.cpu_choice(types, (), launch, bindings, checker, False).code
+        return LaunchDescriptor(
+            plan_for_cpu(program.owner, instance, code, launch, bindings, False)
+        )
 
-def _overlap(values: Sequence[Any], written: Iterable[int]) -> bool:
-    """Lanes count on each parameter having an array of its own; a bare launch need not give it."""
-    arrays = {i: x for i, x in enumerate(values) if isinstance(x, np.ndarray)}
-    return any(
-        np.may_share_memory(arrays[i], x)
-        for i in arrays.keys() & written
-        for j, x in arrays.items()
-        if j != i
-    )
+    if checker:
+        in_place.launch_checked(checker, planned, values, arguments)
+    else:
+        planned().run(buffers)
 
 
 def _as_number(value: Any) -> Any:

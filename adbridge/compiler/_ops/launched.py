@@ -38,7 +38,7 @@ class LaunchedKernel(CompiledKernel):
         result_specs: ResultSpecs,
         signature: Signature,
         sizes: Mapping[str, Any],
-        checked: bool,
+        checked: bool | None,
     ) -> None:
         super().__init__(owner, place, result_specs, signature, checked)
         self.roles, self.nondiff = roles, roles.nondiff

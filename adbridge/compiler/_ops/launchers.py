@@ -10,6 +10,7 @@ from ..._base.errors import ArgumentError
 from .._driver.source import Folder, read_source
 from .._languages.triton.function import Function
 from .kernel import Kernel
+from .options import as_checked
 from .triton_launcher import TritonLauncher
 
 
@@ -20,11 +21,12 @@ def kernel(
     defines: Mapping[str, Any] | None = None,
     template: Mapping[str, Any] | Sequence[Any] | str | None = None,
     include_dirs: Iterable[Folder] | Folder = (),
-    checked: bool = False,
+    checked: bool | None = None,
     config: Any = None,
 ) -> Kernel:
     """A launcher for use inside any rule: of a `__global__` function in CUDA source, or of a
     `@triton.jit` function. See docs/cuda.md and docs/triton.md."""
+    checked = as_checked("adbridge.kernel", checked)
     if entry is not None:
         return Kernel(read_source(source, entry, defines, template, include_dirs), checked)
     if isinstance(source, str | os.PathLike):

@@ -1,12 +1,13 @@
-"""A bare kernel's source as plain data, for pickles. This is format 2, whose keys are fixed.
+"""A bare kernel's source as plain data, for pickles. This is format 3, whose keys are fixed.
 
-Format 1 has no number, no variables and no omitted names, and its arguments end at `align`. The
-first release pickled its fields as the attributes of a private object.
+In format 2, `checked=` has no `None`. Format 1 also has no number, no variables and no omitted
+names, and its arguments end at `align`. Its fields are the attributes of a private object.
 """
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from .._abi.jobs import DeviceSource, KernelArg, ParsedKernel
@@ -26,7 +27,14 @@ def store_source(source: Source) -> dict[str, Any]:
         "line": parsed.line,
         "leaves": [*map(dataclasses.asdict, parsed.args)],
     }
-    return {"format": 2, "entry": source.entry, "place": source.place, "parsed": fields}
+    return {"format": 3, "entry": source.entry, "place": source.place, "parsed": fields}
+
+
+def restore_checked(state: Mapping[str, Any]) -> bool | None:
+    """`False` was the default, so an older kernel gets the checks that are the default now."""
+    stored = state["_source"]
+    is_older = not isinstance(stored, dict) or stored.get("format", 1) < 3
+    return (state["_checked"] or None) if is_older else state["_checked"]
 
 
 def restore_source(stored: Any) -> Source:

@@ -17,8 +17,10 @@ from ..._calls.forward import Forward
 from ..._calls.layout import ResultSpecs
 from ..._calls.results import Buffers
 from ..._calls.rule_call import RuleCall
+from .._abi.checks import Place, Space
 from .._driver.source import read_source
 from .._languages.strings import parameters
+from .._languages.strings.reduction import PARTS
 from .._languages.strings.unit import ENTRY, Operand
 from .._runtime.launch import Launch
 from .._runtime.program import Program, Roles
@@ -26,6 +28,10 @@ from .compiled_kernel import CompiledKernel
 from .invocation import Invocation, Mode, Strides
 from .native import forward_of
 from .string_calls import Strings
+
+
+def _is_our_tree(place: Place) -> bool:
+    return place == Place(Space.SHARED, PARTS)
 
 
 def _real(dtype: DType) -> DType:
@@ -80,7 +86,7 @@ class StringKernel(CompiledKernel):
         place: str,
         result_specs: ResultSpecs,
         signature: Signature,
-        checked: bool,
+        checked: bool | None,
         strings: Strings,
         flags: Sequence[str],
     ) -> None:
@@ -136,7 +142,7 @@ class StringKernel(CompiledKernel):
                 source, ENTRY, self._defines, None, self._folders, owner=self.owner
             )
             roles = Roles((*read, *spans), (*written,), (*numbers,), nondiff=(*spans,))
-            self._programs[source] = Program(parsed, self.owner, roles)
+            self._programs[source] = Program(parsed, self.owner, roles, self.checked, _is_our_tree)
         program, launch = self._programs[source], Launch.of(self.owner, grid, block, 0)
         kinds = program.types(read | spans | written)
         arrays = [*read.values(), *spans.values()], [*written.values()]

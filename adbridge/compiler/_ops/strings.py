@@ -31,7 +31,7 @@ def elementwise_kernel(
     after_loop: str = "",
     options: Sequence[str] = (),
     out: Callable[..., Any] | None = None,
-    checked: bool = False,
+    checked: bool | None = None,
     **op_options: Any,
 ) -> Op:
     """An op from the strings of a `cupy.ElementwiseKernel`. See docs/strings.md.
@@ -59,7 +59,7 @@ def reduction_kernel(
     options: Sequence[str] = (),
     *,
     out: Callable[..., Any] | None = None,
-    checked: bool = False,
+    checked: bool | None = None,
     **op_options: Any,
 ) -> Op:
     """An op from the strings of a `cupy.ReductionKernel`. See docs/strings.md.
@@ -76,7 +76,7 @@ def _make(
     strings: Strings,
     static: Mapping[str, Any],
     flags: Sequence[str],
-    checked: bool,
+    checked: bool | None,
     options: Mapping[str, Any],
 ) -> Op:
     name, caller = strings.owner, sys._getframe(2)

@@ -18,7 +18,7 @@ from .._runtime.program import Program, Roles
 from .cuda_kernel import Sizes
 from .invocation import Invocation, Strides
 from .launched import LaunchedKernel, op_signature
-from .triton_programs import TritonSources
+from .triton_programs import TritonSources, is_shared
 
 
 def triton_kernel(
@@ -33,7 +33,7 @@ def triton_kernel(
     config: Any = None,
     inout: Iterable[str] = (),
     nondiff: Iterable[str] = (),
-    checked: bool = False,
+    checked: bool | None = None,
     **options: Any,
 ) -> Op:
     """An op from a `@triton.jit` function, with derivatives from Enzyme. See docs/triton.md.
@@ -107,7 +107,7 @@ class TritonKernel(LaunchedKernel):
                 "inout= too."
             )
         if id(source) not in self.programs:
-            self.programs[id(source)] = Program(source, owner, roles)
+            self.programs[id(source)] = Program(source, owner, roles, self.checked, is_shared)
         program = self.programs[id(source)]
         launch = Launch.of(owner, self.size("grid", inputs, known), threads, 0)
         numbers = {arg.name: arguments[arg.name] for arg in source.args if not arg.width}

@@ -13,13 +13,13 @@ from ..._base.spec import spec_of
 from .._languages.triton.function import Function
 from .._runtime.program import Program, Types
 from .kernel import Kernel
-from .triton_programs import TritonSources
+from .triton_programs import TritonSources, is_shared
 
 _HINTS = "num_stages", "num_ctas", "maxnreg"
 
 
 class TritonLauncher(Kernel):
-    def __init__(self, function: Function, checked: bool) -> None:
+    def __init__(self, function: Function, checked: bool | None) -> None:
         self._function, self._checked = function, checked
         self._sources = TritonSources(function.name, function)
         self._kernels: dict[int, Kernel] = {}
@@ -62,6 +62,6 @@ class TritonLauncher(Kernel):
         )
         if any(type(a) is type(b) and namespace(a).may_share_memory(a, b) for a, b in pairs):
             found = self._sources.find(arguments, named.get("num_warps"), may_overlap=True)
-        kernel = self._kernels.setdefault(id(found), Kernel(found.source, self._checked))
+        kernel = self._kernels.setdefault(id(found), Kernel(found.source, self._checked, is_shared))
         passed = [arrays.get(arg.name, arguments[arg.name]) for arg in found.source.args]
         return kernel, passed, found.threads, arguments

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..._base.errors import ArgumentError
 from ..._base.static import static_key
+from .._abi.checks import Place, Space
 from .._driver.source import Source, read_source
 from .._languages.triton.function import Function
 from .._languages.triton.translate import ENTRY, translate
@@ -18,6 +19,11 @@ class Specialised(NamedTuple):
     """Its arguments have their Python names."""
     threads: int
     written: frozenset[str]
+
+
+def is_shared(place: Place) -> bool:
+    """All shared memory is the translator's, which orders the accesses to it by barriers."""
+    return place.space is Space.SHARED
 
 
 class TritonSources:

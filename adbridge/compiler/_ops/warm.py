@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 from typing import Any
 
 from ..._base.errors import ArgumentError
 from ..._base.masks import spread
 from ..._ops.op import Op, bind, definition_of
 from .._abi import pins
+from .._abi.checks import NO_GUARDS, Guards
 from .._abi.jobs import CpuForm
 from .._abi.slots import Steps
+from .._runtime.checks.proofs import for_any_launch, for_steps
 from .._runtime.host import launcher_code
 from .._runtime.lanes import WIDTHS
 from .._runtime.program import Program, Types
@@ -39,7 +42,9 @@ def warm(
     if isinstance(target, Kernel):
         program, types = target._instance_for(args, static)
         if capability is None:
-            return [_for_cpu(program, types, ())]
+            return [_for_cpu(program, types, (), NO_GUARDS)]
+        if program.checks:
+            program.checks.summary(program.instance(types, ()))
         return [program.compile_for_gpu(types, (), capability, 0).binary]
     is_forward = isinstance(target, Op) and not definition_of(target).parent
     kernel = definition_of(target).implementation if is_forward else None
@@ -55,16 +60,26 @@ def warm(
     derived = (m for key, m in MODES.items() if len(key) <= order and call.rules.is_default(*key))
     modes, program = [FORWARD, *derived], invocation.program
     if capability is None:
-        for mode in modes:
-            invocation.cpu_choice(mode)  # a large launch has a faster form of its own
-        return [_for_cpu(program, invocation.types, mode.steps) for mode in modes]
+        invocation.sample_on_zeros()
+        # A large launch has a faster form of its own.
+        guards = [invocation.cpu_choice(mode).code.guards for mode in modes]
+        steps = (mode.steps for mode in modes)
+        return [*map(partial(_for_cpu, program, invocation.types), steps, guards)]
+    for mode in modes:
+        invocation.gpu_plan(mode, capability, for_any_sizes=True)
     plans = (invocation.gpu_plan(mode, capability) for mode in modes)
     return [plan.binary(plan.fits(budget(program.owner))) for plan in plans]
 
 
-def _for_cpu(program: Program, types: Types, steps: Steps) -> bytes:
+def _for_cpu(program: Program, types: Types, steps: Steps, guards: Guards) -> bytes:
+    """A launch of any size may follow. One that needs other guards takes code that has all."""
     launcher_code()
-    # A launch of any size may follow. The last width is that of one thread at a time.
-    return [program.compile_for_cpu(types, steps, CpuForm(width=width)) for width in WIDTHS][
+    instance = program.instance(types, ())
+    if program.checks and (summary := program.checks.summary(instance)):
+        program.checked_code(types, guards.lock_step)
+        every = for_any_launch(summary)._replace(lock_step=guards.lock_step)
+        program.cpu_code(types, steps, CpuForm(guards=for_steps(every, summary, instance, steps)))
+    forms = (CpuForm(width=width, guards=guards) for width in WIDTHS)
+    return [program.cpu_code(types, steps, form) for form in forms][
         -1
-    ].binary
+    ].binary  # one thread at a time

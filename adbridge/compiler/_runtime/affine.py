@@ -8,6 +8,7 @@ form equals its node modulo 2^bits, so overflow matters only where a sign is rea
 from __future__ import annotations
 
 import math
+from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -66,6 +67,10 @@ def _scaled(within: Range, factor: int) -> Range:
     return low, high
 
 
+def _is_of_data(terms: Terms) -> bool:
+    return any(variable.kind == "other" for variable, _ in terms)
+
+
 def _common(a: Range, b: Range) -> Range:
     return max(a[0], b[0]), min(a[1], b[1])
 
@@ -80,6 +85,8 @@ class Scope:
         """Of the loops around this place, outermost first."""
         self.is_reached = True
         self._forms: dict[int, Affine] = {}
+        self._wrapping: ChainMap[Variable, tuple[Affine, int]] = ChainMap()
+        """The form that each of these is, modulo a size."""
         self._within: dict[Comparison | Loop, Scope] = {}
 
     def at(self, path: Path) -> Scope:
@@ -94,6 +101,7 @@ class Scope:
     def _copy(self) -> Scope:
         copied = Scope(self._nodes, self._launch, self._numbers)
         copied.facts, copied.counters = dict(self.facts), dict(self.counters)
+        copied._wrapping = self._wrapping.new_child()
         return copied
 
     # Ranges
@@ -131,6 +139,20 @@ class Scope:
         low, high = _scaled((low - form.constant, high - form.constant), sign)
         terms = frozenset((variable, sign * factor // unit) for variable, factor in form.terms)
         self.facts[terms] = -(-low // unit), high // unit
+        if len(terms) == 1 and (whole := self._wrapping.get(variable := next(iter(terms))[0])):
+            self._unwrap(*whole, self.range(_alone(variable)))
+        for term in terms if len(terms) == 2 else ():  # as `i < n` limits `i` by the range of `n`
+            (variable, factor), others = term, self.range(Affine(terms - {term}))
+            if abs(factor) == 1 and variable.kind != "other" and _is_of_data(terms - {term}):
+                own = self.facts[terms][0] - others[1], self.facts[terms][1] - others[0]
+                self._learn(_alone(variable), _scaled(own, factor))
+
+    def _unwrap(self, form: Affine, size: int, within: Range) -> None:
+        """The form is within this range modulo `size`. That may leave it only one place to be."""
+        low, high = self.range(form)
+        first, last = -((within[1] - low) // size), (high - within[0]) // size
+        if first == last:
+            self._learn(form, (within[0] + first * size, within[1] + first * size))
 
     # Nodes
 
@@ -144,7 +166,9 @@ class Scope:
         first, last = ((end - least) // size for end in self.range(form))
         if first == last:
             return form.plus(_number(size), -first)
-        return self._other(position, (least, least + size - 1), "signed" if signed else "unsigned")
+        read = self._other(position, (least, least + size - 1), "signed" if signed else "unsigned")
+        self._wrapping[next(iter(read.terms))[0]] = form, size
+        return read
 
     def _form(self, position: int) -> Affine:
         if position not in self._forms:

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from ..._base.spec import Array, Spec
 from .._abi.dtypes import FLOAT_CODES, INDEX_CODES
+from .checks import inspection
+from .checks.checker import Checker
 from .host import launcher, load_kernel, out_of_memory, storage_limit
-from .plan import Entry, LaunchPlan
+from .plan import Binding, Entry, LaunchPlan, Origin
 
 _SHARE_WITH_LOOPS, _SHARE = 1024, 32768
 """The threads or elements that make it worth waking another core."""
@@ -38,16 +43,14 @@ def _cores(plan: LaunchPlan) -> int:
     )
 
 
-def _batch_words(plan: LaunchPlan, buffers: Sequence[Spec], depth: int) -> list[int]:
-    """The `Batch` of include/launcher.h. The last buffer is a result, so it has every axis."""
-    sizes = buffers[-1].shape[:depth] if depth else ()
-    strides = (
-        math.prod(x.shape[axis + 1 :]) * x.dtype.itemsize * (x.shape[axis] != 1)
+def _batch_of(buffers: Sequence[Spec], depth: int) -> tuple[tuple[int, ...], list[list[int]]]:
+    """The sizes of the examples' axes; and for each axis, each buffer's stride in bytes. The last
+    buffer is a result, so it has every axis."""
+    strides = [
+        [math.prod(x.shape[axis + 1 :]) * x.dtype.itemsize * (x.shape[axis] != 1) for x in buffers]
         for axis in range(depth)
-        for x in buffers
-    )
-    cores = min(math.prod(sizes), _worth_waking(plan, math.prod(sizes)))
-    return [depth, len(buffers), cores, *sizes, *strides]
+    ]
+    return buffers[-1].shape[:depth] if depth else (), strides
 
 
 def _words(entry: Entry, is_summed: bool) -> list[int]:
@@ -59,37 +62,81 @@ def _words(entry: Entry, is_summed: bool) -> list[int]:
     )
     start = entry.origin, entry.value, _bytes_of(entry), spec.size
     copies = entry.fill, entry.refill, entry.store
-    return [*start, *copies, *types, is_summed and entry.spec is not None, entry.is_tagged]
+    flags = is_summed and entry.spec is not None, entry.is_tagged, entry.has_tickets, entry.aligns
+    return [*start, *copies, *types, *flags]
+
+
+@cache
+def _digest(binary: bytes) -> str:
+    return hashlib.sha256(binary).hexdigest()[:32]
+
+
+class Checked(NamedTuple):
+    """What the launcher needs to have a launch checked."""
+
+    checker: Checker
+    bindings: Sequence[Binding]
+    again: Callable[[], LaunchDescriptor]
+    """Plans the same launch, with the guards that the checker has by then."""
+
+
+_in_programs: set[inspection.Inspection] = set()
+"""XLA does not say when it has done with a compiled program."""
 
 
 class LaunchDescriptor:
     """Python and XLA both pass its `table` to the launcher. For XLA, it is a call's `Native`."""
 
-    def __init__(self, plan: LaunchPlan, buffers: Sequence[Spec] = (), depth: int = 0) -> None:
+    def __init__(
+        self,
+        plan: LaunchPlan,
+        checked: Checked | None = None,
+        buffers: Sequence[Spec] = (),
+        depth: int = 0,
+    ) -> None:
         """With a `depth`, the `buffers` have so many axes of examples before the plan's own."""
-        code, launch = plan.code, plan.launch
-        self.plan, (kernel, self.handler) = plan, load_kernel(code)
-        words = [*launch.block, *launch.grid, plan.shared_bytes, _cores(plan), storage_limit()]
-        words += [plan.can_repeat, code.lanes > 1, plan.instance.slots.count, len(plan.entries)]
+        code, launch, (batch, strides) = plan.code, plan.launch, _batch_of(buffers, depth)
+        self.plan, self._checked, (kernel, self.handler) = plan, checked, load_kernel(code)
+        head = [*launch.block, *launch.grid, plan.shared_bytes, _cores(plan), storage_limit()]
+        head += [plan.can_repeat, code.lanes > 1]
+        rest = [plan.instance.slots.count, plan.guard_slots.total, len(plan.entries)]
         for slot, entry in enumerate(plan.entries):
-            words += _words(entry, slot in code.sums)
-        words += _batch_words(plan, buffers, depth)
+            rest += _words(entry, slot in code.sums)
+        cores = min(math.prod(batch), _worth_waking(plan, math.prod(batch)))
+        rest += [depth, len(buffers), cores, *batch, *itertools.chain(*strides)]
+        key, self._inspection = 0, None
+        if checked:
+            checker, bindings, again = checked
+            # By content, as the `target` is.
+            digests = _digest(code.binary), _digest(plan.instance.source.text.encode())
+            content = repr((plan.owner, digests, checker.may_race, head, rest))
+            key = int.from_bytes(hashlib.sha256(content.encode()).digest()[:7]) | 1 << 56
+            replanned = lambda: again().mapped(buffers, depth).by_addresses  # noqa: E731
+            own = inspection.Inspection(checker, plan, bindings, batch, strides, replanned)
+            self._inspection = own.known_as(key)
+        inspection.install()
+        words = [*head, key, bool(checked and checked.checker.may_race), *rest]
         self.table = np.array([word % 2**64 for word in words], np.uint64).view(np.int64)
-        run = launcher()(partial(_fail, plan, self.table))
+        run = launcher()(partial(_fail, plan, self.table, self._inspection))
         self.by_addresses: Callable[..., None] = partial(run, kernel, self.table.ctypes.data)
 
     @cached_property
     def target(self) -> str:
         """By content, so that XLA's own cache of compiled programs stays right across processes."""
-        return f"adbridge_{hashlib.sha256(self.plan.code.binary).hexdigest()[:32]}"
+        _in_programs.update([self._inspection] if self._inspection else [])
+        return f"adbridge_{_digest(self.plan.code.binary)}"
 
     def mapped(self, buffers: Sequence[Spec], depth: int) -> LaunchDescriptor:
-        return LaunchDescriptor(self.plan, buffers, depth)
+        return LaunchDescriptor(self.plan, self._checked, buffers, depth)
+
+    def without_tickets(self) -> LaunchDescriptor:
+        entries = (Entry(Origin.NUMBER) if x.has_tickets else x for x in self.plan.entries)
+        return LaunchDescriptor(replace(self.plan, entries=tuple(entries)), self._checked)
 
     def run(self, buffers: Sequence[Array]) -> None:
         self.by_addresses(*[x.ctypes.data for x in buffers])
 
 
-def _fail(plan: LaunchPlan, table: Array) -> None:
-    """It has the `table` so that this lives as long as the function that launches."""
-    raise out_of_memory(plan.owner, plan.instance)
+def _fail(plan: LaunchPlan, *kept: object) -> None:
+    """What is `kept` lives as long as the function that launches."""
+    raise inspection.take_failure() or out_of_memory(plan.owner, plan.instance)

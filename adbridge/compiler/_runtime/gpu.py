@@ -64,12 +64,21 @@ class GpuLaunch:
         self._planned, self._plan, self._cupy = planned, planned.plan, _cupy()
         self._functions: dict[bool, Any] = {}
         self._guess = _FIRST_GUESS
+        self._claiming = GpuLaunch(planned.claiming) if planned.claiming else None
 
     def run(self, buffers: Sequence[Array]) -> None:
+        self._run(buffers, self._claiming._run(buffers, []) if self._claiming else [])
+
+    def _run(self, buffers: Sequence[Array], tables: list[Array]) -> list[Array]:
+        """It takes its `tables` of tickets from the list, if that has any. Gives those it used."""
         plan, most_stored = self._plan, self._planned.most_stored
-        arrays = [self._filled(entry, buffers) for entry in plan.entries]
+        arrays = [
+            tables.pop(0) if entry.has_tickets and tables else self._filled(entry, buffers)
+            for entry in plan.entries
+        ]
         if not plan.instance.steps:  # a derivative does not count on a vector's alignment
-            arrays = [*map(self._aligned, plan.instance.args, arrays)]
+            count = len(plan.instance.args)
+            arrays[:count] = map(self._aligned, plan.instance.args, arrays)
         if most_stored is None:
             if plan.launch.blocks:
                 self._launch(True, plan.launch.grid, self._slots(arrays))
@@ -80,6 +89,9 @@ class GpuLaunch:
         for entry, array in zip(plan.entries, arrays, strict=True):
             if entry.store != NONE:
                 buffers[entry.store][...] = array
+            elif entry.aligns > 1 and array is not buffers[entry.value]:
+                buffers[entry.value][...] = array
+        return [x for entry, x in zip(plan.entries, arrays, strict=True) if entry.has_tickets]
 
     def _filled(self, entry: Entry, buffers: Sequence[Array]) -> Array | None:
         if entry.spec is None:
@@ -88,6 +100,7 @@ class GpuLaunch:
             array = self._cupy.empty(entry.spec.shape, entry.spec.dtype)
         else:
             array = buffers[entry.value]
+            array = array.copy() if entry.aligns and address_of(array) % 16 else array
         _fill(array, entry.fill, buffers)
         return array
 
@@ -107,8 +120,9 @@ class GpuLaunch:
 
     def _slots(self, arrays: Sequence[Array | None]) -> np.ndarray:
         plan, layout = self._plan, self._plan.instance.slots
-        slots = np.zeros(layout.total, np.uint64)
-        for slot, entry, x in zip(range(layout.count), plan.entries, arrays, strict=False):
+        slots = np.zeros(layout.total + plan.guard_slots.total, np.uint64)
+        places = [*range(layout.count), *range(layout.total, slots.size)]
+        for slot, entry, x in zip(places, plan.entries, arrays, strict=False):
             slots[slot] = entry.value if x is None else address_of(x) + entry.is_tagged
         slots[layout.shared_bytes] = plan.shared_bytes
         return _by_value(slots.tobytes())
@@ -163,7 +177,7 @@ class GpuLaunch:
                 )
             self._guess = max(_GROWTH * capacity, storage.aligned(needed))
             for entry, array in zip(plan.entries, arrays, strict=True):
-                if array is not None:
+                if array is not None and not entry.has_tickets:
                     _fill(array, entry.refill, buffers)
 
 

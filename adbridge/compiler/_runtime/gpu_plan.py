@@ -19,6 +19,8 @@ class GpuPlan(NamedTuple):
     fit: Fit
     most_stored: int | None
     """By one thread, if the code stores anything."""
+    claiming: GpuPlan | None = None
+    """The launch that first fills this one's tables of tickets."""
 
     def binary(self, storage_is_known: bool) -> bytes:
         code, fit = self.plan.code, self.fit._replace(storage_is_known=storage_is_known)

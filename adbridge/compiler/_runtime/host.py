@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import enum
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -23,6 +24,19 @@ _PYTHON_API = "PyLong_AsVoidPtr PyEval_SaveThread PyEval_RestoreThread PyBool_Fr
 _PYTHON_API += "PyObject_CallNoArgs PyCFunction_NewEx"
 _loading = threading.Lock()
 _loaded: dict[bytes, list[int]] = {}
+
+
+class Outcome(enum.IntEnum):
+    """This and `Report` are as in include/outcome.h."""
+
+    DONE = 0
+    OUTGROWN = 1
+    STOPPED = 2
+    EXHAUSTED = 3
+
+
+class Report(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("alarm", "first", "last", "claims"))
 
 
 def _llvm() -> Any:
@@ -80,19 +94,32 @@ def launcher_code() -> bytes:
     return compiled("adbridge's launcher", LauncherJob(host())).binary
 
 
+class LauncherEntries(NamedTuple):
+    """Their addresses. Each is named `adbridge_` and so on."""
+
+    python_launcher: int
+    forked: int
+    handle: int
+    inspect_by: int
+
+
 @cache
-def launcher() -> Callable[[Callable[[], None]], Callable[..., None]]:
-    """Loads what all kernels share. It makes the function of include/python.h, from one that is to
-    be called if a launch fails."""
+def launcher_entries() -> LauncherEntries:
+    """Loads what all kernels share."""
     for name in _PYTHON_API.split():
         address = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
         _llvm().add_symbol(name, address)
-    make, forked, handle = _load(
-        launcher_code(), "adbridge_python_launcher", "adbridge_forked", "adbridge_handle"
-    )
-    os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(forked))
-    _llvm().add_symbol("adbridge_handle", handle)
-    return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(make)
+    names = (f"adbridge_{name}" for name in LauncherEntries._fields)
+    entries = LauncherEntries(*_load(launcher_code(), *names))
+    os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(entries.forked))
+    _llvm().add_symbol("adbridge_handle", entries.handle)
+    return entries
+
+
+@cache
+def launcher() -> Callable[[Callable[[], None]], Callable[..., None]]:
+    """It makes the function of include/python.h, from one to call if a launch fails."""
+    return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(launcher_entries().python_launcher)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ..._base.spec import Array, DType, Spec
+from .._abi.checks import GuardSlots, Place, Space
 from .._abi.dtypes import FLOAT_DTYPES, WIDER_INDEX
 from .._abi.jobs import Code, Instance
 from .affine import Scope
@@ -62,6 +63,9 @@ class Entry(NamedTuple):
     """The kernel gets its address with the lowest bit set. That means float64 sums; or, for a
     cotangent on the CPU, that it is only to be read."""
     comes_zeroed: bool = False
+    has_tickets: bool = False
+    aligns: int = 0
+    """1 if the buffer is copied where it is not aligned to 16 bytes, and 2 if also back again."""
 
     @property
     def refill(self) -> int:
@@ -76,13 +80,18 @@ class LaunchPlan:
     code: Code
     launch: Launch
     entries: tuple[Entry, ...]
-    """One for each slot; then one for each result that the kernel never sees, but is zeroed."""
+    """One for each slot; one for each of the guards' slots; and then one for each result that the
+    kernel never sees, but is zeroed."""
     can_repeat: bool
     """No buffer is changed in place, so a launch whose storage runs out can start over."""
 
     @property
     def shared_bytes(self) -> int:
         return shared_bytes(self.instance, self.code, self.launch)
+
+    @property
+    def guard_slots(self) -> GuardSlots:
+        return GuardSlots(self.instance.slots.total, len(self.instance.args), self.code.guards)
 
 
 class Executor(Protocol):
@@ -111,6 +120,35 @@ def _wider(dtype: DType) -> DType:
     return np.dtype(FLOAT_DTYPES[dtype.name].summed_as or dtype)
 
 
+def extents_of(instance: Instance, bindings: Sequence[Binding]) -> tuple[int, ...]:
+    """Each argument's bytes, as the kernel itself sees it."""
+    pairs = zip(instance.args, bindings, strict=False)
+    return tuple(x.spec.size * np.dtype(arg.dtype).itemsize if x.spec else 0 for arg, x in pairs)
+
+
+def _guard_entries(
+    instance: Instance, code: Code, launch: Launch, bindings: Sequence[Binding]
+) -> list[Entry]:
+    """As `GuardSlots` has them."""
+    guards, extents = code.guards, extents_of(instance, bindings)
+    sizes = [
+        extent * (_wider(dtype := np.dtype(arg.dtype)).itemsize // dtype.itemsize)
+        if at in code.widened
+        else extent
+        for at, (arg, extent) in enumerate(zip(instance.args, extents, strict=True))
+    ]
+    entries = [
+        Entry(Origin.NUMBER, n) for n in (*sizes, launch.shared * code.dynamic_shared_factor)
+    ]
+    for arg, extent in zip(instance.args, extents, strict=True):
+        if Place(Space.ARGUMENT, arg.declared.name) in guards.claims + guards.owners:
+            table = Spec(extent // guards.granule + 1, np.uint64)
+            entries.append(Entry(Origin.SCRATCH, 0, table, ZERO, has_tickets=True))
+        else:
+            entries.append(Entry(Origin.NUMBER))
+    return entries[: GuardSlots(0, len(extents), guards).total]
+
+
 def plan_launch(
     owner: str,
     instance: Instance,
@@ -137,7 +175,9 @@ def plan_launch(
         if is_shadow and not instance.arg_at(slot).is_active:
             if result is not None and zero_results:
                 unseen.append(Entry(Origin.BUFFER, result, spec, ZERO))
-            return Entry(Origin.NUMBER)
+            if slots.argument_of(slot) not in code.workspaces:
+                return Entry(Origin.NUMBER)
+            given = result = None
         dtype = spec.dtype
         if result is not None and slot in in_float64:
             dtype = np.dtype(np.float64)
@@ -163,4 +203,8 @@ def plan_launch(
 
     entries = [*map(entry, range(slots.count), bindings)]
     can_repeat = all(x.given is None or x.given != x.result for x in bindings)
+    for at in code.aligned if can_repeat else ():  # a bare launch keeps its caller's addresses
+        if entries[at].origin is Origin.BUFFER:
+            entries[at] = entries[at]._replace(aligns=1 + (bindings[at].result is not None))
+    entries += _guard_entries(instance, code, launch, bindings)
     return LaunchPlan(owner, instance, code, launch, (*entries, *unseen), can_repeat)

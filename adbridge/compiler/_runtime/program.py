@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import numbers
-import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._base.errors import ArgumentError, CompileError, Error
+from ..._base.errors import ArgumentError, CompileError, Error, MissingDependencyError
 from ..._base.spec import Array, DType, Spec
+from .._abi.checks import NO_GUARDS, Guards, Place, Space
 from .._abi.dtypes import DTYPES, FLOAT_DTYPES, WIDER_INDEX
 from .._abi.jobs import (
     ANY_DTYPE,
@@ -26,19 +26,26 @@ from .._abi.jobs import (
     KernelArg,
     NvrtcJob,
     PtxJob,
+    Variant,
 )
 from .._abi.slots import Steps
 from .._driver.cache import compiled
 from .._driver.source import Source
 from .checkpoints import checkpoints_for
-from .cpu import LaunchDescriptor
-from .cpu_plan import choose_code, plan_for_cpu
+from .checks.checker import Checker, check_strictly
+from .checks.program_checks import GpuGuards, ProgramChecks
+from .checks.proofs import for_any_launch
+from .checks.trial import Argument
+from .cpu import Checked, LaunchDescriptor
+from .cpu_plan import Choice, choose_code, plan_for_cpu
 from .gpu import current_capability
 from .gpu_plan import GpuPlan, plan_for_gpu
 from .host import host, loading_launcher
 from .launch import Launch
 from .plan import Binding, scope_of
 from .storage import budget, lanes_per_block
+
+_AS_IN_CUDA = Guards(has_assertions=True)
 
 
 class Roles(NamedTuple):
@@ -59,11 +66,20 @@ class Types(NamedTuple):
 
 
 class Program:
-    def __init__(self, source: Source, owner: str, roles: Roles) -> None:
+    def __init__(
+        self,
+        source: Source,
+        owner: str,
+        roles: Roles,
+        checked: bool | None,
+        race_free: Callable[[Place], bool] = lambda _: False,
+    ) -> None:
+        """`checked` is the user's option. `ProgramChecks` explains `race_free`."""
+        self.checks = None if checked is False else ProgramChecks(owner, race_free)
         self.source, self.owner, self.roles, self.args = source, owner, roles, source.args
         self._instances: dict[tuple[Types, Steps], Instance] = {}
         self._cpu_codes: dict[tuple[Types, Steps, CpuForm], Code] = {}
-        self._gpu_codes: dict[tuple[Types, Steps, int, int, Checkpoints | None], Code] = {}
+        self._gpu_codes: dict[tuple[Types, Steps, int, int, Checkpoints | None, Guards], Code] = {}
 
     def types(self, arrays: Mapping[str, Spec | Array | None]) -> Types:
         """Settle the template's open types by the arrays, and check those against the kernel."""
@@ -173,36 +189,75 @@ class Program:
         capability: int,
         threads: int,
         checkpoints: Checkpoints | None = None,
+        guards: Guards = NO_GUARDS,
     ) -> Code:
         """`threads` is the most in a block."""
         instance = self.instance(types, steps)
-        if steps:
-            return compiled(self.owner, PtxJob(instance, capability, checkpoints))
+        if steps or guards != NO_GUARDS:
+            return compiled(self.owner, PtxJob(instance, capability, checkpoints, guards))
         if not instance.source.may_limit_registers:
             threads = max(threads, SMALL_BLOCK)
         try:
             return compiled(self.owner, NvrtcJob(instance, capability, threads))
         except CompileError as refusal:
             with suppress(Error):  # what runs on the CPU must run here too
-                return compiled(self.owner, PtxJob(instance, capability))
+                return compiled(self.owner, PtxJob(instance, capability, None, _AS_IN_CUDA))
             raise refusal from None
 
     def cpu_code(self, types: Types, steps: Steps, form: CpuForm) -> Code:
         key = types, steps, form
         if key not in self._cpu_codes:
             with loading_launcher():
-                self._cpu_codes[key] = self._with_warnings(self.compile_for_cpu(*key))
+                self._cpu_codes[key] = self.compile_for_cpu(*key)
         return self._cpu_codes[key]
 
-    def _with_warnings(self, code: Code) -> Code:
-        for name in code.dropped:
-            warnings.warn(
-                f"{self.owner}: the kernel reads back what it writes to '{name}'. As that is in "
-                "nondiff=, no derivative flows through it. For a workspace, declare it in saved= "
-                "instead.",
-                stacklevel=2,
+    def checked_code(self, types: Types, lock_step: tuple[Place, ...] = ()) -> Code:
+        """Checked mode tests all bounds, so any place will do to ask for the sizes."""
+        guards = Guards((Place(Space.LOCAL),), has_assertions=True, lock_step=lock_step)
+        return self.cpu_code(types, (), CpuForm(Variant.CHECKED, guards=guards))
+
+    def check_strictly(self, types: Types, arguments: Sequence[Argument], launch: Launch) -> None:
+        instance, code = self.instance(types, ()), self.checked_code(types)
+        check_strictly(self.owner, instance, code, arguments, launch)
+
+    def checker(
+        self,
+        types: Types,
+        launch: Launch,
+        bindings: Sequence[Binding],
+        overlaps: Sequence[Sequence[int]] = (),
+    ) -> Checker | None:
+        if not self.checks:
+            return None
+        instance, compiler = self.instance(types, ()), partial(self.checked_code, types)
+        with loading_launcher() if not self._cpu_codes else nullcontext():
+            return self.checks.checker(instance, launch, bindings, compiler, overlaps)
+
+    def cpu_choice(
+        self,
+        types: Types,
+        steps: Steps,
+        launch: Launch,
+        bindings: Sequence[Binding],
+        checker: Checker | None,
+        may_use_lanes: bool = True,
+    ) -> Choice:
+        """This compiles it."""
+
+        def chosen(guards: Guards, may_use_lanes: bool) -> Choice:
+            def code_of(form: CpuForm) -> Code:
+                return self.cpu_code(types, steps, form._replace(guards=guards))
+
+            return choose_code(
+                code_of, self.instance(types, steps), launch, bindings, may_use_lanes
             )
-        return code
+
+        if not checker:
+            return chosen(NO_GUARDS, may_use_lanes)
+        try:
+            return chosen(checker.guards(steps), may_use_lanes)
+        except MissingDependencyError:  # a cache that was warmed for other sizes
+            return chosen(checker.guards(steps, for_any_launch(checker.summary)), False)
 
     def for_cpu(
         self,
@@ -211,13 +266,17 @@ class Program:
         launch: Launch,
         bindings: Sequence[Binding],
         zero_results: bool,
-        may_use_lanes: bool = True,
     ) -> LaunchDescriptor:
-        instance, code_of = self.instance(types, steps), partial(self.cpu_code, types, steps)
-        code = choose_code(code_of, instance, launch, bindings, may_use_lanes).code
-        return LaunchDescriptor(
-            plan_for_cpu(self.owner, instance, code, launch, bindings, zero_results)
-        )
+        """For an op, whose buffers do not overlap."""
+        if checker := self.checker(types, launch, bindings):
+            checker.compile_ahead()
+        code = self.cpu_choice(types, steps, launch, bindings, checker).code
+        instance = self.instance(types, steps)
+        plan = plan_for_cpu(self.owner, instance, code, launch, bindings, zero_results)
+        if not checker or (code.guards == NO_GUARDS and not checker.may_race):
+            return LaunchDescriptor(plan)
+        again = partial(self.for_cpu, types, steps, launch, bindings, zero_results)
+        return LaunchDescriptor(plan, Checked(checker, bindings, again))
 
     def for_gpu(
         self,
@@ -226,14 +285,42 @@ class Program:
         launch: Launch,
         bindings: Sequence[Binding],
         capability: int | None = None,
+        for_any_sizes: bool = False,
     ) -> GpuPlan:
         """By default for the current device. The results' buffers are not zeroed."""
+        kernel, checks = self.instance(types, ()), self.checks
+        given = types, launch, capability or current_capability()
+
+        def planned(guards: GpuGuards) -> GpuPlan:
+            found = self._gpu_plan(*given, steps, bindings, guards.own)
+            if not guards.claiming:
+                return found
+            own = [x._replace(result=None) for x in bindings[: len(self.args)]]
+            return found._replace(claiming=self._gpu_plan(*given, (), own, guards.claiming))
+
+        if not checks:
+            return planned(GpuGuards())
+        guards = checks.for_gpu(kernel, steps, launch, bindings)
+        if not for_any_sizes:
+            with suppress(MissingDependencyError):  # a cache that was warmed for other sizes
+                return planned(guards)
+        return planned(checks.for_any_gpu_launch(kernel, steps, guards))
+
+    def _gpu_plan(
+        self,
+        types: Types,
+        launch: Launch,
+        capability: int,
+        steps: Steps,
+        bindings: Sequence[Binding],
+        guards: Guards,
+    ) -> GpuPlan:
         instance, threads = self.instance(types, steps), 0 if steps else lanes_per_block(launch)
 
         def planned(checkpoints: Checkpoints | None) -> GpuPlan:
-            key = types, steps, capability or current_capability(), threads, checkpoints
+            key = types, steps, capability, threads, checkpoints, guards
             if key not in self._gpu_codes:
-                self._gpu_codes[key] = self._with_warnings(self.compile_for_gpu(*key))
+                self._gpu_codes[key] = self.compile_for_gpu(*key)
             return plan_for_gpu(self.owner, instance, self._gpu_codes[key], launch, bindings)
 
         found = planned(None)

@@ -1,17 +1,18 @@
-"""A `CpuJob` or a `PtxJob`: the front end, the passes in their order, and a back end."""
+"""A kernel's jobs: the front end, the passes in their order, and a back end."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from .._abi.jobs import WARP, Code, CpuJob, Instance, PtxJob, SharedRegion, Variant
+from .._abi.checks import NO_GUARDS, Guards, Summary
+from .._abi.jobs import WARP, Code, CpuJob, Instance, PtxJob, SummaryJob, Variant
 from .analysis.objects import Objects, accesses
 from .backends import cpu, gpu
 from .frontends.cuda.translate import translate
 from .ir import cfg
 from .passes import (
+    alignment,
     arithmetic,
-    checks,
     fast_path,
     footprint,
     gpu_atomics,
@@ -30,6 +31,7 @@ from .passes import (
 )
 from .passes.checkpoints.rounds import Rounds, split_into_rounds
 from .passes.checkpoints.schedule import keep_primal, schedule_rounds
+from .passes.checks import assertions, bounds, checked_mode, claims, lock_step, summary
 from .passes.derive import enzyme, meetings, products, reverse, tapes
 from .passes.derive.step import Step
 from .passes.lanes import NotVectorizable, offsets
@@ -42,10 +44,27 @@ from .stages import Stages
 from .thread import Thread
 
 
+def summarise(job: SummaryJob, stages: Stages) -> Summary:
+    thread = _translated(job.instance, stages, Guards(has_assertions=True))
+    thread.run(
+        lowering.lower_primitives,
+        variables.find_constants,
+        summary.mark_accesses,
+        inlining.inline_and_simplify,
+        refusals.refuse_unsupported,
+        shared_memory.pass_shared_as_parameters,
+        inlining.place_local_arrays,
+        control.lower_switches,
+    )
+    stages.begin("summarise")
+    return summary.summarise(thread)
+
+
 def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
     steps = job.instance.steps
     is_checked = isinstance(job, CpuJob) and job.form.variant is Variant.CHECKED
-    thread = simplified(job.instance, stages, isinstance(job, PtxJob))
+    guards = job.form.guards if isinstance(job, CpuJob) else job.guards
+    thread = simplified(job.instance, stages, isinstance(job, PtxJob), guards)
     thread.run(
         refusals.refuse_unsupported,
         shared_memory.pass_shared_as_parameters,
@@ -56,8 +75,10 @@ def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
         refusals.refuse_writes_to_inputs,
         refusals.refuse_other_dtypes,
     )
-    if is_checked:
-        thread.run(warps.note_sites)
+    watched = checked_mode.watched_regions(thread) if is_checked else ()
+    aligned = alignment.observed_arguments(thread)
+    thread.run(*[checked_mode.check_accesses] * is_checked)
+    thread.run(*[claims.store_only_as_owner] * bool(guards.owners))
     checkpoints = job.form.checkpoints if isinstance(job, CpuJob) else job.checkpoints
     rounds = Rounds(thread, checkpoints) if checkpoints else None
     if steps:
@@ -65,10 +86,7 @@ def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
     thread.run(inlining.drop_positions)
     if steps:
         _differentiate(thread, rounds)
-    code = _facts(thread)
-    if is_checked:
-        code = replace(code, granules=checks.race_granules(thread), warp_sites=thread.warp_sites)
-        thread.run(checks.check_accesses)
+    code = replace(_facts(thread), watched=watched, aligned=aligned)
     thread.run(slots.number_by_slots)
     if steps:
         fold = fast_path.fold_constant_factors
@@ -81,22 +99,34 @@ def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
     return _for_cpu(thread, job, code) if isinstance(job, CpuJob) else _for_gpu(thread, job, code)
 
 
-def simplified(instance: Instance, stages: Stages, is_for_gpu: bool = False) -> Thread:
-    """The kernel as one function. For a derivative, its arithmetic is in primitives."""
+def _translated(instance: Instance, stages: Stages, guards: Guards) -> Thread:
     thread = translate(instance, stages)
+    thread.guards = guards
     thread.run(
         inlining.collect_rules,
+        assertions.lower_assertions,
         shared_memory.skip_constructors,
         variables.localise_variables,
         shared_memory.hide_shared_variables,
         inlining.fold_initialisers,
         arithmetic.define_arithmetic_as_on_a_gpu,
+        *[arithmetic.split_struct_copies] * bool(instance.steps),
+        arithmetic.wrap_sums_of_data,
     )
+    return thread
+
+
+def simplified(
+    instance: Instance, stages: Stages, is_for_gpu: bool = False, guards: Guards = NO_GUARDS
+) -> Thread:
+    """The kernel as one function. For a derivative, its arithmetic is in primitives."""
+    thread = _translated(instance, stages, guards)
     if instance.steps:
-        thread.run(arithmetic.split_struct_copies, arithmetic.introduce_primitives)
+        thread.run(arithmetic.introduce_primitives)
     elif not is_for_gpu:  # which has faster forms of some
         thread.run(lowering.lower_primitives)
-    thread.run(variables.find_constants, inlining.inline_and_simplify)
+    thread.run(variables.find_constants, *[lock_step.run_in_lock_step] * bool(guards.lock_step))
+    thread.run(inlining.inline_and_simplify)
     return thread
 
 
@@ -187,13 +217,22 @@ def _for_cpu(thread: Thread, job: CpuJob, code: Code) -> Code:
         if not thread.has_barriers:
             thread.run(unswitch.unswitch_bounds_tests)
         if "vjp" in thread.instance.steps:
-            thread.run(zero_seeds.skip_zero_seeds, sums.spare_tagged_cotangents)
+            thread.run(zero_seeds.skip_zero_seeds)
+    if job.form.variant is not Variant.CHECKED:
+        _guard_on_cpu(thread)
+    if thread.instance.steps:
+        if "vjp" in thread.instance.steps:
+            thread.run(sums.spare_tagged_cotangents)
         thread.run(fast_path.add_fast_paths, lowering.lower_primitives, optimise.clean_up)
         # A coroutine is slow anyway.
         thread.run(sums.check_tags_in_place if thread.has_barriers else sums.check_tags_once)
     thread.run(sums.drop_private_atomics)
     code = replace(code, sums=frozenset(sums.gradient_slots(thread.instance)))
     return replace(code, binary=cpu.emit(thread, job, 1, thread.has_warps))
+
+
+def _guard_on_cpu(thread: Thread) -> None:
+    thread.run(bounds.guard_bounds, claims.claim_on_cpu, slots.join_shared_variables)
 
 
 def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
@@ -206,6 +245,7 @@ def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
         thread.run(zero_seeds.skip_zero_seeds_in_lanes)
     if thread.instance.steps:
         thread.run(fast_path.add_fast_paths_for_lanes, lowering.lower_primitives, optimise.clean_up)
+    _guard_on_cpu(thread)
     thread.run(
         lowering.split_sincos,
         offsets.expand_saturation,
@@ -239,6 +279,9 @@ def _for_gpu(thread: Thread, job: PtxJob, code: Code) -> Code:
         lowering.lower_primitives,
         optimise.clean_up,
         lowering.split_sincos,
+        bounds.assert_bounds,
+        claims.claim_on_gpu,
+        slots.join_shared_variables,
         gpu_atomics.reduce_in_warps,
         gpu_atomics.guard_private_atomics,
     )
@@ -260,20 +303,18 @@ def _for_gpu(thread: Thread, job: PtxJob, code: Code) -> Code:
 def _facts(thread: Thread) -> Code:
     """What is the same on every target."""
     found, count = thread.activity, len(thread.instance.args)
-    starts, static = shared_memory.shared_layout(thread.shared)
     dynamic = {count + i for i, variable in enumerate(thread.shared) if variable.bytes is None}
     return Code(
         b"",
         widened=frozenset(at for at in found.widened if at < count),
         needs_runtime_activity=found.needs_runtime_activity,
-        dropped=found.dropped,
+        workspaces=found.workspaces,
+        guards=thread.guards,
         has_barriers=thread.has_barriers,
-        static_shared=static,
+        static_shared=shared_memory.shared_layout(thread.shared)[1],
         dynamic_shared_factor=2 if dynamic & found.widened else 1,
-        shared_regions=tuple(
-            SharedRegion(variable.name, start, variable.bytes, variable.item_bytes)
-            for variable, start in zip(thread.shared, starts, strict=True)
-        ),
+        lines=thread.lines,
+        assertions=thread.assertions,
     )
 
 

@@ -13,7 +13,7 @@ from importlib import import_module
 from pathlib import Path
 
 from .._abi import files
-from .._abi.jobs import Code, Job, LauncherJob, NvrtcJob, ParsedKernel, ParseJob
+from .._abi.jobs import Answer, Job, LauncherJob, NvrtcJob, ParseJob, SummaryJob
 from .._abi.refusals import MissingTool, Refusal
 from . import memo
 from .stages import Stages
@@ -21,12 +21,12 @@ from .stages import Stages
 _IDLE_SECONDS = 60
 
 
-def run(job: Job, folder: Path) -> ParsedKernel | Code:
+def run(job: Job, folder: Path) -> Answer:
     with closing(Stages(job, folder)) as stages:
         return _dispatch(job, stages)
 
 
-def _dispatch(job: Job, stages: Stages) -> ParsedKernel | Code:
+def _dispatch(job: Job, stages: Stages) -> Answer:
     if isinstance(job, ParseJob):
         from .frontends.cuda.parse import parse
 
@@ -39,9 +39,9 @@ def _dispatch(job: Job, stages: Stages) -> ParsedKernel | Code:
         from .backends.launcher import compile_launcher
 
         return compile_launcher(job, stages)
-    from .pipeline import build
+    from .pipeline import build, summarise
 
-    return build(job, stages)
+    return summarise(job, stages) if isinstance(job, SummaryJob) else build(job, stages)
 
 
 def _load_tools(job: Job) -> None:
@@ -59,7 +59,7 @@ def _load_tools(job: Job) -> None:
 
 
 def _answer(job: Job, folder: Path) -> None:
-    answer: ParsedKernel | Code | Refusal
+    answer: Answer | Refusal
     try:
         answer = run(job, folder)
     except Refusal as refusal:

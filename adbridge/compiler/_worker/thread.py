@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from .._abi.checks import NO_GUARDS, Guards, GuardSlots, Place, Region, Space
 from .._abi.indices import Footprint
 from .._abi.jobs import Instance, LongSum
 from .analysis.objects import Objects
 from .intrinsics import table
 from .intrinsics.opaque import Opaque
-from .intrinsics.threads import BARRIER, COLLECTIVES
+from .intrinsics.threads import BARRIER, COLLECTIVES, SYNCWARP
 from .ir import optimiser
 from .ir.function import Function
 from .ir.module import Module
@@ -33,6 +34,10 @@ class Shared:
     """The scalar types in its declaration."""
     item_bytes: int
 
+    @property
+    def region(self) -> Region:
+        return Region(Space.SHARED, self.name, self.bytes, self.item_bytes)
+
 
 @dataclass
 class ActivityAnalysis:
@@ -46,8 +51,8 @@ class ActivityAnalysis:
     needs_runtime_activity: bool = False
     """Whether a pointer is chosen at run time between memory with a shadow and memory without.
     Enzyme then takes a shadow at its primal's own address to mean that there is none."""
-    dropped: tuple[str, ...] = ()
-    """The `nondiff` outputs that carry a derivative from one part of the kernel to another."""
+    workspaces: frozenset[int] = frozenset()
+    """As in `Code`."""
     wide_objects: set[str] = field(default_factory=set)
     """The objects whose narrow floats are to be held in the wider type."""
     widened: set[int] = field(default_factory=set)
@@ -65,12 +70,17 @@ class Thread:
     """The name of the function that one thread runs."""
     instance: Instance
     stages: Stages
+    guards: Guards = NO_GUARDS
     shared: list[Shared] = field(default_factory=list)
     rules: list[tuple[str, ...]] = field(default_factory=list)
     """For each function in `rules=`, its own symbol and those of the rule's parts."""
     has_barriers: bool = False
     """Whether threads meet, in a block or in a warp."""
-    warp_sites: tuple[str, ...] = ()
+    has_warp_barriers: bool = False
+    """Whether the kernel itself orders the accesses of a warp's lanes."""
+    lines: tuple[str, ...] = ()
+    assertions: tuple[str, ...] = ()
+    """`Code` has both, for checked mode."""
     opaque: Opaque = field(default_factory=Opaque)
     activity: ActivityAnalysis = field(default_factory=ActivityAnalysis)
     has_doubles: bool = False
@@ -90,11 +100,25 @@ class Thread:
         return [name for rule in self.rules for name in rule]
 
     @property
+    def guard_slots(self) -> GuardSlots:
+        return GuardSlots(self.instance.slots.total, len(self.instance.args), self.guards)
+
+    @property
+    def scalar_parameters(self) -> dict[str, int]:
+        """Those that point to a C scalar, each with its argument's position."""
+        pairs = enumerate(zip(self.instance.args, self.function.parameter_names, strict=False))
+        return {name: i for i, (arg, name) in pairs if not arg.is_array}
+
+    def argument_place(self, position: int) -> Place:
+        return Place(Space.ARGUMENT, self.instance.args[position].declared.name)
+
+    @property
     def has_warps(self) -> bool:
         return not (COLLECTIVES - {BARRIER}).isdisjoint(self.module.callees())
 
     def note_collectives(self) -> None:
         self.has_barriers = not COLLECTIVES.isdisjoint(self.module.callees())
+        self.has_warp_barriers = SYNCWARP in self.module.callees()
 
     def objects(self) -> Objects:
         return Objects(self.function, self.rule_functions)

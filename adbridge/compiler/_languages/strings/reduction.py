@@ -15,6 +15,7 @@ from ...._base.spec import DType
 from ..._abi.jobs import SMALL_BLOCK, WARP
 from .unit import Launched, Operand, Unit, quoted, seen_type
 
+PARTS = "_ab_parts"
 _TREE = """__shared__ _ab_Reduced _ab_parts[{threads}];
 const int _ab_own = threadIdx.y * blockDim.x + threadIdx.x;
 if (_ab_is_inside) _ab_parts[_ab_own] = _ab_total;

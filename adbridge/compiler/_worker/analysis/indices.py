@@ -39,6 +39,7 @@ class Slicer:
     ) -> None:
         self._module, self._function, self._scalars = module, function, scalars
         self.nodes = [*nodes]
+        self._objects = {*function.parameter_names, *module.globals}
         self.known = function.definitions()
         self.home = {x: block for block, code in function.blocks.items() for x in code}
         self._dominators = cfg.dominators(function)
@@ -64,6 +65,11 @@ class Slicer:
     def _constant(self, number: int, bits: int = 64) -> int:
         return self._add("constant", bits, number=number)
 
+    def unknown(self) -> int:
+        """A number that may be anything, each time."""
+        self.nodes.append(Node("unknown", 64, in_loop=True))
+        return len(self.nodes) - 1
+
     def node(self, value: Value, depth: int = 0) -> int:
         """A pointer's is its offset in whichever object it points into."""
         if value in self._found:
@@ -72,7 +78,7 @@ class Slicer:
         found = None
         if (number := integer_of(value.name)) is not None:
             found = self._constant(number, bits)
-        elif value.name in self._function.parameter_names:
+        elif value.name in self._objects or (x and x.opcode == "alloca"):
             found = self._constant(0)
         elif x and depth < _DEEPEST and not is_vector(x.type):
             found = self._computed(x, bits, depth + 1)
@@ -178,7 +184,8 @@ class Slicer:
         names = [operand.name for operand in x.operands]
         if x.opcode == "icmp" and is_integer(x.operands[0].type):
             predicate = x.operation if truth else _OPPOSITES[x.operation]
-            yield Comparison(predicate, *map(self.node, x.operands))
+            for left in self._each_compared(predicate, *x.operands):
+                yield Comparison(predicate, self.node(left), self.node(x.operands[1]))
         elif x.opcode == ("and" if truth else "or"):
             for operand in names:
                 yield from self._implied(operand, truth)
@@ -194,6 +201,19 @@ class Slicer:
             if len(possible) == 1:
                 yield from self._implied(possible.pop(), truth)
 
+    def _each_compared(self, predicate: str, left: Value, right: Value) -> Iterator[Value]:
+        """The optimiser joins `a >= 0 && b >= 0` in `(a | b) >= 0`, and likewise for a limit."""
+        x, limit = self.known.get(left.name), integer_of(right.name)
+        is_sign = (predicate, limit) in (("sgt", -1), ("sge", 0))
+        is_power = predicate == "ult" and limit is not None and limit > 0 and not limit & limit - 1
+        extreme = predicate[0] + {"l": "max", "g": "min"}.get(predicate[1], "")
+        is_or = x and x.opcode == "or" and "disjoint" not in x.flags
+        if x and ((is_or and (is_sign or is_power)) or x.intrinsic == extreme):
+            for operand in x.operands:
+                yield from self._each_compared(predicate, operand, right)
+        else:
+            yield left
+
     def _taken(self, source: str, target: str) -> Path:
         branch = self._function.blocks[source][-1]
         if branch.opcode != "br" or len(set(branch.labels)) != 2:
@@ -201,8 +221,7 @@ class Slicer:
         return (*self._implied(branch.operands[0].name, target == branch.labels[0]),)
 
     def _loop(self, header: str) -> Loop:
-        blocks = self.loops[header]
-        latches = [block for block in self._sources[header] if block in blocks]
+        blocks, latches = self.loops[header], self._latches(header)
         exits = cfg.exits(self._function, blocks)
         inner = {b for head, own in self.loops.items() if own < blocks for b in own}
         tests = [
@@ -230,11 +249,50 @@ class Slicer:
         is_geometric = update and self._is_geometric(update[1])
         return self.node(Value(phi.type, phi.name)) if is_geometric else None
 
+    def _is_spelt_out(self, name: str, truth: bool) -> bool:
+        """Whether the converse of `_implied` holds too."""
+        if not (x := self.known.get(name)):
+            return False
+        names = [operand.name for operand in x.operands]
+        if x.opcode == "select":
+            others = [i for i in (1, 2) if _TRUTHS.get(names[i]) is (not truth)]
+            parts = [(names[0], i == 2) for i in others] + [(names[3 - i], truth) for i in others]
+            return bool(parts) and all(self._is_spelt_out(*part) for part in parts)
+        if x.opcode == ("and" if truth else "or"):
+            return all(self._is_spelt_out(operand, truth) for operand in names)
+        if x.opcode == "xor" and names[1] == "true":
+            return self._is_spelt_out(names[0], not truth)
+        return x.opcode == "icmp" and is_integer(x.operands[0].type)
+
+    def path_has(self, block: str, edge: cfg.Edge) -> bool:
+        """Whether the path to `block` has the whole condition for taking this edge."""
+        (source, target), branch = edge, self._function.blocks[edge[0]][-1]
+        if branch.opcode != "br":
+            return False
+        if not self._is_spelt_out(branch.operands[0].name, target == branch.labels[0]):
+            return False
+        if target in self._dominators.get(block, ()) and self._entered_from(target) == [source]:
+            return True
+        around = [head for head, blocks in self.loops.items() if source in blocks][-1:]
+        return any(
+            {block, target} <= self.loops[head]
+            and cfg.exits(self._function, self.loops[head]) == [(source, other)]
+            and all(source in self._dominators[latch] for latch in self._latches(head))
+            for head in around
+            for other in branch.labels
+        )
+
+    def _latches(self, header: str) -> list[str]:
+        return [block for block in self._sources[header] if block in self.loops[header]]
+
+    def _entered_from(self, block: str) -> list[str]:
+        return [b for b in self._sources[block] if b not in self.loops.get(block, ())]
+
     def path(self, x: Instruction) -> Path:
         block, steps = self.home[x], list[Comparison | Loop]()
         for above in self._dominators.get(block, ()):
             if above not in self._arrivals:
-                sources = [b for b in self._sources[above] if b not in self.loops.get(above, ())]
+                sources = self._entered_from(above)
                 self._arrivals[above] = self._taken(sources[0], above) if len(sources) == 1 else ()
             steps += self._arrivals[above]
             if block in self.loops.get(above, ()):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ..._abi.dtypes import FLOATS
 from ..intrinsics.opaque import is_opaque
 from ..intrinsics.table import INTRINSICS, primitive_of
-from ..intrinsics.threads import FLOAT_SHUFFLES
+from ..intrinsics.threads import FLOAT_SHUFFLES, SHARED_ADDRESS
 from ..ir.cfg import closure
 from ..ir.function import Function
 from ..ir.nodes import Instruction
@@ -74,9 +74,9 @@ class Objects:
         return {name for name in names_in(pointer) if name[0] == "@"}
 
     def _visit(self, x: Instruction) -> None:
-        if x.opcode == "alloca" or x.callee == "malloc":
+        if x.opcode == "alloca" or x.callee in ("malloc", SHARED_ADDRESS):
             self._targets[x.name].add(x.name)
-        if x.opcode == "store" and x.type == "ptr":
+        elif x.opcode == "store" and x.type == "ptr":
             for name in self(x.operands[1].name):
                 self._held[name] |= self(x.operands[0].name)
         elif is_block_move(x):
@@ -88,7 +88,7 @@ class Objects:
         elif x.opcode in ("getelementptr", "phi", "select", "freeze") and x.type == "ptr":
             for operand in x.operands:
                 self._targets[x.name] |= self(operand.name) if operand.type == "ptr" else set()
-        elif x.name and x.opcode != "alloca" and x.type == "ptr" and x.callee != "malloc":
+        elif x.name and x.type == "ptr":
             self._targets[x.name].add(UNKNOWN)
 
     def touched(self, x: Instruction) -> set[str]:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import llvmlite.binding as llvm
 
+from ..._abi.checks import Space
 from ..._abi.jobs import CpuJob, Host, Variant
 from ..analysis.objects import is_block_move
+from ..intrinsics.guards import ALARM
 from ..intrinsics.threads import Request
 from ..ir import optimiser
 from ..ir.module import Module
 from ..ir.nodes import Instruction
+from ..passes.checks import claims
 from ..passes.lanes.widen import DRIVER_PARAMETERS
 from ..passes.lowering import lower_for_cpu
 from ..stages import Stages
@@ -49,6 +52,12 @@ coro.pause:
   call void @llvm.coro.end(ptr %coro, i1 false, token none)
   ret ptr %coro
 }}
+"""
+_DRIVER = """
+declare void @adbridge_set_mark(ptr)
+declare void @adbridge_free_to_mark(ptr)
+declare void @adbridge_raise_alarm(ptr, ptr, i32) cold
+declare void @adbridge_claim_elements(ptr, ptr, i64, ptr, ptr, i32)
 """
 _CONTROL = """
 define void @adbridge_resume(ptr %thread) {
@@ -91,7 +100,8 @@ define bfloat @__truncdfbf2(double %x) {
 def emit(thread: Thread, job: CpuJob, lanes: int, has_warps: bool, in_step: bool = False) -> bytes:
     """With `lanes`, the thread's function runs that many threads. They may be `in_step` at every
     meeting."""
-    is_checked = job.form.variant is Variant.CHECKED
+    is_checked, guards = job.form.variant is Variant.CHECKED, thread.guards
+    has_alarms = ALARM in thread.module.callees() or bool(guards.claims)
     thread.run(inline_into_cpu_entry)
     allocates = any(n == "malloc" or "adbridge_allocate" in n for n in thread.function.callees())
     thread.run(bind_to_driver, distrust_alignment)
@@ -103,9 +113,21 @@ def emit(thread: Thread, job: CpuJob, lanes: int, has_warps: bool, in_step: bool
         LANES=lanes,
         IN_STEP=int(in_step),
         ALLOCATES=int(allocates),
+        MAY_STOP=int(is_checked or has_alarms),
+        SHARED_GRANULE=guards.granule * any(x.space is Space.SHARED for x in guards.claims),
         SHARED_SLOT=thread.instance.slots.extra,
+        SLOTS=thread.instance.slots.total + thread.guard_slots.total,
     )
-    headers = ["outcome.h", "storage.h", *["checks.h"] * is_checked, "scheduler.h"]
+    headers = ["outcome.h", "storage.h", *["alarms.h"] * has_alarms]
+    if guards.claims:
+        settings += macros(
+            THREAD_BITS=claims.THREAD_BITS,
+            EPOCH_BITS=claims.CPU_EPOCH_BITS,
+            DIGEST_BITS=claims.DIGEST_BITS,
+            ORDERED_LANES=31 * thread.has_warp_barriers,
+        )
+        headers.append("claims.h")
+    headers += [*["checks.h"] * is_checked, "scheduler.h"]
     headers += [*["vectors.h"] * (thread.has_barriers and lanes > 1), "cpu_driver.h"]
     driver = compile_headers(settings + "".join(map(header, headers)), thread.stages)
     parts = [driver, str(thread.module), _CONTROL]
@@ -124,6 +146,8 @@ def _add_entry(thread: Thread) -> None:
         f"  %shared.at = getelementptr ptr, ptr %slots, i64 {slots.extra}\n"
         "  %shared = load ptr, ptr %shared.at\n"
     )
+    if thread.guards.claims:
+        shared += "  %claim.indices = alloca [32 x i64]\n  %claim.tickets = alloca [32 x i64]\n"
     template, ids = (_COROUTINE, "%given.ids") if thread.has_barriers else (_PLAIN, "%ids")
     parameters = f"ptr {ids}, ptr %slots, ptr %block, ptr %touched, ptr %storage"
     lift_limits(thread.module)
@@ -145,9 +169,7 @@ def bind_to_driver(thread: Thread) -> None:
     """The entry gets its indices and storage from the driver, and is to be inlined into it."""
     lower_for_cpu(thread)
     thread.module.declare("declare noalias ptr @adbridge_malloc(ptr, i64) nounwind")
-    thread.module.add(
-        "declare void @adbridge_set_mark(ptr)\ndeclare void @adbridge_free_to_mark(ptr)"
-    )
+    thread.module.add(_DRIVER)
     if thread.has_barriers:
         thread.module.remove_attributes(["noinline"])
     else:

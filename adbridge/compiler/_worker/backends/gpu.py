@@ -9,6 +9,7 @@ from ..._abi.refusals import NoDerivative
 from ..intrinsics.threads import BARRIER, THREAD_ID, WARP_TABLE_BYTES
 from ..ir import optimiser
 from ..passes import gpu_atomics, gpu_storage
+from ..passes.checks import assertions
 from ..passes.lowering import lower_for_gpu, use_libdevice
 from ..thread import Thread
 from ..toolchain import nvidia
@@ -73,6 +74,7 @@ def emit(thread: Thread, capability: int) -> bytes:
         gpu_headers.define_warp_sums,
         inline_into_gpu_entry,
         gpu_atomics.use_device_scope,
+        assertions.assert_on_device,
         lower_for_gpu,
         use_libdevice,
     )
@@ -96,7 +98,7 @@ def emit(thread: Thread, capability: int) -> bytes:
     optimiser.run_passes(module, machine, "global_dead_code_eliminate", "O3")
     ptx: str = machine.emit_assembly(module)
     thread.stages.dump(ptx, "ptx")
-    for unknown in nvidia.ptx_externals(ptx):
+    for unknown in nvidia.ptx_externals(ptx) - {assertions.DEVICE_ASSERT}:
         raise NoDerivative(f"its derivative needs '{unknown}', which a GPU does not have")
     return ptx.encode()
 
@@ -113,7 +115,7 @@ def _add_entry(thread: Thread) -> None:
     lift_limits(thread.module)
     thread.module.add(
         _KERNEL.format(
-            slots=slots.total,
+            slots=slots.total + thread.guard_slots.total,
             wave=_WAVE * allocates,
             prologue="\n".join(f"  {line}" for line in prologue),
             call=call_thread(thread),

@@ -10,7 +10,7 @@ from ..toolchain.cpp import header, macros
 from .cpu import compile_headers, link
 
 _HEADERS = "outcome.h", "launcher.h", "python.h", "xla.h"
-_ENTRIES = ["adbridge_python_launcher", "adbridge_forked", "adbridge_handle"]
+_ENTRIES = ["adbridge_python_launcher", "adbridge_forked", "adbridge_handle", "adbridge_inspect_by"]
 
 
 def compile_launcher(job: LauncherJob, stages: Stages) -> Code:

@@ -23,8 +23,10 @@ def compile_kernel(job: NvrtcJob, stages: Stages) -> Code:
     if all(word in str(nvrtc.getPTX(program)) for word in ("%envreg", "trap;")):
         raise Refusal(GRID_SYNC)
     written = frozenset(slot for slot, arg in enumerate(args) if arg.is_output)
-    # No `static_shared`: NVRTC places those variables itself.
-    return Code(nvrtc.getCUBIN(program), used=frozenset(range(len(args))), written=written)
+    # No `static_shared`: NVRTC places those variables itself. Any array may be read as vectors.
+    arrays = frozenset(slot for slot, arg in enumerate(args) if arg.is_array)
+    used = frozenset(range(len(args)))
+    return Code(nvrtc.getCUBIN(program), used=used, written=written, aligned=arrays)
 
 
 def _compiled(job: NvrtcJob, unit: str, stages: Stages, name: str = "") -> int:

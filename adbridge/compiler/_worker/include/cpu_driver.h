@@ -5,12 +5,12 @@ extern "C" {
 // With barriers a thread is a coroutine, and this returns it, paused at its first.
 void* adbridge_step(const unsigned* ids, void** slots, Block*, char* touched, Storage*);
 
-#if ADBRIDGE_ALLOCATES || ADBRIDGE_BARRIERS
+#if ADBRIDGE_ALLOCATES || ADBRIDGE_BARRIERS || ADBRIDGE_MAY_STOP
 __attribute__((noinline))  // out of the function that calls setjmp, which is not optimised well
 #endif
 static void run_blocks(void** __restrict given, const unsigned* __restrict size, long first,
                        long last, char* __restrict touched, Storage* storage) {
-  void* slots[ADBRIDGE_SHARED_SLOT + 2];
+  void* slots[ADBRIDGE_SLOTS];
   __builtin_memcpy(slots, given, sizeof slots);
   const unsigned bx = size[0], by = size[1], bz = size[2], gx = size[3], gy = size[4], gz = size[5];
   const unsigned long shared_bytes = (unsigned long)slots[ADBRIDGE_SHARED_SLOT + 1];
@@ -89,14 +89,19 @@ static void run_blocks(void** __restrict given, const unsigned* __restrict size,
 }
 
 // OUTGROWN asks for another run, which will have more storage. EXHAUSTED means that the threads need
-// more than `room` bytes at once, or more than the system has.
+// more than `room` bytes at once, or more than the system has. STOPPED is the doing of a check.
 __attribute__((used)) Outcome adbridge_run(void** slots, const unsigned* size, long first, long last,
-                                           char* touched, unsigned long room, bool can_repeat) {
-#if ADBRIDGE_ALLOCATES || ADBRIDGE_BARRIERS
+                                           char* touched, unsigned long room, bool can_repeat,
+                                           Report* report) {
+#if ADBRIDGE_ALLOCATES || ADBRIDGE_BARRIERS || ADBRIDGE_MAY_STOP
   constexpr unsigned long LEAST = 32768, GROWTH = 4;
   static unsigned long remembered;
   unsigned long wanted = can_repeat ? __atomic_load_n(&remembered, __ATOMIC_RELAXED) ?: LEAST : room;
-  Storage storage{.threads = size[0] * size[1] * size[2]};
+  Storage storage{.threads = size[0] * size[1] * size[2], .report = report};
+  ADBRIDGE_CHECKS(storage = &storage);
+  if (const long bytes = (long)slots[ADBRIDGE_SHARED_SLOT + 1]; ADBRIDGE_SHARED_GRANULE && bytes)
+    if (!(storage.shared_tickets = (unsigned long*)calloc(bytes / (ADBRIDGE_SHARED_GRANULE ?: 1), 8)))
+      return EXHAUSTED;
   if (wanted > room) wanted = room;
   if (ADBRIDGE_ALLOCATES)  // pages that are never used take no memory
     for (storage.capacity = wanted & -16; !(storage.memory = (char*)aligned_alloc(64, storage.capacity));)
@@ -106,12 +111,14 @@ __attribute__((used)) Outcome adbridge_run(void** slots, const unsigned* size, l
   Outcome outcome;
   if (!_setjmp(storage.escape)) {
     run_blocks(slots, size, first, last, touched, &storage), outcome = DONE;
+  } else if (storage.is_stopped) {
+    outcome = STOPPED;
   } else {
     outcome = is_all || storage.needed > room ? EXHAUSTED : OUTGROWN;
     const unsigned long grown = GROWTH * storage.capacity, needed = storage.needed + 16;
     __atomic_store_n(&remembered, outcome == EXHAUSTED ? 0 : grown > needed ? grown : needed, __ATOMIC_RELAXED);
   }
-  free(storage.memory), free(storage.frames);
+  free(storage.memory), free(storage.frames), free(storage.shared_tickets);
   return outcome;
 #else
   return run_blocks(slots, size, first, last, touched, nullptr), DONE;

@@ -28,6 +28,7 @@ int fesetenv(const FloatEnvironment*);
 
 enum : long { NUMBER, BUFFER, SCRATCH };  // Entry::origin
 enum : long { NONE = -2, ZERO = -1 };     // Entry::fill and store; from 0 on, a buffer's index
+enum Inspection : long { PROCEED, PASSED, RECONSIDER, FINISHED, FAILED };  // as in _runtime/checks/inspection.py
 
 // _runtime/plan.py says what these mean.
 struct Entry {
@@ -35,10 +36,14 @@ struct Entry {
   long type, buffer_type;  // dtypes' codes; they differ if the fill and the store convert
   long is_summed;          // each core adds into its own copy
   long is_tagged;          // the kernel gets its address with the lowest bit set
+  long has_tickets;        // those of include/claims.h
+  long aligns;             // a buffer that is not aligned as on a GPU is copied; with 2, back again
 };
 struct Descriptor {
-  long block[3], grid[3], shared_bytes, most_cores, storage_bytes, can_repeat, marks_pages, slots, count;
-  Entry entries[];  // the kernel's slots, then results that are only filled
+  long block[3], grid[3], shared_bytes, most_cores, storage_bytes, can_repeat, marks_pages;
+  long key, needs_inspection;  // the key is what `inspect` knows the launch by
+  long slots, guard_slots, count;
+  Entry entries[];  // the kernel's slots, those of its guards, then results that are only filled
 };
 // It follows the entries. The launch is repeated along `depth` leading axes of its buffers.
 struct Batch {
@@ -46,7 +51,10 @@ struct Batch {
   long numbers[];  // each axis's size; then for each axis, each buffer's stride in bytes
 };
 typedef Outcome Kernel(char** slots, const unsigned* sizes, long first, long last, char* touched,
-                       long storage_bytes, bool can_repeat);
+                       long storage_bytes, bool can_repeat, Report* report);
+// Python's. It is asked before a launch with no report, and after one that raised an alarm.
+typedef Inspection Inspector(long key, char* const* buffers, const Report* report, bool is_stopped,
+                             const char** message);
 
 namespace {
 constexpr long MOST_CORES = 1024, PAGE = 1L << ADBRIDGE_PAGE_BITS, MARKS = ADBRIDGE_PAGE_MARKS;
@@ -147,16 +155,19 @@ struct Launch {
   int outcome;  // the worst of the cores'
   char* scratch;
   char** tables;  // for each core: an address for each entry, its shared memory, its page marks
+  Report* reports;  // for each core
 
   char** table(long core) { return tables + core * (descriptor.count + 2); }
   long share(long total, long core) { return total / cores * core + total % cores * core / cores; }
 
   void everywhere(void (*phase)(Launch&, long core)) { on_cores(cores, phase, *this); }
 
+  bool is_realigned(const Entry& entry) { return entry.aligns && (long)buffers[entry.value] % 16; }
+
   bool allocate() {
     long sums = 0, scratch_bytes = 0;
     for (long i = 0; i < descriptor.count; i++)
-      if (descriptor.entries[i].origin == SCRATCH)
+      if (descriptor.entries[i].origin == SCRATCH || is_realigned(descriptor.entries[i]))
         scratch_bytes += spaced(descriptor.entries[i].bytes);
     if (scratch_bytes) {
       if (!pooled) scratch = (char*)aligned_alloc(64, scratch_bytes);
@@ -166,7 +177,7 @@ struct Launch {
     char* next = scratch;
     for (long i = 0; i < descriptor.count; i++) {
       const Entry& entry = descriptor.entries[i];
-      if (entry.origin == SCRATCH) tables[i] = next, next += spaced(entry.bytes);
+      if (entry.origin == SCRATCH || is_realigned(entry)) tables[i] = next, next += spaced(entry.bytes);
       else tables[i] = entry.origin == BUFFER ? buffers[entry.value] : (char*)entry.value;
       if (entry.is_summed) sums += round_up(entry.bytes, PAGE);
     }
@@ -233,7 +244,8 @@ void fill(Launch& launch, long core) {
   for (long i = 0; i < launch.descriptor.count; i++) {
     const Entry& entry = launch.descriptor.entries[i];
     const long from = launch.share(entry.bytes, core), to = launch.share(entry.bytes, core + 1);
-    const long fill = launch.outcome == OUTGROWN ? entry.refill : entry.fill;
+    long fill = launch.outcome == OUTGROWN ? entry.refill : entry.fill;
+    if (fill == NONE && launch.is_realigned(entry)) fill = entry.value;
     if (fill >= 0 && entry.type != entry.buffer_type && entry.buffer_type <= INT32)
       widen(launch, core, entry.elements, (long*)launch.tables[i], (int*)launch.buffers[fill],
             entry.buffer_type == INT32);
@@ -251,18 +263,21 @@ void fill(Launch& launch, long core) {
 
 void run(Launch& launch, long core) {
   const Descriptor& descriptor = launch.descriptor;
-  char **own = launch.table(core), *slots[descriptor.slots + 2], ignored[MARKS];
+  char **own = launch.table(core), *slots[descriptor.slots + 2 + descriptor.guard_slots], ignored[MARKS];
   for (long i = 0; i < descriptor.slots; i++) slots[i] = own[i] + descriptor.entries[i].is_tagged;
   slots[descriptor.slots] = own[descriptor.count];
   slots[descriptor.slots + 1] = (char*)descriptor.shared_bytes;
+  for (long i = descriptor.slots; i < descriptor.slots + descriptor.guard_slots; i++) slots[i + 2] = own[i];
   unsigned sizes[6];
   for (int axis = 0; axis < 3; axis++)
     sizes[axis] = descriptor.block[axis], sizes[3 + axis] = descriptor.grid[axis];
   const long blocks = descriptor.grid[0] * descriptor.grid[1] * descriptor.grid[2];
   const long first = launch.share(blocks, core), last = launch.share(blocks, core + 1);
   char* const touched = own[descriptor.count + 1] ?: ignored;
-  if (first == last) return;
-  const int outcome = launch.kernel(slots, sizes, first, last, touched, launch.room, descriptor.can_repeat);
+  Report report{};
+  const int outcome = first == last ? DONE : launch.kernel(slots, sizes, first, last, touched, launch.room,
+                                                           descriptor.can_repeat, &report);
+  launch.reports[core] = report;
   if (outcome != DONE) __atomic_fetch_max(&launch.outcome, outcome, __ATOMIC_RELAXED);
 }
 
@@ -305,32 +320,51 @@ void store(Launch& launch, long core) {
     if (const Entry& entry = launch.descriptor.entries[i]; entry.store >= 0)
       convert(launch, core, entry.elements, launch.buffers[entry.store], entry.buffer_type,
               launch.tables[i], entry.type);
+    else if (entry.aligns > 1 && launch.is_realigned(entry) && !core)  // it is a result
+      __builtin_memcpy(launch.buffers[entry.value], launch.tables[i], entry.bytes);
+}
+
+void count_tickets(Launch& launch, long core) {
+  long found = 0;
+  for (long i = 0; i < launch.descriptor.count; i++)
+    if (const Entry& entry = launch.descriptor.entries[i]; entry.has_tickets)
+      for (long at = launch.share(entry.elements, core), end = launch.share(entry.elements, core + 1); at < end; at++)
+        found += ((long*)launch.tables[i])[at] != 0;
+  launch.reports[core].claims -= found;
 }
 
 // With `pooled`, the caller holds the pool. `at_once` launches like this share the storage.
-bool launch_one(Kernel* kernel, const Descriptor* descriptor, char* const* buffers, bool pooled,
-                long at_once) {
+Outcome launch_one(Kernel* kernel, const Descriptor* descriptor, char* const* buffers, bool pooled,
+                   long at_once, long example, Report& report) {
   const long cores = pooled ? start_helpers(descriptor->most_cores) : 1;
   Launch launch{kernel, *descriptor, buffers, pooled, cores, descriptor->storage_bytes / cores / at_once};
-  char* tables[launch.cores * (descriptor->count + 2)];
-  __builtin_memset(launch.tables = tables, 0, sizeof tables);
+  char* tables[cores * (descriptor->count + 2)];
+  Report reports[cores];
+  __builtin_memset(launch.tables = tables, 0, sizeof tables), launch.reports = reports;
   const bool enough = launch.allocate();
   if (enough) {
-    bool fills = false, sums = false, stores = false;
+    bool fills = false, sums = false, stores = false, claims = false;
     for (long i = 0; i < descriptor->count; i++) {
       const Entry& entry = descriptor->entries[i];
-      fills |= entry.fill != NONE, sums |= entry.is_summed, stores |= entry.store != NONE;
+      const bool is_realigned = launch.is_realigned(entry);
+      fills |= entry.fill != NONE || is_realigned, stores |= entry.store != NONE || is_realigned;
+      sums |= entry.is_summed, claims |= entry.has_tickets;
     }
     do {
       if (fills || launch.outcome == OUTGROWN) launch.everywhere(fill);
       launch.outcome = DONE;
       launch.everywhere(run);
-      if (sums && launch.cores > 1) launch.everywhere(add_up);  // which also clears their copies
+      if (sums && cores > 1) launch.everywhere(add_up);  // which also clears their copies
     } while (launch.outcome == OUTGROWN);
     if (stores) launch.everywhere(store);
+    if (claims && cores > 1) launch.everywhere(count_tickets);
+    const long blocks = descriptor->grid[0] * descriptor->grid[1] * descriptor->grid[2], first = example * blocks;
+    long uncounted = 0;
+    for (const Report& own : reports) report.add(own.alarm, first + own.first, first + own.last), uncounted += own.claims;
+    if (cores > 1 && uncounted) report.add(CLAIM_ALARM, first, first + blocks - 1);
   }
   launch.release();
-  return enough && launch.outcome == DONE;
+  return enough ? Outcome(launch.outcome) : EXHAUSTED;
 }
 
 struct Examples {
@@ -339,7 +373,9 @@ struct Examples {
   const Batch& batch;
   char* const* buffers;
   long count, cores;
-  bool each_is_pooled, has_failed;
+  bool each_is_pooled;
+  int outcome;
+  Report* reports;  // for each core
 };
 
 void run_examples(Examples& all, long core) {
@@ -350,15 +386,12 @@ void run_examples(Examples& all, long core) {
     for (long axis = batch.depth, left = at; axis--; left /= batch.numbers[axis])
       for (long i = 0; i < batch.buffers; i++)
         own[i] += left % batch.numbers[axis] * batch.numbers[batch.depth + axis * batch.buffers + i];
-    if (!launch_one(all.kernel, all.descriptor, own, all.each_is_pooled, all.cores))
-      return __atomic_store_n(&all.has_failed, true, __ATOMIC_RELAXED);
+    if (const int outcome = launch_one(all.kernel, all.descriptor, own, all.each_is_pooled, all.cores, at, all.reports[core]))
+      return (void)__atomic_fetch_max(&all.outcome, outcome, __ATOMIC_RELAXED);
   }
 }
-}  // namespace
 
-// False if there was not enough memory. The results are then unfinished.
-__attribute__((noinline))
-static bool adbridge_launch(Kernel* kernel, const Descriptor* descriptor, char* const* buffers) {
+Outcome launch_all(Kernel* kernel, const Descriptor* descriptor, char* const* buffers, Report& report) {
   const Batch& batch = *(const Batch*)(descriptor->entries + descriptor->count);
   // The cores share out each example's blocks if that is worth it, or else the examples.
   const bool is_large = descriptor->most_cores > 1, pooled = is_large || batch.most_cores > 1;
@@ -367,12 +400,41 @@ static bool adbridge_launch(Kernel* kernel, const Descriptor* descriptor, char* 
   if (batch.depth) {
     for (long axis = 0; axis < batch.depth; axis++) all.count *= batch.numbers[axis];
     if (pooled && !is_large) all.cores = start_helpers(batch.most_cores);
+    Report reports[all.cores];
+    __builtin_memset(all.reports = reports, 0, sizeof reports);
     on_cores(all.cores, run_examples, all);
+    for (const Report& own : reports) report.add(own.alarm, own.first, own.last);
   } else {
-    all.has_failed = !launch_one(kernel, descriptor, buffers, is_large, 1);
+    all.outcome = launch_one(kernel, descriptor, buffers, is_large, 1, 0, report);
   }
   if (pooled) pthread_mutex_unlock(&pool.busy);
-  return !all.has_failed;
+  return Outcome(all.outcome);
+}
+
+Inspector* inspect;
+long passed[1 << 12];  // keys that need no more inspection. Python knows all, and this the latest.
+}  // namespace
+
+extern "C" __attribute__((used)) void adbridge_inspect_by(Inspector* inspector) { inspect = inspector; }
+
+// False if it failed, and the results are unfinished. There is then a `message` if a check failed,
+// and none if there was not enough memory.
+__attribute__((noinline))
+static bool adbridge_launch(Kernel* kernel, const Descriptor* descriptor, char* const* buffers,
+                            const char** message) {
+  const long key = descriptor->key;
+  long* const known = passed + (key & (sizeof passed / sizeof *passed - 1));
+  if (descriptor->needs_inspection && __atomic_load_n(known, __ATOMIC_RELAXED) != key) {
+    const Inspection answer = inspect(key, buffers, nullptr, false, message);
+    if (answer >= FINISHED) return answer == FINISHED;
+    if (answer == PASSED) __atomic_store_n(known, key, __ATOMIC_RELAXED);
+  }
+  Report report{};
+  const Outcome outcome = launch_all(kernel, descriptor, buffers, report);
+  if (outcome == EXHAUSTED) return false;
+  const Inspection answer = report.alarm ? inspect(key, buffers, &report, outcome == STOPPED, message) : PROCEED;
+  if (answer == RECONSIDER) __builtin_memset(passed, 0, sizeof passed);
+  return answer != FAILED;
 }
 
 // A forked child has none of its parent's threads, and one of those may have been adding.

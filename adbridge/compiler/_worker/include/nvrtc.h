@@ -21,6 +21,8 @@
 #ifndef __NVCC__
 #define __NVCC__ 1
 #endif
+#define ADBRIDGE_ASSERT(text, ...) \
+  ((__VA_ARGS__) ? (void)0 : __assertfail(text, __FILE__, __LINE__, __func__, 1))
 #undef INFINITY
 #undef NAN
 #define INFINITY (1.f / 0.f)  // NVRTC takes these as constant expressions

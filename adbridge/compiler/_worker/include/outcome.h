@@ -1,2 +1,16 @@
 // How one core's part of a launch has ended. A later case is the worse.
-enum Outcome : int { DONE, OUTGROWN, EXHAUSTED };
+enum Outcome : int { DONE, OUTGROWN, STOPPED, EXHAUSTED };
+
+// What the guards have noticed. _abi/checks.py says what each alarm means.
+enum Alarm : long { NO_ALARM, REPEAT_ALARM, LOAD_ALARM, CLAIM_ALARM, WRITE_ALARM, ASSERTION_ALARM };
+struct Report {
+  long alarm;        // the gravest
+  long first, last;  // the blocks that raised one. Under `vmap`, the examples' are counted on.
+  long claims;       // of elements that nobody had claimed
+
+  void add(long raised, long from, long to) {
+    if (raised > REPEAT_ALARM && (alarm <= REPEAT_ALARM || from < first)) first = from;
+    if (raised > REPEAT_ALARM && (alarm <= REPEAT_ALARM || to > last)) last = to;
+    if (raised > alarm) alarm = raised;
+  }
+};

@@ -23,7 +23,8 @@ static PyObject* launch_from_python(PyObject* on_failure, PyObject* const* args,
   char* addresses[count];
   for (long i = 0; i < count; i++) addresses[i] = (char*)PyLong_AsVoidPtr(args[i]);
   void* const thread = PyEval_SaveThread();
-  const bool is_done = adbridge_launch((Kernel*)addresses[0], (Descriptor*)addresses[1], addresses + 2);
+  const char* message;  // `on_failure` has the exception itself
+  const bool is_done = adbridge_launch((Kernel*)addresses[0], (Descriptor*)addresses[1], addresses + 2, &message);
   PyEval_RestoreThread(thread);
   return is_done ? PyBool_FromLong(true) : PyObject_CallNoArgs(on_failure);
 }

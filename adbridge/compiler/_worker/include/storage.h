@@ -2,6 +2,7 @@
 // GPU, it is cut from one buffer and never freed in part. If it runs out, the launch runs again.
 extern "C" {
 void* aligned_alloc(unsigned long, unsigned long);
+void* calloc(unsigned long, unsigned long);
 void free(void*);
 __attribute__((returns_twice)) int _setjmp(long*);
 [[noreturn]] void _longjmp(long*, int);
@@ -16,6 +17,13 @@ struct Storage {
   unsigned long frame_bytes;
   unsigned threads, started;
   long escape[32];  // where the launch goes on after a failure
+  // The rest is for the guards.
+  Report* report;
+  long alarms, alarmed_block;
+  unsigned long* shared_tickets;
+  bool is_stopped;
+
+  [[noreturn]] void stop() { is_stopped = true, _longjmp(escape, 1); }
 
   void require(unsigned long bytes) {
     const unsigned long taken = used.bottom + used.top;

@@ -21,7 +21,7 @@ struct Frame {
   Buffers arguments, results;
   Attributes attributes;
 };
-constexpr int MAJOR = 0, MINOR = 3, ASKS_FOR_METADATA = 1, RESOURCE_EXHAUSTED = 8;
+constexpr int MAJOR = 0, MINOR = 3, ASKS_FOR_METADATA = 1, INVALID_ARGUMENT = 3, RESOURCE_EXHAUSTED = 8;
 }  // namespace xla
 
 // The call's one attribute is its descriptor, whose buffers are the arguments and then the results.
@@ -41,9 +41,11 @@ extern "C" __attribute__((used)) void* adbridge_handle(xla::Frame* frame, Kernel
     if (const Entry& entry = descriptor->entries[i];
         entry.origin == BUFFER && entry.value >= given)
       prefer_huge_pages(buffers[entry.value], entry.bytes);
-  if (adbridge_launch(kernel, descriptor, buffers)) return nullptr;
+  const char* message = nullptr;
+  if (adbridge_launch(kernel, descriptor, buffers, &message)) return nullptr;
   xla::Failure failure{{sizeof failure}, "adbridge: a kernel's launch ran out of memory. Use smaller "
                        "arrays, or shorter loops: a pullback stores the values of every pass.",
                        xla::RESOURCE_EXHAUSTED};
+  if (message) failure.message = message, failure.code = xla::INVALID_ARGUMENT;
   return frame->api->new_error(&failure);
 }

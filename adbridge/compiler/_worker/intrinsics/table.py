@@ -21,6 +21,7 @@ from ..._abi.dtypes import FLOATS, WIDER
 from ..ir.nodes import Instruction, Value
 from ..ir.syntax import llvm_intrinsic
 from .entry import PURE, Form, Intrinsic, Partials, Simd, lines_form
+from .guards import GUARDS
 from .threads import THREADS
 
 
@@ -242,7 +243,8 @@ _NO_DERIVATIVE = {
     ),
 }
 
-INTRINSICS: dict[str, Intrinsic] = _MATHEMATICS | _NO_DERIVATIVE | THREADS
+_BY_TARGET = THREADS | GUARDS
+INTRINSICS: dict[str, Intrinsic] = _MATHEMATICS | _NO_DERIVATIVE | _BY_TARGET
 
 _PRIMITIVE_SYMBOLS = {
     f"adbridge_{name}_{scalar.suffix}": (name, kind)
@@ -275,7 +277,7 @@ def primitive_of(x: Instruction) -> str | None:
 
 
 def is_thread_intrinsic(symbol: str) -> bool:
-    return symbol in THREADS
+    return symbol in _BY_TARGET
 
 
 def is_in_libm(symbol: str) -> bool:
@@ -294,4 +296,4 @@ def declaration(symbol: str) -> str | None:
     if found := _PRIMITIVE_SYMBOLS.get(symbol) or _C_SYMBOLS.get(symbol):
         name, kind = found
         return f"declare {kind} @{symbol}({', '.join([kind] * INTRINSICS[name].arity)}) {PURE}"
-    return THREADS[symbol].declaration if symbol in THREADS else None
+    return _BY_TARGET[symbol].declaration if symbol in _BY_TARGET else None

@@ -37,6 +37,8 @@ JOIN = "adbridge_join"
 The second operand is as for `ACTIVEMASK`. On a GPU, include/gpu_warps.h defines it."""
 JOIN_SITES = 1 << 20
 """The numbers below this are for those operands, so that a source's `ACTIVEMASK` waits for them."""
+SHARED_ADDRESS = "adbridge_shared"
+"""Gives the address of the shared variable with a given number, until those become parameters."""
 SITE = "adbridge_site"
 """Tells checked mode the number of the warp operation that follows."""
 WARP_TABLE = "adbridge_warp_table"

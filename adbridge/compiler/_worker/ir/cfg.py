@@ -82,18 +82,44 @@ def looping_blocks(function: Function) -> set[str]:
 
 def dominators(function: Function) -> dict[str, tuple[str, ...]]:
     """For each block that can be reached, those on every path to it, in order, and last itself."""
-    first = next(iter(function.blocks))
+    onward = {block: code[-1].labels for block, code in function.blocks.items()}
+    return _dominators(next(iter(onward)), onward)
+
+
+def _dominators(first: str, onward: Mapping[str, Sequence[str]]) -> dict[str, tuple[str, ...]]:
     found: dict[str, tuple[str, ...]] = {first: (first,)}
     due = [first]
     while due:
         above = found[block := due.pop()]
-        for target in function.blocks[block][-1].labels:
+        for target in onward[block]:
             earlier = set(found.get(target, above))
             common = (*(b for b in above if b in earlier and b != target), target)
             if found.get(target) != common:
                 found[target] = common
                 due.append(target)
     return found
+
+
+def control_dependences(function: Function) -> dict[str, set[Edge]]:
+    """For each block, the edges out of the branches that decide whether it runs; and likewise for
+    the blocks of those branches, and so on."""
+    blocks, end = function.blocks, ""
+    back: dict[str, list[str]] = {block: [] for block in (end, *blocks)}
+    for block, code in blocks.items():
+        for target in code[-1].labels or [end]:
+            back[target].append(block)
+    after = _dominators(end, back)
+    direct: dict[str, set[Edge]] = {block: set() for block in blocks}
+    for source, target in edges(function):
+        if len(set(blocks[source][-1].labels)) > 1:
+            certain = {end, *after.get(source, ())[:-1]}
+            for block in set(after.get(target) or reached_from(function, [target])) - certain:
+                direct[block].add((source, target))
+    deciding = {block: [source for source, _ in found] for block, found in direct.items()}
+    return {
+        block: {edge for b in closure([block], deciding.__getitem__) for edge in direct[b]}
+        for block in blocks
+    }
 
 
 def arrange(members: Sequence[str], first: str, edges: Mapping[str, Sequence[str]]) -> list[str]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from ..._abi.dtypes import FLOATS
 from .nodes import (
@@ -332,4 +333,7 @@ def node_fields(text: str) -> dict[str, str]:
 
 def c_string(constant: str) -> str | None:
     """The text of `c"text\\00"`."""
-    return constant[2:-1].partition("\\00")[0] if constant.startswith('c"') else None
+    if not constant.startswith('c"'):
+        return None
+    escaped = constant[2:-1].replace("\\\\", "\\5C").replace("%", "\\25").replace("\\", "%")
+    return unquote(escaped).partition("\0")[0]

@@ -9,7 +9,7 @@ from ..._abi.dtypes import BY_BUILTIN, FLOATS, WIDER
 from ..intrinsics import formulas, table
 from ..intrinsics.opaque import Opaque
 from ..intrinsics.table import INTRINSICS, call
-from ..ir import parser
+from ..ir import cfg, parser
 from ..ir.function import Function, Line
 from ..ir.module import Module
 from ..ir.nodes import Instruction, Value
@@ -20,6 +20,7 @@ _INSTRUCTIONS = {"fmul": "mul", "fdiv": "div", "frem": "fmod"}
 _SAME_HERE = {"maximumnum": "maxnum", "minimumnum": "minnum"}
 """They differ only in signalling NaNs."""
 _MOST_FIELDS = 64
+_SUMS = "add", "sub", "bitcast"
 
 
 def introduce_primitives(thread: Thread) -> None:
@@ -97,6 +98,20 @@ def _by_field(module: Module, function: Function, x: Instruction) -> list[str] |
             given = f"ptr {at}.to, ptr {at}.from, i64 {size}, i1 false"
             stores.append(f"call void @llvm.memcpy.p0.p0.i64({given})")
     return loads + stores
+
+
+def wrap_sums_of_data(thread: Thread) -> None:
+    """An index that comes from data may be the greatest integer, as that of an infinite float is.
+    Told that `i + 1` cannot overflow, the optimiser would test it in a way that lets it through."""
+    thread.inline([thread.entry, *thread.rule_functions], "sroa")
+    function, users, scalars = thread.function, thread.function.users(), thread.scalar_parameters
+    data = (
+        x.name
+        for x in function
+        if x.intrinsic == "fptosi.sat" or (x.opcode == "load" and x.address not in scalars)
+    )
+    sums = cfg.closure(data, lambda name: (x.name for x in users[name] if x.opcode in _SUMS))
+    function.rewrite(lambda x: [x.but(flags=())] if x.name in sums and "nsw" in x.flags else None)
 
 
 def define_arithmetic_as_on_a_gpu(thread: Thread) -> None:

@@ -14,9 +14,7 @@ from .checkpoints.eligible import eligible_loops
 
 
 def _slicer(thread: Thread) -> Slicer:
-    pairs = enumerate(zip(thread.instance.args, thread.function.parameter_names, strict=False))
-    scalars = {name: i for i, (arg, name) in pairs if not arg.is_array}
-    return Slicer(thread.module, thread.function, scalars, thread.footprint.nodes)
+    return Slicer(thread.module, thread.function, thread.scalar_parameters, thread.footprint.nodes)
 
 
 def record_accesses(thread: Thread) -> None:

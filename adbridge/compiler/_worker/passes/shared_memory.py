@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ..._abi.refusals import NoDerivative
 from ..intrinsics.entry import PURE
+from ..intrinsics.threads import SHARED_ADDRESS
 from ..ir import optimiser
 from ..ir.module import Module
 from ..ir.nodes import Instruction, Parameter
@@ -14,8 +15,6 @@ from ..ir.types import element_of
 from ..thread import KEEP_SIMPLE, Shared, Thread
 from ..toolchain import cpp
 
-_ADDRESS = "adbridge_shared"
-"""Gives the address of the shared variable with a given number."""
 _ALIGNMENT = 16
 _GUARD, _INITIALISERS = "@_ZGV", ("_ZTH", "__tls_init")
 """How C++'s names for these start."""
@@ -59,12 +58,12 @@ def hide_shared_variables(thread: Thread) -> None:
             dynamic = [i for i, known in enumerate(shared) if known.bytes is variable.bytes is None]
             numbers[name] = dynamic[0] if dynamic else len(shared)
             shared.extend([] if dynamic else [variable])
-        return [f"{x.name} = call ptr @{_ADDRESS}(i32 {numbers[name]})"]
+        return [f"{x.name} = call ptr @{SHARED_ADDRESS}(i32 {numbers[name]})"]
 
     for function in module.definitions():
         function.rewrite(hidden)
     if numbers:
-        module.declare(f"declare ptr @{_ADDRESS}(i32) {PURE}")
+        module.declare(f"declare ptr @{SHARED_ADDRESS}(i32) {PURE}")
 
 
 def _describe(module: Module, name: str) -> Shared:
@@ -82,7 +81,7 @@ def _describe(module: Module, name: str) -> Shared:
 def pass_shared_as_parameters(thread: Thread) -> None:
     """The function gets a parameter for each variable that is still used."""
     function, shared = thread.function, thread.shared
-    calls = [x for x in function if x.callee == _ADDRESS]
+    calls = [x for x in function if x.callee == SHARED_ADDRESS]
     first = len(function.parameters)
     names: dict[str, str] = {}
 
@@ -111,7 +110,7 @@ def pass_shared_as_parameters(thread: Thread) -> None:
     function.parameters += [Parameter("ptr", f"%adbridge_p{first + i}") for i in range(len(used))]
     function.reset_attributes(KEEP_SIMPLE)
     thread.shared = [shared[number] for number in used]
-    if _ADDRESS in thread.module.callees():
+    if SHARED_ADDRESS in thread.module.callees():
         raise NoDerivative("a function with a rule names __shared__ memory; pass it a pointer")
 
 

@@ -222,6 +222,15 @@ def _check_each_tag(function: Function, gradients: Collection[str]) -> None:
     function.rewrite(either)
 
 
+def is_contended(thread: Thread, slot: int) -> bool:
+    """Whether several blocks may come to one element of an output's adjoint."""
+    arg, place = (
+        thread.instance.arg_at(slot),
+        thread.argument_place(slot % len(thread.instance.args)),
+    )
+    return arg.is_output and (arg.is_input or place in thread.guards.contended)
+
+
 def drop_private_atomics(thread: Thread) -> None:
     """On the CPU, plain loads and stores do for an adjoint: each core has its own copy of an
     input's, and one block comes to each element of an output's. An inout's is both read and added
@@ -230,8 +239,7 @@ def drop_private_atomics(thread: Thread) -> None:
     contended = {
         name
         for slot, name in enumerate(thread.function.parameter_names[: instance.slots.count])
-        if not instance.slots.is_adjoint(slot)
-        or (instance.arg_at(slot).is_input and instance.arg_at(slot).is_output)
+        if not instance.slots.is_adjoint(slot) or is_contended(thread, slot)
     }
     for function in thread.module.definitions():
         _without_atomics(function, contended)

@@ -13,14 +13,11 @@ from ..intrinsics.threads import (
     BARRIER,
     FLOAT_SHUFFLES,
     JOIN_SITES,
-    MASKED,
-    SITE,
     SYNCWARP,
 )
 from ..ir import cfg, parser
 from ..ir.function import Function, Line
 from ..ir.nodes import Instruction
-from ..ir.positions import position_of
 from ..thread import Thread
 
 
@@ -117,18 +114,6 @@ def number_convergence_points(thread: Thread) -> None:
         for i, x in enumerate(code if name in blocks else ()):
             if x.callee == ACTIVEMASK:
                 code[i] = x.with_operand(0, str(count := count + 1))
-
-
-def note_sites(thread: Thread) -> None:
-    """For checked mode's messages."""
-
-    def noted(x: Instruction) -> list[Line] | None:
-        if x.callee not in MASKED:
-            return None
-        thread.warp_sites += (position_of(thread.module, x),)
-        return [f"call void @{SITE}(i32 {len(thread.warp_sites) - 1})", x]
-
-    thread.function.rewrite(noted)
 
 
 def share_ties_between_lanes(thread: Thread) -> None:

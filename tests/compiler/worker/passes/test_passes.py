@@ -7,7 +7,6 @@ from adbridge.compiler._abi.jobs import LongSum
 from adbridge.compiler._abi.refusals import NoDerivative, Refusal
 from adbridge.compiler._worker.passes import (
     arithmetic,
-    checks,
     fast_path,
     inlining,
     lowering,
@@ -17,6 +16,7 @@ from adbridge.compiler._worker.passes import (
     sums,
     unswitch,
 )
+from adbridge.compiler._worker.passes.checks import checked_mode
 from adbridge.compiler._worker.passes.lanes import NotVectorizable, offsets
 from ir_threads import after, execute, lines, thread_after
 
@@ -198,9 +198,9 @@ def test_a_tagged_gradient_is_summed_in_float64(check):
 
 def test_checked_accesses_go_where_the_check_sends_them():
     body = "%a = load float, ptr %x\nstore float %a, ptr %y"
-    assert checks.race_granules(thread_after(body)) == (0, 4)
-    function = thread_after(body, checks.check_accesses).function
-    checked = {x.name: x.operands[0].name for x in function if x.callee == "adbridge_check"}
+    assert [x.granule for x in checked_mode.watched_regions(thread_after(body))] == [0, 4]
+    function = thread_after(body, checked_mode.check_accesses).function
+    checked = {x.name: x.operands[1].name for x in function if x.callee == "adbridge_check"}
     assert [checked[x.address] for x in function if x.address in checked] == ["%x", "%y"]
 
 

@@ -128,7 +128,11 @@ extern "C" __attribute__((nothrow)) int adbridge_gpu_only(const char* kind, cons
   template <class... A> R name(A&&...) { return (R)adbridge_gpu_only(kind, #name); }
 #define ADBRIDGE_FETCH(name) \
   template <class T, class... A> T name(A...) { return adbridge_gpu_only("texture", #name), T(); }
-inline void __trap() {}  // it marks what must not happen, as `assert` does
+// passes/checks/assertions.py decides what becomes of it.
+extern "C" __attribute__((nothrow)) void adbridge_assertion_failed(const char* text);
+#define __trap() adbridge_assertion_failed("it calls __trap()")
+#define ADBRIDGE_ASSERT(text, ...) \
+  ((__VA_ARGS__) ? (void)0 : adbridge_assertion_failed("the assertion `" text "` fails"))
 ADBRIDGE_GPU_ONLY("other", void, __brkpt)
 ADBRIDGE_GPU_ONLY("other", long long, clock64) ADBRIDGE_GPU_ONLY("other", void, __nanosleep)
 ADBRIDGE_GPU_ONLY("other", size_t, __cvta_generic_to_shared)

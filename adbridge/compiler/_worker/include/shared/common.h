@@ -9,7 +9,14 @@ typedef unsigned uint32_t, uint;
 typedef unsigned long uint64_t, uintptr_t, ulong;
 
 #undef assert
-#define assert(...) ((void)0)
+// NDEBUG is defined after this header, if at all. While it is not, it pastes to the name below.
+#define ADBRIDGE_WITHOUT_NDEBUG , ADBRIDGE_ASSERT
+#define ADBRIDGE_IGNORE(...) ((void)0)
+#define ADBRIDGE_SECOND(first, second, ...) second
+#define ADBRIDGE_CHOOSE(...) ADBRIDGE_SECOND(__VA_ARGS__)
+#define ADBRIDGE_PASTE(a, b) a##b
+#define ADBRIDGE_UNLESS(name) ADBRIDGE_CHOOSE(ADBRIDGE_PASTE(ADBRIDGE_WITHOUT_, name), ADBRIDGE_IGNORE, )
+#define assert(...) ADBRIDGE_UNLESS(NDEBUG)(#__VA_ARGS__, __VA_ARGS__)
 #define HUGE_VALF INFINITY
 #define HUGE_VAL double(INFINITY)
 #define M_E 2.718281828459045

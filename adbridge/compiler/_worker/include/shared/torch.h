@@ -14,8 +14,9 @@
 #define C10_LAUNCH_BOUNDS_0
 #define C10_LAUNCH_BOUNDS_1(threads) __launch_bounds__(threads)
 #define C10_LAUNCH_BOUNDS_2(threads, blocks) __launch_bounds__(threads, blocks)
-#define CUDA_KERNEL_ASSERT(...)
-#define CUDA_KERNEL_ASSERT_MSG(...)
+// PyTorch's macros are whole statements, with or without a semicolon, whatever NDEBUG says.
+#define CUDA_KERNEL_ASSERT(...) if (!(__VA_ARGS__)) { ADBRIDGE_ASSERT(#__VA_ARGS__, false); }
+#define CUDA_KERNEL_ASSERT_MSG(test, text) if (!(test)) { ADBRIDGE_ASSERT(#test ": " text, false); }
 #define CUDA_KERNEL_LOOP_TYPE(i, n, Index) \
   int64_t adbridge_##i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x; \
   for (Index i = adbridge_##i; adbridge_##i < (n); i = adbridge_##i += blockDim.x * gridDim.x)

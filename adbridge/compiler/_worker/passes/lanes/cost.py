@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from ...intrinsics import table
+from ...intrinsics.guards import CLAIM, WITHIN
 from ...intrinsics.threads import ANY_LANE, MOST_IN_LANES, THREAD_ID
-from ...ir.cfg import LATCH
+from ...ir.cfg import LATCH, closure
 from ...ir.nodes import Instruction
 from ...ir.types import size_of
 from .flow import Flow
@@ -20,8 +21,8 @@ from .offsets import Address, is_private
 _TRIP_COUNT = 8
 """What every loop's is taken to be."""
 _SIMPLE, _DIVISION, _MATHEMATICS, _ATOMIC = (1, 0.2), (10, 2), (40, 10), (60, 15)
-_SCATTERED, _MAYBE_IN_A_ROW = (1, 15), (1, 5)
-"""In turn, and in lanes."""
+_SCATTERED, _MAYBE_IN_A_ROW, _GUARD = (1, 15), (1, 5), (-3, 0)
+"""In turn, and in lanes. A guard's makes up for its branches, which a processor predicts."""
 
 
 def gain(
@@ -44,6 +45,8 @@ def gain(
             if strides.get(offset) == size_of(x.type):
                 return _SIMPLE
             return _SCATTERED if offset in strides or offset in scattered else _MAYBE_IN_A_ROW
+        if x.callee in (CLAIM, *WITHIN.values()):
+            return _GUARD
         if x.opcode == "fdiv" or table.mathematical(x.callee) == "sqrt":
             return _DIVISION
         if (
@@ -54,6 +57,10 @@ def gain(
             return _MATHEMATICS
         return _SIMPLE
 
+    code = {x.name: x for block in flow.blocks.values() for x in block}
+    tests = (n for x in code.values() if x.callee in (CLAIM, *WITHIN.values()) for n in x.uses)
+    wide = {name: x.uses for name, x in code.items() if x.type == "i64" and not x.address}
+    sizes = {code[name] for name in closure(tests, lambda n: wide.get(n, ())) if name in wide}
     in_turn = in_lanes = 0.0
     depth = 0
     for block in flow.order:
@@ -64,7 +71,8 @@ def gain(
             if x.name in flow.divergent and (x in addresses or spread or given & scattered):
                 scattered.add(x.name)
             # Most integers are free addressing, and a slow path hardly ever runs.
-            if (x.type not in ("i32", "ptr") or x in addresses) and not block.endswith(".slow"):
+            is_rare = block.endswith((".slow", ".outside"))
+            if (x.type not in ("i32", "ptr") or x in addresses) and not is_rare and x not in sizes:
                 one, other = costs(x)
                 in_turn += one * _TRIP_COUNT**depth
                 in_lanes += other * _TRIP_COUNT**depth

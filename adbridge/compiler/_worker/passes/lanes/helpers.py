@@ -29,6 +29,12 @@ class Helpers:
         numbers = ((start + i * step) % 2 ** int(kind[1:]) for i in range(count or self.width))
         return f"<{', '.join(f'{kind} {number}' for number in numbers)}>"
 
+    def splat(self, name: str, kind: str, value: str) -> str:
+        """Defines a vector with this value in each lane."""
+        wide, first = self.wide(kind), f"{self.offsets} zeroinitializer"
+        return f"""{name}.one = insertelement {wide} poison, {kind} {value}, i32 0
+            {name} = shufflevector {wide} {name}.one, {wide} poison, {first}"""
+
     def intrinsic(self, name: str, kind: str) -> str:
         """LLVM's parser declares an intrinsic at its first call."""
         return f"@llvm.{name}.v{self.width}{suffix_of(kind)}"
@@ -48,8 +54,7 @@ class Helpers:
             {self.word_of(f"{t}.lanes", "%mask")}
             {t}.lead = call i32 @llvm.cttz.i32(i32 {t}.lanes, i1 true)
             {first} = extractelement {kind} {t}.all, i32 {t}.lead
-            {t}.one = insertelement {kind} poison, i32 {first}, i32 0
-            {t}.each = shufflevector {kind} {t}.one, {kind} poison, {kind} zeroinitializer
+            {self.splat(f"{t}.each", "i32", first)}
             {t}.same = icmp eq {kind} {t}.all, {t}.each
             {t}.fine = select {masks} %mask, {masks} {t}.same, {masks} splat (i1 true)
             {alike} = call i1 {self.intrinsic("vector.reduce.and", "i1")}({masks} {t}.fine)"""

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ...._abi.dtypes import FLOATS, WIDER
 from ...analysis.objects import UNKNOWN, Objects, is_block_move
 from ...intrinsics import table
+from ...intrinsics.guards import ALARM, CLAIM, DISTANCE, SLOT, WITHIN
 from ...intrinsics.table import INTRINSICS
 from ...intrinsics.threads import (
     ALLOCATE,
@@ -45,6 +46,7 @@ _CONVERSIONS = CASTS - {"ptrtoint", "ptrtoaddr", "inttoptr", "addrspacecast"}
 _ACCESSES = "load", "store", "atomicrmw"
 _HINTS = "llvm.assume", "llvm.experimental.noalias", "llvm.lifetime"
 _THREAD_CALLS = {THREAD_ID, ANY_LANE, VOTES, SET_MARK, FREE_TO_MARK, OVERRUN, *COLLECTIVES}
+_THREAD_CALLS |= {SLOT, ALARM, CLAIM, *WITHIN.values()}
 
 
 class Address(NamedTuple):
@@ -146,6 +148,11 @@ def pointers_to_offsets(thread: Thread) -> None:
         if x.name in private:
             size = _bytes_allocated(thread.module, x)
             return [f"{x.name} = call i32 @{ALLOCATE}(ptr {groups[x.name]}, {size})"]
+        if x.callee == DISTANCE:
+            (to, start), t = map(offset, x.operands), function.fresh()
+            if len({array_of(pointer.name) for pointer in x.operands}) > 1:
+                raise NotVectorizable("a pointer is chosen between arrays, or is null")
+            return [f"{t} = sub {to}, {start.name}", f"{x.name} = sext i32 {t} to i64"]
         if is_block_move(x):
             if (touched := objects.touched(x)) & with_pointers and not touched <= private:
                 raise NotVectorizable("it keeps pointers in memory")

@@ -122,7 +122,7 @@ def _plan_writes(
         offsets[array].add(offset.name)
         if x.opcode == "load" or (x.name and users[x.name]):
             read.add(array)
-    writes, unread = {}, set()
+    writes, unread, contended = {}, set(), lanes.thread.guards.contended
     for slot, array in enumerate(function.parameter_names[: slots.count]):
         kinds, arg, is_adjoint = operations[array], instance.arg_at(slot), slots.is_adjoint(slot)
         # In lockstep, two threads' `+=` on one element would lose a term. In turn, they do not.
@@ -139,6 +139,7 @@ def _plan_writes(
             raise NotVectorizable(f"it does more than add to the gradient of {arg.declared.name}")
         else:
             is_own = kinds == {"xchg"} or (not arg.is_input and kinds <= {"xchg", *SUMS})
+            is_own &= lanes.thread.argument_place(slots.argument_of(slot)) not in contended
             writes[array] = Write.PLAIN if is_adjoint and is_own else Write.ATOMIC
         if kinds:
             lanes.used.add(slot)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
+from ...intrinsics.guards import CLAIM, CLAIM_IN_LANES, WITHIN
 from ...intrinsics.threads import (
     ACTIVEMASK,
     ALLOCATE,
@@ -22,6 +23,7 @@ from ...intrinsics.threads import (
 )
 from ...ir.nodes import CASTS, Instruction, Value
 from ...ir.types import size_of
+from . import NotVectorizable, guards
 from .flow import UNDEFINED, Flow, first_lane
 from .helpers import Helpers
 from .mathematics import Mathematics
@@ -264,6 +266,11 @@ class Widener:
             )
         if x.callee == MOST_IN_LANES:
             return self._most(x.operands[0])
+        if wide and x.callee in WITHIN.values():
+            return self._within(*x.operands)
+        if x.callee == CLAIM:
+            self._claim(*x.operands)
+            return None
         if wide and x.callee == THREAD_ID:
             return None  # `_use` makes it from its first lane
         if wide and x.opcode in ("call", "frem"):
@@ -288,6 +295,30 @@ class Widener:
             right = self._emit(f"select {self.masks} {self.mask}, {given[1]}, {one}")
         flag = x.operation or "contract" * ("contract" in x.flags)  # an idle lane keeps no others
         return self._emit(" ".join(filter(None, [x.opcode, flag, f"{given[0]}, {right}"])))
+
+    def _within(self, base: Value, index: Value, step: Value, limit: Value) -> str:
+        if self.flow.diverges([limit]):
+            raise NotVectorizable("a pointer is chosen between arrays, or is null")
+        is_row = index.name in self.strides and (
+            index.type == "i32" or self.flow.is_exact(index.name)
+        )
+        if is_row and not self.flow.diverges([base]):
+            stride = min(self.flow.patterns[index.name] or ()).stride
+            helper = guards.row_within(self.helpers, index.type, stride)
+            given = self._use(base), self._use(Value(index.type, first_lane(index.name)))
+        else:
+            given = self._use(base), self._use(index, True)
+            helper = guards.within(self.helpers, *(x.type for x in given))
+        listed = ", ".join(map(str, [*given, step, self._use(limit)]))
+        return self._emit(f"call {self.masks} @{helper}({listed})")
+
+    def _claim(self, table: Value, index: Value, ticket: Value) -> None:
+        t, each = self.helpers.fresh(), [self._use(x, True) for x in (index, ticket)]
+        given = ", ".join(map(str, [self._use(table), *each]))
+        self.lines.append(self.helpers.word_of(t, self.mask))
+        self.lines.append(f"  call void @{CLAIM_IN_LANES}({given}, i32 {t})")
+        kinds = ", ".join(["i64", *(x.type for x in each), "i32"])
+        self.helpers.definitions[CLAIM_IN_LANES] = f"declare void @{CLAIM_IN_LANES}({kinds})\n"
 
     def _most(self, x: Value) -> str:
         """The largest of the active lanes' unsigned numbers."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ...._abi.dtypes import DTYPES, FLOAT_DTYPES, FLOATS, WIDER
-from ...._abi.jobs import BoundArg
 from ...._abi.refusals import NoDerivative
 from ...analysis.objects import Objects, floats_held
 from ...analysis.provenance import INTEGER, Provenance
-from ...ir.nodes import Instruction
 from ...ir.positions import message_prefix
 from ...thread import ActivityAnalysis, Thread
 from .halves import objects_to_widen
@@ -49,14 +49,14 @@ def _as_used(thread: Thread, objects: Objects) -> dict[str, set[str]]:
 
 def analyse_activity(thread: Thread) -> None:
     """Refuses what is not on the verifier's list, and fills in `thread.activity`."""
-    args, parameters = thread.instance.args, thread.function.parameter_names
     declared = _as_used(thread, objects := thread.objects())
+    workspaces = _activate_workspaces(thread, objects)
+    args, parameters = thread.instance.args, thread.function.parameter_names
     sources = {name for name, arg in zip(parameters, args, strict=False) if arg.is_active}
     verifier = Verifier(objects, declared, sources, thread.rule_functions)
     for x, problem in verifier.problems(Provenance(objects, given_kinds(thread))):
         prefix = message_prefix(thread.module, x, *verifier.users.get(x.name, []))
         raise NoDerivative(prefix + problem)
-    dropped = _dropped(thread, verifier)
     shadowed = sources | verifier.active.intersection(parameters[len(args) :])
     has_constant_floats = any(
         arg.dtype in FLOAT_DTYPES and arg.declared.width and not arg.is_active for arg in args
@@ -75,7 +75,7 @@ def analyse_activity(thread: Thread) -> None:
         float_types=[*map(float_type, parameters)],
         read={i for i, name in enumerate(parameters) if name in verifier.read},
         needs_runtime_activity=may_mix or (bool(thread.rules) and has_constant_floats),
-        dropped=dropped,
+        workspaces=workspaces,
         wide_objects=wide,
         widened={i for i, name in enumerate(parameters) if name in wide},
         widens_values=bool(wide) or in_rules.isdisjoint(WIDER),
@@ -83,21 +83,23 @@ def analyse_activity(thread: Thread) -> None:
     )
 
 
-def _dropped(thread: Thread, verifier: Verifier) -> tuple[str, ...]:
-    """The outputs with no shadow in which active floats are stored, and that are read again."""
-    named = zip(thread.function.parameter_names, thread.instance.args, strict=False)
-    plain = {name: arg for name, arg in named if name in verifier.read and not arg.is_active}
-    found: dict[BoundArg, Instruction] = {}
-    for x in thread.function:
-        if x.stored and x.stored.name in verifier.active:
-            found |= {plain[name]: x for name in verifier.objects.touched(x) & plain.keys()}
-    for arg, x in found.items():
-        if arg.dtype not in FLOAT_DTYPES:
+def _activate_workspaces(thread: Thread, objects: Objects) -> frozenset[int]:
+    """The `nondiff` outputs in which active floats are stored, and that are read again. Without a
+    shadow, the derivative that flows through one would be lost."""
+    args, names, read = [*thread.instance.args], thread.function.parameter_names, objects.read()
+    active = objects.active({name for name, arg in zip(names, args, strict=False) if arg.is_active})
+    plain = {names[i]: i for i, arg in enumerate(args) if names[i] in read and not arg.is_active}
+    stores = (x for x in thread.function if x.stored and x.stored.name in active)
+    found = {plain[name]: x for x in stores for name in objects.touched(x) & plain.keys()}
+    for at, x in found.items():
+        if args[at].dtype not in FLOAT_DTYPES:
             raise NoDerivative(
-                f"{message_prefix(thread.module, x)}it keeps floats in '{arg.declared.name}', an "
-                "array of integers, which has no derivative. Make that a float array"
+                f"{message_prefix(thread.module, x)}it keeps floats in '{args[at].declared.name}', "
+                "an array of integers, which has no derivative. Make that a float array"
             )
-    return tuple(sorted(arg.declared.name for arg in found))
+        args[at] = replace(args[at], is_active=True)
+    thread.instance = replace(thread.instance, args=tuple(args))
+    return frozenset(found)
 
 
 def hide_inactive(thread: Thread) -> None:

@@ -1,0 +1,116 @@
+"""The intrinsics of the checks: sizes from the launch, alarms, and tickets."""
+
+from __future__ import annotations
+
+from ..ir.nodes import Instruction
+from ..ir.types import is_vector
+from .entry import INACTIVE, PURE, Intrinsic, lines_form
+
+SLOT = "adbridge_slot"
+"""The bits of the launch's slot with this number."""
+DISTANCE = "adbridge_distance"
+"""The bytes from its second pointer to its first."""
+WITHIN = {kind: f"adbridge_within_{kind}" for kind in ("i32", "i64")}
+"""Whether `base + index * step` is below `limit` as an unsigned number, by the type of the index.
+The operands are in that order."""
+ALARM = "adbridge_alarm"
+"""Reports an `Alarm`. On the CPU it may end the launch; on a GPU it always does."""
+TOUCH = "adbridge_touch"
+"""Marks where the source accesses so many bytes at a pointer. Only a summary has it."""
+CLAIM = "adbridge_claim"
+"""Enters a ticket in a table. The operands are the table's address, or -1 for that of shared
+memory; the index; and the ticket. In SIMD lanes a mask follows."""
+TICKET_AT = "adbridge_ticket_at"
+"""On a GPU, the ticket at an index of the table in a slot. The operands are the slot's number, the
+index, and then the slot with the array's size and the offset in it. Past the end, it gives 0."""
+_HIDDEN = "nounwind nomerge memory(inaccessiblemem: readwrite)"
+_LOAD_SLOT = "{t}.slot = getelementptr i64, ptr %slots, i32 {a}"
+
+
+def _claim_on_cpu(x: Instruction, t: str) -> list[str]:
+    """include/claims.h takes arrays, with an element for each lane."""
+    table, index, ticket, *mask = x.operands
+    return [
+        f"store {index}, ptr %claim.indices, align 8",
+        f"store {ticket}, ptr %claim.tickets, align 8",
+        f"call void @adbridge_claim_elements(ptr %storage, ptr %ids, {table}, ptr %claim.indices, "
+        f"ptr %claim.tickets, {mask[0] if is_vector(index.type) else 'i32 1'})",
+    ]
+
+
+def _ticket_on_gpu(x: Instruction, t: str) -> list[str]:
+    table, index, extent, offset = x.operands
+    return [
+        f"{t}.table.at = getelementptr i64, ptr %slots, {table}",
+        f"{t}.table = load ptr, ptr {t}.table.at",
+        f"{t}.extent.at = getelementptr i64, ptr %slots, {extent}",
+        f"{t}.extent = load i64, ptr {t}.extent.at",
+        f"{t}.is_inside = icmp ult {offset}, {t}.extent",
+        f"{t}.index = select i1 {t}.is_inside, {index}, i64 0",
+        f"{t}.at = getelementptr i64, ptr {t}.table, i64 {t}.index",
+        f"{t}.found = load i64, ptr {t}.at",
+        f"{x.name} = select i1 {t}.is_inside, i64 {t}.found, i64 0",
+    ]
+
+
+def _within(x: Instruction, t: str) -> list[str]:
+    base, index, step, limit = x.operands
+    return [
+        f"{t}.index = {'bitcast' if index.type == 'i64' else 'sext'} {index} to i64",
+        f"{t}.bytes = mul {step}, {t}.index",
+        f"{t}.offset = add {base}, {t}.bytes",
+        f"{x.name} = icmp ugt {limit}, {t}.offset",
+    ]
+
+
+_CLAIM = Intrinsic(
+    cpu=_claim_on_cpu,
+    gpu=lines_form(
+        "{t}.table = inttoptr i64 {a} to ptr",
+        "{t}.at = getelementptr i64, ptr {t}.table, i64 {b}",
+        "{t} = atomicrmw umax ptr {t}.at, i64 {c} monotonic",
+    ),
+    declaration=f"declare void @{CLAIM}(i64, i64, i64) {_HIDDEN} willreturn",
+)
+CLAIM_IN_LANES = f"{CLAIM}_in_lanes"
+
+GUARDS = {
+    SLOT: Intrinsic(
+        cpu=(_slot := lines_form(_LOAD_SLOT, "{y} = load i64, ptr {t}.slot")),
+        gpu=_slot,
+        declaration=f"declare i64 @{SLOT}(i32) {PURE}",
+    ),
+    DISTANCE: Intrinsic(
+        cpu=(
+            _distance := lines_form(
+                "{t}.to = ptrtoint ptr {a} to i64",
+                "{t}.from = ptrtoint ptr {b} to i64",
+                "{y} = sub i64 {t}.to, {t}.from",
+            )
+        ),
+        gpu=_distance,
+        declaration=f"declare i64 @{DISTANCE}(ptr, ptr) {PURE}",
+    ),
+    **{
+        name: Intrinsic(
+            cpu=_within,
+            gpu=_within,
+            declaration=f"declare i1 @{name}(i64, {kind}, i64, i64) {PURE}",
+        )
+        for kind, name in WITHIN.items()
+    },
+    ALARM: Intrinsic(
+        cpu=lines_form("call void @adbridge_raise_alarm(ptr %storage, ptr %ids, i32 {a})"),
+        declaration=f"declare void @{ALARM}(i32) {_HIDDEN} {INACTIVE}",
+    ),
+    TOUCH: Intrinsic(
+        declaration=f"declare void @{TOUCH}(ptr readnone captures(none), i64) {_HIDDEN} willreturn"
+    ),
+    CLAIM: _CLAIM,
+    CLAIM_IN_LANES: Intrinsic(cpu=_claim_on_cpu),
+    TICKET_AT: Intrinsic(
+        gpu=_ticket_on_gpu,
+        declaration=f"declare i64 @{TICKET_AT}(i32, i64, i32, i64) {PURE} {INACTIVE} "
+        '"enzyme_shouldrecompute"',
+    ),
+}

@@ -1,0 +1,61 @@
+"""`assert` and `__trap`, which our headers turn into calls of one function."""
+
+from __future__ import annotations
+
+from ...._abi.checks import Alarm
+from ...intrinsics.guards import ALARM
+from ...ir import parser
+from ...ir.nodes import Instruction
+from ...ir.positions import message_prefix
+from ...thread import Thread
+
+_FAILED = "adbridge_assertion_failed"
+"""It takes the text of what failed."""
+DEVICE_ASSERT = "__assertfail"
+
+
+def failing(thread: Thread, text: str) -> str:
+    """An instruction that ends the launch with this text."""
+    thread.assertions += (text,)
+    return f"call void @{ALARM}(i32 {Alarm.ASSERTION + len(thread.assertions) - 1})"
+
+
+def lower_assertions(thread: Thread) -> None:
+    """Each becomes an alarm; or nothing, where the launch has proved them or wants no checks. The
+    code after an alarm stays, so that no proof counts on an assertion that may fail."""
+    module = thread.module
+
+    def lowered(x: Instruction) -> list[str] | None:
+        if x.callee != _FAILED and x.intrinsic != "trap":
+            return None
+        if not thread.guards.has_assertions:
+            return []
+        texts = (module.globals[name].initialiser for name in x.uses if name in module.globals)
+        text = parser.c_string(next(texts, "")) or "it traps"
+        return [failing(thread, message_prefix(module, x) + text)]
+
+    for function in module.definitions():
+        if not function.callees().isdisjoint([_FAILED, "llvm.trap"]):
+            function.rewrite(lowered)
+
+
+def assert_on_device(thread: Thread) -> None:
+    """The driver prints the text with the block and the thread, as it does for CUDA's `assert`."""
+
+    def lowered(x: Instruction) -> list[str] | None:
+        if x.callee != ALARM:
+            return None
+        number = int(x.operands[0].name) - Alarm.ASSERTION
+        text = string(f"text{number}", thread.assertions[number])
+        file, kernel = string("file", "adbridge"), string("kernel", thread.instance.source.name)
+        return [f"call void @{DEVICE_ASSERT}({text}, {file}, i32 0, {kernel}, i64 1)"]
+
+    def string(name: str, text: str) -> str:
+        content = text.encode() + b"\0"
+        escaped = "".join(f"\\{byte:02X}" for byte in content)
+        thread.module.add(f'@assert.{name} = private constant [{len(content)} x i8] c"{escaped}"')
+        return f"ptr @assert.{name}"
+
+    if ALARM in thread.function.callees():
+        thread.function.rewrite(lowered)
+        thread.module.declare(f"declare void @{DEVICE_ASSERT}(ptr, ptr, i32, ptr, i64) noreturn")
