@@ -136,6 +136,9 @@ class _OnTape:
                 [_native(x) for x in args], Buffers.plain(namespace(args[0]), self.traced)
             )
 
+    def keeps(self, active: Sequence[bool]) -> list[int]:
+        return [i for i, is_saved in enumerate(self.call.keeps()[0]) if is_saved]
+
     def pullback(
         self, args: Sequence[Array], results: Sequence[Array], active: tuple[bool, ...]
     ) -> extend.Pull:

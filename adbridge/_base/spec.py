@@ -13,6 +13,7 @@ from .errors import RuleError
 Array: TypeAlias = Any
 """An array of a framework or of a kernel namespace. They share no base class."""
 DType: TypeAlias = np.dtype[Any]
+_LONG_SUM = 1024
 
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
@@ -80,6 +81,14 @@ def is_bfloat16(dtype: DType) -> bool:
 def is_inexact(dtype: DType) -> bool:
     """Whether arrays of this dtype have derivatives."""
     return dtype.kind in "fc" or is_bfloat16(dtype)
+
+
+def accumulator(dtype: DType, terms: int) -> DType:
+    """The dtype in which to add so many terms one by one. In their own, a long sum stops growing:
+    in float16, 2048 + 1 is 2048."""
+    if terms <= 2 or not is_inexact(dtype):
+        return dtype
+    return np.promote_types(dtype, np.float64 if terms > _LONG_SUM else np.float32)
 
 
 def is_supported(dtype: DType) -> bool:

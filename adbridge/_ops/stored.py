@@ -21,15 +21,16 @@ from . import registry
 from .linear import LinearMap, linear
 from .op import Op, definition_of, live_ops
 
-FORMAT = 1
+FORMAT = 3
+"""Before it, no call has `sums`."""
 
 
 def store_call(call: Call) -> dict[str, Any]:
     """JSON-ready fields. Saved programs outlive releases: `restore_call` reads every format."""
-    depth = 0
+    stored: dict[str, Any] = {"format": FORMAT, "mapped": 0}
     if isinstance(call, Mapped):
-        depth, call = call.depth, call.base
-    stored: dict[str, Any] = {"format": FORMAT, "mapped": depth}
+        stored |= {"mapped": call.depth, "sums": [*map(list, call.sums)]}
+        call = call.base
     if isinstance(call, Derivative):
         activity = call.activity
         masks = activity.saved_inputs, activity.saved_outputs, activity.seeded, activity.wanted
@@ -120,4 +121,5 @@ def restore_call(stored: Mapping[str, Any], inputs: Sequence[Spec]) -> Call:
         ]
     base = definition_of(op).specialise(spread(specs, stored["present"]), static)
     call: Call = base.derivative(kind, *masks) if kind else base
-    return mapped(call, stored["mapped"]) if stored["mapped"] else call
+    sums = tuple(map(tuple, stored.get("sums", ())))
+    return mapped(call, stored["mapped"], sums) if stored["mapped"] else call

@@ -109,7 +109,7 @@ def where(condition: Array, x: Any, y: Any, /) -> Array:
     """It selects derivatives too, so a NaN or an infinity on the other side does not spread."""
     chosen = constant(condition)
     if not isinstance(chosen, Box):
-        chosen = xp_of(chosen, x, y).array(chosen, bool)
+        chosen = xp_of(chosen, x, y).asarray(chosen, bool)
     return _where(chosen, x, y)
 
 
@@ -141,8 +141,10 @@ def nan_to_num(
     if is_complex(x):
         parts = [nan_to_num(part, copy, nan, posinf, neginf) for part in (real(x), imag(x))]
         return parts[0] + 1j * parts[1]
-    largest = float(np.finfo(x.dtype).max) if x.dtype.kind == "f" else 0
-    x, above, below = where(x != x, nan if largest else 0, x), x == math.inf, x == -math.inf
+    if x.dtype.kind != "f":
+        return x
+    largest = float(np.finfo(x.dtype).max)
+    x, above, below = where(x != x, nan, x), x == math.inf, x == -math.inf
     x = where(above, largest if posinf is None else posinf, x)
     return where(below, -largest if neginf is None else neginf, x)
 

@@ -13,7 +13,8 @@ import numpy as np
 
 from .._base.errors import ArgumentError
 from .._base.memory import namespace
-from .._base.spec import Array, DType, is_inexact
+from .._base.spec import Array, DType, accumulator, is_inexact
+from ._snapshots import Snapshots
 
 Pull: TypeAlias = Callable[[Sequence[Array | None]], Sequence[Array | None]]
 _clock = itertools.count(1)
@@ -24,7 +25,8 @@ class Primitive(Protocol):
 
     It may have `batch(args, mapped, size)`, where the `mapped` arguments and all results have a
     leading axis of that size; without, vmap is a loop. With `repeatable = False`, a checkpoint does
-    not evaluate it again.
+    not evaluate it again. Its pullback gets copies of the constant arguments, or only of those
+    whose positions `keeps(active)` gives.
     """
 
     def evaluate(self, args: Sequence[Any]) -> Sequence[Array]: ...
@@ -43,18 +45,18 @@ class Trace:
     """One differentiation, or one vmap over `size` examples. A later one is nested inside an
     earlier, and has a higher level."""
 
-    __slots__ = ("forward", "level", "live", "size")
+    __slots__ = ("forward", "level", "live", "size", "snapshots")
 
     def __init__(self, forward: bool, level: int | None = None, size: int | None = None) -> None:
         self.forward, self.size = forward, size
         self.level = next(_clock) if level is None else level
-        self.live = True
+        self.live, self.snapshots = True, Snapshots()
 
     def __enter__(self) -> Trace:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.live = False
+        self.live, self.snapshots = False, Snapshots()
 
 
 CONSTANT = Trace(forward=True, level=0)
@@ -95,29 +97,40 @@ class Patch:
         raise NotImplementedError
 
 
-class _Patches:
-    """Those that have reached one value, and the sum of its other cotangents."""
+class _Sum:
+    """The cotangents that have reached one value: some patches, and the sum of all others."""
 
-    __slots__ = ("dense", "items", "size")
+    __slots__ = ("dense", "dtype", "patches", "size", "terms")
 
-    def __init__(self, dense: Array | None) -> None:
-        self.dense, self.size = dense, 0
-        self.items: list[Patch] = []
+    def __init__(self) -> None:
+        self.dense: Array | None = None
+        self.patches: list[Patch] = []
+        self.size = self.terms = 0
 
     def add(self, cotangent: Any) -> None:
-        if not isinstance(cotangent, Patch):
-            self.dense = cotangent if self.dense is None else self.dense + cotangent
+        if isinstance(cotangent, Patch):
+            self.patches.append(cotangent)
+            self.size += cotangent.size + 1
+            if self.size > cotangent.whole_size:  # so that they take no more memory than the array
+                self._add_patches()
             return
-        self.items.append(cotangent)
-        self.size += cotangent.size + 1
-        if self.size > cotangent.whole_size:  # so that they take no more memory than the array
-            self.total()
+        self.terms += 1
+        if self.dense is None:
+            self.dense, self.dtype = cotangent, cotangent.dtype
+            return
+        if self.terms > 2 and (wide := accumulator(self.dtype, self.terms)) != self.dense.dtype:
+            self.dense = self.dense.astype(wide)
+        self.dense = self.dense + cotangent
+
+    def _add_patches(self) -> None:
+        if patches := self.patches:
+            self.patches, self.size = [], 0
+            self.add(patches[0].total(patches))
 
     def total(self) -> Array:
-        if items := self.items:
-            self.items, self.size = [], 0
-            self.add(items[0].total(items))
-        return self.dense
+        self._add_patches()
+        assert self.dense is not None
+        return self.dense if self.dense.dtype == self.dtype else self.dense.astype(self.dtype)
 
 
 class Box:
@@ -206,11 +219,25 @@ def apply(primitive: Primitive, args: Sequence[Any]) -> Sequence[Array]:
         tangents = primitive.pushforward(inner, results, links)
         return [box(y, trace, t) for y, t in zip(results, tangents, strict=True)]
     node, checkpoint = Node(None, links, len(results)), recorder.get()
+    if False in active:
+        keeps = None if checkpoint else getattr(primitive, "keeps", None)
+        for i in keeps(active) if keeps else range(len(inner)):
+            if getattr(args[i], "_trace", None) is not trace:
+                inner[i] = _snapshot(inner[i], trace.snapshots)
     if checkpoint is None or not checkpoint.defer(trace, node, primitive, inner):
         node.pull = primitive.pullback(inner, results, tuple(active))
     if len(results) == 1:
         return (box(results[0], trace, (node, 0)),)
     return [box(y, trace, (node, i) if varies[i] else None) for i, y in enumerate(results)]
+
+
+def _snapshot(x: Any, snapshots: Snapshots) -> Any:
+    """What an outer differentiation follows is its own to guard."""
+    if not isinstance(x, Box):
+        return snapshots.of(x)
+    if x._link is not None and not x._trace.forward:
+        return x
+    return box(_snapshot(x._inner, snapshots), x._trace, x._link)
 
 
 def by_example(
@@ -248,7 +275,7 @@ def backward(
     """The cotangents that reach `source`. With `release`, each node frees its values once used."""
     pending: dict[Node, list[Array | None]] = {}
     latest_first: list[tuple[int, Node]] = []
-    patched: set[Node] = set()
+    summed: set[Node] = set()
 
     def send(edge: Edge, cotangent: Array) -> None:
         node, index = edge
@@ -257,21 +284,24 @@ def backward(
             slots = pending[node] = [None] * node.width
             heapq.heappush(latest_first, (-node.time, node))
         earlier = slots[index]
-        if type(earlier) is not _Patches and not isinstance(cotangent, Patch):
-            slots[index] = cotangent if earlier is None else earlier + cotangent
+        if earlier is None and not isinstance(cotangent, Patch):
+            slots[index] = cotangent
             return
-        if type(earlier) is not _Patches:
-            earlier = slots[index] = _Patches(earlier)
-            patched.add(node)
+        if type(earlier) is not _Sum:
+            total = slots[index] = _Sum()
+            summed.add(node)
+            if earlier is not None:
+                total.add(earlier)
+            earlier = total
         earlier.add(cotangent)
 
     for edge, cotangent in seeds:
         send(edge, cotangent)
     while latest_first:
         node = heapq.heappop(latest_first)[1]
-        if node in patched:
-            patched.remove(node)
-            pending[node] = [g.total() if type(g) is _Patches else g for g in pending[node]]
+        if node in summed:
+            summed.remove(node)
+            pending[node] = [g.total() if type(g) is _Sum else g for g in pending[node]]
         if node is source:
             return pending[node]
         assert node.pull is not None

@@ -7,16 +7,18 @@ from __future__ import annotations
 
 from collections import namedtuple
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .._base.errors import NoRuleError
-from .._base.spec import Array
+from .._base.spec import Array, epsilon
+from ._engine import constant
 from ._forms import OfMatrices, adjoint, arrays, conj, hermitian, identity, is_complex, xp_of
 from ._indexing import take_along_axis
-from ._reductions import squared
-from ._solvers import inv, solve_triangular
+from ._reductions import cumulative_prod, squared
+from ._solvers import as_hermitian, from_triangle, inv, solve_triangular
 
 EigResult = namedtuple("EigResult", "eigenvalues eigenvectors")
 QRResult = namedtuple("QRResult", "Q R")
@@ -52,10 +54,41 @@ def _cofactors(a: Array) -> tuple[Array]:
     return (xp.where(is_singular, signs * adjoint(u * others[..., None, :] @ vh), found),)
 
 
-_adjugate = OfMatrices(
-    _cofactors,
-    lambda t, a, out: [_trace_of_product(out, t)[..., None, None] * (b := inv(a)) - b @ t @ out],
-)
+def _is_false(condition: Array) -> bool:
+    """Whether that is known to hold for all. On a GPU or under vmap it is not."""
+    return isinstance(condition, np.ndarray | np.generic) and not condition.any()
+
+
+def _svd_where(is_wanted: Array, a: Array) -> Any:
+    """Other matrices get distinct singular values, so that no derivative of theirs is infinite."""
+    xp, (rows, columns) = xp_of(a), a.shape[-2:]
+    distinct = xp.eye(rows, columns, dtype=a.dtype) * xp.arange(1, columns + 1).astype(a.dtype)
+    return svd(np.where(is_wanted, a, distinct), False)
+
+
+def _push_adjugate(t: Array, a: Array, out: Array) -> list[Array]:
+    """The terms of the formula by the inverse cancel as the matrix nears a singular one. There it
+    is differentiated in the basis of its singular vectors, with no division."""
+    s = svdvals(np.where(np.isfinite(value := constant(a)), value, 0))[..., None, :]
+    is_near = s[..., -1:] <= epsilon(s.dtype) ** (1 / 3) * s[..., :1] if a.size else np.False_
+    b = inv(np.where(is_near, identity(a), a))
+    usual = _trace_of_product(out, t)[..., None, None] * b - b @ t @ out
+    if _is_false(is_near):
+        return [usual]
+    (u, s, vh), same = _svd_where(is_near, a), identity(a) == 1
+    factors = np.where(same, 1, s[..., None, :])
+    before, after = (
+        cumulative_prod(x, axis=-1, include_initial=True)[..., :-1]
+        for x in (factors, factors[..., ::-1])
+    )
+    others = np.where(same, 0, before * after[..., ::-1])  # of all but the two at its indices
+    inner = adjoint(u) @ t @ adjoint(vh)
+    change = identity(a) * (others @ _diagonal(inner)[..., None]) - others * inner
+    signs = (_det(u)[0] * _det(vh)[0])[..., None, None]
+    return [np.where(is_near, signs * adjoint(vh) @ change @ adjoint(u), usual)]
+
+
+_adjugate = OfMatrices(_cofactors, _push_adjugate)
 _det = OfMatrices(
     lambda a: [xp_of(a).linalg.det(a)], lambda t, a, out: [_trace_of_product(_adjugate(a)[0], t)]
 )
@@ -113,10 +146,28 @@ def _push_qr(t: Array, a: Array, q: Array, r: Array) -> list[Array]:
     return [q @ (turn - inner) + t_over_r, (inner - turn) @ r]
 
 
-def _push_pinv(t: Array, a: Array, p: Array) -> list[Array]:
-    """At a constant rank."""
-    left, right = p @ adjoint(t @ p), adjoint(p @ t) @ p
-    return [left - (left @ a) @ p + right - p @ (a @ right) - p @ t @ p]
+def _push_pinv(cutoff: Any, t: Array, a: Array, p: Array) -> list[Array]:
+    """At a constant rank. No product is larger than `a`."""
+    if a.shape[-2] < a.shape[-1]:
+        return [adjoint(_push_pinv(cutoff, adjoint(t), adjoint(a), adjoint(p))[0])]
+    if np.max(cutoff) > 10 * max(a.shape[-2:]) * epsilon(p.dtype):  # more than rounding errors
+        t = t + _truncation(cutoff, t, a)
+    left, right = p @ adjoint(p) @ adjoint(t), adjoint(p @ t) @ p
+    return [left - left @ a @ p + right - p @ a @ right - p @ t @ p]
+
+
+def _truncation(cutoff: Any, t: Array, a: Array) -> Array:
+    """What cutting off singular values other than 0 adds to the tangent of the rest."""
+    s = svdvals(constant(a))
+    is_kept = s > xp_of(a).asarray(cutoff)[..., None] * s[..., :1]
+    is_pair = is_kept[..., None] != is_kept[..., None, :]
+    if _is_false(is_pair):
+        return 0
+    u, s, vh = _svd_where(np.any(is_pair, (-2, -1), keepdims=True), a)
+    large, small = (f(s[..., None], s[..., None, :]) for f in (np.maximum, np.minimum))
+    share = np.where(is_pair, small / np.where(is_pair, large**2 - small**2, 1), 0)
+    inner = adjoint(u) @ t @ adjoint(vh)
+    return u @ (share * (small * inner + large * adjoint(inner))) @ vh
 
 
 _slogdet = OfMatrices(lambda a: xp_of(a).linalg.slogdet(a), _push_slogdet)
@@ -126,12 +177,9 @@ _qr = OfMatrices(lambda a: xp_of(a).linalg.qr(a), _push_qr)
 
 
 def eigh(a: Array, UPLO: str | None = None) -> Any:
-    """Of the Hermitian part of `a`, as in JAX; or of the matrix that one triangle stands for."""
     if UPLO not in (None, "L", "U"):
         raise ValueError("UPLO argument must be 'L' or 'U'")
-    if UPLO:
-        a = np.tril(a) + np.tril(a, -1) if UPLO == "L" else np.triu(a) + np.triu(a, 1)
-    return EigResult(*_eigh(hermitian(a)))
+    return EigResult(*_eigh(from_triangle(a, UPLO == "U") if UPLO else as_hermitian(a)))
 
 
 def svd(
@@ -160,19 +208,23 @@ def qr(a: Array, mode: str = "reduced") -> Any:
 
 def pinv(a: Array, rcond: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Array:
     cutoff = next(x for x in (rcond, rtol, 1e-15) if x is not None)
-    return OfMatrices(lambda a: [xp_of(a).linalg.pinv(a, cutoff)], _push_pinv)(a)[0]
+    return OfMatrices(lambda a: [xp_of(a).linalg.pinv(a, cutoff)], partial(_push_pinv, cutoff))(a)[
+        0
+    ]
 
 
 def lstsq(a: Array, b: Array, rcond: float | None = None) -> tuple[Array, ...]:
     a, b = arrays(a, b)
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
         raise np.linalg.LinAlgError(f"lstsq: the shapes {a.shape} and {b.shape} do not fit.")
+    dtype = np.result_type(*(x.dtype if x.dtype.kind in "fc" else float for x in (a, b)))
+    a, b = a.astype(dtype), b.astype(dtype)
     s = svdvals(a)
     rcond = np.finfo(s.dtype).eps * max(a.shape) if rcond is None or rcond < 0 else rcond
-    x, rank = pinv(a, rcond) @ b, np.count_nonzero(s > rcond * s[:1])
+    x, rank = pinv(a, rcond) @ b, constant(s > rcond * s[:1]).sum(dtype=np.int32)
     residuals = np.atleast_1d(squared(b - a @ x).sum(0))
     # On a GPU or under vmap, the rank is not known here.
-    is_deficient = isinstance(rank, int | np.integer) and rank < a.shape[1]
+    is_deficient = isinstance(rank, np.integer) and rank < a.shape[1]
     return x, residuals[:0] if len(a) <= a.shape[1] or is_deficient else residuals, rank, s
 
 

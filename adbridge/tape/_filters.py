@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._base.errors import NoRuleError
-from .._base.spec import Array, is_inexact
+from .._base.spec import Array, accumulator, is_inexact
 from ._engine import Box
 from ._forms import Function, arrays, conj, like, xp_of
 from ._joining import pad_axis
@@ -32,7 +32,9 @@ def _slide(x: Array, w: Array, rank: int) -> Array:
     batch = np.broadcast_shapes(x.shape[: x.ndim - rank], w.shape[: w.ndim - rank])
     if x.ndim == w.ndim == rank == 1 and w.size and size[0] and xp is np:
         return np.convolve(x, w[::-1], "valid")
-    out = xp.zeros((*batch, *size), np.result_type(x.dtype, w.dtype))
+    dtype = np.result_type(x.dtype, w.dtype)
+    wide = accumulator(dtype, math.prod(window))
+    out, x, w = xp.zeros((*batch, *size), wide), x.astype(wide, copy=False), w.astype(wide)
 
     def part(start: Sequence[int], shape: Sequence[int]) -> Array:
         return x[(..., *(slice(i, i + n) for i, n in zip(start, shape, strict=True)))]
@@ -43,7 +45,7 @@ def _slide(x: Array, w: Array, rank: int) -> Array:
     else:
         for i in np.ndindex(*size):
             out[(..., *i)] = (part(i, window) * w).sum(tuple(range(-rank, 0)))
-    return out
+    return out.astype(dtype, copy=False)
 
 
 def _sliding(rank: int) -> Function:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -13,7 +14,7 @@ import numpy as np
 from .._base.containers import leaves
 from .._base.errors import ArgumentError
 from .._base.memory import is_kernel_array, namespace, require
-from .._base.spec import Array, DType, Spec
+from .._base.spec import Array, DType, Spec, accumulator
 from ._engine import Box, Pull, apply, by_example, plain, transposed
 
 _ON_HOST = (np.ndarray, np.generic, float, int)
@@ -92,12 +93,19 @@ def to_dtype(g: Array, dtype: DType) -> Array:
     return (g.real if g.dtype.kind == "c" and dtype.kind != "c" else g).astype(dtype)
 
 
+def wide_sum(g: Array, axes: tuple[int, ...]) -> Array:
+    """With the axes kept, and in a dtype in which it does not stall. NumPy adds by pairs only along
+    an array's contiguous axis."""
+    wide = accumulator(g.dtype, math.prod([g.shape[axis] for axis in axes]))
+    return g.sum(axis=axes, dtype=wide, keepdims=True)
+
+
 def sum_to(g: Array, shape: tuple[int, ...], dtype: DType) -> Array:
     """The adjoint of broadcasting and of type promotion."""
     if g.shape != shape:
         extra = len(g.shape) - len(shape)
         stretched = (extra + i for i, n in enumerate(shape) if n != g.shape[extra + i])
-        g = g.sum(axis=(*range(extra), *stretched), keepdims=True).reshape(shape)
+        g = wide_sum(g, (*range(extra), *stretched)).reshape(shape)
     return g if g.dtype is dtype else to_dtype(g, dtype)
 
 
@@ -143,6 +151,11 @@ class Elementwise:
 
     def evaluate(self, args: Sequence[Any]) -> Sequence[Array]:
         return (getattr(xp_of(*args), self.name)(*args),)
+
+    def keeps(self, active: Sequence[bool]) -> list[int]:
+        places = 0, len(active) - 1, None, len(active) // 2
+        read = {at for i, reads in enumerate(self.reads) if active[i] for at in reads}
+        return [place for place in {places[at] for at in read} if place is not None]
 
     def _terms(
         self, args: Sequence[Any], out: Array, active: Sequence[bool]
@@ -200,11 +213,13 @@ class Linear:
     """A real-linear function of one array. `adjoint(g, spec)` gets that array's Spec.
 
     `batched` is the function for an array with one more leading axis. Without it, vmap is a loop.
+    `for_tangents` is the same function, with sums that are more exact than NumPy's.
     """
 
     function: Callable[[Array], Array]
     adjoint: Callable[[Array, Spec], Array]
     batched: Callable[[Array], Array] | None = None
+    for_tangents: Callable[[Array], Array] | None = None
 
     def __call__(self, x: Array) -> Any:
         return apply(self, (x,))[0]
@@ -221,7 +236,7 @@ class Linear:
     def pushforward(
         self, args: Sequence[Any], results: Sequence[Array], tangents: Sequence[Array | None]
     ) -> Sequence[Array | None]:
-        return (self(tangents[0]),)
+        return (to_dtype((self.for_tangents or self)(tangents[0]), results[0].dtype),)
 
     def batch(self, args: Sequence[Any], mapped: Sequence[bool], size: int) -> Sequence[Array]:
         return (self.batched(args[0]),) if self.batched else by_example(self, args, mapped, size)

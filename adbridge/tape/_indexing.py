@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from .._base.errors import ArgumentError
-from .._base.spec import Array, Spec
+from .._base.spec import Array, Spec, accumulator
 from ._engine import Box, Patch, Pull, apply, constant
 from ._forms import to_dtype, xp_of
 
@@ -69,6 +69,9 @@ class _Gather:
     def evaluate(self, args: Sequence[Any]) -> Sequence[Array]:
         return (args[0][self.index],)
 
+    def keeps(self, active: Sequence[bool]) -> Sequence[int]:
+        return ()
+
     def pullback(
         self, args: Sequence[Any], results: Sequence[Array], active: tuple[bool, ...]
     ) -> Pull:
@@ -81,7 +84,7 @@ class _Gather:
         return (gather(tangents[0], self.index),)
 
     def batch(self, args: Sequence[Any], mapped: Sequence[bool], size: int) -> Sequence[Array]:
-        x = args[0] if mapped[0] else np.broadcast_to(args[0], (size, *args[0].shape))
+        x = args[0] if mapped[0] else args[0][None]
         given = zip(args[1:], mapped[1:], strict=True)
         index, first, usual = _for_batch(self.index, given, x.shape, xp_of(x))
         return (np.moveaxis(getitem(x, index), first, usual),)
@@ -119,6 +122,12 @@ def _for_batch(
     return (rows, *new), range(1, rank + 1), range(start + 1, start + rank + 1)
 
 
+def _most_repeats(index: Index) -> int:
+    """How often it can name one element."""
+    shapes = [part.shape for part in index if is_array(part) and part.dtype != bool]
+    return math.prod(np.broadcast_shapes(*shapes)) if shapes else 1
+
+
 class _Part(Patch):
     """`values` at an index of an array that is otherwise zero."""
 
@@ -146,8 +155,10 @@ class _Scatter:
 
     def evaluate(self, args: Sequence[Any]) -> Sequence[Array]:
         xp = xp_of(*args)
-        result = xp.zeros(self.whole.shape, self.whole.dtype)
+        terms = sum(map(_most_repeats, self.indices))
+        result = xp.zeros(self.whole.shape, dtype := accumulator(self.whole.dtype, terms))
         for index, values in zip(self.indices, args, strict=True):
+            values = values.astype(dtype, copy=False)
             if self.assigns:
                 result[index] = values
             elif not any(map(is_array, index)):
@@ -157,7 +168,10 @@ class _Scatter:
                 xp.add.at(result.imag, index, values.imag)
             else:
                 xp.add.at(result, index, values)  # an index may repeat
-        return (result,)
+        return (result.astype(self.whole.dtype, copy=False),)
+
+    def keeps(self, active: Sequence[bool]) -> Sequence[int]:
+        return ()
 
     def pullback(
         self, args: Sequence[Any], results: Sequence[Array], active: tuple[bool, ...]

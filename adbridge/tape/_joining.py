@@ -79,7 +79,8 @@ def pad_axis(x: Array, axis: int, width: Sequence[int], mode: str, fills: Any = 
     if mode in ("edge", "reflect", "symmetric", "wrap"):
         return along(x, axis, np.pad(np.arange(x.shape[axis]), width, mode))  # type: ignore[call-overload]
     if mode in ("mean", "maximum", "minimum"):
-        fills = [getattr(x, {"mean": mode}.get(mode, mode[:3]))(axis, keepdims=True)] * 2
+        fill = getattr(x, {"mean": mode}.get(mode, mode[:3]))(axis, keepdims=True)
+        fills = [np.round(fill) if x.dtype.kind in "iu" else fill] * 2
     elif mode != "constant":
         raise NoRuleError(f"adbridge.tape has no rule for pad with mode={mode!r}.")
     shapes = ((*x.shape[:axis], n, *x.shape[axis:][1:]) for n in width)

@@ -28,6 +28,7 @@ from . import (
 )
 from ._engine import Box
 from ._forms import arrays, has_variables, scipy_of
+from ._precision import widened
 
 _TABLES = (
     *(_constants, _elementwise, _shapes, _joining, _reductions, _products),
@@ -37,6 +38,14 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     name: function for table in _TABLES for name, function in table.FUNCTIONS.items()
 }
 """A name starts with its module's, as in "linalg.solve" and "special.erf"."""
+_FORMULAS = """
+    average var std nanmean sinc angle linspace interp gradient linalg.norm linalg.vector_norm
+    linalg.matrix_norm special.logsumexp special.softmax special.log_softmax special.multigammaln
+    special.sinc special.cbrt special.exp2 special.expm1 special.log1p
+"""
+_FORMULAS_THAT_WRAP = "nansum trapezoid polyval cross linalg.cross"
+FUNCTIONS |= {name: widened(name, FUNCTIONS[name]) for name in _FORMULAS.split()}
+FUNCTIONS |= {name: widened(name, FUNCTIONS[name], True) for name in _FORMULAS_THAT_WRAP.split()}
 _OF_SCIPY = "special", "ndimage", "signal"
 THROUGH_THE_NAMESPACE = (
     "Call the functions of SciPy and cupyx.scipy through the namespace, as in "

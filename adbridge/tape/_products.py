@@ -11,14 +11,50 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from .._base.spec import Array
-from ._forms import Function, adjoint, arrays, conj, like, operand, xp_of
+from .._base.spec import Array, accumulator
+from ._forms import Function, adjoint, arrays, conj, like, operand, to_dtype, xp_of
 from ._shapes import stack
+
+_STRETCH = 1 << 14
+
+
+def _long_product(p: Array, q: Array) -> Array:
+    """In stretches of the inner axis, as BLAS adds in the operands' own precision."""
+    if p.shape[-1] <= _STRETCH or p.dtype.char in "dD":
+        return p @ q
+    stretches = (slice(i, i + _STRETCH) for i in range(0, p.shape[-1], _STRETCH))
+    parts = (p[..., inner] @ q[..., inner, :] for inner in stretches)
+    return sum(to_dtype(part, np.promote_types(part.dtype, float)) for part in parts)
+
+
+def product_like(p: Array, q: Array, x: Array) -> Array:
+    """`like(p @ q, x)`. The axes that `x` is shared along join the inner one, so that there is no
+    product for each of their indices."""
+    batch = np.broadcast_shapes(p.shape[:-2], q.shape[:-2])
+    own = (1,) * (len(batch) + 2 - x.ndim) + x.shape[:-2]
+    shared = [i for i, n in enumerate(batch) if n != own[i]]
+    if not shared:
+        return like(_long_product(p, q), x)
+
+    def folded(m: Array) -> Array:
+        """The inner axis is the last."""
+        m = m[(None,) * (len(batch) + 2 - m.ndim)]
+        rest = [n for i, n in enumerate(m.shape[:-1]) if i not in shared]
+        inner = math.prod(batch[i] for i in shared) * m.shape[-1]
+        return np.moveaxis(m, shared, range(-len(shared) - 1, -1)).reshape(*rest, inner)
+
+    found = _long_product(folded(p), np.swapaxes(folded(np.swapaxes(q, -1, -2)), -1, -2))
+    return to_dtype(found.reshape(x.shape), x.dtype)
+
+
+def _pull_product(i: int, g: Array, out: Array, a: Array, b: Array) -> Array:
+    return product_like(adjoint(a), g, b) if i else product_like(g, adjoint(b), a)
+
 
 _product: Function = Function(
     lambda a, b: a @ b,
-    pull=lambda i, g, out, a, b: like(adjoint(a) @ g, b) if i else like(g @ adjoint(b), a),
-    push=lambda i, t, out, a, b: a @ t if i else t @ b,
+    _pull_product,
+    lambda i, t, out, a, b: _long_product(*((a, t) if i else (t, b))),
 )
 
 
@@ -39,7 +75,7 @@ def tensordot(a: Array, b: Array, /, axes: Any = 2) -> Array:
     a, b = np.moveaxis(a, left, range(-len(left), 0)), np.moveaxis(b, right, range(len(right)))
     rows, columns, size = a.shape[: a.ndim - len(left)], b.shape[len(right) :], math.prod(inner)
     flat = _product(a.reshape(math.prod(rows), size), b.reshape(size, math.prod(columns)))
-    return flat.reshape(rows + columns)
+    return to_dtype(flat, a.dtype if a.dtype == b.dtype else flat.dtype).reshape(rows + columns)
 
 
 def dot(a: Array, b: Array, /) -> Array:
@@ -126,13 +162,14 @@ def _contraction(terms: Sequence[str], result: str, optimize: Any) -> Function:
 
     def pull(i: int, g: Array, out: Array, *xs: Array) -> Array:
         others = [result, *terms[:i], *terms[i + 1 :]]
-        shared = "".join(c for c in terms[i] if c in "".join(others))
-        found = _contraction(others, shared, bool(optimize))(g, *map(conj, xs[:i] + xs[i + 1 :]))
+        sizes = zip(terms[i], xs[i].shape, strict=True)
+        shared = "".join(c for c, n in sizes if c in "".join(others) and n != 1)
+        found = _exactly(others, shared, bool(optimize), g, *map(conj, xs[:i] + xs[i + 1 :]))
         found = found[tuple(slice(None) if c in shared else None for c in terms[i])]
         return like(np.broadcast_to(found, np.broadcast_shapes(found.shape, xs[i].shape)), xs[i])
 
     def push(i: int, t: Array, out: Array, *xs: Array) -> Array:
-        return _contraction(terms, result, optimize)(*xs[:i], t, *xs[i + 1 :])
+        return _exactly(terms, result, optimize, *xs[:i], t, *xs[i + 1 :])
 
     def batched(xs: Sequence[Array], mapped: Sequence[bool]) -> Array:
         new = next(c for c in ascii_letters if c not in "".join(terms))
@@ -140,6 +177,17 @@ def _contraction(terms: Sequence[str], result: str, optimize: Any) -> Function:
         return _contraction(longer, new + result, optimize)(*xs)
 
     return Function(evaluate, pull, push, batched)
+
+
+def _exactly(terms: Sequence[str], result: str, optimize: Any, *xs: Array) -> Array:
+    """NumPy's `einsum` adds its terms one by one."""
+    sizes: dict[str, int] = {}
+    for letter, n in zip("".join(terms), (n for x in xs for n in x.shape), strict=True):
+        sizes[letter] = max(n, sizes.get(letter, 1))
+    count = math.prod(n for letter, n in sizes.items() if letter not in result)
+    dtype = functools.reduce(np.promote_types, (x.dtype for x in xs))
+    wide = accumulator(dtype, count)
+    return _contraction(terms, result, optimize)(*(to_dtype(x, wide) for x in xs))
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {

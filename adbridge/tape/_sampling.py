@@ -25,7 +25,7 @@ _MARGIN = 12
 def interp(
     x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
 ) -> Array:
-    x, knots, values = arrays(x, xp, fp)
+    x, knots, values = (a.astype(np.promote_types(a.dtype, float)) for a in arrays(x, xp, fp))
     if knots.ndim != 1 or knots.shape != values.shape or not knots.size:
         raise ValueError("interp: xp and fp must be vectors of one length, with elements.")
     if period is not None:
@@ -154,7 +154,7 @@ def map_coordinates(
         )
     is_outside, taps = False, []
     for point, n in zip(points, x.shape, strict=True):
-        point = point + float(margin)
+        point = point.astype(np.promote_types(point.dtype, x.real.dtype)) + float(margin)
         is_beyond = (point < 0) | (point > n - 1)
         if mode == "constant":
             is_outside, point = is_outside | is_beyond, where(is_beyond, 0, point)

@@ -66,6 +66,9 @@ class _Join:
     def evaluate(self, args: Sequence[Any]) -> Sequence[Array]:
         return (xp_of(*args).concatenate(args, self.axis),)
 
+    def keeps(self, active: Sequence[bool]) -> Sequence[int]:
+        return ()
+
     def pullback(
         self, args: Sequence[Any], results: Sequence[Array], active: tuple[bool, ...]
     ) -> Pull:
@@ -198,12 +201,13 @@ def diff(x: Array, /, n: int = 1, axis: int = -1, prepend: Any = None, append: A
         return x
     edge = [*x.shape[:axis], 1, *x.shape[axis:][1:]]
     ends = [
-        e if e is None or np.ndim(e) else e + xp_of(x).zeros(edge, x.dtype)
+        e if e is None or np.ndim(e) else np.broadcast_to(_forms.arrays(x, e)[1], edge)
         for e in (prepend, append)
     ]
     x = concatenate([part for part in (ends[0], x, ends[1]) if part is not None], axis)
+    difference = np.not_equal if x.dtype == bool else np.subtract
     for _ in range(n):
-        x = along(x, axis, slice(1, None)) - along(x, axis, slice(-1))
+        x = difference(along(x, axis, slice(1, None)), along(x, axis, slice(-1)))
     return x
 
 

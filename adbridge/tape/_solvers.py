@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .._base.spec import Array
+from .._base.spec import Array, epsilon
+from ._engine import constant
 from ._forms import Function, adjoint, arrays, hermitian, identity, like, operand, scipy_of, xp_of
+from ._products import product_like
 
 
 def _solver(function: Callable[..., Array], for_adjoint: Callable[[], Function]) -> Function:
@@ -16,9 +19,17 @@ def _solver(function: Callable[..., Array], for_adjoint: Callable[[], Function])
 
     def pull(i: int, g: Array, out: Array, a: Array, b: Array) -> Array:
         back = for_adjoint()(adjoint(a), g)
-        return like(back, b) if i else like(-back @ adjoint(out), a)
+        return like(back, b) if i else product_like(-back, adjoint(out), a)
 
-    made: Function = Function(function, pull, lambda i, t, out, a, b: made(a, t if i else -t @ out))
+    def evaluate(a: Array, b: Array) -> Array:
+        """One matrix for a whole batch is factorised once."""
+        if b.ndim == 2 or math.prod(a.shape[:-2]) != 1 or not b.size:
+            return function(a, b)
+        columns = np.moveaxis(b[(None,) * (a.ndim - b.ndim)], -2, 0)
+        found = function(a.reshape(a.shape[-2:]), columns.reshape(len(columns), -1))
+        return np.moveaxis(found.reshape(columns.shape), 0, -2)
+
+    made: Function = Function(evaluate, pull, lambda i, t, out, a, b: made(a, t if i else -t @ out))
     return made
 
 
@@ -94,9 +105,21 @@ _cholesky = Function(
 )
 
 
+def from_triangle(a: Array, upper: bool) -> Array:
+    """The Hermitian matrix that one triangle stands for."""
+    return hermitian(np.triu(a) + np.triu(a, 1) if upper else np.tril(a) + np.tril(a, -1))
+
+
+def as_hermitian(a: Array, upper: bool = False) -> Array:
+    """NumPy reads one triangle. Where the other agrees with it, both share the derivative, so that
+    a Hermitian matrix has a Hermitian gradient, as in PyTorch and JAX."""
+    value = constant(a).astype(np.promote_types(a.dtype, np.float32))
+    gap, size = (abs(x).sum((-2, -1), keepdims=True) for x in (value - adjoint(value), value))
+    return np.where(gap <= 16 * epsilon(size.dtype) * size, hermitian(a), from_triangle(a, upper))
+
+
 def cholesky(a: Array, /, *, upper: bool = False) -> Array:
-    """Of the Hermitian part of `a`, as in JAX, so that the gradient is Hermitian and exact."""
-    lower = _cholesky(hermitian(a))
+    lower = _cholesky(as_hermitian(a, upper))
     return adjoint(lower) if upper else lower
 
 

@@ -13,7 +13,7 @@ from .._base.errors import NoRuleError
 from .._base.spec import Array
 from ._elementwise import even_series, nonzero, where
 from ._engine import constant
-from ._forms import Elementwise, arrays, scipy_of, xp_of
+from ._forms import Elementwise, arrays, is_complex, scipy_of, xp_of
 from ._reductions import Axes
 
 _ROOT_PI, _ROOT_TAU = math.sqrt(math.pi), math.sqrt(math.tau)
@@ -24,8 +24,6 @@ class _Special(Elementwise):
         xp = xp_of(*args)
         if self.name in ("polygamma", "yn"):  # CuPy's take the order as an array of integers
             args = xp.asarray(args[0]).astype(int), xp.asarray(args[1])
-            found = getattr(scipy_of(xp, "special"), self.name)(*args)
-            return (found.astype(np.result_type(args[1].dtype, 1.0)),)
         return (getattr(scipy_of(xp, "special"), self.name)(*args),)
 
 
@@ -34,6 +32,12 @@ def _only_last(x: Array) -> NoReturn:
         "adbridge.tape: this special function has a derivative only in its last argument. Pass "
         "the others through stop_gradient."
     )
+
+
+def _trigamma(x: Array) -> Array:
+    if is_complex(x):
+        raise NoRuleError("adbridge.tape: digamma has a derivative only for real arguments.")
+    return S.polygamma(1, x)
 
 
 def _over_x(bessel: Callable[[Array], Array], sign: int, x: Array) -> Array:
@@ -73,7 +77,7 @@ _PARTIALS: dict[str, tuple[Any, ...]] = {
     "gammaln": (lambda x: S.digamma(x),),
     "loggamma": (lambda x: S.digamma(x),),
     "gammasgn": (),
-    "digamma": (lambda x: S.polygamma(1, x),),
+    "digamma": (_trigamma,),
     "polygamma": (_only_last, lambda x, y: S.polygamma(x + 1, y)),
     "gammainc": (_only_last, lambda x, y: _gamma_density(x, y)),
     "gammaincc": (_only_last, lambda x, y: -_gamma_density(x, y)),
@@ -147,7 +151,7 @@ def softmax(x: Array, axis: Axes = None) -> Array:
 
 
 def multigammaln(a: Array, d: int) -> Array:
-    return sum(S.gammaln(a - j / 2) for j in range(d)) + d * (d - 1) / 4 * math.log(math.pi)
+    return sum(S.gammaln(a - j / 2) for j in range(d)) + d * (d - 1) / 4 * np.log(math.pi)
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {

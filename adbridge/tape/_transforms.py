@@ -14,6 +14,7 @@ from .._base.spec import Array, is_inexact, spec_of
 from .._base.structure import Structure
 from .._frameworks.trees import flatten, hidden_arrays
 from ._engine import MAPPED, Box, Node, Trace, backward, box, plain, require_live
+from ._snapshots import checksum, may_change
 from ._updates import At
 
 
@@ -67,11 +68,20 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     """`(f(*primals), pull)`, where `pull(cotangent)` gives a gradient for each primal.
 
     `pull` can be called any number of times. It reads the primals' and the result's memory, so the
-    result is read-only, and the primals must stay unchanged.
+    result is read-only, and `pull` raises if a primal has changed. On a GPU it keeps copies.
     """
     value, pull, aux = _record(f, primals, has_aux, once=False)
-    value = _map(read_only, value)
+    value, aux = _map(_protected, (value, aux))
     return (value, pull, aux) if has_aux else (value, pull)
+
+
+def _protected(x: Any) -> Any:
+    """CuPy has no read-only arrays."""
+    return x.copy() if _is_on_gpu(x) else read_only(x)
+
+
+def _is_on_gpu(x: Any) -> bool:
+    return is_kernel_array(x) and namespace(x) is not np
 
 
 def jvp(
@@ -126,7 +136,9 @@ def _record(
     f: Callable[..., Any], primals: tuple[Any, ...], has_aux: bool, once: bool
 ) -> tuple[Any, Callable[[Any], Any], Any]:
     by_path, structure = _inputs(primals)
-    inputs = [*by_path.values()]
+    inputs = [x.copy() if _is_on_gpu(x) else x for x in by_path.values()]
+    on_host = {path: x for path, v in by_path.items() if isinstance(x := plain(v), np.ndarray)}
+    checksums = {path: checksum(x) for path, x in on_host.items() if may_change(x)}
     with Trace(forward=False) as trace:
         source = Node(None, (), len(inputs))
         boxes = [box(x, trace, (source, i)) for i, x in enumerate(inputs)]
@@ -135,6 +147,12 @@ def _record(
 
     def pull(cotangent: Any) -> Any:
         given = _like(outputs, cotangent, "cotangent")
+        for path, earlier in checksums.items():
+            if checksum(on_host[path]) != earlier:
+                raise ArgumentError(
+                    f"adbridge.tape: argument {path} was changed in place before the backward "
+                    "pass, which needs its old value. Change it afterwards, or pass a copy."
+                )
         seeds = [(edge, g) for edge, g in zip(edges, given, strict=True) if edge is not None]
         return structure.unflatten(_finished(backward(seeds, source, once), inputs, given))
 

@@ -34,6 +34,8 @@ def test_no_copies(fw):
     ours = {"x": x, "out": value, "value": x, "cotangent": cotangent, "grad": grad}
     if fw.name == "jit":  # there, jax.vjp's residuals are JAX's to place
         del ours["value"], seen["value"]
+    if (fw.name, fw.device) == ("tape", "cuda"):  # it cannot see a change there, so it keeps copies
+        ours, seen = ({key: x[key] for key in ("cotangent", "grad")} for x in (ours, seen))
     assert seen == {name: address(array) for name, array in ours.items()}
 
 

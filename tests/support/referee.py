@@ -2,10 +2,12 @@
 
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 import adbridge
+from adbridge.compiler._runtime.checks.program_checks import ProgramChecks
 from cuda_ops import assemble
 from frameworks import as_tuple, assert_close
 
@@ -100,7 +102,9 @@ def agrees(op, reference, *args, device="cpu", tol=None, only=None, **static):
 
     compare(*only or expected)
     if device == "cpu" and not only:
-        with tempfile.TemporaryDirectory() as folder:
+        # `warm` would also compile a form for launches of other sizes, which takes as long again.
+        only_these = mock.patch.object(ProgramChecks, "for_any_gpu_launch", lambda *args: args[-1])
+        with tempfile.TemporaryDirectory() as folder, only_these:
             assemble(
                 adbridge.compiler.warm(op, *args, arch="sm_90", order=2, **static), Path(folder)
             )

@@ -1,6 +1,7 @@
 """The tape's rules, against NumPy's values and against JAX's derivatives or finite differences."""
 
 import functools
+import itertools
 import re
 
 import jax
@@ -21,7 +22,6 @@ from tape_expressions import ANY_DTYPE, BY_DIFFERENCES, COMPLEX_BY_DIFFERENCES, 
 IN_JAX = [(e, np.float64) for e in ANY_DTYPE + REAL] + [(e, np.complex128) for e in ANY_DTYPE]
 OTHERS = [(e, np.float64) for e in BY_DIFFERENCES + COMPLEX_BY_DIFFERENCES]
 OTHERS += [(e, np.complex128) for e in COMPLEX_BY_DIFFERENCES]
-KEEP_FLOAT32 = r"interp|append=|polygamma|multigammaln|\.yn"
 
 
 def each(cases):
@@ -129,9 +129,7 @@ def test_vmap_checkpoint_and_single_precision(expression, dtype):
         assert_close(ours / (scale := 1 + abs(theirs[0]).max()), theirs[0] / scale, 2e-3)
 
 
-@each(
-    [case for case in IN_JAX + OTHERS if not re.search(r"\.at\[|cholesky|descending|min=", case[0])]
-)
+@each([case for case in IN_JAX + OTHERS if not re.search(r"\.at\[|descending|min=", case[0])])
 def test_values_and_dtypes_are_numpys(expression, dtype):
     for kind in dtype, np.complex64 if dtype is np.complex128 else np.float32:
         x, y = (z.astype(kind) for z in sample(dtype)[:2])
@@ -141,7 +139,7 @@ def test_values_and_dtypes_are_numpys(expression, dtype):
         )
         scale = 1 + abs(expected).max()
         assert_close(found / scale, expected / scale, 1e-9 if kind is dtype else 1e-3)
-        assert found.dtype == expected.dtype or re.search(KEEP_FLOAT32, expression)
+        assert found.dtype == expected.dtype
 
 
 @pytest.mark.parametrize(
@@ -192,6 +190,20 @@ def test_where_a_formula_would_divide_by_zero():
     ):
         assert_close(tape.grad(tape.grad(tape.grad(f)))(0.0), third)
     assert_close(tape.grad(special.logsumexp)(np.array([1e3, 1e3, -np.inf])), [0.5, 0.5, 0])
+
+
+@pytest.mark.parametrize("rank", range(5))
+def test_the_determinant_has_a_hessian_at_every_rank(rank):
+    def by_permutations(a):
+        orders = itertools.permutations(range(4))
+        return sum(np.linalg.det(np.eye(4)[[*p]]) * np.prod(a[range(4), p]) for p in orders)
+
+    left, right, direction = np.random.default_rng(rank).normal(size=(3, 4, 4))
+    a = left[:, :rank] @ right[:rank]
+    found, expected = (
+        tape.jvp(tape.grad(f), (a,), (direction,))[1] for f in (np.linalg.det, by_permutations)
+    )
+    assert_close(found, expected, 1e-9)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

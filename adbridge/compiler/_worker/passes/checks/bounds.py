@@ -68,7 +68,7 @@ def _guard(thread: Thread, is_for_gpu: bool) -> None:
                 tested |= {place for place in reached if place}
         if tests:
             alarms = _alarm_on_gpu(thread, x, tested) if is_for_gpu else _alarm_on_cpu(x, tests)
-            branch = _branch(function.fresh(), x, tests, alarms, x.name in users)
+            branch = _branch(function.fresh(), x, tests, alarms, bool(users.get(x.name)))
             replacements[x] = [*lines, *branch]
     locator.rewrite(replacements)
 
