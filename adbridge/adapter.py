@@ -18,16 +18,13 @@ from ._calls.rule_call import RuleCall
 from ._frameworks.adapter import Adapter
 from ._frameworks.calculus import Calculus
 from ._frameworks.dispatch import adapter_of
-from ._frameworks.engine import Engine, Guest, Harness
+from ._frameworks.engine import CAPTURED, Engine, Guest, Harness
 from ._frameworks.trees import flatten, hidden_arrays
-from ._ops.op import bind, live_ops
+from ._ops.op import bind, guest_of, live_ops
 from ._ops.stored import restore_call, store_call
 
-Primal = RuleCall
-Tracer = FrameworkOps
-"""Those two are second names, which existing adapters import."""
-
 __all__ = [
+    "CAPTURED",
     "Adapter",
     "Array",
     "Buffers",
@@ -40,12 +37,10 @@ __all__ = [
     "Guest",
     "Harness",
     "Mask",
-    "Primal",
     "Record",
     "Rows",
     "RuleCall",
     "Structure",
-    "Tracer",
     "adapter_of",
     "aligned_empty",
     "as_dtype",
@@ -54,6 +49,7 @@ __all__ = [
     "device_of",
     "flat_function",
     "flatten",
+    "guest_of",
     "hidden_arrays",
     "is_bfloat16",
     "is_inexact",

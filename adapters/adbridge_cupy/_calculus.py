@@ -9,7 +9,7 @@ import numpy as np
 
 from adbridge import namespace, tape
 from adbridge.adapter import Array, Calculus, on_device_of
-from adbridge.tape.extend import constant, is_traced, plain
+from adbridge.tape.extend import changing_operands, constant, is_traced, plain
 
 Function = Callable[[Array], Array]
 
@@ -38,6 +38,13 @@ class TapeCalculus(Calculus):
 
     def varies(self, x: Array) -> bool:
         return is_traced(x)
+
+    def with_operands(self, change: Function, f: Function, x: Array) -> Array:
+        def changed(x: Array) -> Array:
+            with changing_operands(change):
+                return f(x)
+
+        return tape.vjp(changed, x)[0]  # so that `x` is traced, and no operation passes by unseen
 
     def solve(self, a: Array, b: Array) -> Array:
         xp = self.namespace(a)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import subjaxprs
+from jax.extend.core import Literal, subjaxprs
 
 from adbridge.adapter import Array, Calculus
 
@@ -56,6 +56,13 @@ class JaxCalculus(Calculus):
         zero.defjvp(lambda primals, tangents: jax.jvp(f, primals, tangents))
         return zero(x)
 
+    def with_operands(self, change: Function, f: Function, x: Array) -> Array:
+        try:
+            traced = jax.make_jaxpr(f)(x)
+        except jax.errors.JAXTypeError:  # an eager `f` that branches on values
+            return f(x)
+        return _evaluate(traced, [x], [False], change)[0]
+
     def solve(self, a: Array, b: Array) -> Array:
         n = a.shape[-1]
         if n > _MOST_UNROLLED:
@@ -79,3 +86,33 @@ class JaxCalculus(Calculus):
         return lambda values: BCOO(
             (values, places), shape=pattern.shape, indices_sorted=True, unique_indices=True
         )
+
+
+def _evaluate(traced: Any, args: Any, are_outside: Any, change: Function) -> list[Array]:
+    """As `eval_jaxpr`, with `change` on each float that does not depend on the arguments."""
+    jaxpr, values, outside = traced.jaxpr, dict[Any, Array](), set[Any]()
+
+    def read(atom: Any) -> Array:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    def write(variable: Any, value: Array, is_outside: bool) -> None:
+        is_float = is_outside and jnp.issubdtype(variable.aval.dtype, jnp.inexact)
+        values[variable] = change(jnp.asarray(value)) if is_float else value
+        outside.update([variable] * is_outside)
+
+    for variable, value in zip(jaxpr.constvars, traced.consts, strict=True):
+        write(variable, value, True)
+    for variable, value, is_outside in zip(jaxpr.invars, args, are_outside, strict=True):
+        write(variable, value, False)
+        outside.update([variable] * is_outside)
+    for equation in jaxpr.eqns:
+        operands, primitive = [*map(read, equation.invars)], equation.primitive
+        flags = [isinstance(x, Literal) or x in outside for x in equation.invars]
+        if primitive.name == "jit":  # it may have constants of its own
+            results = _evaluate(equation.params["jaxpr"], operands, flags, change)
+        else:
+            results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+            results = results if primitive.multiple_results else [results]
+        for variable, value in zip(equation.outvars, results, strict=True):
+            write(variable, value, all(flags))
+    return [*map(read, jaxpr.outvars)]

@@ -9,9 +9,13 @@ from typing import Any
 import jax
 from jax.experimental.buffer_callback import buffer_callback
 
-from adbridge.adapter import Buffers, Call, on_gpu, require, spec_of
+from adbridge.adapter import Buffers, Call, on_gpu, read_only, require, spec_of
 
 _host_view = methodcaller("__array__")  # from_dlpack would refuse bfloat16
+
+
+def _read_only_view(buffer: Any) -> Any:
+    return read_only(_host_view(buffer))
 
 
 def callback_for(call: Call, platform: str, lasting: bool) -> Callable[..., None]:
@@ -19,9 +23,12 @@ def callback_for(call: Call, platform: str, lasting: bool) -> Callable[..., None
     With `lasting`, it keeps the graph of its latest run for a pullback."""
     keeper: list[object] | None = [] if lasting else None
 
+    # A wrapped PyTorch function may write to what is writable. Other kernels get their own guard.
+    lend = _read_only_view if call.op.strides == "any" else _host_view
+
     def on_cpu(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
         buffers = Buffers(lambda i, _: outputs[i].__array__(), False, False, keeper)
-        call.run([*map(_host_view, inputs)], buffers)
+        call.run([*map(lend, inputs)], buffers)
 
     def on_cuda(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
         view = require("cupy", "JAX on a GPU").from_dlpack
@@ -34,4 +41,4 @@ def callback_for(call: Call, platform: str, lasting: bool) -> Callable[..., None
 def emit(callback: Callable[..., None], call: Call, args: Sequence[Any]) -> Sequence[Any]:
     specs = call.specs([spec_of(x) for x in args])
     results = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in specs]
-    return buffer_callback(callback, results)(*args)
+    return buffer_callback(callback, results, has_side_effect=not call.repeatable)(*args)

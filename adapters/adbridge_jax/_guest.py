@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -26,7 +25,7 @@ def _pull(pull: Any, cotangents: list[Array]) -> list[Array]:
 
 class JaxGuest(Guest):
     name = "JAX"
-    state_bytes = 0  # its random keys are inputs
+    has_state = False  # its random keys are inputs
 
     def __init__(self, adapter: Adapter, traceable: bool) -> None:
         self._adapter, self._traceable = adapter, traceable
@@ -78,12 +77,6 @@ class JaxGuest(Guest):
         if not self._traceable:
             return None
         return jax.vmap(jax.jit(f), tuple(0 if m else None for m in mapped))(*args)
-
-    def random_state(self, device: str) -> Array:
-        return np.empty(0, np.uint8)
-
-    def replaying(self, state: Array | None, device: str) -> AbstractContextManager[None]:
-        return nullcontext()
 
     def copies(self) -> Iterator[str]:
         yield "inputs that are not dense or not aligned to 64 bytes: JAX cannot share them"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,9 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax._src import effects
 from jax._src.dispatch import prim_requires_devices_during_lowering
-from jax._src.interpreters.partial_eval import dceable_effects
 from jax.extend.core import Effect, Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from adbridge import RuleError, Spec
 from adbridge.adapter import Array, Buffers, Call, Record, aligned_empty, mapped, spec_of
@@ -57,19 +57,19 @@ def _result_specs(call: Call, inputs: Sequence[Any]) -> Sequence[Spec]:
     return specs
 
 
-class MayDrawRandomNumbers(Effect):
-    """`jax.checkpoint` keeps the results of what has an effect, and does not run it again."""
+class HasState(Effect):
+    """What has an effect is not merged, dropped or hoisted, nor run again by `jax.checkpoint`."""
 
 
-_ONCE = frozenset([MayDrawRandomNumbers()])
+_ONCE = frozenset([HasState()])
 for _allowed in (  # no public names; with them, the effect forbids nothing else
     effects.lowerable_effects,
     effects.control_flow_allowed_effects,
     effects.custom_derivatives_allowed_effects,
     effects.remat_allowed_effects,
-    dceable_effects,
+    effects.partial_eval_kept_effects,
 ):
-    _allowed.add_type(MayDrawRandomNumbers)
+    _allowed.add_type(HasState)
 
 
 @call_p.def_effectful_abstract_eval
@@ -155,10 +155,20 @@ def _batch(args: Sequence[Any], dims: Sequence[int | None], *, call: Call, **_: 
     return results, [0] * len(results)
 
 
+def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Any:
+    """To differentiate a `scan`, JAX hoists all that is the same in each step, effects too. It does
+    so by this rule, with nothing to tell that use from the others but who is calling."""
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    if not params["call"].repeatable and "_scan_known_hoisting" in callers:
+        tracers = tuple(trace.instantiate_const(trace.to_jaxpr_tracer(x)) for x in tracers)
+    return trace.default_process_primitive(call_p, tracers, params)
+
+
 # Not cached: a cached lowering is built without the module that will own the callback.
 mlir.register_lowering(call_p, _lower, cacheable=False)
 # Without this, for which there is no public name, the lowering is not told the mesh.
 prim_requires_devices_during_lowering.add(call_p)
+partial_eval.custom_partial_eval_rules[call_p] = _partial_eval
 ad.primitive_jvps[call_p] = _jvp
 ad.primitive_transposes[call_p] = _transpose
 batching.primitive_batchers[call_p] = _batch

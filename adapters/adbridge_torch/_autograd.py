@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from adbridge import Spec
+from adbridge import ArgumentError, Spec
 from adbridge.adapter import Call, Mask, Record, mapped, pick, spread
 
 from . import _operator
 from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, execute
+from ._state import random_state, set_random_state
 
 # PyTorch has no public way to ask for these states.
 in_torch_func = torch._C._are_functorch_transforms_active
@@ -170,8 +171,25 @@ class Transformable(torch.autograd.Function):
             x.unsqueeze(0) if dim is None else x.movedim(dim, 0)
             for x, dim, _ in zip(tensors, in_dims[1:], call.keeps()[0], strict=False)
         ]
-        results = tuple(torch_ops.apply(mapped(call), args))
+        if info.randomness == "same" and not call.repeatable:
+            results = _with_the_same_draws(call, args, info.batch_size)
+        else:
+            results = tuple(torch_ops.apply(mapped(call), args))
         return results, (0,) * len(results)
+
+
+def _with_the_same_draws(call: Call, args: Sequence[Tensor], size: int) -> tuple[Tensor, ...]:
+    if dispatch_modes() or torch.compiler.is_compiling():
+        raise ArgumentError(
+            f"{call.op.name}: a compiled graph cannot give it vmap's randomness='same'. Leave "
+            "that out if the function draws no random numbers, or pass them in as an argument."
+        )
+    device = "cpu" if args[0].is_cpu else str(args[0].device)
+    start, examples = random_state(device), []
+    for i in range(size):
+        set_random_state(start, device)
+        examples.append(torch_ops.apply(call, [x[i % len(x)] for x in args]))
+    return tuple(map(torch.stack, zip(*examples, strict=True)))
 
 
 def _apply_legacy_batched(call: Call, args: Sequence[Tensor]) -> Sequence[Tensor]:

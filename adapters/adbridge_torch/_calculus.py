@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, func
+from torch.overrides import TorchFunctionMode
 
-from adbridge.adapter import Array, Calculus
+from adbridge.adapter import Array, Calculus, map_leaves
 
 from ._autograd import in_torch_func
 
 Function = Callable[[Tensor], Tensor]
+_NO_ARITHMETIC = {"__get__", "__len__", "detach", "dim", "numpy", "size", "stride"}
 
 
 class TorchCalculus(Calculus):
@@ -45,6 +47,10 @@ class TorchCalculus(Calculus):
         dual = torch.autograd.forward_ad.unpack_dual
         return x.requires_grad or in_torch_func() or dual(x).tangent is not None
 
+    def with_operands(self, change: Function, f: Function, x: Tensor) -> Tensor:
+        with _ChangingOperands(change):
+            return f(x)
+
     def solve(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.linalg.solve_ex(a, b[..., None])[0][..., 0]
 
@@ -53,6 +59,24 @@ class TorchCalculus(Calculus):
         return lambda values: torch.sparse_coo_tensor(
             places, values, pattern.shape, is_coalesced=True, check_invariants=False
         )
+
+
+class _ChangingOperands(TorchFunctionMode):
+    def __init__(self, change: Function) -> None:
+        super().__init__()
+        self._change = change
+
+    def __torch_function__(self, f: Any, types: Any, args: Any = (), keywords: Any = None) -> Any:
+        name = getattr(f, "__name__", "")
+        if name in _NO_ARITHMETIC:
+            return f(*args, **(keywords or {}))
+        writes = name == "__setitem__" or name.startswith("__i") or name.rstrip("_") + "_" == name
+
+        def changed(x: Any, _: str) -> Any:
+            return self._change(x) if isinstance(x, Tensor) and x.layout is torch.strided else x
+
+        given = [x if writes and not i else map_leaves(changed, x) for i, x in enumerate(args)]
+        return f(*given, **(keywords or {}))
 
 
 def _one_by_one(f: Function, x: Tensor) -> tuple[Tensor, Function]:

@@ -12,7 +12,16 @@ import numpy as np
 import torch
 
 from adbridge import Op
-from adbridge.adapter import Structure, adapter_of, bind, flatten, live_ops, map_leaves
+from adbridge.adapter import (
+    CAPTURED,
+    Structure,
+    adapter_of,
+    bind,
+    flatten,
+    guest_of,
+    live_ops,
+    map_leaves,
+)
 
 from ._autograd import graph_ops
 from ._guards import pin
@@ -39,6 +48,9 @@ def call_on_tree(
 
 
 def _call(token: str, first: str | None, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    closure = getattr(_skeletons, _closure_of(token))
+    if closure is not None and torch.is_grad_enabled():  # here, so that they are the graph's inputs
+        keywords = {**keywords, CAPTURED: closure.trainable(keywords)}
     opaque: list[Any] = []
     map_leaves(
         lambda x, _: None if _is_literal(x) else opaque.append(x), (args, keywords), plain=True
@@ -59,6 +71,15 @@ def _call(token: str, first: str | None, args: tuple[Any, ...], keywords: dict[s
     if isinstance(skeleton, Structure):
         return skeleton.unflatten(flat)  # it breaks the graph for a tree of JAX's
     return map_leaves(lambda position, _: flat[position], skeleton)
+
+
+@torch.compiler.assume_constant_result
+def _closure_of(token: str) -> str:
+    """The name under which Dynamo finds the Modules of a wrapped PyTorch function."""
+    setattr(
+        _skeletons, name := f"closure_{token}", getattr(guest_of(live_ops[token]), "closure", None)
+    )
+    return name
 
 
 def _is_literal(value: Any) -> bool:

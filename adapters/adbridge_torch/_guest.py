@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
+import contextvars
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,56 +17,88 @@ from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack
 
 from adbridge import Error, NoRuleError, RuleError, Spec, convert
-from adbridge.adapter import Array, Guest, is_bfloat16, map_leaves, pick, read_only, spread
+from adbridge.adapter import (
+    CAPTURED,
+    Array,
+    Guest,
+    is_bfloat16,
+    map_leaves,
+    pick,
+    read_only,
+    spread,
+)
 
 from ._autograd import in_torch_func
-from ._buffers import Buffers
+from ._closure import Closure, other_leaves
 from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, view_of
+from ._state import State, generator_kept
 
 Flat = Callable[..., Sequence[Tensor]]
-_random = threading.RLock()
 _OLD_STYLE = "setup_context"
 """`torch.func` refuses an `autograd.Function` without this method, and names it."""
-_RANDOM_BYTES = torch.get_rng_state().numel()
 
 
 def guest_for(f: Any) -> tuple[Guest, Callable[..., Any]]:
-    if not isinstance(f, torch.nn.Module):
-        owner = getattr(f, "__self__", None)
-        return TorchGuest(owner if isinstance(owner, torch.nn.Module) else None), f
-    known = {name for name, _ in (*f.named_parameters(remove_duplicate=False), *f.named_buffers())}
+    guest = TorchGuest(f)
+    return guest, guest.call
 
-    def call(*args: Any, params: Any = None, **options: Any) -> Any:
-        if unknown := sorted(set(params or ()) - known):  # PyTorch would ignore them
-            raise RuleError(
-                f"{type(f).__name__} has no parameters {unknown}; it has {sorted(known)}."
-            )
-        return func.functional_call(f, dict(params or {}), args, options)
 
-    return TorchGuest(f), call
+def _device_of(x: Tensor) -> str:
+    return "cpu" if x.is_cpu else str(x.device)
 
 
 class TorchGuest(Guest):
     name = "PyTorch"
+    has_state = True
 
-    def __init__(self, module: torch.nn.Module | None = None) -> None:
-        self._buffers = Buffers(module)
+    def __init__(self, f: Any = None) -> None:
+        self._f, self._state = f, State(lambda: [self.closure.parts])
+        self._own_leaves = 0
+        """How many tensors that require a gradient the function has been seen to make itself."""
 
-    @property
-    def state_bytes(self) -> int:  # type: ignore[override]
-        return _RANDOM_BYTES + self._buffers.bytes
+    @cached_property
+    def closure(self) -> Closure:
+        """Found at the first call, by when the function's globals exist."""
+        return Closure(self._f)
+
+    def captured(self, keywords: Mapping[str, Any]) -> Any:
+        return self.closure.trainable(keywords) if torch.is_grad_enabled() else None
+
+    def call(self, /, *args: Any, **keywords: Any) -> Any:
+        if (parameters := keywords.pop(CAPTURED, None)) is None:
+            return self.closure.function(*args, **keywords)
+
+        def run() -> tuple[Any, list[Tensor]]:
+            results = self.closure.call_with(dict(parameters), args, keywords)
+            if in_torch_func() or not torch.is_grad_enabled():
+                return results, []
+            return results, other_leaves(results, (args, keywords, parameters))
+
+        results, leaves = run()
+        if len(leaves) > self._own_leaves:  # those that it makes itself are new on each run
+            with self._state.trial(), generator_kept(_device_of(leaves[0])):
+                again = {*map(id, run()[1])}
+            if lost := [x for x in leaves if id(x) in again]:
+                raise RuleError(
+                    f"from_torch({getattr(self._f, '__name__', type(self._f).__name__)}): it uses "
+                    f"a tensor of shape {tuple(lost[0].shape)} that requires a gradient, and would "
+                    "get none. Pass it as an argument, wrap the Module that has it, or detach it."
+                )
+            self._own_leaves = len(leaves)
+        return results
 
     def enter(self, array: Array) -> Tensor:
+        # PyTorch has no read-only tensors, and a function may write to one under `no_grad`.
         if not isinstance(array, np.ndarray):
-            return convert(array, "torch")
+            return convert(array, "torch", copy=True)
         if is_bfloat16(array.dtype):
-            return self.enter_shared(array.view(np.int16)).view(torch.bfloat16)
-        # Autograd stops a function from writing to a float input; others get a copy to be safe.
-        return self.enter_shared(array) if array.dtype.kind in "fc" else torch.tensor(array.copy())
+            return self._from_host(array.view(np.int16), True).view(torch.bfloat16)
+        return self._from_host(array, array.dtype.kind in "fc")  # autograd guards only floats
 
-    def enter_shared(self, array: Array) -> Tensor:
-        shareable = array.flags.aligned and min(array.strides, default=0) >= 0
-        return from_dlpack(array if shareable else array.copy())
+    def _from_host(self, array: Array, may_share: bool) -> Tensor:
+        flags, is_forward = array.flags, min(array.strides, default=0) >= 0
+        shares = may_share and flags.writeable and flags.aligned and is_forward
+        return from_dlpack(array if shares else array.copy())
 
     def leave(self, x: Tensor) -> Array:
         with _as_at_top_level(x.device):
@@ -76,17 +109,21 @@ class TorchGuest(Guest):
     def infer(self, f: Callable[..., Any], inputs: Sequence[Spec]) -> Any:
         def run_on(device: str) -> Any:
             typed = [(tuple(map(int, x.shape)), TORCH_DTYPE[x.dtype]) for x in inputs]
-            with self._buffers.kept(), FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-                return f(*(torch.empty(shape, dtype=t, device=device) for shape, t in typed))
+            with self._state.trial() as has_moved:
+                with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+                    result = f(*(torch.empty(shape, dtype=t, device=device) for shape, t in typed))
+                has_moved()
+            return result
 
         # In a thread of its own, which has no modes: `torch.export` would record these steps.
         with ThreadPoolExecutor(1) as thread:
+            in_context = contextvars.copy_context().run
             try:
-                result = thread.submit(run_on, "cpu").result()
+                result = thread.submit(in_context, run_on, "cpu").result()
             except RuntimeError:  # a Spec has no device, and `f` may hold weights on a GPU
                 if not torch.cuda.is_initialized():
                     raise
-                result = thread.submit(run_on, "cuda").result()
+                result = thread.submit(in_context, run_on, "cuda").result()
         return map_leaves(
             lambda y, _: Spec(y.shape, NUMPY_DTYPE[y.dtype]) if isinstance(y, Tensor) else y, result
         )
@@ -140,8 +177,8 @@ class TorchGuest(Guest):
 
     def jvp(self, f: Flat, primals: Sequence[Tensor], seeds: Sequence[Tensor]) -> Sequence[Tensor]:
         dense = tuple(x.contiguous() for x in primals)  # a dual cannot be a broadcast tensor
-        device = "cpu" if dense[0].is_cpu else str(dense[0].device)
-        before = None if in_torch_func() else self.random_state(device)
+        device = _device_of(dense[0])
+        before = None if in_torch_func() else self.state(device, self.state_bytes())
         with _naming_missing_rules():
             try:
                 return func.jvp(f, dense, tuple(seeds))[1]
@@ -149,8 +186,8 @@ class TorchGuest(Guest):
                 if before is None or _OLD_STYLE not in str(error):
                     raise
             # Classic forward mode takes an old-style Function, if that has a `jvp`.
-            self._rewind(before, device)
-            with forward_ad.dual_level(), _as_at_top_level(dense[0].device):
+            replay = self.replaying(before, device)
+            with replay, forward_ad.dual_level(), _as_at_top_level(dense[0].device):
                 pairs = map(forward_ad.unpack_dual, f(*map(forward_ad.make_dual, dense, seeds)))
                 return [torch.zeros_like(y) if t is None else t for y, t in pairs]
 
@@ -158,52 +195,28 @@ class TorchGuest(Guest):
         self, f: Flat, mapped: Sequence[bool], args: Sequence[Tensor]
     ) -> Sequence[Tensor] | None:
         """Not if `f` is random, reads values, moves a buffer or lacks a vmap rule."""
-        with self._buffers.kept(), torch.no_grad(), _as_at_top_level(args[0].device):
-            before, axes = self._buffers.packed(), tuple(0 if m else None for m in mapped)
+        with self._state.trial() as has_moved, torch.no_grad(), _as_at_top_level(args[0].device):
+            axes = tuple(0 if m else None for m in mapped)
             try:
                 results = func.vmap(f, axes)(*(x.clone() for x in args))
             except RuntimeError:
                 return None
-            return results if np.array_equal(self._buffers.packed(), before) else None
+            return None if has_moved() else results
 
-    def random_state(self, device: str) -> Array:
-        return np.concatenate([self._random_state(device), self._buffers.packed()])
+    def state_bytes(self) -> int:
+        return self._state.bytes
 
-    def _rewind(self, state: Array, device: str) -> None:
-        """To what `random_state` gave."""
-        self._restore(state[:_RANDOM_BYTES], device)
-        self._buffers.unpack(state[_RANDOM_BYTES:])
+    def state(self, device: str, size: int) -> Array:
+        return self._state.save(device, size)
 
-    def _random_state(self, device: str) -> Array:
-        state = torch.get_rng_state() if device == "cpu" else torch.cuda.get_rng_state(device)
-        return np.pad(state.numpy(), (0, _RANDOM_BYTES - state.numel()))
+    def can_replay(self, state: Array) -> bool:
+        return self._state.can_restore(state)
 
-    def _restore(self, state: Array, device: str) -> None:
-        if device == "cpu":
-            torch.set_rng_state(torch.tensor(state))
-        else:
-            torch.cuda.set_rng_state(
-                torch.tensor(state[: torch.cuda.get_rng_state(device).numel()]), device
-            )
-
-    @contextmanager
-    def replaying(self, state: Array | None, device: str) -> Iterator[None]:
-        with _random, self._buffers.kept():
-            before = self._random_state(device)
-            try:
-                if state is not None:
-                    self._rewind(state, device)
-                yield
-                if state is None and (self._random_state(device) != before).any():
-                    raise NoRuleError(
-                        "A PyTorch function that draws random numbers has only first derivatives "
-                        "here. Pass the noise in as an input."
-                    )
-            finally:
-                self._restore(before, device)
+    def replaying(self, state: Array, device: str) -> AbstractContextManager[None]:
+        return self._state.restored(state, device)
 
     def copies(self) -> Iterator[str]:
-        yield "integer inputs: PyTorch has no read-only tensors"
+        yield "inputs that are integers, read-only or on a GPU: PyTorch has no read-only tensors"
         yield "gradients, and results that are views or constants: PyTorch may still use them"
 
 

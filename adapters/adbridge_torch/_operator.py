@@ -1,11 +1,17 @@
-"""The operator `adbridge::call`, which stands for a call in compiled and exported graphs."""
+"""The operator `adbridge::call`, which stands for a call in compiled and exported graphs.
+
+`adbridge::call_once` is the same with an effect, so that no compiler merges, drops or repeats it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 
 import torch
 from torch import Tensor
+from torch._library.effects import EffectType
 
 from adbridge.adapter import Call, FrameworkOps
 
@@ -17,7 +23,24 @@ _library = torch.library.Library("adbridge", "DEF")
 
 def below_autograd(call: Call, args: Sequence[Tensor]) -> Sequence[Tensor]:
     with torch._C._AutoDispatchBelowAutograd():
-        return torch.ops.adbridge.call(list(args), key_of(call))
+        if call.repeatable:
+            return torch.ops.adbridge.call(list(args), key_of(call))
+        with _never_recomputed():
+            return torch.ops.adbridge.call_once(list(args), key_of(call))
+
+
+@contextmanager
+def _never_recomputed() -> Iterator[None]:
+    """A checkpoint marks every node that is traced inside it, even one with an effect."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # a slow import
+
+    mode = get_proxy_mode()
+    count = len(mode.tracer.graph.nodes) if mode else 0
+    yield
+    if mode:
+        nodes = mode.tracer.graph.nodes
+        for node in islice(reversed(nodes), len(nodes) - count):
+            node.meta.pop("recompute", None)
 
 
 def define(torch_ops: FrameworkOps) -> None:
@@ -38,8 +61,10 @@ def define(torch_ops: FrameworkOps) -> None:
 
     # A rule is any Python, which a CUDA graph's replay would skip; so Inductor leaves it out.
     tags = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe
-    _library.define("call(Tensor[] args, str key) -> Tensor[]", tags=tags)
-    _library.impl("call", run, "CompositeExplicitAutograd")
-    for key in ("Autograd", "FuncTorchDynamicLayerFrontMode"):
-        _library.impl("call", differentiate, key)
-    torch.library.register_fake("adbridge::call", fake, lib=_library)
+    for name in "call", "call_once":
+        _library.define(f"{name}(Tensor[] args, str key) -> Tensor[]", tags=tags)
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        for key in ("Autograd", "FuncTorchDynamicLayerFrontMode"):
+            _library.impl(name, differentiate, key)
+        torch.library.register_fake(f"adbridge::{name}", fake, lib=_library)
+    torch.library._register_effectful_op("adbridge::call_once", EffectType.ORDERED, lib=_library)

@@ -15,6 +15,7 @@ _FORMAT_1_MODULES = (
     "compiler._host compiler._kernel compiler._program compiler._source foreign._function"
 ).split()
 _FORMAT_1_KERNEL_PARTS = "CpuCode", "Leaf", "Program", "Source", "Types"
+_FORMAT_1_NAMES = {"Primal": "RuleCall", "Tracer": "FrameworkOps"}
 
 
 def publish(namespace: Mapping[str, Any]) -> None:
@@ -35,6 +36,7 @@ class _MovedModule(ModuleType):
         package = self.__name__.rpartition(".")[0]
         if package == "adbridge.compiler" and name in _FORMAT_1_KERNEL_PARTS:
             return Attributes
+        name = _FORMAT_1_NAMES.get(name, name)
         if not name.startswith("_"):  # tools probe every module for `__file__` and the like
             for module in map(import_module, [package, "adbridge.adapter"]):
                 if name in module.__all__:

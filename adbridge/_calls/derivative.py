@@ -102,7 +102,7 @@ class Derivative(Prepared):
         seeds = [filled(activity.seed_at, inputs, i, 1) for i in activity.seedable]
         targets = pick(activity.targets, activity.can_want)
         return self.as_op.run_batch(
-            [*inputs[: activity.input_count], *seeds],
+            [*self._passed_on(inputs), *seeds],
             [filled(activity.result_at, outputs, i, size) for i in targets],
         )
 
@@ -112,17 +112,28 @@ class Derivative(Prepared):
 
     @property
     def as_op(self) -> DerivativeOpCall:
-        return derivative_op_call(self.base, self.kind)
+        carried = both(self.base.carried(), self.activity.saved_outputs)
+        return derivative_op_call(self.base, self.kind, carried)
 
-    def _linear_only(self, active: Sequence[bool]) -> bool:
-        """Whether only the seeds vary, of all that the result depends on."""
+    def _passed_on(self, items: Sequence[Any]) -> list[Any]:
+        """Of something for each argument, that for the inputs and the carried residuals."""
+        activity, count = self.activity, self.activity.input_count
+        carried = pick(self.base.carried(), activity.saved_outputs)
+        return [*items[:count], *pick(items[count : activity.first_seed], carried)]
+
+    def _linear_only(self, active: Sequence[bool], is_transposed: bool = False) -> bool:
+        """Whether only the seeds vary, of all that the result depends on, and the other mode's rule
+        is this one's adjoint. JAX's reverse mode is a transposition, so that always takes it."""
         activity = self.activity
         # A value that was not saved matters only through the results that were.
         matters = [saved or any(activity.saved_outputs) for saved in activity.saved_inputs]
         varying = both(active[: activity.input_count], matters)
-        if any(varying) and not all(activity.saved_inputs):
+        other: Kind = "pushforward" if self.kind == "pullback" else "pullback"
+        may_differ = self.rules.stands_alone(self.kind) and self.base.find_rule(other) is not None
+        is_linear = not any(varying) and (is_transposed or not may_differ)
+        if not (is_linear or all(activity.saved_inputs)):
             raise NoRuleError(self.as_op.rules.missing("pullback"))
-        return not any(varying)
+        return is_linear
 
     def _base_record(self, record: Record) -> Record:
         activity = self.activity
@@ -138,8 +149,8 @@ class Derivative(Prepared):
             args[activity.seed_at[i]] if i in activity.seed_at else tracer.zeros(specs[i], args[0])
             for i in activity.seedable
         ]
-        saved = (*record.held[:count], *self._in_op_order(record.held, True)[count:])
-        return Record([*args[:count], *seeds], saved, [None] * sum(activity.can_want))
+        saved = tuple(self._in_op_order(record.held, True))
+        return Record([*self._passed_on(args), *seeds], saved, [None] * sum(activity.can_want))
 
     def _in_op_order(self, items: Sequence[Any], gap: Any) -> list[Any]:
         """Something for each argument, rearranged for the derivative op's arguments."""
@@ -147,14 +158,14 @@ class Derivative(Prepared):
         seeds = (
             items[activity.seed_at[i]] if i in activity.seed_at else gap for i in activity.seedable
         )
-        return [*items[: activity.input_count], *seeds]
+        return [*self._passed_on(items), *seeds]
 
     def pullback(
         self, tracer: FrameworkOps, record: Record, cotangents: Sequence[Array | None], active: Mask
     ) -> list[Array | None]:
         activity = self.activity
         given = spread(cotangents, activity.wanted)
-        if self._linear_only(active):
+        if self._linear_only(active, is_transposed=not all(record.held)):
             # Linear in its seeds: the adjoint of a pullback is the pushforward, and vice versa.
             base_record = self._base_record(record)
             wanted = tuple(map(bool, spread(active[activity.first_seed :], activity.seeded)))
@@ -171,7 +182,9 @@ class Derivative(Prepared):
             pick(given, activity.can_want),
             tuple(self._in_op_order(active, False)),
         )
-        seeds = pick(grads[count:], pick(activity.seeded, activity.can_seed))
+        seeds = pick(
+            grads[self.as_op.inner.activity.first_seed :], pick(activity.seeded, activity.can_seed)
+        )
         return [*grads[:count], *[None] * sum(activity.saved_outputs), *seeds]
 
     def pushforward(
@@ -192,28 +205,33 @@ class Derivative(Prepared):
         return list(tracer.apply(self, [*record.inputs[:start], *seeds]))
 
 
-def derivative_op_call(base: RuleCall, kind: Kind) -> DerivativeOpCall:
-    return base.related(("as_op", kind), lambda: DerivativeOpCall(base, kind))
+def derivative_op_call(base: RuleCall, kind: Kind, carried: Mask = ()) -> DerivativeOpCall:
+    carried = carried or (False,) * len(base.differentiable)
+    return base.related(("as_op", kind, carried), lambda: DerivativeOpCall(base, kind, carried))
 
 
 class DerivativeOpCall(RuleCall):
-    """A call of `op.vjp_op` or `op.jvp_op`: all inputs and all seeds give all derivatives."""
+    """A call of `op.vjp_op` or `op.jvp_op`: all inputs and all seeds give all derivatives.
 
-    def __init__(self, base: RuleCall, kind: Kind) -> None:
+    Any `carried` residuals come between those, as further inputs that have no derivative.
+    """
+
+    def __init__(self, base: RuleCall, kind: Kind, carried: Mask) -> None:
         layout, results = base.layout, len(base.differentiable)
         inputs = (True,) * len(layout.inexact)
         sides = ((True,) * results, inputs) if kind == "pullback" else (inputs, (True,) * results)
-        inner: Derivative = base.derivative(kind, inputs, (False,) * results, *sides)
+        inner: Derivative = base.derivative(kind, inputs, carried, *sides)
         seeds, count = (True,) * len(inner.activity.seed_at), len(inner.activity.result_at)
         suffix = "grad" if kind == "pullback" else "tangent"
         names = [*base.input_names, *base.result_names]
+        present = layout.present + (True,) * sum(carried) + seeds
+        inexact = layout.inexact + (False,) * sum(carried) + seeds
+        parameters = [*base.parameters, *pick(base.result_names, carried)]
         super().__init__(
             base.op.vjp_op if kind == "pullback" else base.op.jvp_op,
             base.static,
-            Layout(
-                layout.present + seeds, layout.inexact + seeds, (True,) * count, count, count > 1
-            ),
-            [*base.parameters, *(f"{names[i]}_{suffix}" for i in inner.activity.seed_at)],
+            Layout(present, inexact, (True,) * count, count, count > 1),
+            [*parameters, *(f"{names[i]}_{suffix}" for i in inner.activity.seed_at)],
             base.rules.of_derivative(kind),
             base.source,
         )
@@ -246,7 +264,8 @@ class DerivativeOpCall(RuleCall):
     def find_rule(self, kind: Kind) -> Rule | None:
         """A Hessian is symmetric, so the rule for reverse-over-reverse serves both mixed modes."""
         rule = super().find_rule(kind)
-        if rule is None and kind != self.inner.kind:
+        is_own = self.inner.kind == "pushforward" and self.inner.rules.stands_alone("pushforward")
+        if rule is None and kind != self.inner.kind and not is_own:
             source = self.inner.base.rules.of_derivative("pullback").find("pullback")
             if source is not None:
                 mixed = (

@@ -91,6 +91,10 @@ class RuleCall(Call):
         named = (f"{name}={value!r}" for name, value in buffers.items())
         return f"invoke({', '.join([*map(str, spread(inputs, self.layout.present)), *named])})"
 
+    def carried(self) -> Mask:
+        """The residuals that higher derivatives get too, as the inputs do not determine them."""
+        return (False,) * len(self.differentiable)
+
     def find_rule(self, kind: Kind) -> Rule | None:
         rule = self.rules.find(kind)
         if rule is None and self.source.derives and self.rules.may_derive():

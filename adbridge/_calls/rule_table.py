@@ -72,6 +72,11 @@ class RuleTable:
         """A hand-written rule may differ from the true derivative, so none is derived from it."""
         return not any(self.path[: i + 1] in self._written for i in range(len(self.path)))
 
+    def stands_alone(self, kind: Kind) -> bool:
+        """It is hand-written and the other mode's rule is not, so that says nothing about it."""
+        written = [k for k in DERIVATIVE_OPS if (*self.path, k) in self._written]
+        return written == [kind] and self.may_derive()
+
     def has_higher_rules(self) -> bool:
         depth = len(self.path)
         written = any(key[:depth] == self.path and len(key) > depth + 1 for key in self._written)
@@ -91,7 +96,8 @@ class RuleTable:
                 f"{self._owner} has no {kind}, which {mode}-mode differentiation needs. "
                 f"Add one with @{short}.{kind}. {self._hint}"
             ).rstrip()
-        if path[-1] != kind:  # the rule for reverse-over-reverse serves the mixed modes too
+        is_own = path in self._written and (*path[:-1], "pullback") not in self._written
+        if path[-1] != kind and not is_own:  # reverse-over-reverse serves the mixed modes too
             path, kind = (*path[:-1], "pullback"), "pullback"
         order = "second derivative" if len(path) == 1 else f"derivative of order {len(path) + 1}"
         return (

@@ -39,6 +39,11 @@ class Calculus(Protocol):
         """`f(x)`, where the value of that is known to be zero, and only its derivatives matter."""
         return f(x)
 
+    def with_operands(self, change: Function, f: Function, x: Array) -> Array:
+        """`f(x)`, where each array that `f` takes from outside goes through `change` first, and
+        perhaps each that it makes. The order of those must be the same for every `x`."""
+        return f(x)
+
     def solve(self, a: Array, b: Array) -> Array:
         """A stack of solutions, for matrices and vectors. A singular one's is not finite."""
 

@@ -7,11 +7,15 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
+import numpy as np
+
 from .._base.spec import Array, Spec
 
 Flat: TypeAlias = Callable[..., Sequence[Array]]
 """A function from arrays to a list of arrays."""
 Transform: TypeAlias = Callable[[Flat], Flat]
+CAPTURED = "_captured"
+"""The keyword by which what a function closes over becomes inputs. Saved programs have it."""
 
 
 class Engine(Protocol):
@@ -25,7 +29,12 @@ class Guest(Engine, Protocol):
     """The framework that a function comes from."""
 
     name: str
-    state_bytes: int
+    has_state: bool
+    """A function may draw from a global generator, or change what it closes over."""
+
+    def captured(self, keywords: Mapping[str, Any]) -> Any:
+        """For a caller in this same framework: a tree of the arrays that the function closes over
+        and that need a gradient. Unless it is `None`, the function gets it back as `CAPTURED`."""
 
     def enter(self, array: Array) -> Array:
         """A NumPy or CuPy array as the framework's, shared where it can be."""
@@ -55,11 +64,21 @@ class Guest(Engine, Protocol):
     ) -> Sequence[Array] | None:
         """`f` over the leading axis of the `mapped` arguments, if the framework can do that."""
 
-    def random_state(self, device: str) -> Array:
-        """With any other state that the function changes, as `state_bytes` bytes on the host."""
+    def state_bytes(self) -> int:
+        """The room that the state needs now. It may grow."""
+        return 0
 
-    def replaying(self, state: Array | None, device: str) -> AbstractContextManager[None]:
-        """Draw the same numbers as after `state`. With no state, drawing any is an error."""
+    def state(self, device: str, size: int) -> Array:
+        """As bytes on the host. `size` is something that `state_bytes` has given."""
+        return np.empty(0, np.uint8)
+
+    def can_replay(self, state: Array) -> bool:
+        """False if something has changed since that `state` cannot undo."""
+        return True
+
+    def replaying(self, state: Array, device: str) -> AbstractContextManager[None]:
+        """Go back to `state`, and return to the present one afterwards."""
+        return nullcontext()
 
     def copies(self) -> Iterator[str]: ...
 

@@ -26,9 +26,8 @@ def traceable(call: RuleCall, engine: Engine) -> Flat:
 
     def derivative(*args: Array) -> Sequence[Array]:
         floats, of_floats = in_floats(base, function, args[:count])
-        return list(
-            differentiate(lambda *x: floats_of(base, of_floats(*x)), floats, [*args[count:]])
-        )
+        seeds = [*args[call.inner.activity.first_seed :]]
+        return list(differentiate(lambda *x: floats_of(base, of_floats(*x)), floats, seeds))
 
     return derivative
 

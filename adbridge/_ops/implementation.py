@@ -15,6 +15,7 @@ from .._calls.layout import ResultSpecs
 from .._calls.rule import Rule
 from .._calls.rule_call import RuleCall, RuleSource
 from .._calls.rule_table import RuleTable
+from .._frameworks.engine import Guest
 
 
 class Implementation(RuleSource):
@@ -26,6 +27,8 @@ class Implementation(RuleSource):
     call_type: type[Forward] = Forward
     nondiff: tuple[str, ...] = ()
     """Float inputs that are declared to have no derivative."""
+    guest: Guest | None = None
+    """The framework that a foreign function comes from."""
 
     def __init__(self, kernel: Rule, result_specs: ResultSpecs, signature: Signature) -> None:
         self.kernel, self.result_specs, self.signature = kernel, result_specs, signature

@@ -18,6 +18,7 @@ from .._calls.rule_call import RuleCall
 from .._calls.rule_table import DERIVATIVE_OPS, RuleTable
 from .._frameworks.adapter import Adapter, Shortcut
 from .._frameworks.dispatch import tracing_adapter
+from .._frameworks.engine import Guest
 from .binding import bind_arguments
 from .definition import Definition
 from .implementation import Implementation
@@ -171,6 +172,10 @@ class Op:
 
 def definition_of(op: Op) -> Definition:
     return op._definition
+
+
+def guest_of(op: Op) -> Guest | None:
+    return op._definition.implementation.guest
 
 
 def options_of(op: Op) -> Options:

@@ -1,8 +1,4 @@
-"""A PyTorch or JAX function as an op.
-
-Its one residual is a *ticket*: the number of a kept graph, or 0, and then the random state and
-the buffers that the forward began with. Without a graph, the forward is replayed.
-"""
+"""A PyTorch or JAX function as an op."""
 
 from __future__ import annotations
 
@@ -13,9 +9,10 @@ from typing import Any, final
 import numpy as np
 
 from .._base.errors import ArgumentError, RuleError
+from .._base.masks import Mask
 from .._base.memory import device_of, keep_until_read, namespace, require
 from .._base.signature import Signature, place_of
-from .._base.spec import Array, Spec, spec_of
+from .._base.spec import Array, Spec, is_inexact, spec_of
 from .._base.static import remember
 from .._calls.call import OpOptions
 from .._calls.derivative import DerivativeOpCall, derivative_op_call
@@ -25,14 +22,15 @@ from .._calls.rule import Kind, Rule
 from .._calls.rule_call import RuleCall
 from .._calls.rule_table import RuleTable
 from .._frameworks.dispatch import adapter_named
+from .._frameworks.engine import Guest
 from .._ops.declaration import Declaration
-from .._ops.engine_rules import derived_rule, traceable
+from .._ops.engine_rules import derived_rule, floats_of, traceable
 from .._ops.implementation import Implementation
 from .._ops.op import Op
 from . import _graphs
 from ._nested import NestedFunction, pack
-
-_NUMBER_BYTES = 8
+from ._tickets import Ticket, fingerprints, ticket_bytes
+from ._turns import turn
 
 
 def from_torch(
@@ -57,11 +55,17 @@ def _make(framework: str, f: Any, out: Callable[..., Any] | None, options: dict[
     assert hosted
     name = f"from_{framework}({getattr(f, '__name__', type(f).__name__)})"
     nested = NestedFunction(adapter, *hosted, out, options.get("name") or name)
+
+    def ticket_spec(*specs: Spec, **static: Any) -> Spec:
+        floats = sum(is_inexact(y.dtype) for y in nested.results(specs, static)[0])
+        with turn(nested.guest.has_state):
+            return Spec(ticket_bytes(floats, nested.guest.state_bytes()), np.uint8)
+
     declaration = Declaration(
         sys._getframe(2).f_globals.get("__name__", "__main__"),
         name,
         out=lambda *specs, **static: nested.results(specs, static)[0],
-        saved=lambda *specs: Spec(_NUMBER_BYTES + nested.guest.state_bytes, np.uint8),
+        saved=ticket_spec,
         strides="any",
         **options,
     )
@@ -75,8 +79,12 @@ class ForeignCall(Forward):
 
     @property
     def repeatable(self) -> bool:  # type: ignore[override]
-        """Not if the function may draw from a global generator."""
-        return not self.source.guest.state_bytes
+        return not self.source.guest.has_state
+
+    def carried(self) -> Mask:
+        """The ticket, unless a hand-written rule is waiting for the usual arguments."""
+        has_ticket = self.source.guest.has_state and not self.rules.has_higher_rules()
+        return (*[False] * self.layout.outputs, has_ticket)
 
     def pack(self, results: Sequence[Any]) -> Any:
         return pack(results, self.static)
@@ -99,23 +107,57 @@ class ForeignCall(Forward):
     def runner(self, inputs: Sequence[Spec]) -> None:
         return None
 
+    def state_now(self, device: str, ticket: int) -> Array:
+        """For a ticket of so many bytes."""
+        room = ticket - ticket_bytes(sum(self.differentiable), 1) + 1
+        return self.source.guest.state(device, room)
+
+    def ticket(self, number: int, results: Sequence[Array], state: Array) -> Array:
+        floats = floats_of(self, results) if self.source.guest.has_state else []
+        return Ticket(number, fingerprints(floats), state).packed()
+
+    def read(self, ticket: Array) -> Ticket:
+        return Ticket.read(ticket, sum(self.differentiable))
+
+    def require_same(
+        self, ticket: Ticket, inputs: Sequence[Array], results: Callable[[], Sequence[Array]]
+    ) -> None:
+        """That a replay, which gives these `results`, is the run that wrote the ticket."""
+        if not self.source.guest.has_state:
+            return
+        if not self.source.guest.can_replay(ticket.state):
+            cause = "a parameter or a large buffer that it uses has changed since"
+        else:
+            with self.source.guest.replaying(ticket.state, device_of(inputs[0])):
+                if ticket.matches(floats_of(self, results()), inputs):
+                    return
+            cause = "it gave other results"
+        raise RuleError(
+            f"{self.op.name}: this derivative has to run the function again, but {cause}. Take the "
+            "derivative before you change anything that the function uses, and draw random numbers "
+            "from the framework's global generator. Or pass all such things as arguments."
+        )
+
     def run(self, inputs: Sequence[Array], buffers: Buffers) -> list[Array]:
         source, specs = self.source, self.specs([spec_of(x) for x in inputs])
         number = next(_graphs.numbers) if buffers.lasting or buffers.keeper is not None else 0
-        ticket = namespace(inputs[0]).asarray(source.ticket(number, device_of(inputs[0])))
-        if number:
-            found, pull = self.recorded(inputs)
-            found = [source.guest.leave(y) for y in found]
-        else:
-            found = source.evaluate(self, inputs)
+        with turn(source.guest.has_state):
+            state = self.state_now(device_of(inputs[0]), specs[-1].size)
+            if number:
+                found, pull = self.recorded(inputs)
+                found = [source.guest.leave(y) for y in found]
+            else:
+                found = source.evaluate(self, inputs)
         if len(found) != len(specs) - 1:
             raise RuleError(
                 f"{self.op.name}: it returned {len(found)} arrays, but out= declares "
                 f"{len(specs) - 1}."
             )
         results: list[Array] = []
-        for i, (y, spec) in enumerate(zip([*found, ticket], specs, strict=True)):
-            y = checked(y, spec, inputs[0], f"{self.op.name}: result {i}")
+        for i, spec in enumerate(specs):
+            if i == len(found):
+                found.append(namespace(inputs[0]).asarray(self.ticket(number, results, state)))
+            y = checked(found[i], spec, inputs[0], f"{self.op.name}: result {i}")
             own = getattr(y.flags, "writeable", False) and y.flags.c_contiguous
             if not (buffers.adopts and own) or any(np.may_share_memory(y, z) for z in results):
                 y, values = buffers.new(i, spec, False), y
@@ -133,6 +175,7 @@ class ForeignCall(Forward):
 class ForeignFunction(Implementation):
     call_type = ForeignCall
     derives = batches = True
+    guest: Guest
 
     def __init__(self, nested: NestedFunction, place: str, declaration: Declaration) -> None:
         signature = Signature({}, {}, ("saved",), "args", any_static=True)
@@ -160,46 +203,101 @@ class ForeignFunction(Implementation):
         return [guest.leave(y) for y in function(*map(guest.enter, args))]
 
     def derive_rule(self, call: RuleCall, kind: Kind) -> Rule:
-        guest, first = self.guest, isinstance(call, ForeignCall)
+        guest, (forward, ticket_at) = self.guest, _forward_of(call)
+        count = len(forward.layout.inexact)
+
+        def pull_back(
+            args: Sequence[Array], ticket: Ticket, active: Sequence[bool]
+        ) -> Sequence[Array | None]:
+            pulls = [_graphs.find(ticket.number, args[:count])]
+
+            def replay() -> list[Array]:
+                results, pulls[0] = forward.recorded(args[:count])
+                return [*map(guest.leave, results)] if guest.has_state else []
+
+            if pulls[0] is None:
+                forward.require_same(ticket, args[:count], replay) if guest.has_state else replay()
+            assert pulls[0] is not None
+            with guest.replaying(ticket.state, device_of(args[0])):  # for checkpoints inside
+                found = guest.pull_some(pulls[0], [*map(guest.enter, args[count:])], active)
+            return [None if g is None else guest.leave(g) for g in found]
 
         def run(
-            args: Sequence[Array], ticket: Array | None = None, active: Sequence[bool] = ()
+            args: Sequence[Array], saved: Array | None = None, active: Sequence[bool] = ()
         ) -> Sequence[Array | None]:
-            count, device = len(call.layout.inexact), device_of(args[0])
-            stored = None if ticket is None else ticket if device == "cpu" else ticket.get()
-            with guest.replaying(None if stored is None else stored[_NUMBER_BYTES:], device):
-                if stored is None or kind == "pushforward":
-                    return self.evaluate(derivative_op_call(call, kind), args)
-                assert isinstance(call, ForeignCall)
-                pull = _graphs.find(int.from_bytes(stored[:_NUMBER_BYTES].tobytes()), args[:count])
-                pull = pull or call.recorded(args[:count])[1]
-                seeds, some = [*map(guest.enter, args[count:])], getattr(guest, "pull_some", None)
-                found = some(pull, seeds, active) if some else pull(seeds)
-                return [None if g is None else guest.leave(g) for g in found]
+            derivative = derivative_op_call(call, kind)
+            with turn(guest.has_state):
+                if saved is None and ticket_at is None:
+                    return self.evaluate(derivative, args)
+                ticket = forward.read(saved if ticket_at is None else args[ticket_at])
+                if call is forward and kind == "pullback":
+                    return pull_back(args, ticket, active)
+                inputs = args[:count]
+                forward.require_same(ticket, inputs, lambda: self.evaluate(forward, inputs))
+                with guest.replaying(ticket.state, device_of(args[0])):
+                    return self.evaluate(derivative, args)
 
-        return derived_rule(call, kind, run, guest.name, saved=first)
+        return derived_rule(call, kind, run, guest.name, saved=call is forward)
 
     def run_batch(self, call: RuleCall, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
-        guest, mapped = self.guest, [len(x) != 1 for x in inputs]
-        if not any(mapped) or (isinstance(call, DerivativeOpCall) and not call.rules.may_derive()):
+        guest, (forward, ticket_at) = self.guest, _forward_of(call)
+        if all(len(x) == 1 for x in inputs) or not call.rules.may_derive():
             return False
-        args = [
-            guest.enter(x if is_mapped else x[0, ...])
-            for x, is_mapped in zip(inputs, mapped, strict=True)
-        ]
-        results = guest.batched(call.related("flat", lambda: traceable(call, guest)), mapped, args)
+        xp, device = namespace(inputs[0]), device_of(inputs[0])
+        with turn(guest.has_state):
+            if call is forward:
+                state = forward.state_now(device, outputs[-1].shape[1])
+                results = self._batched(call, inputs)
+            elif not guest.has_state:
+                results = self._batched(call, inputs)
+            else:
+                results = None if ticket_at is None else self._replayed(call, inputs)
         if results is None:
             return False
-        for buffer, y in zip(outputs, results, strict=False):
-            buffer[...] = values = guest.leave(y)
+        for buffer, values in zip(outputs, results, strict=False):
+            buffer[...] = values
             keep_until_read(values)
-        for ticket in outputs[len(results) :]:
-            ticket[...] = namespace(ticket).asarray(self.ticket(0, device_of(ticket)))
+        if call is forward:
+            rows = zip(*outputs[:-1], strict=True)
+            outputs[-1][...] = xp.asarray(np.stack([forward.ticket(0, ys, state) for ys in rows]))
         return True
 
-    def ticket(self, number: int, device: str) -> Array:
-        head = np.frombuffer(number.to_bytes(_NUMBER_BYTES), np.uint8)
-        return np.concatenate([head, self.guest.random_state(device)])
+    def _batched(self, call: RuleCall, inputs: Sequence[Array]) -> list[Array] | None:
+        guest, mapped = self.guest, [len(x) != 1 for x in inputs]
+        if not any(mapped):
+            return [y[None] for y in self.evaluate(call, [x[0, ...] for x in inputs])]
+        args = [guest.enter(x if len(x) != 1 else x[0, ...]) for x in inputs]
+        results = guest.batched(call.related("flat", lambda: traceable(call, guest)), mapped, args)
+        return None if results is None else [*map(guest.leave, results)]
+
+    def _replayed(self, call: RuleCall, inputs: Sequence[Array]) -> list[Array] | None:
+        """A batch of derivatives at once, if one state gives all their forwards' results again."""
+        forward, count = _forward_of(call)
+        assert count is not None
+        tickets, device = [*map(forward.read, inputs[count])], device_of(inputs[0])
+        state = tickets[0].state
+        if not (self.guest.can_replay(state) and all((t.state == state).all() for t in tickets)):
+            return None
+        with self.guest.replaying(state, device):
+            results = self._batched(forward, inputs[:count])
+        if results is None:
+            return None
+        for i, ticket in enumerate(tickets):
+            ys, xs = ([x[i % len(x), ...] for x in side] for side in (results, inputs[:count]))
+            if not ticket.matches(floats_of(forward, ys), xs):
+                return None
+        with self.guest.replaying(state, device):
+            return self._batched(call, [*inputs[:count], inputs[count][:1], *inputs[count + 1 :]])
 
     def copies(self, call: RuleCall) -> Iterator[str]:
         return self.guest.copies()
+
+
+def _forward_of(call: RuleCall) -> tuple[ForeignCall, int | None]:
+    """With the ticket's place among the call's arguments, if it is there."""
+    ticket_at = None
+    while isinstance(call, DerivativeOpCall):
+        activity, call = call.inner.activity, call.inner.base
+        ticket_at = activity.input_count if any(activity.saved_outputs) else None
+    assert isinstance(call, ForeignCall)
+    return call, ticket_at

@@ -15,8 +15,9 @@ from .._base.structure import Structure
 from .._frameworks.adapter import Adapter
 from .._frameworks.convert import convert
 from .._frameworks.dispatch import adapter_of
-from .._frameworks.engine import Guest
+from .._frameworks.engine import CAPTURED, Guest
 from .._frameworks.trees import flatten, hidden_arrays
+from ._turns import turn
 
 TREE = "_tree"
 """The static argument that holds the structures. Saved programs have this name."""
@@ -86,6 +87,11 @@ class NestedFunction:
         self, args: Sequence[Any], keywords: Mapping[str, Any]
     ) -> tuple[Sequence[Any], Mapping[str, Any]]:
         """A keyword that holds arrays is an input, like the positional arguments."""
+        arrays = (x for x in flatten((tuple(args), dict(keywords)))[0] if type(x) is not np.ndarray)
+        if {*map(adapter_of, arrays)} - {None} == {self.source} and CAPTURED not in keywords:
+            with turn(self.guest.has_state):
+                captured = self.guest.captured(keywords)
+            keywords = keywords if captured is None else {**keywords, CAPTURED: captured}
         named = {k: v for k, v in keywords.items() if _is_input(v)}
         static = {k: v for k, v in keywords.items() if k not in named}
         leaves, structure = flatten((tuple(args), named), _is_array_there)
@@ -143,8 +149,12 @@ class NestedFunction:
         self, specs: Sequence[Spec], static: Mapping[str, Any]
     ) -> tuple[list[Spec], Structure]:
         """The Specs of what the function returns, by their paths, and its structure."""
-        if self.out:
-            leaves, structure = flatten(_call_nested(self.out, specs, static))
+        if out := self.out:
+
+            def declared(*args: Any, **keywords: Any) -> Any:
+                return out(*args, **{k: v for k, v in keywords.items() if k != CAPTURED})
+
+            leaves, structure = flatten(_call_nested(declared, specs, static))
             return _by_path(leaves, structure), structure
         shapes = tuple((tuple(map(int, x.shape)), x.dtype) for x in specs)
         key = shapes, static_key(self.name, {**static, TREE: static[TREE].arguments})
@@ -161,7 +171,8 @@ class NestedFunction:
             return _by_path(leaves, structure)
 
         try:
-            found = self.guest.infer(flat, specs)
+            with turn(self.guest.has_state):
+                found = self.guest.infer(flat, specs)
         except Exception as error:
             cure = (
                 f"Raised while {self.guest.name} inferred the shapes of the results of "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -35,7 +34,7 @@ def from_warp(
     """An op from a Warp kernel, whose last `outputs` arrays are its results.
 
     Its other parameters are keyword arguments. `dim` is a constant, or a function like `out=`.
-    With `check`, the first backward of each signature warns if the adjoint is clearly wrong.
+    With `check`, the first backward of each signature raises if the adjoint is clearly wrong.
     """
     launcher = _Launcher(kernel, dim, outputs, check)
     signature = Signature(
@@ -87,8 +86,8 @@ class _Launcher:
             if self.check and x.active and not _is_capturing(values[0]):
                 key = i, *map(spec_of, values), static_key(self.kernel.key, static)
                 if key not in self._checked:
-                    remember(self._checked, key, True)
                     self._check(i, values[: len(inputs)], values[len(inputs) :], static)
+                    remember(self._checked, key, True)
 
     def _check(
         self, i: int, inputs: list[Array], outputs: list[Array], static: Mapping[str, Any]
@@ -110,15 +109,13 @@ class _Launcher:
             return grads[i]
 
         if found := find_mismatch(inputs[i], results, gradient):
-            warnings.warn(
+            raise RuleError(
                 f"{self.kernel.key}: Warp's adjoint for '{self.inputs[i]}' is wrong. It gives a "
                 f"slope of {found.by_adjoint:.4g}, and finite differences give "
                 f"{found.by_differences:.4g}. Warp does not replay a loop of run-time length, so "
                 "the cause is most often a variable that such a loop overwrites, or that is used "
                 "after it. Move the loop into a @wp.func, give it a constant length, or attach "
-                "your own pullback with override=True. check=False turns this test off.",
-                RuntimeWarning,
-                stacklevel=1,
+                "your own pullback with override=True. check=False turns this test off."
             )
 
     def _launch(

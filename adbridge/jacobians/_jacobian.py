@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from .._base.errors import ArgumentError, ConversionError
-from .._base.memory import require
-from .._base.spec import Array, epsilon
+from .._base.memory import namespace, require
+from .._base.spec import Array, Spec, epsilon
 from .._frameworks.calculus import Function
 from .._frameworks.convert import convert
+from .._ops.python_kernel import op
 from ._passes import Passes, modes_for
 from ._patterns import BlockDiagonal, SparsityError, as_pattern, colour_columns, fewest_colours
 
@@ -89,7 +90,7 @@ def _on_host(passes: Passes, array: Array) -> Array:
         return convert(passes.calculus.stop(array), "numpy").astype(np.float64)
     except ConversionError:
         raise ArgumentError(
-            f"{passes.who}: a pattern is checked on real values. Call prepare_jacobian outside "
+            f"{passes.who}: a pattern is detected on real values. Call prepare_jacobian outside "
             "jit and other transforms; its result can be called inside them."
         ) from None
 
@@ -119,35 +120,38 @@ class _Colouring:
             passes.calculus.constant(part.astype(np.int32), passes.x)
             for part in (colours, colours[seeded], read)
         )
+        dtype = passes.adapter.spec(passes.like_seeds(mode)).dtype
+        seed = np.random.default_rng(0).uniform(-1, 1, len(colours)).astype(dtype)
+        weights = np.zeros((self.count, pattern.shape[mode == "reverse"]), dtype)
+        weights[colours[seeded], read] = seed[seeded]
+        self._seed, self._weights = (passes.calculus.constant(x, passes.x) for x in (seed, weights))
 
-    def values(self, passes: Passes) -> Array:
+    def values(self, passes: Passes, check: bool) -> Array:
+        """With `check`, one more pass, with a random seed, must agree with them."""
+        xp, stop = passes.xp, passes.calculus.stop
         stacks = _stacks(passes, self.mode, self._colours, self.count, max(self._pattern.shape))
-        return passes.xp.concatenate(list(stacks))[tuple(self._places)]
+        found = xp.concatenate(list(stacks))
+        values = found[tuple(self._places)]
+        if not check:
+            return values
+        true, found = stop(passes.run(self.mode, self._seed[None]))[0], stop(found)
+        error, scale = abs(true - (found * self._weights).sum(0)), abs(found).sum(0)
+        eps = max(epsilon(passes.source.dtype), epsilon(passes.target.dtype))
+        line = "row" if self.mode == "forward" else "column"
+        return values + _zero_if_small(error, scale, eps=eps, line=line)
 
-    def check(self, passes: Passes, values: Array) -> None:
-        """One more pass, with a random seed, must agree with the values found."""
-        matrix = type(self._pattern)(
-            (_on_host(passes, values), self._pattern.indices, self._pattern.indptr),
-            self._pattern.shape,
+
+@op(out=lambda error, _: Spec((), error.dtype), name="adbridge.prepare_jacobian")
+def _zero_if_small(error: Array, scale: Array, out: Array, *, eps: float, line: str) -> None:
+    """An op, so that it raises under every transform."""
+    xp = namespace(error)
+    largest = xp.where(xp.isfinite(scale), scale, 0).max() if scale.size else 0
+    if (wrong := xp.flatnonzero(error > eps**0.6 * scale + 10 * eps * largest)).size:
+        raise SparsityError(
+            f"adbridge.prepare_jacobian: {line} {int(wrong[0])} of the Jacobian has a non-zero "
+            f"that 'sparsity' leaves out ({wrong.size} {line}s do). Widen it. 'detect' sees only "
+            "what is non-zero near its own x, so add up the patterns that it finds at several."
         )
-        matrix = matrix if self.mode == "forward" else matrix.T
-        dtype = passes.adapter.spec(passes.like_seeds(self.mode)).dtype
-        seed = np.random.default_rng(0).uniform(-1, 1, (1, matrix.shape[1])).astype(dtype)
-        true = _on_host(passes, passes.run(self.mode, passes.calculus.constant(seed, passes.x)))[0]
-        eps = max(
-            epsilon(passes.source.dtype),
-            epsilon(passes.adapter.spec(values).dtype),
-            epsilon(dtype),
-        )
-        scale = abs(matrix).sum(axis=1)
-        slack = eps**0.6 * scale + 10 * eps * scale.max(initial=0, where=np.isfinite(scale))
-        wrong = np.flatnonzero(abs(true - matrix @ seed[0].astype(float)) > slack)
-        if wrong.size:
-            line = "row" if self.mode == "forward" else "column"
-            raise SparsityError(
-                f"{passes.who}: {line} {wrong[0]} of the Jacobian has a non-zero that 'sparsity' "
-                f"leaves out ({wrong.size} {line}s do). Widen it, or use sparsity='detect'."
-            )
 
 
 class PreparedJacobian:
@@ -174,15 +178,15 @@ class PreparedJacobian:
         self._colouring = colouring = _Colouring(passes, pattern, self.mode)
         self.passes = colouring.count
         for at in passes, _nearby(passes, 0):
-            colouring.check(at, colouring.values(at))
+            colouring.values(at, check=True)
         self._assemble: Function
         if isinstance(sparsity, BlockDiagonal):
             self._assemble = lambda values: values.reshape((-1, *sparsity.shape))
         else:
             self._assemble = passes.calculus.sparse(pattern, x)
 
-    def __call__(self, x: Array, *, check: bool = False) -> Any:
-        """With `check`, one more pass tests the pattern at this `x`; that reads from the device."""
+    def __call__(self, x: Array, *, check: bool = True) -> Any:
+        """One more pass tests the pattern at this `x`, unless `check=False`."""
         passes = Passes("a prepared Jacobian", self._f, x)
         if passes.adapter is not self._adapter or passes.source != self._spec:
             raise ArgumentError(
@@ -191,10 +195,7 @@ class PreparedJacobian:
             )
         if self._colouring is None:
             return _dense(passes, self.mode)
-        values = self._colouring.values(passes)
-        if check:
-            self._colouring.check(passes, values)
-        return self._assemble(values)
+        return self._assemble(self._colouring.values(passes, check))
 
 
 def prepare_jacobian(

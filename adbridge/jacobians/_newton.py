@@ -53,5 +53,5 @@ def newton(
     with np.errstate(all="ignore"):  # a row that diverges is reported, not warned about
         x, residual, steps = solver.iterate(tol, max_steps)
         converged = xp.amax(abs(residual), 1) <= tol
-        root = differentiable_root(solver, f, params, x, residual, converged)
+        root = differentiable_root(solver, lambda x: f(x, *params), x, converged)
         return NewtonResult(root, converged, steps)

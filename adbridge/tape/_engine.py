@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import heapq
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, ClassVar, Protocol, TypeAlias
 
@@ -193,7 +194,23 @@ def require_live(trace: Trace) -> None:
         )
 
 
+_change: ContextVar[Callable[[Array], Array] | None] = ContextVar("change", default=None)
+
+
+@contextmanager
+def changing_operands(change: Callable[[Array], Array] | None) -> Iterator[None]:
+    """Meanwhile every array that a primitive is given goes through `change` first."""
+    token = _change.set(change)
+    try:
+        yield
+    finally:
+        _change.reset(token)
+
+
 def apply(primitive: Primitive, args: Sequence[Any]) -> Sequence[Array]:
+    if change := _change.get():
+        with changing_operands(None):
+            return apply(primitive, [change(x) if hasattr(x, "shape") else x for x in args])
     trace: Trace | None = None
     for x in args:
         if isinstance(x, Box) and (trace is None or x._trace.level > trace.level):

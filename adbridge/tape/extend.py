@@ -1,8 +1,17 @@
 """The door through which an adapter puts its own operations on the tape."""
 
 from .._base.pickling import publish
-from ._engine import Primitive, Pull, apply, constant, is_traced, plain
+from ._engine import Primitive, Pull, apply, changing_operands, constant, is_traced, plain
 from ._forms import Linear
 
-__all__ = ["Linear", "Primitive", "Pull", "apply", "constant", "is_traced", "plain"]
+__all__ = [
+    "Linear",
+    "Primitive",
+    "Pull",
+    "apply",
+    "changing_operands",
+    "constant",
+    "is_traced",
+    "plain",
+]
 publish(globals())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,30 @@ from .._frameworks.convert import convert
 from .._ops.op import Op, bind, definition_of
 from ._differences import Differences, flat
 from ._places import Place, places
-from ._subject import Subject, noise, output_names, wide
+from ._reference import Reference
+from ._subject import Subject, Tolerance, noise, output_names, wide
 
 
 def check_op(op: Op, /, *args: Any, **static: Any) -> None:
-    """Raise `AssertionError` unless the op is right, for this call, wherever it can run here."""
+    """Raise `AssertionError` unless the op is right, for this call, wherever it can run here.
+
+    `reference=` is a function that the op must equal, derivatives and all. `rtol=` and `atol=`
+    replace the allowance for rounding. An op that has a keyword of such a name gets it instead.
+    """
     if not isinstance(op, Op):
         raise ArgumentError(f"check_op takes an op, not {op!r}.")
-    subject, checked = Subject.of(op, args, static), False
+    names = {"reference", "rtol", "atol"} - definition_of(op).signature.static.keys()
+    own = {name: static.pop(name, None) for name in names}
+    if not callable(function := own.get("reference")) and function is not None:
+        raise ArgumentError(f"check_op: 'reference' is {function!r}. Pass a function like the op.")
+    for name in names - {"reference"}:
+        if own[name] is not None and not (isinstance(own[name], Real) and own[name] >= 0):
+            raise ArgumentError(f"check_op: {name}={own[name]!r}. Give a number of 0 or more.")
+    tolerance = Tolerance(own.get("rtol"), own.get("atol"))
+    subject, checked = Subject.of(op, args, static, tolerance), False
+    model = None
+    if function is not None:
+        model = Reference(Subject.of(op, args, static, tolerance, function), (args, static))
     reference: _Trial | None = None
     with subject.step("its accesses are in bounds, and free of races", "the kernel"):
         _, call, arrays = bind(op, args, static)
@@ -32,7 +49,7 @@ def check_op(op: Op, /, *args: Any, **static: Any) -> None:
         with place.harness.context():
             if place.is_tape:
                 _check_written(op, subject, place, args, static)
-                trial = _check_rules(subject, place, order=1)
+                trial = _check_rules(subject, place, order=1, model=model)
                 reference = reference or trial
             assert reference is not None
             _check_agreement(subject, place, reference)
@@ -97,7 +114,9 @@ def _if_ruled(attempt: Callable[[], list[Array]]) -> list[Array] | None:
         return None
 
 
-def _check_rules(subject: Subject, place: Place, order: int) -> _Trial:
+def _check_rules(
+    subject: Subject, place: Place, order: int, model: Reference | None = None
+) -> _Trial:
     rng, where = np.random.default_rng(order), str(place)
     inputs, varied = place.put(subject.inputs), [subject.names[i] for i in subject.varying]
     with subject.step("the forward runs, and leaves its inputs unchanged", where) as report:
@@ -111,6 +130,9 @@ def _check_rules(subject: Subject, place: Place, order: int) -> _Trial:
         [noise(y, rng) for y in floats],
         [noise(subject.inputs[i], rng) for i in subject.varying],
     )
+    if model:
+        with subject.step("the value matches the reference", where) as report:
+            model.check_values(report, outputs)
     if not (floats and subject.varying):
         return trial
     with subject.step("the rules run, and leave their arguments unchanged", where) as report:
@@ -138,7 +160,12 @@ def _check_rules(subject: Subject, place: Place, order: int) -> _Trial:
             place.engine.vjp(f, primals, cotangents)  # for its message
     if order == 1:
         _check_finite(subject, place, trial, floats)
-    if trial.grads is not None or trial.pushed is not None:
+    if model:
+        with subject.step("the derivatives match the reference", where) as report:
+            model.check_derivatives(
+                report, trial.cotangents, trial.grads, trial.tangents, trial.pushed
+            )
+    elif trial.grads is not None or trial.pushed is not None:
         _check_differences(subject, place, trial, Differences(subject, place.put, rng))
     for mode in ("vjp", "jvp") if order == 1 else ():
         if (trial.grads if mode == "vjp" else trial.pushed) is not None:
@@ -171,7 +198,7 @@ def _check_finite(subject: Subject, place: Place, trial: _Trial, values: Sequenc
 def _check_differences(
     subject: Subject, place: Place, trial: _Trial, differences: Differences
 ) -> None:
-    inputs, where = place.put(subject.inputs), str(place)
+    inputs, where, parts = place.put(subject.inputs), str(place), []
     for k, i in enumerate(subject.varying):
         pull, push = _derivatives(subject, place, trial, inputs, only=[i])
         if trial.grads is not None:
@@ -183,16 +210,27 @@ def _check_differences(
                 )
         if trial.pushed is not None:
             with subject.step("the pushforward matches finite differences", where) as report:
-                differences.check_pushforward(report, i, trial.tangents[k], push())
-    if trial.grads is not None and trial.pushed is not None:
-        with subject.step("the pullback and pushforward are adjoint", where) as report:
-            pairs = (
-                (flat(trial.cotangents), flat(trial.pushed)),
-                (flat(trial.grads), flat(trial.tangents)),
-            )
-            slack = differences.coarse**0.6 * sum(abs(a) @ abs(b) for a, b in pairs)
-            pushed, pulled = (np.asarray(np.vdot(a, b).real) for a, b in pairs)
-            report.within("all inputs", pushed, pulled, slack)
+                differences.check_pushforward(report, i, trial.tangents[k], pushed := push())
+        if trial.grads is not None and trial.pushed is not None:
+            with subject.step("the pullback and pushforward are adjoint", where) as report:
+                pairs = (
+                    (flat(trial.cotangents), flat(pushed)),
+                    (flat(trial.grads[k : k + 1]), flat(trial.tangents[k : k + 1])),
+                )
+                size = sum(abs(a) @ abs(b) for a, b in pairs) + _floor(trial)
+                left, right = (np.asarray(np.vdot(a, b).real) for a, b in pairs)
+                report.within(subject.names[i], left, right, differences.coarse**0.6 * size)
+                parts.append(pushed)
+    if len(parts) > 1 and trial.pushed is not None:
+        with subject.step("the pushforward is the sum of those for each input", where) as report:
+            total, size = (sum(f(flat(part)) for part in parts) for f in (np.asarray, abs))
+            slack = differences.coarse**0.6 * np.nan_to_num(size, posinf=0).max(initial=0)
+            report.within("all inputs", flat(trial.pushed), np.asarray(total), slack)
+
+
+def _floor(trial: _Trial) -> float:
+    """One input's derivative may be nothing but the rounding of terms as large as the others'."""
+    return 0.01 * float(np.nan_to_num(abs(flat(trial.grads or [])), posinf=0).sum())
 
 
 def _derivative_of(subject: Subject, place: Place, trial: _Trial, mode: str) -> Subject:
@@ -207,7 +245,8 @@ def _derivative_of(subject: Subject, place: Place, trial: _Trial, mode: str) -> 
 
     names = subject.names + [f"seed {i}" for i in range(len(seeds))]
     varying = [*subject.varying, *range(count, len(names))]
-    return Subject(f"{subject.title}.{mode}_op", function, subject.inputs + seeds, names, varying)
+    title, inputs = f"{subject.title}.{mode}_op", subject.inputs + seeds
+    return Subject(title, function, inputs, names, varying, subject.tolerance)
 
 
 def _check_agreement(subject: Subject, place: Place, trial: _Trial) -> None:

@@ -12,6 +12,7 @@ from ._subject import Report, Subject, epsilon, noise, wide
 
 _MOST_ELEMENTS = 48
 """Of a larger argument, this many are tested singly. A random direction then covers the rest."""
+_SINGLE = float(np.finfo(np.float32).eps)
 
 
 def flat(arrays: Sequence[Array]) -> Array:
@@ -36,6 +37,34 @@ class Differences:
             self.inputs = subject.inputs
         self.eps = max(epsilon(x.dtype) for x in (*self.inputs, *outputs))
         self.centre = flat(outputs)
+        if self.eps < _SINGLE and any(map(self._rounds_to_single, subject.varying)):
+            self.eps = subject.tolerance.eps = _SINGLE
+        self.coarse = max(self.coarse, subject.tolerance.eps)
+
+    def _rounds_to_single(self, argument: int) -> bool:
+        """Many kernels compute in float32, whatever they are given. Over so short a way, a smooth
+        function's fourth difference is all rounding. It avoids the sample, a possible kink."""
+        x, rng = self.inputs[argument], np.random.default_rng(0)
+        size = np.nan_to_num(abs(x), posinf=0)
+        step = 1e-5 * np.maximum(size, size.mean() if size.any() else 1) * noise(x, rng)
+        with np.errstate(all="ignore"):
+            try:
+                runs = [self._moved(argument, x + k * step) for k in range(3, 8)]
+            except Exception:  # the step left the op's domain
+                return False
+            for values in map(
+                np.stack, zip(*([wide(y).ravel() for y in run] for run in runs), strict=True)
+            ):
+                values = values[:, np.isfinite(values).all(0) & (values != values[0]).any(0)]
+                rough = abs(np.diff(values, 4, axis=0)[0]) > 1e-10 * abs(values).max(0, initial=0)
+                if 3 * rough.sum() > rough.size:
+                    return True
+        return False
+
+    def _moved(self, argument: int, x: Array) -> list[Array]:
+        moved = list(self.inputs)
+        moved[argument] = np.asarray(x).astype(moved[argument].dtype)
+        return self._evaluate(moved)
 
     def _evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         return self.subject.of_floats(self.put(list(inputs)), [])()
@@ -52,10 +81,9 @@ class Differences:
         sides = []
         with np.errstate(all="ignore"):
             for sign in 1, -1, 2:
-                moved = list(self.inputs)
-                moved[argument] = np.asarray(wide(x) + sign * step * direction).astype(x.dtype)
                 try:
-                    sides.append((flat(self._evaluate(moved)) - self.centre) / (sign * step))
+                    moved = self._moved(argument, wide(x) + sign * step * direction)
+                    sides.append((flat(moved) - self.centre) / (sign * step))
                 except Exception:  # the step left the op's domain
                     sides.append(np.full_like(self.centre, np.nan))
             slope = (sides[0] + sides[1]) / 2
@@ -72,13 +100,14 @@ class Differences:
         chosen = np.sort(self.rng.permutation(x.size)[:_MOST_ELEMENTS])
         units = (1, 1j) if x.dtype.kind == "c" else (1,)
         columns = np.zeros((len(chosen), len(units), seed.size), complex)
-        slack = np.zeros(len(chosen))
+        slack, doubt = np.zeros((2, len(chosen)))
         for k, element in enumerate(chosen):
             for part, unit in enumerate(units):
                 direction = np.zeros(x.shape, type(unit * 1.0))
                 direction.flat[element] = unit
                 columns[k, part], error = self.along(argument, direction)
-                slack[k] += (error + self.coarse**0.6 * abs(columns[k, part])) @ abs(seed)
+                slack[k] += self.coarse**0.6 * np.nan_to_num(abs(columns[k, part])) @ abs(seed)
+                doubt[k] += _error_of_sum(error * abs(seed))
 
         def true_for(cotangent: Array) -> Array:
             return (columns @ cotangent.conj()).real @ np.array(units)
@@ -96,29 +125,48 @@ class Differences:
             found,
             true,
             slack,
-            lambda: _hint(found, true, slack, guesses),
+            lambda: _hint(found, true, slack + doubt, guesses),
             lambda k: np.unravel_index(chosen[k], x.shape),
+            doubt,
         )
+        directions = {"along its gradient": np.nan_to_num(np.sign(grad))}  # the terms cannot cancel
         if len(chosen) < x.size:
-            direction = wide(noise(x, self.rng))
+            directions = {"in a random direction": wide(noise(x, self.rng))} | directions
+        for label, direction in directions.items():
             slope, error = self.along(argument, direction)
-            total = error @ abs(seed) + self.coarse**0.6 * np.linalg.norm(grad)
+            terms = np.nan_to_num(abs(grad * direction))
+            rounding = np.linalg.norm(terms) if "random" in label else terms.sum()
             ours, true = np.vdot(grad, direction).real, np.vdot(seed, slope).real
             report.within(
-                f"{name}, in a random direction", np.asarray(ours), np.asarray(true), total
+                f"{name}, {label}",
+                np.asarray(ours),
+                np.asarray(true),
+                self.coarse**0.6 * (rounding + np.linalg.norm(np.nan_to_num(slope * seed))),
+                doubt=_error_of_sum(error * abs(seed)),
             )
 
     def check_pushforward(
         self, report: Report, argument: int, tangent: Array, found: Sequence[Array]
     ) -> None:
         true, error = self.along(argument, wide(tangent))
-        slack = error + self.coarse**0.6 * np.nan_to_num(abs(true), posinf=0).max(initial=0)
+        slack = self.coarse**0.6 * np.nan_to_num(abs(true), posinf=0).max(initial=0)
         ours = flat(found)
         places = [index for y in found for index in np.ndindex(y.shape)]
         name = f"the output's tangent from {self.subject.names[argument]}"
         report.within(
-            name, ours, true, slack, lambda: _hint(ours, true, slack, {}), places.__getitem__
+            name,
+            ours,
+            true,
+            slack,
+            lambda: _hint(ours, true, slack + error, {}),
+            places.__getitem__,
+            error,
         )
+
+
+def _error_of_sum(errors: Array) -> Array:
+    """The terms have random signs, so many errors mostly cancel."""
+    return np.minimum(errors.sum(), 3 * np.linalg.norm(errors))
 
 
 def _hint(found: Array, true: Array, slack: Array, guesses: dict[str, Array]) -> str:

@@ -32,6 +32,15 @@ def noise(like: Array, rng: np.random.Generator) -> Array:
     return np.asarray(real + 1j * imag if like.dtype.kind == "c" else real).astype(like.dtype)
 
 
+@dataclass
+class Tolerance:
+    rtol: float | None
+    atol: float | None
+    """If either is given, the two replace the allowance for rounding."""
+    eps: float = 0.0
+    """Of the arithmetic inside the op, where that is seen to be coarser than its dtypes."""
+
+
 @dataclass(frozen=True)
 class Subject:
     title: str
@@ -40,9 +49,17 @@ class Subject:
     names: list[str]
     varying: list[int]
     """The inputs that have derivatives."""
+    tolerance: Tolerance
 
     @classmethod
-    def of(cls, op: Op, args: Sequence[Any], static: Mapping[str, Any]) -> Subject:
+    def of(
+        cls,
+        op: Op,
+        args: Sequence[Any],
+        static: Mapping[str, Any],
+        tolerance: Tolerance,
+        stand_in: Callable[..., Any] | None = None,
+    ) -> Subject:
         leaves, structure = flatten((tuple(args), dict(static)))
         places = [i for i, x in enumerate(leaves) if adapter_of(x)]
         paths = [structure.paths[i] for i in places]
@@ -50,7 +67,7 @@ class Subject:
         def function(*arrays: Array) -> list[Array]:
             given = dict(zip(places, arrays, strict=True))
             positional, named = structure.unflatten(given.get(i, x) for i, x in enumerate(leaves))
-            return flatten(op(*positional, **named))[0]
+            return flatten((stand_in or op)(*positional, **named))[0]
 
         labels = {
             f"[0][{i}]": name for i, name in enumerate(definition_of(op).signature.names(len(args)))
@@ -66,7 +83,7 @@ class Subject:
             for i, x in enumerate(inputs)
             if is_inexact(x.dtype) and names[i] not in definition_of(op).implementation.nondiff
         ]
-        return cls(op.name, function, inputs, names, varying)
+        return cls(op.name, function, inputs, names, varying, tolerance)
 
     def of_floats(
         self, inputs: Sequence[Array], varying: Sequence[int]
@@ -83,7 +100,7 @@ class Subject:
     @contextmanager
     def step(self, check: str, where: str) -> Iterator[Report]:
         """Whatever goes wrong in here is a failure of that check."""
-        report = Report(f"{self.title}: check '{check}' failed in {where}")
+        report = Report(f"{self.title}: check '{check}' failed in {where}", self.tolerance)
         try:
             yield report
         except AssertionError:
@@ -95,6 +112,7 @@ class Subject:
 @dataclass(frozen=True)
 class Report:
     head: str
+    tolerance: Tolerance
 
     def within(
         self,
@@ -104,8 +122,14 @@ class Report:
         slack: Any,
         hint: Callable[[], str] = lambda: "",
         index_of: Callable[[int], Any] | None = None,
+        doubt: Any = 0,
     ) -> None:
-        """Where `slack` is not finite, nothing is known, and anything passes."""
+        """`slack` allows for rounding, and `doubt` for the error in `expected`. Where that is not
+        finite, nothing is known, and anything passes."""
+        rtol, atol = self.tolerance.rtol, self.tolerance.atol
+        if rtol is not None or atol is not None:
+            slack = (atol or 0) + (rtol or 0) * np.nan_to_num(abs(expected), posinf=0)
+        slack = slack + doubt
         if found.shape != expected.shape:
             raise AssertionError(
                 f"{self.head}, for '{name}': shape {found.shape}, expected {expected.shape}."
@@ -133,8 +157,10 @@ class Report:
         """Equal but for rounding, as from another order of summation."""
         for name, a, e in zip(names, found, expected, strict=True):
             scale = np.nan_to_num(abs(wide(e)), posinf=0).max(initial=0)
-            slack = 0 if exact else epsilon(convert(e, "numpy").dtype) ** 0.6 * scale
-            self.within(name, wide(a), wide(e), slack, lambda: hint)
+            eps = epsilon(convert(a, "numpy").dtype)
+            report = Report(self.head, Tolerance(0, 0)) if exact or not eps else self
+            slack = max(eps, self.tolerance.eps) ** 0.6 * scale
+            report.within(name, wide(a), wide(e), slack, lambda: hint)
 
 
 def output_names(outputs: Sequence[Array]) -> list[str]:

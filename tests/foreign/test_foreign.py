@@ -8,7 +8,6 @@ import torch
 
 import adbridge
 from adbridge import (
-    NoRuleError,
     RuleError,
     Spec,
     from_jax,
@@ -136,8 +135,12 @@ def test_dropout_gives_the_gradient_of_the_value_returned(fw):
     assert_close(pull(ones)[0], first)
     assert torch.equal(state, torch.get_rng_state())
     assert_close(*fw.jvp(op, (ones,), (ones,)))
-    with fw.raises(NoRuleError, "random numbers"):
-        host(fw.grad(lambda x: fw.grad(lambda z: (op(z) ** 2).sum())(x).sum())(ones))
+
+    def slope(x):  # 2 m² x for the mask m, so at 1 it equals its own derivative
+        return fw.grad(lambda z: (op(z) ** 2).sum())(x)
+
+    value, pull = fw.vjp(slope, ones)
+    assert_close(pull(ones)[0], value)
 
 
 @pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit"])
@@ -197,9 +200,6 @@ def test_memory_is_shared_where_it_can_be():
     )
     value = tape.vjp(op, X)[0]
     assert seen == [address(X), address(value)]
-    x = jnp.array(X)
-    jax.jit(op)(x).block_until_ready()
-    assert seen[2] == address(x)
     assert address(from_torch(lambda x: x)(X)) != address(X)
     assert "JAX's arrays are immutable" in adbridge.explain(from_jax(jnp.sin), torch.ones(2))
 

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from adbridge import ArgumentError, NoRuleError, Spec, from_warp, tape
+from adbridge import ArgumentError, NoRuleError, RuleError, Spec, from_warp, tape
 from adbridge.testing import check_op
 from frameworks import assert_close, host
 
@@ -97,23 +97,20 @@ def slopes(kernel, x, options=(), **static):
 
 @pytest.mark.parametrize("size", [2, 100_000])
 @pytest.mark.parametrize("way", [0, 1])
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_a_wrong_adjoint_warns_once(way, size):
+def test_a_wrong_adjoint_raises_every_time(way, size):
     run = slopes(share, x := np.linspace(2, 3, size), way=way, n=2)
-    with pytest.warns(RuntimeWarning, match=r"share: Warp's adjoint for 'x' is wrong.*wp\.func"):
-        first = run()
-    assert_close(run(), first, 1e-3)
-    assert_close(slopes(share, x, {"check": False}, way=way, n=2)(), first, 1e-3)
+    for _ in range(2):
+        with pytest.raises(RuleError, match=r"share: Warp's adjoint for 'x' is wrong.*wp\.func"):
+            run()
+    assert slopes(share, x, {"check": False}, way=way, n=2)().shape == x.shape
 
 
-@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_the_cure_works():
     assert_close(slopes(share, np.array([1.0, 2]), way=2, n=2)(), [1 / 16, 1 / 16], 1e-6)
 
 
 @pytest.mark.parametrize("way", range(4))
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_a_kink_does_not_warn(way):
+def test_a_kink_is_no_fault(way):
     rng = np.random.default_rng(way)
     for size in 1, 3, 50, 20_000:
         spread = (scale * rng.normal(size=size) for scale in (1e-4, 1, 1e3))

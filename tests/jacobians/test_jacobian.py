@@ -164,7 +164,20 @@ def test_an_omitted_entry_is_caught(fw, mode, dtype):
         lambda x: f(x * (x > 5)), fw.array(x), sparsity=Banded(1, 1), mode=mode
     )
     with pytest.raises(SparsityError):
-        prepared(fw.array(x + 9), check=True)
+        prepared(fw.array(x + 9))
+
+
+@modes
+def test_an_entry_that_a_clamp_hid_from_detection_is_caught(fw, mode):
+    order = fw.array([3, 2, 1, 0])
+    prepared = prepare_jacobian(
+        lambda x: x + x[order] * (x[order] > 0), -fw.array(np.ones(4)), sparsity="detect", mode=mode
+    )
+    assert prepared.pattern.nnz == 4
+    with fw.raises(SparsityError, "leaves out"):
+        jax.block_until_ready(
+            (jax.jit(prepared) if fw.name == "jit" else prepared)(fw.array(np.ones(4)))
+        )
 
 
 def test_tridiagonal_of_a_million_takes_three_passes():
@@ -181,7 +194,7 @@ def test_tridiagonal_of_a_million_takes_three_passes():
     prepared = prepare_jacobian(f, x, sparsity=expected)
     passes.clear()
     assert abs(prepared(x) - expected).max() < 1e-12
-    assert len(passes) == 3
+    assert len(passes) == 3 + 1  # and the test of the pattern
     with pytest.raises(ArgumentError, match="sparsity="):
         jacobian(f, x)
 
@@ -191,7 +204,7 @@ def test_nothing_is_read_on_the_host(monkeypatch):
     cupy.cuda.Device.mem_info = (0, 2**30)
     prepared = prepare_jacobian(lambda x: x**2, cupy.array(x), sparsity=BlockDiagonal(1))
     strict_cupy.host_reads.clear()
-    found = jacobian(chain, cupy.array(x)), prepared(cupy.array(x))
+    found = jacobian(chain, cupy.array(x)), prepared(cupy.array(x), check=False)
     assert strict_cupy.host_reads == []
     assert_close(found, (jax.jacfwd(chain)(x), 2 * x[:, None, None]))
 
@@ -213,4 +226,4 @@ def test_bad_input(fw):
         with pytest.raises(ArgumentError, match=message):
             host(attempt())
     with pytest.raises(ArgumentError, match="outside jit"):
-        jax.jit(lambda x: jacobian(square, x, sparsity=Banded(0, 0)))(jnp.ones(2))
+        jax.jit(lambda x: jacobian(square, x, sparsity="detect"))(jnp.ones(2))

@@ -110,8 +110,6 @@ def test_closed_orbits_example(tmp_path):
 
 @pytest.mark.slow
 def test_a_failed_row_leaves_the_others_derivatives_alone(fw):
-    if fw.name == "jit":
-        pytest.skip("under jit it is not known in time that a row has failed")
     root, start = fw.arrays([[2.0], [np.nan]], np.ones((2, 1)))
 
     def first(p):
@@ -120,6 +118,31 @@ def test_a_failed_row_leaves_the_others_derivatives_alone(fw):
     p = fw.array(2.0)  # the root is sqrt(2) * p**1.5
     assert_close(fw.grad(first)(p), np.array(3.0), 1e-8)
     assert_close(fw.grad(fw.grad(first))(p), np.array(0.75), 1e-8)
+
+
+@pytest.mark.parametrize("size", [3, 200], ids=["as many as rows", "large"])
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+@pytest.mark.parametrize("is_passed", [False, True], ids=["closed over", "passed"])
+@pytest.mark.slow
+def test_a_failed_row_does_not_reach_a_shared_parameter(fw, size, mode, is_passed):
+    data, start = fw.arrays([[4.0], [-1.0], [9.0]], np.ones((3, 1)))
+
+    def total(w):
+        def f(x, given=w):  # the failed row's NaN arises from the parameter and the data together
+            return x - fw.xp.sqrt(data * (given * given).sum())
+
+        return newton(f, start, *[w] * is_passed, mode=mode).x.sum()
+
+    w = np.linspace(1, 2, size)
+    with np.errstate(invalid="ignore"):
+        assert_close(fw.grad(total)(fw.array(w)), 5 * w / np.linalg.norm(w), 1e-8)
+
+
+def test_with_no_root_at_all_the_gradient_is_zero(fw):
+    data, start, a = fw.arrays([[-4.0], [-1.0]], np.ones((2, 1)), 2.0)
+    slope = fw.grad(lambda a: newton(lambda x, a: x - a * fw.xp.sqrt(data), start, a).x.sum())
+    with np.errstate(invalid="ignore"):
+        assert_close(slope(a), 0)
 
 
 def test_a_failed_row_of_a_large_parameter_has_zero_gradient():
