@@ -16,7 +16,16 @@ from jax.extend.core import Effect, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from adbridge import RuleError, Spec
-from adbridge.adapter import Array, Buffers, Call, Record, aligned_empty, mapped, spec_of
+from adbridge.adapter import (
+    Array,
+    Buffers,
+    Call,
+    Record,
+    aligned_empty,
+    is_inexact,
+    mapped,
+    spec_of,
+)
 
 from ._callback import callback_for, emit
 from ._native import emit_native
@@ -104,7 +113,17 @@ def _eager(*args: Any, call: Call, lasting: bool = False) -> Sequence[Any]:
         [np.asarray(x) for x in arrays],
         Buffers(lambda _, y: aligned_empty(y), lasting=lasting),
     )
+    if jax.config.jax_debug_nans or jax.config.jax_debug_infs:  # type: ignore[attr-defined]
+        _require_finite(call, results)
     return jax.device_put(results, device if devices else None, may_alias=True)
+
+
+def _require_finite(call: Call, results: Sequence[Array]) -> None:
+    """JAX tests only the results of what it compiles."""
+    for word, test in ("nan", np.isnan), ("inf", np.isinf):
+        is_wanted = getattr(jax.config, f"jax_debug_{word}s")
+        if is_wanted and any(test(y).any() for y in results if is_inexact(y.dtype)):
+            raise FloatingPointError(f"invalid value ({word}) encountered in {call!r}")
 
 
 def _lower(ctx: Any, *operands: Any, call: Call, lasting: bool = False) -> Any:

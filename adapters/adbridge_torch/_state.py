@@ -87,7 +87,7 @@ class State:
 
     def _digest(self, buffers: dict[_Slot, Tensor], places: dict[_Slot, int]) -> Array:
         saved = {slot[:2] for slot in places}
-        tensors = [x for m in self._modules for x in m.parameters(recurse=False)]
+        tensors: list[Tensor] = [x for m in self._modules for x in m.parameters(recurse=False)]
         tensors += [x for slot, x in buffers.items() if slot[:2] not in saved]
         return np.array([hash((*map(_version, tensors),))], np.int64).view(np.uint8)
 

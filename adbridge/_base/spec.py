@@ -39,6 +39,12 @@ class Spec:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def stride(self, axis: int | None = None) -> Any:
+        """In elements, of a contiguous array like this, as a compiled kernel gets. With no `axis`,
+        all of them."""
+        strides = tuple(math.prod(self.shape[a + 1 :]) for a in range(self.ndim))
+        return strides if axis is None else strides[axis]
+
     def __repr__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 

@@ -31,7 +31,7 @@ def mapped(call: Call, depth: int = 1, sums: Sums = ()) -> Mapped:
         outer = sums or [()] * len(call.sums)
         pairs = zip(outer, call.sums, strict=True)
         sums = tuple((*own, *(axis + depth for axis in inner)) for own, inner in pairs)
-        call, depth = call.base, call.depth + depth
+        depth, call = call.depth + depth, call.base
     sums = sums or ((),) * len(call.differentiable)
     return call.related(("mapped", depth, sums), lambda: Mapped(call, depth, sums))
 

@@ -35,6 +35,7 @@ class Guest(Engine, Protocol):
     def captured(self, keywords: Mapping[str, Any]) -> Any:
         """For a caller in this same framework: a tree of the arrays that the function closes over
         and that need a gradient. Unless it is `None`, the function gets it back as `CAPTURED`."""
+        return None
 
     def enter(self, array: Array) -> Array:
         """A NumPy or CuPy array as the framework's, shared where it can be."""

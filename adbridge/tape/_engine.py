@@ -210,7 +210,7 @@ def changing_operands(change: Callable[[Array], Array] | None) -> Iterator[None]
 def apply(primitive: Primitive, args: Sequence[Any]) -> Sequence[Array]:
     if change := _change.get():
         with changing_operands(None):
-            return apply(primitive, [change(x) if hasattr(x, "shape") else x for x in args])
+            return apply(primitive, [change(y) if hasattr(y, "shape") else y for y in args])
     trace: Trace | None = None
     for x in args:
         if isinstance(x, Box) and (trace is None or x._trace.level > trace.level):
@@ -239,7 +239,7 @@ def apply(primitive: Primitive, args: Sequence[Any]) -> Sequence[Array]:
     if False in active:
         keeps = None if checkpoint else getattr(primitive, "keeps", None)
         for i in keeps(active) if keeps else range(len(inner)):
-            if getattr(args[i], "_trace", None) is not trace:
+            if not (isinstance(x := args[i], Box) and x._trace.level == trace.level):
                 inner[i] = _snapshot(inner[i], trace.snapshots)
     if checkpoint is None or not checkpoint.defer(trace, node, primitive, inner):
         node.pull = primitive.pullback(inner, results, tuple(active))

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from fractions import Fraction
 
 from .numbers import FORMATS, divide, flushed, from_libm, reader, width
 from .parse import JUNK
@@ -9,6 +10,14 @@ from .parse import JUNK
 _ROUNDINGS = "rn", "rz", "rm", "rp"
 _TO_INTEGER = {"rni": round, "rzi": math.trunc, "rmi": math.floor, "rpi": math.ceil}
 _SQRT = from_libm("sqrt")
+
+
+def _root(x):
+    """So near that no float lies between it and the root, unless that is one itself."""
+    below = math.isqrt(scaled := int(x * 4**1200))
+    return Fraction(2 * below + (below * below != scaled), 2**1201)
+
+
 _EXACT = {
     "add": operator.add,
     "sub": operator.sub,
@@ -16,6 +25,7 @@ _EXACT = {
     "fma": lambda a, b, c: a * b + c,
     "div": divide,
     "rcp": lambda x: divide(1, x),
+    "sqrt": _root,
 }
 _OF_FLOATS = _EXACT | {
     "fma": from_libm("fma", 3),
@@ -30,6 +40,8 @@ _OF_FLOATS = _EXACT | {
     "min": from_libm("fmin", 2),
     "max": from_libm("fmax", 2),
 }
+_NEGATED = {"add": (1, 1), "sub": (1, 1), "fma": (1, 0, 1)}
+"""The operands whose negation negates the result."""
 _ORDERS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
@@ -78,6 +90,12 @@ def _float_operation(name, words, kind):
     function = _OF_FLOATS[name]
     if "NaN" in words:
         function = lambda a, b: a + b if a != a or b != b else _OF_FLOATS[name](a, b)  # noqa: E731
+    if mode == "rm" and name in _NEGATED:  # which gives an exact zero its sign
+        up = _float_operation(name, ["rp" if w == "rm" else w for w in words], kind)
+        sign = 1 << form.bits - 1
+        return lambda *x: (
+            up(*(a ^ sign * on for a, on in zip(x, _NEGATED[name], strict=True))) ^ sign
+        )
     function = form.rounded(function, mode != "rn" and _EXACT[name], mode)
     return _with_options(_applied(function, form.read, -1), words, kind, kind == "f32")
 
@@ -138,6 +156,32 @@ def _permuted(a, b, selector):
     return sum(byte(selector >> 4 * i & 15) << 8 * i for i in range(4))
 
 
+def _nth_set_bit(mask, base, offset):
+    offset = reader("s32")(offset)
+    places = range(base, 32) if offset > 0 else range(base, -1, -1) if offset else [base]
+    return [*(i for i in places if mask >> i & 1), *[-1] * 33][min(max(abs(offset) - 1, 0), 32)]
+
+
+def _packed(name, words):
+    """The instructions on the bytes or the halves of a word."""
+    kinds = [word for word in words if word in ("s32", "u32")][-2:]
+
+    def parts(word, count, kind):
+        return [reader(f"{kind[0]}{32 // count}")(word >> 32 // count * i) for i in range(count)]
+
+    def dot(a, b, c):
+        left, right = parts(a, int(name[2]), kinds[0]), parts(b, 4, kinds[1])[2 * ("hi" in words) :]
+        return sum(map(operator.mul, left, right)) + c & 0xFFFF_FFFF
+
+    def distances(a, b, c):
+        count = int(name[-1])
+        found = [*map(abs, map(operator.sub, parts(a, count, kinds[0]), parts(b, count, kinds[1])))]
+        packed = sum(x << 32 // count * i for i, x in enumerate(found))
+        return (sum(found) + c if "add" in words else packed) & 0xFFFF_FFFF
+
+    return dot if name.startswith("dp") else distances
+
+
 def _bit_operation(name, words, kind):
     bits, read = width(kind), reader(kind)
 
@@ -149,6 +193,10 @@ def _bit_operation(name, words, kind):
         place = (1 << (length & 255)) - 1 << (start & 255)
         return b & ~place | a << (start & 255) & place
 
+    def highest(a):
+        position = (~read(a) if read(a) < 0 else read(a)).bit_length() - 1
+        return bits - 1 - position if "shiftamt" in words and position >= 0 else position
+
     function = {
         "shl": lambda a, by: a << min(by & 0xFFFF_FFFF, bits),
         "shr": lambda a, by: read(a) >> min(by & 0xFFFF_FFFF, bits),
@@ -158,6 +206,13 @@ def _bit_operation(name, words, kind):
         "bfi": inserted,
         "shf": funnel,
         "prmt": _permuted,
+        "lop3": lambda a, b, c, table: sum(
+            (table >> (a >> i & 1) * 4 + (b >> i & 1) * 2 + (c >> i & 1) & 1) << i
+            for i in range(32)
+        ),
+        "sad": lambda a, b, c: abs(read(a) - read(b)) + c,
+        "bfind": highest,
+        "fns": _nth_set_bit,
     }[name]
     return lambda *x: function(*x) & (1 << bits) - 1
 
@@ -167,6 +222,8 @@ def operation(words):
     name, *options, kind = words
     if name == "cvt":
         return _conversion(words[1:])
+    if name in ("dp2a", "dp4a", "vabsdiff2", "vabsdiff4"):
+        return _packed(name, words[1:])
     if name in ("mov", "selp"):
         mask = (1 << width(kind)) - 1
         return mask.__and__ if name == "mov" else lambda a, b, c: (a if c else b) & mask
@@ -178,6 +235,9 @@ def operation(words):
         return _with_options(_comparison(test, kind), options, "pred", kind == "f32")
     if kind.removesuffix("x2") in FORMATS:
         return _float_operation(name, options, kind)
+    if kind.endswith("x2"):
+        one = operation([name, *options, kind[:-2]])
+        return lambda *x: one(*x) | one(*(bits >> 16 for bits in x)) << 16
     if name in ("mul", "mad"):
         (part,) = options
         return _product(name, part, kind)

@@ -76,9 +76,12 @@ class Format(NamedTuple):
             return self.write(function(*x))
 
         def directed(*x):
-            if not all(map(math.isfinite, x)):
+            if not all(map(math.isfinite, x)) or math.isnan(function(*x)):
                 return nearest(*x)
-            return self.directed(nearest(*x), exactly(*map(Fraction, x)), mode)
+            exact = exactly(*map(Fraction, x))
+            if isinstance(exact, float):  # a division by zero
+                return nearest(*x)
+            return self.directed(nearest(*x), exact, mode)
 
         return nearest if mode == "rn" else directed
 

@@ -94,7 +94,7 @@ class _Reader:
 
     def declare(self, text):
         if text.startswith(".reg"):
-            _, kind, names = text.split(None, 2)
+            kind, names = text.removeprefix(".reg").split(None, 1)
             junk = 1 if kind == ".pred" else JUNK % (1 << int(re.search(r"\d+", kind)[0]))
             for name, count in re.findall(r"([%\w$]+)(?:<(\d+)>)?", names):
                 for number in range(int(count)) if count else [""]:

@@ -108,6 +108,10 @@ class Summary(NamedTuple):
     reads_atomics: bool
     """It uses what an atomic operation returns, so its threads may depend on their order."""
     has_warp_operations: bool
+    unread: frozenset[int]
+    """The C scalars that it never reads."""
+    has_ptx: bool
+    """Some of its `assertions` stand for inline PTX, which only NVRTC compiles."""
 
 
 class Guards(NamedTuple):
@@ -129,6 +133,8 @@ class Guards(NamedTuple):
     atomic exchange on the CPU too."""
     lenient: tuple[Place, ...] = ()
     """On a GPU, a load outside these gives 0, as the kernel may never use its value."""
+    allows_ptx: bool = False
+    """Inline PTX counts as an assertion that fails. Otherwise it is refused."""
 
 
 NO_GUARDS = Guards()

@@ -14,6 +14,8 @@ from .indices import Footprint
 from .slots import SlotLayout, Steps
 
 ANY_DTYPE = "void"
+FLUSH_SUBNORMALS = "ADBRIDGE_FLUSH_SUBNORMALS"
+"""A source that defines it is compiled as by `-ftz=true`."""
 SMALL_BLOCK = 256
 """So many threads can each have the most registers that a GPU allows."""
 
@@ -88,6 +90,10 @@ class DeviceSource:
     @property
     def may_limit_registers(self) -> bool:
         return "launch_bounds" in self.text.lower() or "__maxnreg__" in self.text
+
+    @property
+    def flushes_subnormals(self) -> bool:
+        return f"#define {FLUSH_SUBNORMALS}" in self.text
 
     @property
     def seems_to_meet(self) -> bool:

@@ -75,9 +75,11 @@ class CudaKernel(LaunchedKernel):
         self, inputs: Sequence[Spec | None], static: Mapping[str, Any], strides: Strides
     ) -> Invocation:
         sizes = [self.size(option, inputs, static) for option in ("grid", "block", "shared")]
-        self.require(numbers := self.numbers(inputs, static))
-        arrays, results = self.arrays(inputs, static)
+        numbers, (arrays, results) = self.numbers(inputs, static), self.arrays(inputs, static)
         types = self.program.types(arrays)
+        if missing := {*self.roles.scalars} - numbers.keys():
+            numbers |= dict.fromkeys(missing & self.program.unread_variables(types), 0)
+        self.require(numbers)
         numbers |= self.program.sizes(arrays)
         launch = Launch.of(self.owner, *sizes)
         return Invocation(self.program, types, launch, inputs, results, numbers)

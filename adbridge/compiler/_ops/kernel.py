@@ -78,6 +78,13 @@ class Kernel:
 
     def _bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         names = [arg.name for arg in self._source.args if not arg.size_of]
+        given = dict(zip(names, args, strict=False)) | dict(named)
+        missing = [arg for arg in self._source.args if arg.name in names and arg.name not in given]
+        arrays = (given.get(arg.name) for arg in self._source.args if arg.width)
+        are_arrays = all(x is None or is_kernel_array(x) for x in arrays)
+        if missing and are_arrays and not any(arg.width for arg in missing):
+            program, types = self._instance(given)
+            named = {**dict.fromkeys(program.unread_variables(types) - given.keys(), 0), **named}
         if len(args) > len(names) or sorted(named) != sorted(names[len(args) :]):
             raise ArgumentError(
                 f"{self._source.entry} takes ({', '.join(names)}), but got {len(args)} arguments"

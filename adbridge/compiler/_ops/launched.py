@@ -11,6 +11,7 @@ from ..._base.spec import Spec
 from ..._calls.layout import ResultSpecs
 from .._runtime.program import Roles
 from .compiled_kernel import CompiledKernel
+from .views import refuse_strides_of_views
 
 
 def _struct_of(name: str) -> str:
@@ -46,6 +47,18 @@ class LaunchedKernel(CompiledKernel):
             option: SpecFunction(given, option, owner) if callable(given) else given
             for option, given in sizes.items()
         }
+
+    def flatten(
+        self, args: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        if keywords:
+            inputs = self.roles.inputs
+            arrays = dict(zip(inputs, args, strict=False)) | {
+                n: keywords[n] for n in inputs if n in keywords
+            }
+            static = {name: keywords[name] for name in self.signature.static if name in keywords}
+            refuse_strides_of_views(self.owner, arrays, static)
+        return args, keywords
 
     def size(self, option: str, inputs: Sequence[Spec | None], static: Mapping[str, Any]) -> Any:
         given = self._sizes[option]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -48,7 +49,10 @@ class Strings:
     @cached_property
     def is_local(self) -> bool:
         """Whether each result depends on its own elements alone, and not on where they stand."""
-        text, has_raw = self.text, any(x.is_raw for x in (*self.inputs, *self.outputs))
+        text, has_raw = (
+            self.text,
+            any(x.is_raw or x.is_addressed for x in (*self.inputs, *self.outputs)),
+        )
         seen = text if "define" in text.preamble else text._replace(preamble="")
         return not has_raw and _words(" ".join(seen)).isdisjoint(_POSITIONS)
 
@@ -66,15 +70,20 @@ class Strings:
         given = {p.name: x for p, x in zip(self.inputs, inputs, strict=True) if x is not None}
         if absent := [p.text for p in self.inputs if p.name not in given]:
             raise ArgumentError(f"{self.owner}: '{absent[0]}' is None. Pass an array or a number.")
-        kept = shape = self._shape(given, static.get("size"))
+        declared = ResultSpecs(self.owner, self.out)(inputs, static)[1] if self.out else []
+        kept = shape = self._shape(given, declared, static.get("size"))
         reduced: tuple[int, ...] = ()
         if isinstance(self.text, Reduction):
             reduced = axes.reduced_axes(self.owner, static["axis"], len(shape))
+            if not self.text.identity and any(shape[axis] == 0 for axis in reduced):
+                raise ArgumentError(
+                    f"{self.owner}: it reduces an axis of length 0, and has no identity. Give one."
+                )
             sizes = enumerate(shape)
             kept = tuple(
                 1 if a in reduced else n for a, n in sizes if static["keepdims"] or a not in reduced
             )
-        declared = self._declared(inputs, static, kept)
+        self._check_declared(declared, static, kept)
         every = [*self.inputs, *self.outputs]
         types = parameters.placeholders(every, [*inputs, *declared])
         dtypes = [self._dtype(p, types) for p in every]
@@ -85,8 +94,15 @@ class Strings:
         results = declared or [Spec(kept, dtype) for dtype in dtypes[len(inputs) :]]
         return Settled(types, dtypes[: len(inputs)], shape, reduced, results)
 
-    def _shape(self, given: Mapping[str, Spec], size: Any) -> tuple[Any, ...]:
+    def _shape(
+        self, given: Mapping[str, Spec], declared: Sequence[Spec], size: Any
+    ) -> tuple[Any, ...]:
         walked = {p.text: given[p.name].shape for p in self.inputs if not p.is_raw}
+        if isinstance(self.text, Elementwise) and size in (None, -1):
+            with suppress(ArgumentError):  # `_check_declared` says what is wrong
+                pairs = zip(self.outputs, declared, strict=False)
+                if outputs := {p.text: y.shape for p, y in pairs if not p.is_raw}:
+                    return axes.broadcast(self.owner, walked | outputs)
         shape = axes.broadcast(self.owner, walked)
         if size is None or size == -1:
             if not shape and any(p.is_raw and given[p.name].ndim for p in self.inputs):
@@ -100,17 +116,16 @@ class Strings:
             )
         return (int(size),)
 
-    def _declared(
-        self, inputs: Sequence[Spec | None], static: Mapping[str, Any], shape: tuple[Any, ...]
-    ) -> list[Spec]:
-        """By `out=`, which stands for the outputs that CuPy would be passed."""
+    def _check_declared(
+        self, found: Sequence[Spec], static: Mapping[str, Any], shape: tuple[Any, ...]
+    ) -> None:
+        """`out=` stands for the outputs that CuPy would be passed."""
         if self.out is None:
             if raw := [y.text for y in self.outputs if y.is_raw and static.get("size") is None]:
                 raise ArgumentError(
                     f"{self.owner}: nothing gives the shape of '{raw[0]}'. Add out=."
                 )
-            return []
-        found = ResultSpecs(self.owner, self.out)(inputs, static)[1]
+            return
         pairs = zip(self.outputs, found, strict=False)
         if len(found) != len(self.outputs) or any(
             not p.is_raw and y.shape != shape for p, y in pairs
@@ -119,7 +134,6 @@ class Strings:
                 f"{self.owner}: out= declares {found} for {[y.text for y in self.outputs]}. "
                 f"Declare each, with the shape {list(shape)} unless it is raw."
             )
-        return found
 
     def _dtype(self, parameter: Parameter, types: Mapping[str, DType]) -> DType:
         if (dtype := parameters.dtype_of(parameter, types)) is None:

@@ -18,8 +18,10 @@ from ..._calls.layout import ResultSpecs
 from ..._calls.results import Buffers
 from ..._calls.rule_call import RuleCall
 from .._abi.checks import Place, Space
+from .._abi.jobs import FLUSH_SUBNORMALS
 from .._driver.source import read_source
 from .._languages.strings import parameters
+from .._languages.strings.options import Options
 from .._languages.strings.reduction import PARTS
 from .._languages.strings.unit import ENTRY, Operand
 from .._runtime.launch import Launch
@@ -90,13 +92,16 @@ class StringKernel(CompiledKernel):
         strings: Strings,
         flags: Sequence[str],
     ) -> None:
-        """Of NVRTC's `flags`, only -D and -I change what a kernel means."""
         super().__init__(owner, place, result_specs, signature, checked)
         self.strings, self.batches = strings, strings.takes_more_axes
-        defined = (flag[2:].partition("=") for flag in flags if flag.startswith("-D"))
-        self._defines = {name: value if equals else 1 for name, equals, value in defined}
-        self._folders = [flag[2:] for flag in flags if flag.startswith("-I")]
+        self._options = Options.parse(flags)
         self._programs: dict[str, Program] = {}
+
+    def flatten(
+        self, args: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        is_list = isinstance(keywords.get("axis"), list)
+        return args, {**keywords, "axis": tuple(keywords["axis"])} if is_list else keywords
 
     def number_dtype(self, index: int, number: Any, inputs: Sequence[Spec | None]) -> DType | None:
         declared = self.strings.inputs
@@ -120,7 +125,7 @@ class StringKernel(CompiledKernel):
             return tuple(s // x.itemsize for s in x.strides) if fits else None
 
         pairs = zip(self.strings.inputs, inputs, strict=True)
-        found = tuple(None if p.is_raw else strides(x) for p, x in pairs)
+        found = tuple(None if p.is_raw or p.is_addressed else strides(x) for p, x in pairs)
         return found if any(found) else ()
 
     def new_invocation(
@@ -138,9 +143,12 @@ class StringKernel(CompiledKernel):
         }
         written = {y.parameter.name: _flat(y.spec.size, y.dtype) for y in outputs}
         if source not in self._programs:
-            parsed = read_source(
-                source, ENTRY, self._defines, None, self._folders, owner=self.owner
-            )
+            defines, folders, flushes = self._options
+            # As in CuPy. A CPU would flush doubles too, so a kernel that has those keeps all.
+            reals = {_real(x.dtype) for x in (*given, *outputs)}
+            if flushes and np.dtype(np.float32) in reals and np.dtype(float) not in reals:
+                defines = {**defines, FLUSH_SUBNORMALS: "1"}
+            parsed = read_source(source, ENTRY, defines, None, folders, owner=self.owner)
             roles = Roles((*read, *spans), (*written,), (*numbers,), nondiff=(*spans,))
             self._programs[source] = Program(parsed, self.owner, roles, self.checked, _is_our_tree)
         program, launch = self._programs[source], Launch.of(self.owner, grid, block, 0)

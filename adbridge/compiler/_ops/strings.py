@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..._base.errors import RuleError
@@ -83,6 +84,7 @@ def _make(
     for role, text in {"name": name, **strings.text._asdict()}.items():
         if not isinstance(text, str):
             raise RuleError(f"{name}: {role} must be a string, not {text!r}.")
+    strings = replace(strings, inputs=parameters.as_used(strings.inputs, ";".join(strings.text)))
     defaults: dict[str, Any] = {"strides": "any", "zeroed": any(y.is_raw for y in strings.outputs)}
     module = caller.f_globals.get("__name__", "__main__")
     declaration = Declaration(

@@ -13,6 +13,7 @@ from ..._ops.declaration import Declaration
 from ..._ops.op import Op
 from ..._ops.options import as_names
 from .._languages.triton.function import Function
+from .._languages.triton.tensors import require_idle_pre_hook
 from .._runtime.launch import Launch
 from .._runtime.program import Program, Roles
 from .cuda_kernel import Sizes
@@ -96,11 +97,11 @@ class TritonKernel(LaunchedKernel):
     ) -> Invocation:
         owner, roles, (arrays, results) = self.owner, self.roles, self.arrays(inputs, static)
         given = self.numbers(inputs, static, keeps_none=True) | arrays
-        arguments = self.function.completed(owner, given)
+        arguments, config = completed = self.function.completed(owner, given)
+        require_idle_pre_hook(owner, config, arguments, roles.inputs)
         known = {**static, **{name: arguments[name] for name in roles.scalars}}
-        source, threads, written = self.sources.find(
-            arguments, self.size("num_warps", inputs, known)
-        )
+        num_warps = self.size("num_warps", inputs, known)
+        source, threads, written = self.sources.find(completed, num_warps)
         if wrong := sorted(written - set(roles.outputs)):
             raise RuleError(
                 f"{owner}: the kernel writes to the input '{wrong[0]}'. Name it in outputs= and "

@@ -10,7 +10,8 @@ import numpy as np
 from ..._base.errors import ArgumentError
 from ..._base.memory import is_kernel_array, namespace
 from ..._base.spec import spec_of
-from .._languages.triton.function import Function
+from .._languages.triton.function import Completed, Function
+from .._languages.triton.tensors import as_tensors, run_pre_hook
 from .._runtime.program import Program, Types
 from .kernel import Kernel
 from .triton_programs import TritonSources, is_shared
@@ -32,8 +33,10 @@ class TritonLauncher(Kernel):
 
     def __call__(self, /, *args: Any, grid: Any, **named: Any) -> None:
         """The arguments are those of `function[grid](...)`, with NumPy or CuPy arrays."""
-        kernel, passed, threads, arguments = self._specialised(args, named)
-        kernel(*passed, grid=grid(arguments) if callable(grid) else grid, block=threads)
+        kernel, passed, threads, (arguments, config), arrays = self._specialised(args, named)
+        grid = grid(as_tensors(arguments)) if callable(grid) else grid
+        run_pre_hook(config, arguments, arrays)
+        kernel(*passed, grid=grid, block=threads)
 
     def _instance_for(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Program, Types]:
         kernel, passed, *_ = self._specialised(args, named)
@@ -41,7 +44,7 @@ class TritonLauncher(Kernel):
 
     def _specialised(
         self, args: Sequence[Any], named: Mapping[str, Any]
-    ) -> tuple[Kernel, list[Any], int, dict[str, Any]]:
+    ) -> tuple[Kernel, list[Any], int, Completed, dict[str, Any]]:
         function = self._function
         options = {"num_warps", *_HINTS} - function.signature.parameters.keys()
         try:
@@ -55,13 +58,13 @@ class TritonLauncher(Kernel):
             k: x for k, x in given.items() if is_kernel_array(x) and not isinstance(x, np.generic)
         }
         specs = {name: spec_of(x) for name, x in arrays.items()}
-        arguments = function.completed(function.name, given | specs)
-        found = self._sources.find(arguments, named.get("num_warps"))
+        completed = function.completed(function.name, given | specs)
+        found = self._sources.find(completed, named.get("num_warps"))
         pairs = (
             (arrays[name], x) for name in found.written for k, x in arrays.items() if k != name
         )
         if any(type(a) is type(b) and namespace(a).may_share_memory(a, b) for a, b in pairs):
-            found = self._sources.find(arguments, named.get("num_warps"), may_overlap=True)
+            found = self._sources.find(completed, named.get("num_warps"), may_overlap=True)
         kernel = self._kernels.setdefault(id(found), Kernel(found.source, self._checked, is_shared))
-        passed = [arrays.get(arg.name, arguments[arg.name]) for arg in found.source.args]
-        return kernel, passed, found.threads, arguments
+        passed = [arrays.get(arg.name, completed.arguments[arg.name]) for arg in found.source.args]
+        return kernel, passed, found.threads, completed, arrays

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from ..._base.errors import ArgumentError
 from ..._base.static import static_key
 from .._abi.checks import Place, Space
 from .._driver.source import Source, read_source
-from .._languages.triton.function import Function
+from .._languages.triton.function import Completed, Function
 from .._languages.triton.translate import ENTRY, translate
 
 
@@ -31,15 +31,12 @@ class TritonSources:
         self._owner, self._function, self._outputs = owner, function, outputs
         self._known: dict[Hashable, Specialised] = {}
 
-    def find(
-        self, arguments: Mapping[str, Any], num_warps: Any, may_overlap: bool = False
-    ) -> Specialised:
-        """`arguments` are all of them, with a Spec for each array."""
+    def find(self, completed: Completed, num_warps: Any, may_overlap: bool = False) -> Specialised:
         owner, function = self._owner, self._function
-        num_warps = function.num_warps if num_warps is None else num_warps
+        num_warps = completed.num_warps if num_warps is None else num_warps
         if num_warps not in (1, 2, 4, 8, 16, 32):
             raise ArgumentError(f"{owner}: num_warps={num_warps!r} must be a power of 2, up to 32.")
-        types, constants = function.split(owner, arguments)
+        types, constants = function.split(owner, completed.arguments)
         key = *types.items(), static_key(owner, constants), num_warps, may_overlap
         if key not in self._known:
             functions = function.lowered(owner, types, constants, int(num_warps))

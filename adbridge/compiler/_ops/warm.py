@@ -43,6 +43,7 @@ def warm(
         program, types = target._instance_for(args, static)
         if capability is None:
             return [_for_cpu(program, types, (), NO_GUARDS)]
+        types = program.on_gpu(types, capability)
         if program.checks:
             program.checks.summary(program.instance(types, ()))
         return [program.compile_for_gpu(types, (), capability, 0).binary]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -63,6 +64,8 @@ class Types(NamedTuple):
 
     template: tuple[tuple[str, str], ...]
     args: tuple[str, ...]
+    capability: int = 0
+    """The GPU's, for a source that tests `__CUDA_ARCH__`."""
 
 
 class Program:
@@ -169,8 +172,25 @@ class Program:
         if (types, steps) not in self._instances:
             args = tuple(map(self._bound, self.args, types.args))
             source = self.source.parsed.source
+            if types.capability:  # the user's own `defines=` come later, and so win
+                arch = f"#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ {10 * types.capability}\n"
+                source = replace(source, text=arch + source.text)
             self._instances[types, steps] = Instance(source, types.template, args, steps)
         return self._instances[types, steps]
+
+    def on_gpu(self, types: Types, capability: int) -> Types:
+        """So that the checks and the derivatives see the branches that the kernel takes there."""
+        tests_arch = "__CUDA_ARCH__" in self.source.parsed.source.text
+        return types._replace(capability=capability) if tests_arch else types
+
+    def unread_variables(self, types: Types) -> set[str]:
+        """The numbers in `__constant__` and `__device__` variables that this instance ignores."""
+        first = self.source.parsed.source.parameter_count
+        numbers = {i for i, x in enumerate(self.args) if x.parameter >= first and not x.width}
+        if not numbers or "__CUDA_ARCH__" in self.source.parsed.source.text:
+            return set()
+        summary = (self.checks or ProgramChecks(self.owner, bool)).summary(self.instance(types, ()))
+        return {self.args[i].name for i in numbers & summary.unread} if summary else set()
 
     def _bound(self, arg: KernelArg, dtype: str) -> BoundArg:
         roles = self.roles
@@ -213,7 +233,9 @@ class Program:
 
     def checked_code(self, types: Types, lock_step: tuple[Place, ...] = ()) -> Code:
         """Checked mode tests all bounds, so any place will do to ask for the sizes."""
-        guards = Guards((Place(Space.LOCAL),), has_assertions=True, lock_step=lock_step)
+        guards = Guards(
+            (Place(Space.LOCAL),), has_assertions=True, lock_step=lock_step, allows_ptx=True
+        )
         return self.cpu_code(types, (), CpuForm(Variant.CHECKED, guards=guards))
 
     def check_strictly(self, types: Types, arguments: Sequence[Argument], launch: Launch) -> None:
@@ -288,8 +310,8 @@ class Program:
         for_any_sizes: bool = False,
     ) -> GpuPlan:
         """By default for the current device. The results' buffers are not zeroed."""
-        kernel, checks = self.instance(types, ()), self.checks
-        given = types, launch, capability or current_capability()
+        types = self.on_gpu(types, capability := capability or current_capability())
+        kernel, checks, given = self.instance(types, ()), self.checks, (types, launch, capability)
 
         def planned(guards: GpuGuards) -> GpuPlan:
             found = self._gpu_plan(*given, steps, bindings, guards.own)

@@ -24,6 +24,7 @@ from .passes import (
     shared_memory,
     slots,
     sums,
+    undefined,
     unswitch,
     variables,
     warps,
@@ -39,13 +40,13 @@ from .passes.lanes.moves import expand_moves
 from .passes.lanes.private import find_whole_words, split_into_words
 from .passes.lanes.vectorise import Lanes, note_positive_scalars, vectorise
 from .passes.lanes.winners import narrow_winners
-from .passes.legalise import activity, aliasing, control, halves, moves, pieces
+from .passes.legalise import activity, aliasing, control, halves, moves, pieces, rule_halves
 from .stages import Stages
 from .thread import Thread
 
 
 def summarise(job: SummaryJob, stages: Stages) -> Summary:
-    thread = _translated(job.instance, stages, Guards(has_assertions=True))
+    thread = _translated(job.instance, stages, Guards(has_assertions=True, allows_ptx=True))
     thread.run(
         lowering.lower_primitives,
         variables.find_constants,
@@ -109,9 +110,10 @@ def _translated(instance: Instance, stages: Stages, guards: Guards) -> Thread:
         variables.localise_variables,
         shared_memory.hide_shared_variables,
         inlining.fold_initialisers,
-        arithmetic.define_arithmetic_as_on_a_gpu,
+        undefined.define_arithmetic_as_on_a_gpu,
         *[arithmetic.split_struct_copies] * bool(instance.steps),
         arithmetic.wrap_sums_of_data,
+        undefined.assume_only_natural_alignment,
     )
     return thread
 
@@ -143,6 +145,7 @@ def _legalise(thread: Thread, rounds: Rounds | None) -> None:
         warps.share_ties_between_lanes,
         activity.analyse_activity,
         activity.hide_inactive,
+        *[rule_halves.widen_halves_in_rules] * bool(thread.rules),
         halves.widen_halves,
     )
     if steps == ("vjp",) and cfg.looping_blocks(thread.function):

@@ -57,7 +57,6 @@ class ActivityAnalysis:
     """The objects whose narrow floats are to be held in the wider type."""
     widened: set[int] = field(default_factory=set)
     """The parameters among them."""
-    widens_values: bool = True
     inactive: dict[Instruction, str] = field(default_factory=dict)
     """What is to be hidden from Enzyme, each with its effect on memory. The keys are the very
     instructions, so LLVM must not rebuild the module until they are hidden."""

@@ -22,6 +22,20 @@ class Parameter(NamedTuple):
     """A string is a placeholder."""
     is_raw: bool
     text: str
+    is_addressed: bool = False
+    """The code may take its element's address, and so reach the neighbours."""
+    is_indexed: bool = False
+    """The code may use it as an array. If it does not, a raw one with no axes is a number."""
+
+
+def as_used(parameters: Sequence[Parameter], code: str) -> list[Parameter]:
+    return [
+        x._replace(
+            is_addressed=bool(re.search(rf"(^|[^\w\s&\]]|\breturn)\s*&[\s(]*{x.name}\b", code)),
+            is_indexed=bool(re.search(rf"\b{x.name}[\s)]*[\[.]", code)),
+        )
+        for x in parameters
+    ]
 
 
 def parse(owner: str, inputs: Any, outputs: Any) -> tuple[list[Parameter], list[Parameter]]:

@@ -8,6 +8,7 @@ NaN in a log-sum-exp.
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,39 @@ for (int _ab_step = {parts} / 2; _ab_step > 0; _ab_step /= 2) {{
 }}"""
 
 
+_TIES = """
+#ifdef ADBRIDGE_DERIVATIVE
+{{ __shared__ Ties<_ab_Reduced> _ab_ties[{threads}];
+const int _ab_own = threadIdx.y * blockDim.x + threadIdx.x;
+_ab_Reduced _ab_best = adbridge::detach(_ab_total);
+#if {parts} > 1
+__syncthreads();
+if (_ab_is_inside) _ab_best = adbridge::detach(_ab_parts[_ab_own - _ab_part * {apart}]);
+#endif
+Ties<_ab_Reduced> _ab_tied{{0, 0}};
+if (_ab_is_inside)
+  for (_ab_Index _J = _ab_part; _J < {count}; _J += {parts}) {{
+    const _ab_Reduced _ab_one = _ab_map(_J), _ab_alone = _ab_join(_ab_one, _ab_one);
+    if (_ab_alone == _ab_best) _ab_tied.sum += _ab_alone, _ab_tied.count += 1;
+  }}
+if ({parts} > 1) _ab_ties[_ab_own] = _ab_tied;
+for (int _ab_step = {parts} / 2; _ab_step > 0; _ab_step /= 2) {{
+  __syncthreads();
+  if (_ab_part < _ab_step) {{
+    const Ties<_ab_Reduced> _ab_more = _ab_ties[_ab_own + _ab_step * {apart}];
+    _ab_tied.sum += _ab_more.sum, _ab_tied.count += _ab_more.count, _ab_ties[_ab_own] = _ab_tied;
+  }}
+}}
+if ({selects})
+  _ab_total = adbridge::carry(_ab_best, _ab_tied.sum / ::fmax(_ab_tied.count, 1)); }}
+#endif
+"""
+"""The derivative of an extreme is the mean of those of the elements that equal it. Pair by pair,
+three that tie would get 1/4, 1/4 and 1/2."""
+_SELECTS = "_ab_join(3, 3) == 3 && (_ab_join(2, 3) == 2 || _ab_join(2, 3) == 3)"
+_SURELY_SELECTS = re.compile(r"(\s|[(),?:<>=!|&]|\b(a|b|isnan|f?(max|min|abs)f?)\b)*")
+
+
 class Reduction(NamedTuple):
     map_expr: str
     reduce_expr: str
@@ -38,6 +72,19 @@ class Reduction(NamedTuple):
     def outside_elements(self) -> str:
         """The text that sees only the numbers and the raw arrays."""
         return f"{self.reduce_expr} {self.post_map_expr} {self.identity}"
+
+    def _sharing_ties(
+        self, types: Mapping[str, DType], kind: str, count: str, parts: int, apart: int
+    ) -> str:
+        """If the reduction looks like a maximum or a minimum of floats. A function of the
+        preamble's is tried on a few numbers, as it might be a smooth one."""
+        kind, text = kind.strip(), self.reduce_expr
+        is_float = (seen_type(types[kind]) if kind in types else kind) in ("float", "double")
+        if not is_float or not re.search(r"(?i)max|min|\?", text) or re.search(r"[-+*/]", text):
+            return ""
+        selects = "true" if _SURELY_SELECTS.fullmatch(text) else _SELECTS
+        sizes = {"threads": SMALL_BLOCK, "parts": parts, "apart": apart, "count": count}
+        return _TIES.format(selects=selects, **sizes)
 
     def launched(
         self,
@@ -82,6 +129,7 @@ class Reduction(NamedTuple):
             "_ab_total = _ab_join(_ab_total, _ab_map(_J)); }",
             _TREE.format(threads=SMALL_BLOCK, parts=parts, apart=1 if is_along else each)
             * (parts > 1),
+            self._sharing_ties(types, kind, n, parts, 1 if is_along else each),
             "if (_ab_is_inside && !_ab_part) { _ab_Reduced a = _ab_total;",
             *unit.with_outputs("post_map_expr", self.post_map_expr, "_ab_result"),
             "}",

@@ -122,7 +122,11 @@ class Unit:
                 at, name = f"{self.number(x.reach[0])} + {self._offset(own)}", x.parameter.name
                 given = f"_ab_memory_{name}, {at}, _ab_at_{name}, {place}"
                 value = f"Element<{seen_type(x.dtype)}>::load({given})"
-            yield self._declared(x, value)
+            if x.parameter.is_addressed and seen_type(x.dtype) != "float" * (x.dtype.itemsize == 2):
+                kind, name = f"const {seen_type(x.dtype)}", x.parameter.name
+                yield f"{kind}& {name} = (({kind}*)_ab_at_{name})[{place}];"
+            else:
+                yield self._declared(x, value)
 
     def with_outputs(self, role: str, text: str, at: str) -> Iterator[str]:
         """Runs the user's statements, which may `continue` or `return`, and stores the outputs."""
@@ -135,7 +139,7 @@ class Unit:
         """Declares the numbers and the raw arrays."""
         for x in (*self.inputs, *self.outputs):
             name, is_input = x.parameter.name, any(x is y for y in self.inputs)
-            if x.parameter.is_raw:
+            if x.parameter.is_raw and (x.spec.ndim or x.parameter.is_indexed or not is_input):
                 seen, const = seen_type(x.dtype), "const " * is_input
                 is_narrow = x.dtype.itemsize == 2 and seen == "float"
                 stored = const + (stored_type(x.dtype) if is_narrow else seen)

@@ -126,6 +126,11 @@ def _unrounded(x: Operation, given: Sequence[str], element: str) -> str:
         )
     if name == "tt.mulhiui":
         return f"{'__umul64hi' if element == 'i64' else '__umulhi'}({listed})"
+    if name in ("arith.fptosi", "arith.fptoui") and x.types[0].element in ("i8", "i16"):
+        # Triton converts to 16 bits, which saturates, and then drops any high ones.
+        least, most = (-32768, 32767) if name == "arith.fptosi" else (0, 65535)
+        if_nan = 32768 * (element == "f64")
+        return f"{listed} != {listed} ? {if_nan} : max(min((int){listed}, {most}), {least})"
     if name in ("arith.extf", "arith.truncf", "arith.trunci", "arith.fptosi"):
         return given[0]
     if name == "tt.fp_to_fp" and x.attribute("rounding") != "rtz":

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import inspect
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,41 +15,48 @@ from ...._base.memory import require
 from ...._base.signature import place_of
 from ...._base.spec import Spec
 from . import ttir
+from .tensors import as_tensors
 
 _CAPABILITY = 80
 """Before Hopper, Triton turns tensor descriptors into plain pointers."""
+_ASSERTING = {"debug": True, "sanitize_overflow": False}
+"""`tl.device_assert` is kept, and integers still wrap."""
 _TYPES = {"bool": "u1", "bfloat16": "bf16", **{f"float{n}": f"fp{n}" for n in (16, 32, 64)}}
 _TYPES |= {f"{kind}{n}": f"{kind[0]}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)}
 _DTYPES = {name: dtype for dtype, name in _TYPES.items()} | {"i1": "bool"}
 
 
-class _Tensor:
-    """What a heuristic sees of an array, which is contiguous."""
+class Completed(NamedTuple):
+    arguments: dict[str, Any]
+    """All of them, in order."""
+    config: Any
 
-    def __init__(self, spec: Spec) -> None:
-        self.shape, self.ndim, self.dtype, self.numel = (
-            spec.shape,
-            spec.ndim,
-            spec.dtype,
-            lambda: spec.size,
+    @property
+    def num_warps(self) -> int:
+        return self.config.num_warps if self.config else 4
+
+
+def _first_config(owner: str, tuner: Any, arguments: Mapping[str, Any]) -> Any:
+    """Of those that its author's pruning leaves. Like Triton, it does not prune a single one."""
+    configs = tuner.configs
+    if len(configs) > 1 and tuner.early_config_prune:
+        # Triton passes each argument in one way or the other, as its launch did.
+        configs = [*tuner.early_config_prune(configs, dict(arguments), **arguments)]
+    if not configs:
+        raise ArgumentError(
+            f"{owner}: early_config_prune leaves no configuration for this call. Give config=."
         )
-
-    def size(self, axis: int | slice = slice(None)) -> Any:
-        return self.shape[axis]
-
-    def stride(self, axis: int | slice = slice(None)) -> Any:
-        return tuple(Spec(self.shape[a + 1 :], bool).size for a in range(self.ndim))[axis]
+    return configs[0]
 
 
 class Function:
     def __init__(self, decorated: Any, config: Any = None) -> None:
         """`config` chooses among an autotuner's: it is a `triton.Config`, or the number of one."""
         runtime = require("triton.runtime", "A Triton kernel")
-        self._heuristics: dict[str, Callable[[dict[str, Any]], Any]] = {}
-        self.jit, configs = decorated, list[Any]()
+        self.jit, self._decorators = decorated, list[Any]()
         while isinstance(self.jit, runtime.Autotuner | runtime.Heuristics):
-            self._heuristics |= getattr(self.jit, "values", {})
-            configs, self.jit = configs or getattr(self.jit, "configs", []), self.jit.fn
+            self._decorators.append(self.jit)
+            self.jit = self.jit.fn
         if not isinstance(self.jit, runtime.JITFunction):
             raise RuleError(
                 f"{decorated!r} is not a @triton.jit function. Pass the function itself, defined "
@@ -57,33 +64,36 @@ class Function:
             )
         self.name, self.place = self.jit.fn.__name__, place_of(self.jit.fn)
         self.signature = inspect.signature(self.jit.fn)
-        if config is None or (isinstance(config, int) and 0 <= config < len(configs)):
-            config = configs[config or 0] if configs else None
-        elif not isinstance(config, runtime.Config):
+        self._tuner = next((x for x in self._decorators if hasattr(x, "configs")), None)
+        configs = self._tuner.configs if self._tuner else []
+        if isinstance(config, int) and 0 <= config < len(configs):
+            config = configs[config]
+        elif config is not None and not isinstance(config, runtime.Config):
             raise RuleError(
                 f"{self.name}: config={config!r} is neither a triton.Config nor the number of one "
                 f"of its {len(configs)}."
             )
-        self._configured = dict(config.kwargs) if config else {}
-        self.num_warps: int = config.num_warps if config else 4
+        self._config = config
 
-    def completed(self, owner: str, given: Mapping[str, Any]) -> dict[str, Any]:
-        """All arguments in order: with those of the defaults, the configuration and the heuristics.
-        An array is a Spec."""
-        parameters = self.signature.parameters
+    def completed(self, owner: str, given: Mapping[str, Any]) -> Completed:
+        """With the arguments of the defaults, the configuration and the heuristics. An array is a
+        Spec."""
+        parameters, config = self.signature.parameters, self._config
         found = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
-        found |= self._configured | dict(given)
-        for name, heuristic in self._heuristics.items():
-            if name not in given:
-                found[name] = heuristic(
-                    {k: _Tensor(x) if isinstance(x, Spec) else x for k, x in found.items()}
-                )
+        found |= (config.kwargs if config else {}) | dict(given)
+        for decorator in self._decorators:  # from the outermost, as in a launch
+            if decorator is self._tuner and config is None:
+                config = _first_config(owner, decorator, as_tensors(found))
+                found |= config.kwargs | dict(given)
+            for name, heuristic in getattr(decorator, "values", {}).items():
+                if name not in given:
+                    found[name] = heuristic(as_tensors(found))
         if missing := [name for name in parameters if name not in found]:
             raise ArgumentError(
                 f"{owner}: '{missing[0]}' is missing. Name an array in inputs= or outputs=; pass "
                 "anything else as a keyword, or supply it in values=."
             )
-        return {name: _plain(found[name]) for name in parameters}
+        return Completed({name: _plain(found[name]) for name in parameters}, config)
 
     def split(
         self, owner: str, arguments: Mapping[str, Any]
@@ -125,7 +135,9 @@ class Function:
         }
         # `triton.compile` takes these steps too, and then goes on to a cubin.
         backend = make_backend(target := GPUTarget("cuda", _CAPABILITY, 32))
-        options = backend.parse_options({"num_warps": num_warps, "enable_fp_fusion": True})
+        options = backend.parse_options(
+            {"num_warps": num_warps, "enable_fp_fusion": True} | _ASSERTING
+        )
         ir.load_dialects(context := ir.context())
         backend.load_dialects(context)
         hooks = backend.get_codegen_implementation(options), backend.get_module_map()

@@ -18,7 +18,7 @@ from .memory import Memory
 from .ttir import BasicBlock, Operation, Type
 
 ENTRY = "adbridge_triton"
-_HINTS = "tt.assert", "llvm.intr.assume"
+_HINTS = ("llvm.intr.assume",)
 _BARRIERS = "gpu.barrier", "ttg.barrier"
 _NAMES = {"tt.elementwise_inline_asm": "inline assembly", "tt.print": "tl.device_print"}
 _NAMES |= dict.fromkeys(["tt.int_to_ptr", "tt.ptr_to_int"], "a cast between pointers and integers")
@@ -83,6 +83,7 @@ class _Translator:
             **{"tt.atomic_rmw": memory.atomic, "tt.atomic_cas": memory.atomic},
             **{"scf.if": self._if, "scf.for": self._for, "scf.while": self._while},
             "tt.call": self._call,
+            "tt.assert": self._assert,
             "tt.dot": partial(collectives.dot, block),
             "tt.reduce": lambda x, given: collectives.reduce(
                 block, x, given, self._combine(x, given)
@@ -179,6 +180,14 @@ class _Translator:
             return [*map(self.block.get, found)]
 
         return combine
+
+    def _assert(self, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
+        (holds,), message = given, re.search(r'"(.*?)(?<!\\)"', x.text)
+        text = re.sub(r"[^\w ,.:;<>=!+*/()-]", "_", message[1] if message else "", flags=re.ASCII)
+        with self.block.each(holds.type.size, once=True) as index:
+            test = self.block.get(holds, index)
+            self.block.write(f'ADBRIDGE_ASSERT("{text or "tl.device_assert"}", {test});')
+        return []
 
     def _call(self, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
         outside, self._values = self._values, ChainMap()

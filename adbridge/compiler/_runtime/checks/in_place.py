@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ...._base.memory import address_of, namespace
 from ..._abi.checks import Use
-from ..cpu import LaunchDescriptor
+from ..plan import LaunchPlan
 from .checker import Checker
 from .inspection import Alarmed, look_into
 from .trial import Argument, Operand
 
 _COSTLY_COPY, _BYTES_FOR_AN_ACCESS = 4 << 20, 64
 """An access in checked mode takes about as long as copying so many bytes."""
+
+
+class Descriptor(Protocol):
+    """The CPU's executor."""
+
+    plan: LaunchPlan
+
+    def run(self, buffers: Sequence[Any]) -> None: ...
+    def without_tickets(self) -> Descriptor: ...
 
 
 def on_the_host(values: Sequence[Any], dtypes: Sequence[str]) -> list[Any]:
@@ -60,7 +69,7 @@ def overlaps(
 
 def launch_checked(
     checker: Checker,
-    plan: Callable[[], LaunchDescriptor],
+    plan: Callable[[], Descriptor],
     values: Sequence[Any],
     arguments: Sequence[Argument],
 ) -> None:

@@ -75,6 +75,8 @@ class ProgramChecks:
         sizes = _sizes(instance, summary, launch, bindings)
         if not (verdict := self._on_gpu.get(key := (instance.types, instance.args, sizes))):
             verdict, is_absent = self._judged(summary, sizes), [x.spec is None for x in bindings]
+            if summary.has_ptx and verdict.guards.has_assertions:
+                return GpuGuards()  # a derivative is refused, which spares the device an assert
             if fault := certain_fault(self._owner, summary, sizes, verdict, is_absent):
                 raise fault
             remember(self._on_gpu, key, verdict)
@@ -86,8 +88,8 @@ class ProgramChecks:
 
     def for_any_gpu_launch(self, instance: Instance, steps: Steps, known: GpuGuards) -> GpuGuards:
         """In place of the `known` guards, where no compiler is at hand to make those."""
-        if not (summary := self.summary(instance)):
-            return GpuGuards()
+        if not (summary := self.summary(instance)) or summary.has_ptx:
+            return known
         guards = for_any_launch(summary)._replace(lock_step=known.own.lock_step)
         return _for_gpu(
             instance, summary, steps, guards._replace(claims=guards.claims * bool(known.claiming))

@@ -45,7 +45,7 @@ class Verdict(NamedTuple):
 def judge(summary: Summary, sizes: Sizes, race_free: Collection[Place]) -> Verdict:
     """The `race_free` places are those whose accesses a front end has ordered by barriers."""
     if not sizes.launch.blocks:
-        return Verdict(Guards(), ())
+        return Verdict(Guards(allows_ptx=summary.has_ptx), ())
     root, unbounded = sizes.scope(summary), set()
     for reach in summary.reaches:
         region = summary.regions[reach.region]
@@ -67,7 +67,7 @@ def judge(summary: Summary, sizes: Sizes, race_free: Collection[Place]) -> Verdi
             if is_scattered and not _are_apart(root, stores, sizes.launch.block + grid):
                 scattered.add(region.place)
     can_fail = any(root.at(path).is_reached for path in summary.assertions)
-    guards = Guards(tuple(sorted(unbounded)), has_assertions=can_fail)
+    guards = Guards(tuple(sorted(unbounded)), has_assertions=can_fail, allows_ptx=summary.has_ptx)
     return Verdict(with_claims(guards, summary, scattered), tuple(sorted(may_race)))
 
 
@@ -97,7 +97,9 @@ def for_any_launch(summary: Summary) -> Guards:
     """Code with these serves whatever the sizes prove."""
     stores = (x for x in summary.sites if x.use in (Use.STORE, Use.UPDATE) and x.depends_on_data)
     scattered = (summary.regions[site.region].place for site in stores)
-    guards = Guards(all_bounds(summary), has_assertions=bool(summary.assertions))
+    guards = Guards(
+        all_bounds(summary), has_assertions=bool(summary.assertions), allows_ptx=summary.has_ptx
+    )
     has_locks = any(site.use is Use.ACQUIRE for site in summary.sites)
     return with_claims(guards, summary, () if has_locks else scattered)
 

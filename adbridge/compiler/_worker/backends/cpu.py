@@ -14,7 +14,7 @@ from ..ir.module import Module
 from ..ir.nodes import Instruction
 from ..passes.checks import claims
 from ..passes.lanes.widen import DRIVER_PARAMETERS
-from ..passes.lowering import lower_for_cpu
+from ..passes.lowering import lower_for_cpu, round_to_bfloat
 from ..stages import Stages
 from ..thread import Thread
 from ..toolchain.clang import clang
@@ -104,13 +104,14 @@ def emit(thread: Thread, job: CpuJob, lanes: int, has_warps: bool, in_step: bool
     has_alarms = ALARM in thread.module.callees() or bool(guards.claims)
     thread.run(inline_into_cpu_entry)
     allocates = any(n == "malloc" or "adbridge_allocate" in n for n in thread.function.callees())
-    thread.run(bind_to_driver, distrust_alignment)
+    thread.run(bind_to_driver, distrust_alignment, round_to_bfloat)
     thread.stages.begin("cpu_driver")
     settings = macros(
         BARRIERS=int(thread.has_barriers),
         WARPS=int(has_warps),
         REQUESTS=", ".join(f"{request.name} = {request:d}" for request in Request),
         LANES=lanes,
+        FLUSHES=int(thread.instance.source.flushes_subnormals),
         IN_STEP=int(in_step),
         ALLOCATES=int(allocates),
         MAY_STOP=int(is_checked or has_alarms),

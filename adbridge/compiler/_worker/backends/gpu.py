@@ -32,7 +32,8 @@ start:
   ret void
 }}
 """
-_WAVE = ", ptr byval([6 x i64]) align 8 %wave"
+_WAVE_SLOTS = 6
+_WAVE = f", ptr byval([{_WAVE_SLOTS} x i64]) align 8 %wave"
 """This and `%storage` are the structs of include/gpu_storage.h."""
 _VARIABLES = f"""
 @adbridge_warps = internal addrspace(3) global [{WARP_TABLE_BYTES} x i8] undef, align 4
@@ -65,6 +66,12 @@ zeroed:
 
 
 def emit(thread: Thread, capability: int) -> bytes:
+    parameter_bytes = 8 * (thread.instance.slots.total + thread.guard_slots.total + _WAVE_SLOTS)
+    if parameter_bytes > nvidia.MOST_PARAMETER_BYTES:
+        raise NoDerivative(
+            f"its derivative has {parameter_bytes} bytes of parameters, and a GPU takes "
+            f"{nvidia.MOST_PARAMETER_BYTES}. Pass its largest struct as an array"
+        )
     if thread.footprint.allocations:
         thread.run(gpu_storage.interleave_storage)
     thread.run(gpu_atomics.mark_atomics, gpu_headers.define_reverse_operations)
@@ -83,7 +90,7 @@ def emit(thread: Thread, capability: int) -> bytes:
     llvm.initialize_all_asmprinters()
     cpu = f"sm_{min(capability, NEWEST_TARGET)}"
     machine = llvm.Target.from_triple(nvidia.GPU_TRIPLE).create_target_machine(
-        cpu, nvidia.PTX_FEATURES, opt=3
+        cpu, nvidia.ptx_features(parameter_bytes), opt=3
     )
     module, library = (
         llvm.parse_assembly(str(thread.module)),
@@ -129,4 +136,6 @@ def inline_into_gpu_entry(thread: Thread) -> None:
     thread.module.add(_VARIABLES)
     thread.inline([_ENTRY, "adbridge_copy"])
     thread.function.attributes.remove("noinline")
+    if thread.instance.source.flushes_subnormals:
+        thread.function.attributes.append('"denormal-fp-math-f32"="preserve-sign"')
     thread.module.add(_VARIABLES)  # those that nothing names yet have been dropped

@@ -38,6 +38,7 @@ def _compiled(job: NvrtcJob, unit: str, stages: Stages, name: str = "") -> int:
     source = libraries.for_nvrtc(unit) + unit
     options = ["--std=c++17", f"--gpu-architecture=sm_{job.capability}", "-default-device", "-w"]
     options += ["-DADBRIDGE_AS_WRITTEN"] * bool(name)
+    options += ["--ftz=true"] * job.instance.source.flushes_subnormals
     if "#include" in source:
         cccl = Path(cupy.__file__).parent / "_core" / "include" / "cupy" / "_cccl"
         options += [f"-I{cccl / name}" for name in ("libcudacxx", "cub", "thrust")]

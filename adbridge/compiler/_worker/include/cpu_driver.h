@@ -5,8 +5,9 @@ extern "C" {
 // With barriers a thread is a coroutine, and this returns it, paused at its first.
 void* adbridge_step(const unsigned* ids, void** slots, Block*, char* touched, Storage*);
 
-#if ADBRIDGE_ALLOCATES || ADBRIDGE_BARRIERS || ADBRIDGE_MAY_STOP
-__attribute__((noinline))  // out of the function that calls setjmp, which is not optimised well
+#if ADBRIDGE_ALLOCATES || ADBRIDGE_BARRIERS || ADBRIDGE_MAY_STOP || ADBRIDGE_FLUSHES
+// Out of the function that calls setjmp, which is not optimised well, or that changes modes.
+__attribute__((noinline))
 #endif
 static void run_blocks(void** __restrict given, const unsigned* __restrict size, long first,
                        long last, char* __restrict touched, Storage* storage) {
@@ -93,6 +94,13 @@ static void run_blocks(void** __restrict given, const unsigned* __restrict size,
 __attribute__((used)) Outcome adbridge_run(void** slots, const unsigned* size, long first, long last,
                                            char* touched, unsigned long room, bool can_repeat,
                                            Report* report) {
+#if ADBRIDGE_FLUSHES
+  struct Flushing {  // the processor's own modes, for results and for operands
+    const unsigned before = __builtin_ia32_stmxcsr();
+    Flushing() { __builtin_ia32_ldmxcsr(before | 0x8040); }
+    ~Flushing() { __builtin_ia32_ldmxcsr(before); }
+  } flushing;
+#endif
 #if ADBRIDGE_ALLOCATES || ADBRIDGE_BARRIERS || ADBRIDGE_MAY_STOP
   constexpr unsigned long LEAST = 32768, GROWTH = 4;
   static unsigned long remembered;

@@ -2,9 +2,24 @@
 // how the ABI passes each type. Here the arguments and the result travel in one struct instead.
 extern "C" __attribute__((nothrow)) void adbridge_register(void* primal, void* first, void* second);
 
+// passes/legalise/rule_halves.py finds the pointers to halves by these.
+extern "C" __attribute__((nothrow, const)) void *adbridge_half_values(const void*), *adbridge_half_derivatives(const void*);
+
 namespace adbridge {
+template <class T, class = void> constexpr bool has_halves = __is_floating_point(T) && sizeof(T) == 2;
+template <class T> constexpr bool has_halves<T, enable<has_halves<decltype(T::x)> && sizeof(T) == 4>> = true;
+template <class T> constexpr bool has_halves<T, enable<has_halves<decltype(T::number)>>> = true;
+template <class T> T* marked(T* at, void* (*mark)(const void*)) {
+  if constexpr (__is_void(T)) return at;
+  else if constexpr (has_halves<__remove_cv(T)>) return (T*)mark((const void*)at);
+  else return at;
+}
+
+// A half is held in a float, so that its derivative is summed in one.
 struct Nothing {};
 template <class T> struct Result { using type = T; };
+template <> struct Result<__half> { using type = float; };
+template <> struct Result<__nv_bfloat16> { using type = float; };
 template <> struct Result<void> { using type = Nothing; };
 template <class T> constexpr bool is_discrete = __is_integral(T) || __is_enum(T);
 template <class T> constexpr bool is_discrete<T*> = is_discrete<T>;
@@ -12,20 +27,23 @@ template <class T> constexpr bool is_discrete<T&> = is_discrete<T>;
 
 // How an argument is held, and handed on. The derivative of a const array is writable.
 template <class T> struct Held {
-  T value;
-  T& get() { return value; }
-  T& derivative() { return value; }
+  typename Result<T>::type value;
+  T get() { return value; }
+  template <class F> void with_derivative(F f) {
+    __remove_const(T) own = value;
+    f(own), value = own;
+  }
 };
 template <class T> struct Held<T*> {
   T* value;
-  T* get() { return value; }
-  __remove_const(T)* derivative() { return const_cast<__remove_const(T)*>(value); }
+  T* get() { return marked(value, adbridge_half_values); }
+  template <class F> void with_derivative(F f) { f(marked(const_cast<__remove_const(T)*>(value), adbridge_half_derivatives)); }
 };
 template <class T> struct Held<T&> {
   T* value;
   Held(T& given) : value(&given) {}
-  T& get() { return *value; }
-  __remove_const(T)& derivative() { return *const_cast<__remove_const(T)*>(value); }
+  T& get() { return *marked(value, adbridge_half_values); }
+  template <class F> void with_derivative(F f) { f(*marked(const_cast<__remove_const(T)*>(value), adbridge_half_derivatives)); }
 };
 
 template <class... A> struct Arguments {
@@ -44,8 +62,8 @@ template <class A, class... Rest> struct Arguments<A, Rest...> {
   // Each value, followed by its derivative if it has one.
   template <class F> auto pairs(Arguments& shadow, F f) {
     return tail.pairs(shadow.tail, [&](auto&&... rest) {
-      if constexpr (is_discrete<A>) return f(head.get(), rest...);
-      else return f(head.get(), shadow.head.derivative(), rest...);
+      if constexpr (is_discrete<A>) f(head.get(), rest...);
+      else shadow.head.with_derivative([&](auto&& derivative) { f(head.get(), derivative, rest...); });
     });
   }
   // For numbers passed by value: zero their derivatives, or add another's to them.
@@ -74,7 +92,11 @@ template <class Rule, class Plain, class R, class... A> struct Hook {
   static auto forward(Call* call) {
     return call->arguments.values([&](auto&&... a) {
       if constexpr (__is_void(R)) return Rule::forward(a...);
-      else return Rule::forward(a..., call->result);
+      else {
+        R result{};
+        auto tape = Rule::forward(a..., result);
+        return call->result = result, tape;
+      }
     });
   }
   // The caller's Call is reused when this runs in a loop, so the tape keeps its own copy.
@@ -93,7 +115,7 @@ template <class Rule, class Plain, class R, class... A> struct Hook {
     auto taped = (Taped<decltype(forward(call))>*)tape;
     taped->arguments.pairs(taped->shadows, [&](auto&&... a) {
       if constexpr (__is_void(R)) Rule::reverse(taped->tape, a...);
-      else Rule::reverse(taped->tape, a..., shadow->result), shadow->result = 0;
+      else Rule::reverse(taped->tape, a..., R(shadow->result)), shadow->result = 0;
     });
     shadow->arguments.add(taped->shadows);
     __builtin_free(taped);
@@ -102,7 +124,10 @@ template <class Rule, class Plain, class R, class... A> struct Hook {
   static void tangent(Call* call, Call* shadow) {
     call->arguments.pairs(shadow->arguments, [&](auto&&... a) {
       if constexpr (__is_void(R)) Rule::tangent(a...);
-      else Rule::tangent(a..., call->result, shadow->result);
+      else {
+        R result{}, slope{};
+        Rule::tangent(a..., result, slope), call->result = result, shadow->result = slope;
+      }
     });
   }
 #endif

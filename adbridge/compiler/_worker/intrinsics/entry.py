@@ -39,6 +39,8 @@ class Intrinsic:
     is applied factor by factor, if their product could underflow. None: the slopes are all 0."""
     in_libm: bool = False
     """C has it, under the same name."""
+    takes_order: bool = False
+    """C's function has an integer first."""
     in_libdevice: bool = False
     """A GPU takes it from libdevice."""
     on_gpu: Mapping[str, str] = field(default_factory=dict)

@@ -89,6 +89,19 @@ def _digamma(f: Any, x: Any) -> Any:
     return value - f.product(is_negative, math.pi / f.tan(math.pi * (x - f.rint(x))))
 
 
+def _bessel(name: str) -> Intrinsic:
+    """C's function takes its order as an integer. Order -1 is minus order 1."""
+
+    def partials(f: Any, y: Any, n: Any, x: Any) -> Any:
+        below = (1 - 2 * f.is_zero(n)) * f.call(name, f.fabs(n - 1), x)
+        return [0, 0.5 * (below - f.call(name, n + 1, x))]
+
+    code = lines_form(
+        "{t} = fptosi {T} {a} to i32", f"{{y}} = call {{T}} @{name}{{F}}(i32 {{t}}, {{T}} {{b}})"
+    )
+    return replace(_LIBRARY, arity=2, code=code, partials=partials, takes_order=True)
+
+
 _LN2, _LN10, _ERF = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
 _IN_LLVM: dict[str, Partials] = {
     "exp": lambda f, y, x: [y],
@@ -154,6 +167,7 @@ _MATHEMATICS = {
         lambda f, y, x: [-0.5 * y * y * y],
         on_gpu={"float": "__nv_rsqrtf", "double": "__nv_rsqrt"},
     ),
+    **{name: _bessel(name) for name in ("jn", "yn")},
     "detach": replace(_IDENTITY, partials=None),
     "carry": replace(_IDENTITY, arity=2, partials=lambda f, y, a, b: [0, 1]),
     "mul_rn": _binary("fmul", _swapped),
@@ -295,5 +309,7 @@ def declaration(symbol: str) -> str | None:
     """For a function that a pass may begin to call. LLVM declares its own intrinsics."""
     if found := _PRIMITIVE_SYMBOLS.get(symbol) or _C_SYMBOLS.get(symbol):
         name, kind = found
-        return f"declare {kind} @{symbol}({', '.join([kind] * INTRINSICS[name].arity)}) {PURE}"
+        kinds = [kind] * INTRINSICS[name].arity
+        kinds[0] = "i32" if INTRINSICS[name].takes_order and symbol in _C_SYMBOLS else kind
+        return f"declare {kind} @{symbol}({', '.join(kinds)}) {PURE}"
     return _BY_TARGET[symbol].declaration if symbol in _BY_TARGET else None

@@ -13,7 +13,6 @@ from ..ir import cfg, parser
 from ..ir.function import Function, Line
 from ..ir.module import Module
 from ..ir.nodes import Instruction, Value
-from ..ir.types import integer_of, suffix_of
 from ..thread import Thread
 
 _INSTRUCTIONS = {"fmul": "mul", "fdiv": "div", "frem": "fmod"}
@@ -112,44 +111,3 @@ def wrap_sums_of_data(thread: Thread) -> None:
     )
     sums = cfg.closure(data, lambda name: (x.name for x in users[name] if x.opcode in _SUMS))
     function.rewrite(lambda x: [x.but(flags=())] if x.name in sums and "nsw" in x.flags else None)
-
-
-def define_arithmetic_as_on_a_gpu(thread: Thread) -> None:
-    """C++ leaves these undefined, and a GPU does not trap on them: a float that does not fit an
-    integer saturates, and an integer division by 0, or of the least integer by -1, goes on."""
-    for function in thread.module.definitions():
-        function.rewrite(partial(_defined, function))
-
-
-def _defined(function: Function, x: Instruction) -> list[str] | None:
-    if x.opcode not in ("fptosi", "fptoui", "sdiv", "srem", "udiv", "urem"):
-        return None
-    t = function.fresh()
-    if x.opcode in ("fptosi", "fptoui") and x.operands[0].type in FLOATS:
-        (value,), bits = x.operands, int(x.type[1:])
-        wide = f"i{max(bits, 32)}"  # a GPU converts to 32 bits, and drops the high ones
-        kind = x.opcode if bits >= 32 else "fptosi"
-        suffix = f"{wide}.{suffix_of(value.type)}"
-        return [
-            f"{t} = call {wide} @llvm.{kind}.sat.{suffix}({value})",
-            f"{x.name} = {'trunc' if bits < 32 else 'bitcast'} {wide} {t} to {x.type}",
-        ]
-    if x.opcode.startswith("fpto"):
-        return None
-    (a, b), signed = x.operands, x.opcode[0] == "s"
-    if (integer_of(b.name) or 0) > 0:
-        return None
-    lines = [
-        f"{t}.shifted = add {b}, {signed:d}",
-        f"{t}.traps = icmp ule {b.type} {t}.shifted, {signed:d}",
-        f"{t}.safe = select i1 {t}.traps, {b.type} 1, {b}",
-    ]
-    if x.opcode != "sdiv":
-        return [*lines, f"{x.name} = {x.opcode} {a}, {t}.safe"]
-    return [
-        *lines,
-        f"{t}.plain = sdiv {a}, {t}.safe",
-        f"{t}.negated = sub {a.type} 0, {t}.plain",
-        f"{t}.minus = icmp eq {b}, -1",
-        f"{x.name} = select i1 {t}.minus, {a.type} {t}.negated, {a.type} {t}.plain",
-    ]

@@ -10,8 +10,8 @@ from ..intrinsics import table
 from ..intrinsics.entry import PURE, Form, Intrinsic
 from ..intrinsics.table import INTRINSICS, primitive_of
 from ..ir.function import Function, Line
-from ..ir.nodes import Instruction
-from ..ir.types import suffix_of
+from ..ir.nodes import Instruction, Value
+from ..ir.types import float_in, is_vector, suffix_of
 from ..thread import Thread
 
 
@@ -59,6 +59,47 @@ def _lower(function: Function, form_of: Callable[[Intrinsic], Form | None]) -> N
         return form(x, function.fresh()) if form else None
 
     function.rewrite(lowered)
+
+
+def round_to_bfloat(thread: Thread) -> None:
+    """By integer arithmetic, for scalars and vectors. The processors that have an instruction for
+    it flush subnormals there, and the others would make a call for each lane."""
+
+    def lowered(x: Instruction) -> list[str] | None:
+        if float_in(x.type) != "bfloat" or x.opcode not in (
+            "fptrunc",
+            "fadd",
+            "fsub",
+            "fmul",
+            "fdiv",
+        ):
+            return None
+        t, lines, value = thread.function.fresh(), list[str](), x.operands[0]
+        floats, words, shorts, flags = (
+            x.type.replace("bfloat", k) for k in ("float", "i32", "i16", "i1")
+        )
+        if x.opcode != "fptrunc":
+            lines += [f"{t}.{i} = fpext {v} to {floats}" for i, v in enumerate(x.operands)]
+            lines.append(f"{t} = {x.opcode} {floats} {t}.0, {t}.1")
+            value = Value(floats, t)
+        if value.type != floats:
+            return None
+        sixteen, one, half = (f"splat (i32 {n})" if is_vector(words) else n for n in (16, 1, 32767))
+        return [
+            *lines,
+            f"{t}.bits = bitcast {value} to {words}",
+            f"{t}.high = lshr {words} {t}.bits, {sixteen}",
+            f"{t}.odd = and {words} {t}.high, {one}",
+            f"{t}.half = add {words} {t}.odd, {half}",
+            f"{t}.sum = add {words} {t}.bits, {t}.half",
+            f"{t}.rounded = lshr {words} {t}.sum, {sixteen}",
+            f"{t}.is_nan = fcmp uno {value}, {value.name}",
+            f"{t}.chosen = select {flags} {t}.is_nan, {words} {half}, {words} {t}.rounded",
+            f"{t}.short = trunc {words} {t}.chosen to {shorts}",
+            f"{x.name} = bitcast {shorts} {t}.short to {x.type}",
+        ]
+
+    thread.function.rewrite(lowered)
 
 
 def split_sincos(thread: Thread) -> None:

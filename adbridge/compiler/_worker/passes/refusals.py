@@ -14,15 +14,15 @@ from ..ir.nodes import INLINE_ASSEMBLY, Instruction
 from ..ir.positions import message_prefix
 from ..thread import Thread
 from ..toolchain import cpp
+from .checks.assertions import GPU_ONLY, is_ptx
 from .variables import is_mutable
 from .warps import spin_waits
 
-_GPU_ONLY = "adbridge_gpu_only"
-"""Our headers call it, with a kind and a name, in place of what only a GPU has."""
 _NEITHER = "which the CPU cannot run and Enzyme cannot differentiate"
 _ON_A_GPU = "It can still run on a GPU, with a hand-written pullback"
 _KINDS = {
-    "ptx": f"it has inline PTX, {_NEITHER}. Write that in CUDA C++. {_ON_A_GPU}",
+    "ptx": f"it has inline PTX that is more than one plain instruction, {_NEITHER}. Write that in "
+    f"CUDA C++. {_ON_A_GPU}",
     "texture": f"it calls {{}}, on a texture or surface, {_NEITHER}. Pass an array, and "
     f"interpolate in it. {_ON_A_GPU}",
     "tensor": f"it calls wmma::{{}}, on tensor cores, {_NEITHER}. Multiply in a loop, or with the "
@@ -57,6 +57,8 @@ def _unsupported(thread: Thread) -> Iterator[str]:
     for x in (x for function in module.definitions() for x in function):
         if problem := _problem(thread, x):
             yield message_prefix(module, x) + problem
+    for x in (x for x in thread.function.entry if is_ptx(thread, x)):  # every thread reaches it
+        yield message_prefix(module, x) + _KINDS["ptx"]
     if "llvm.trap" in module.externals() or thread.function.entry[0].opcode == "unreachable":
         yield "its behaviour is undefined on every path, as from a missing return"
     for name, variable in module.globals.items():
@@ -79,7 +81,7 @@ def _problem(thread: Thread, x: Instruction) -> str | None:
     module = thread.module
     if x.callee == INLINE_ASSEMBLY:
         return _KINDS["ptx"]
-    if x.callee == _GPU_ONLY:
+    if x.callee == GPU_ONLY:
         texts = (module.globals[name].initialiser for name in x.uses if name in module.globals)
         kind, name, *_ = *map(parser.c_string, texts), "", ""
         return _KINDS.get(kind or "", _KINDS["other"]).format(name or "a function of the GPU's")

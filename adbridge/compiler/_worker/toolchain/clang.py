@@ -46,7 +46,8 @@ def _compile(
         (folder / name).write_text("")
     (folder / "unit.h").write_text(_QUIET + source, encoding="utf-8")
     arguments = ["-std=c++17", "-no-implicit-float", "-ffp-contract=off", *options]
-    arguments += ["-fno-access-control", "-fno-rtti"]
+    arguments += ["-fno-access-control", "-fno-rtti", "-mlong-double-64"]
+    arguments += [f"-f{name}-excess-precision=none" for name in ("float16", "bfloat16")]
     arguments += ["-fno-threadsafe-statics", f"-I{folder}", "-include", str(folder / "unit.h")]
     module, output, log = enzyme_module(), folder / "unit.ll", folder / "unit.log"
     language = module.Language.CPP if ir is None else module.Language.LLVM

@@ -8,7 +8,12 @@ from pathlib import Path
 from .wheel import installed
 
 GPU_TRIPLE = "nvptx64-nvidia-cuda"
-PTX_FEATURES = "+ptx78"
+MOST_PARAMETER_BYTES = 32764
+
+
+def ptx_features(parameter_bytes: int) -> str:
+    """The oldest version of PTX that will do, so that older drivers can load it."""
+    return "+ptx78" if parameter_bytes <= 4096 else "+ptx81"
 
 
 def libdevice() -> bytes:

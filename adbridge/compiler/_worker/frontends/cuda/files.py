@@ -126,7 +126,9 @@ class Files:
         return Place(file.name, location.offset) if file and self.is_users(file.name) else None
 
     def original(self, name: str) -> bytes:
-        return self._given[name] if name in self._given else Path(name).read_bytes()
+        """A lone carriage return ends a line too. The offsets stay the same."""
+        content = self._given[name] if name in self._given else Path(name).read_bytes()
+        return re.sub(rb"\r(?!\n)", b"\n", content)
 
     def __getitem__(self, name: str) -> File:
         if name not in self._files:

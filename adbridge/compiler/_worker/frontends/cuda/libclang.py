@@ -39,6 +39,7 @@ def read(name: str, prelude: str, options: Sequence[str], files: Mapping[str, by
     """`files` stand in for those on disk."""
     arguments = ["-xc++", "-std=c++17", "-nostdinc", "-ferror-limit=0", "-w", "-fno-access-control"]
     arguments += ["-fno-spell-checking", "-Wno-everything", "-ftemplate-backtrace-limit=0"]
+    arguments += ["-mlong-double-64"]
     return cindex.Index.create().parse(
         name,
         [*arguments, "-include", PRELUDE, *options],

@@ -20,7 +20,7 @@ class _Library(NamedTuple):
     """A pattern that is found in every source that uses it."""
     ours: str
     nvidias: tuple[str, ...] = ()
-    """NVRTC takes these headers instead, if there are any."""
+    """NVRTC takes these headers instead of ours, unless that is in `shared/`."""
     needs: tuple[str, ...] = ()
 
 
@@ -30,7 +30,13 @@ _CUB = (f"{scope}/{scope}_{name}" for scope in ("warp", "block") for name in
 _LIBRARIES = (
     _Library("halves", r"half|bfloat|_FP16\b|_BF16\b|\b__h[a-z]|\bh2?(exp|log|r?sqrt|rcp|sin|cos)",
              "cuda/halves.h", ("cuda_fp16.h", "cuda_bf16.h")),
-    _Library("standard", r"\bstd\b|\bcuda\s*::|::standard\b", "shared/standard.h"),
+    _Library("special", r"\b([jy][01n]|r?norm|i?logb|frexp|scalbln|erfcx"
+             r"|remainder|remquo|nextafter|cyl_bessel_i[01])f?\b", "cuda/special.h"),
+    _Library("directed", r"_r[duz]\b|\badbridge::rounded\b", "cuda/directed.h"),
+    _Library("packed", r"\b__(v[a-z]+[24]|dp[24]a)", "cuda/packed.h"),
+    _Library("instructions", r"\badbridge::ptx\b", "cuda/instructions.h"),
+    _Library("standard", r"\bstd\b|\bcuda\s*::|::standard\b", "shared/standard.h",
+             needs=("special",)),
     _Library("groups", r"\bcooperative_groups\b", "cuda/groups.h",
              tuple(f"cooperative_groups{part}.h" for part in _GROUPS)),
     _Library("cub", r"\bcub\b|\bCUB_", "cuda/cub.h", tuple(f"cub/{part}.cuh" for part in _CUB)),
@@ -41,7 +47,7 @@ _LIBRARIES = (
         r"\b(at|c10|torch)\s*::|\bnamespace\s+(at|c10|torch)\b|\b(C10_|CUDA_KERNEL_|TORCH_VERSION)"
         r"|\b(gpuAtomic|WARP_(SHFL|BALLOT|SYNC)|ACTIVE_MASK)",
         "shared/torch.h",
-        needs=("halves", "standard"),
+        needs=("halves", "special", "standard"),
     ),
 )  # fmt: skip
 _STANDARD = (
@@ -87,5 +93,5 @@ def for_nvrtc(source: str) -> str:
     names = [name for x in needed for name in x.nvidias]
     names += [*_STANDARD, "cuda/std/cmath"] if needs_standard_library(source) else []
     parts = [_included(names), header("nvrtc.h"), header("shared/common.h"), _OLD_CUB]
-    parts += [header(x.ours) for x in needed if not x.nvidias]
+    parts += [header(x.ours) for x in needed if x.ours.startswith("shared/")]
     return "".join([*parts, header("shared/environment.h")])

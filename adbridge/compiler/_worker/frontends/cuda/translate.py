@@ -12,7 +12,7 @@ from ...thread import Thread
 from ...toolchain.clang import clang
 from ...toolchain.cpp import header
 from ...toolchain.nvidia import standard_library
-from . import libraries
+from . import inline_ptx, libraries
 from .wrapper import call_kernel, user_source
 
 _ENTRY = "adbridge_body"
@@ -54,7 +54,7 @@ def _unit(instance: Instance, stages: Stages) -> str:
     parameters = ", ".join(f"void* adbridge_p{i}" for i in range(len(instance.args)))
     source = "\n".join(
         [
-            _UNROLL.sub("", user_source(instance.source)),
+            inline_ptx.as_cpp(_UNROLL.sub("", user_source(instance.source))),
             '#line 1 "<adbridge>/the call of the kernel"',
             *after,
             f'extern "C" __attribute__((used)) void {_ENTRY}({parameters}) {{',

@@ -31,9 +31,11 @@ def template_id(source: DeviceSource) -> str:
 
 
 def type_for(source: DeviceSource, parameter: str, dtype: str) -> str:
-    """What an open type parameter becomes. PyTorch's dispatch macros call theirs `scalar_t`."""
-    if parameter == "scalar_t" and FOR_TORCH in source.text and dtype in FLOAT_DTYPES:
-        return FLOAT_DTYPES[dtype].torch or DTYPES[dtype].cuda
+    """What an open type parameter becomes. PyTorch's dispatch macros call theirs `scalar_t`. Under
+    another name, its class differs from CUDA's only for code that names that class."""
+    if FOR_TORCH in source.text and dtype in FLOAT_DTYPES and (own := FLOAT_DTYPES[dtype].torch):
+        is_named = re.search(rf"\b{own.removeprefix('at::')}\b", source.text)
+        return own if parameter == "scalar_t" or is_named else DTYPES[dtype].cuda
     return DTYPES[dtype].cuda
 
 

@@ -1,7 +1,7 @@
 // cuda_fp16.h and cuda_bf16.h. Each operation is done in float, and rounded once.
 #define ADBRIDGE_PAIR(H, H2, name) \
   struct H##_raw { unsigned short x; operator H() const { return __builtin_bit_cast(H, x); } }; \
-  struct ADBRIDGE_ALIGNED(4) H2 { \
+  struct alignas(4) H2 { \
     H x, y; \
     H2() = default; \
     constexpr H2(H x, H y) : x(x), y(y) {} \
@@ -25,7 +25,7 @@
   ADBRIDGE_INLINE H2 atomicAdd(H2* to, H2 v) { return {atomicAdd(&to->x, v.x), atomicAdd(&to->y, v.y)}; }
 
 // Rounds up or down, by a whole number of the spacings that H has near x. Like any rounding to a
-// narrower float it has the slope 1, which comes from the last term, whose value is 0.
+// narrower float it has the slope 1.
 template <class H> H adbridge_directed(float x, bool up) {
   if (!isfinite(x)) return x;
   constexpr bool is_half = __is_same(H, __half);
@@ -33,11 +33,25 @@ template <class H> H adbridge_directed(float x, bool up) {
   const double spacing = exp2(double(exponent - (is_half ? 10 : 7)));
   double rounded = (up ? ceil(x / spacing) : floor(x / spacing)) * spacing;
   if (is_half && fabs(rounded) > 65504 && up == (x < 0)) rounded = x < 0 ? -65504 : 65504;
-  return rounded + (x - adbridge::detach(x));
+  return adbridge::carry(rounded, double(x));
 }
 
+// Rounded to 24 bits of which the last is set if any were lost, so that it can be rounded again.
+template <class T> float adbridge_odd_float(T x) {
+  const unsigned long size = x < 0 ? 0ul - x : x, lost = (1ul << max(40 - __clzll(size), 0)) - 1;
+  const float rounded = size & lost ? (size & ~lost) | (lost + 1) : size;
+  return x < 0 ? -rounded : rounded;
+}
 #define ADBRIDGE_FROM_INTEGER(H, name, from, From) \
-  ADBRIDGE_INLINE H __##from##2##name##_rn(From x) { return double(x); }
+  ADBRIDGE_INLINE H __##from##2##name##_rn(From x) { return adbridge_odd_float(x); } \
+  ADBRIDGE_INLINE H __##from##2##name##_ru(From x) { return adbridge_directed<H>(adbridge_odd_float(x), true); } \
+  ADBRIDGE_INLINE H __##from##2##name##_rd(From x) { return adbridge_directed<H>(adbridge_odd_float(x), false); } \
+  ADBRIDGE_INLINE H __##from##2##name##_rz(From x) { return adbridge_directed<H>(adbridge_odd_float(x), x < 0); }
+#define ADBRIDGE_TO_SHORT(H, name, to, To) \
+  ADBRIDGE_INLINE To __##name##2##to##_rd(H x) { return H(floor(x)); } \
+  ADBRIDGE_INLINE To __##name##2##to##_ru(H x) { return H(ceil(x)); } \
+  ADBRIDGE_INLINE To __##name##2##to##_rn(H x) { return H(rint(x)); } \
+  ADBRIDGE_INLINE To __##name##2##to##_rz(H x) { return x; }
 #define ADBRIDGE_CONVERSIONS(H, name) \
   ADBRIDGE_INLINE float __##name##2float(H x) { return x; } \
   ADBRIDGE_INLINE H __float2##name(float x) { return x; } \
@@ -50,6 +64,9 @@ template <class H> H adbridge_directed(float x, bool up) {
   ADBRIDGE_FROM_INTEGER(H, name, int, int) ADBRIDGE_FROM_INTEGER(H, name, uint, unsigned) \
   ADBRIDGE_FROM_INTEGER(H, name, ll, long long) ADBRIDGE_FROM_INTEGER(H, name, ull, unsigned long long) \
   ADBRIDGE_TO_INTEGERS(name, H) \
+  ADBRIDGE_TO_SHORT(H, name, short, short) ADBRIDGE_TO_SHORT(H, name, ushort, unsigned short) \
+  ADBRIDGE_INLINE signed char __##name##2char_rz(H x) { return x; } \
+  ADBRIDGE_INLINE unsigned char __##name##2uchar_rz(H x) { return x; } \
   ADBRIDGE_BITS(short, __##name##_as_short, H) ADBRIDGE_BITS(unsigned short, __##name##_as_ushort, H) \
   ADBRIDGE_BITS(H, __short_as_##name, short) ADBRIDGE_BITS(H, __ushort_as_##name, unsigned short)
 

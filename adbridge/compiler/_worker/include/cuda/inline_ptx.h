@@ -1,4 +1,4 @@
-// Turns `asm(...)` and `asm volatile(...)` into a call that is refused only if the kernel reaches
+// Turns `asm(...)` and `asm volatile(...)` into a call that is an error only if a thread reaches
 // it. The host's compiler would reject PTX's constraints wherever they stand.
 constexpr int adbridge_operands = 0;
 #define adbridge_operands(...) 0

@@ -37,7 +37,6 @@
 #define __device__ __attribute__((annotate("device")))
 #define __constant__ __attribute__((annotate("constant")))
 #define __shared__ __attribute__((annotate("shared"))) thread_local
-#define ADBRIDGE_ALIGNED(bytes) alignas(bytes)
 #else
 #define __global__
 #define __device__
@@ -45,7 +44,6 @@
 // Each use of a thread_local goes through an instruction, which can be pointed at the block's
 // memory. `used` stops the optimiser from reasoning as if one thread were alone with it.
 #define __shared__ __attribute__((used)) thread_local
-#define ADBRIDGE_ALIGNED(bytes)  // host arrays promise no more than their elements' alignment
 #endif
 #define __managed__ __device__
 // A variable that has become a parameter. passes/variables.py knows it by the tag.
@@ -88,9 +86,9 @@ template <bool If, class T = void> using enable = typename Enable<If, T>::type;
 
 #define ADBRIDGE_VECTORS(name, T) \
   struct name##1 { T x; }; \
-  struct ADBRIDGE_ALIGNED(2 * sizeof(T)) name##2 { T x, y; }; \
+  struct alignas(2 * sizeof(T)) name##2 { T x, y; }; \
   struct name##3 { T x, y, z; }; \
-  struct ADBRIDGE_ALIGNED(sizeof(T) > 4 ? 16 : 4 * sizeof(T)) name##4 { T x, y, z, w; }; \
+  struct alignas(sizeof(T) > 4 ? 16 : 4 * sizeof(T)) name##4 { T x, y, z, w; }; \
   inline name##1 make_##name##1(T x) { return {x}; } \
   inline name##2 make_##name##2(T x, T y) { return {x, y}; } \
   inline name##3 make_##name##3(T x, T y, T z) { return {x, y, z}; } \

@@ -57,8 +57,15 @@ ADBRIDGE_MATH_2(fmin) ADBRIDGE_MATH_2(fmax) ADBRIDGE_MATH_2(copysign)
 ADBRIDGE_FORMULA(rsqrt, adbridge::rsqrt(x))
 ADBRIDGE_FORMULA(rcbrt, 1 / cbrt(x))
 ADBRIDGE_FORMULA(exp10, pow(R(10), x))
-ADBRIDGE_FORMULA(sinpi, R(sin(3.141592653589793 * x)))
-ADBRIDGE_FORMULA(cospi, R(cos(3.141592653589793 * x)))
+// Whole turns are taken off exactly, so these are exact at their zeros.
+ADBRIDGE_INLINE double adbridge_half_turns(double x, bool is_cosine) {
+  const double whole = rint(x), rest = x - whole, pi = 3.141592653589793;
+  const double y = !is_cosine ? sin(pi * rest) : fabs(rest) > 0.25 ? sin(pi * (0.5 - fabs(rest))) : cos(pi * rest);
+  const double turned = whole == 2 * rint(whole / 2) ? y : -y;
+  return adbridge::carry(y != 0 ? turned : is_cosine ? 0.0 : copysign(0.0, x), turned);
+}
+ADBRIDGE_FORMULA(sinpi, R(adbridge_half_turns(x, false)))
+ADBRIDGE_FORMULA(cospi, R(adbridge_half_turns(x, true)))
 ADBRIDGE_FORMULA(normcdf, erfc(x * R(-0.7071067811865476)) / 2)
 // The y with erf(y) = p and erfc(y) = q, from whichever is the more exact. Halley's method refines
 // Abramowitz and Stegun's 26.2.22; its steps have the true function's derivatives too.
@@ -75,9 +82,15 @@ ADBRIDGE_INLINE double adbridge_invert_erf(double p, double q) {
 }
 ADBRIDGE_FORMULA(erfinv, R(x < 0 ? -adbridge_invert_erf(-x, 1.0 + x) : adbridge_invert_erf(x, 1.0 - x)))
 ADBRIDGE_FORMULA(erfcinv, R(x > 1 ? -adbridge_invert_erf(x - 1.0, 2.0 - x) : adbridge_invert_erf(1.0 - x, x)))
-ADBRIDGE_FORMULA(normcdfinv, R(-1.4142135623730951) * erfcinv(2 * x))
+ADBRIDGE_FORMULA(normcdfinv, R(1.4142135623730951) * (0 - erfcinv(2 * x)))
 ADBRIDGE_FORMULA_2(rhypot, 1 / hypot(x, y))
 ADBRIDGE_FORMULA_2(fdim, x <= y ? R(0) : x - y)
+// In three factors, as 2^n alone may not fit. Only the last one rounds.
+ADBRIDGE_INLINE double adbridge_scaled(double x, int n) {
+  const int last = n < -1022 ? -1022 : n > 1023 ? 1023 : n;
+  const int rest = n < -3000 ? -2000 : n > 3000 ? 2000 : n - last;
+  return x * exp2(double(rest / 2)) * exp2(double(rest - rest / 2)) * exp2(double(last));
+}
 #define ADBRIDGE_BOTH_WIDTHS(F) F(float, f) F(double, )
 #define ADBRIDGE_MORE_MATH(R, f) \
   ADBRIDGE_INLINE R norm3d##f(R a, R b, R c) { return hypot(hypot(a, b), c); } \
@@ -88,10 +101,9 @@ ADBRIDGE_FORMULA_2(fdim, x <= y ? R(0) : x - y)
   ADBRIDGE_INLINE void sincos##f(R x, R* sine, R* cosine) { *sine = sin(x), *cosine = cos(x); } \
   ADBRIDGE_INLINE void sincospi##f(R x, R* sine, R* cosine) { *sine = sinpi(x), *cosine = cospi(x); } \
   ADBRIDGE_INLINE R modf##f(R x, R* whole) { \
-    return *whole = trunc(x), __builtin_isinf(x) ? R(0) : x - *whole; \
+    return *whole = trunc(x), adbridge::carry(copysign(__builtin_isinf(x) ? R(0) : x - *whole, x), x); \
   } \
-  /* In two factors, as 2^n alone may not fit. */ \
-  ADBRIDGE_INLINE R ldexp##f(R x, int n) { return x * exp2(R(n / 2)) * exp2(R(n - n / 2)); } \
+  ADBRIDGE_INLINE R ldexp##f(R x, int n) { return adbridge_scaled(x, n); } \
   ADBRIDGE_INLINE R scalbn##f(R x, int n) { return ldexp##f(x, n); } \
   ADBRIDGE_INLINE R nan##f(const char*) { return __builtin_nan##f(""); } \
   ADBRIDGE_INLINE long lrint##f(R x) { return rint(x); } \
@@ -122,7 +134,8 @@ ADBRIDGE_INLINE long long llabs(long long x) { return abs(x); }
   ADBRIDGE_INLINE float name(float a, float b) { return f##name(a, b); } \
   ADBRIDGE_INLINE double name(double a, double b) { return f##name(a, b); } \
   ADBRIDGE_INLINE unsigned u##name(unsigned a, unsigned b) { return name(a, b); } \
-  ADBRIDGE_INLINE long long ll##name(long long a, long long b) { return name(a, b); }
+  ADBRIDGE_INLINE long long ll##name(long long a, long long b) { return name(a, b); } \
+  ADBRIDGE_INLINE unsigned long long ull##name(unsigned long long a, unsigned long long b) { return name(a, b); }
 ADBRIDGE_EXTREME(min, <) ADBRIDGE_EXTREME(max, >)
 #define ADBRIDGE_CLASS(name) \
   template <class T, class R = adbridge::real<T>> bool name(T x) { return __builtin_##name(R(x)); }
@@ -139,12 +152,14 @@ ADBRIDGE_INLINE float __powf(float a, float b) { return adbridge::fast_pow(a, b)
 ADBRIDGE_INLINE float __fdividef(float a, float b) { return adbridge::fast_fdivide(a, b); }
 ADBRIDGE_INLINE void __sincosf(float x, float* sine, float* cosine) { *sine = __sinf(x), *cosine = __cosf(x); }
 #define __tanhf tanhf
+#define __exp2f exp2f
 #define __fsqrt_rn sqrtf
 #define __frsqrt_rn rsqrtf
 #define __fmaf_rn fmaf
 #define __fmaf_ieee_rn fmaf
 #define __fdiv_rn fdividef
 inline float fdividef(float a, float b) { return a / b; }
+ADBRIDGE_INLINE double fdivide(double a, double b) { return a / b; }
 inline float __fadd_rn(float a, float b) { return adbridge::add_rn(a, b); }
 inline float __fsub_rn(float a, float b) { return adbridge::add_rn(a, -b); }
 inline float __fmul_rn(float a, float b) { return adbridge::mul_rn(a, b); }
@@ -164,7 +179,7 @@ inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 ADBRIDGE_TO_FLOAT(int, int) ADBRIDGE_TO_FLOAT(uint, unsigned)
 ADBRIDGE_TO_FLOAT(ll, long long) ADBRIDGE_TO_FLOAT(ull, unsigned long long)
 inline float __double2float_rn(double x) { return x; }
-// Like every conversion to an integer, these saturate, and give 0 for NaN.
+// Like every conversion to an integer, these saturate.
 #define ADBRIDGE_ROUNDINGS(from, From, to, To) \
   inline To __##from##2##to##_rd(From x) { return floor(x); } \
   inline To __##from##2##to##_ru(From x) { return ceil(x); } \
@@ -186,7 +201,32 @@ inline double __hiloint2double(int high, int low) {
   return __longlong_as_double((unsigned long long)high << 32 | unsigned(low));
 }
 
-inline int __mul24(int a, int b) { return a * b; }
+namespace adbridge {
+// The next float above or below, with no derivative.
+template <class R> R neighbour(R x, bool is_up) {
+  const int step = x == 0 || is_up == (x > 0) ? 1 : -1;
+  const R from = detach(x == 0 ? (is_up ? R(0) : -R(0)) : x);
+  if constexpr (sizeof(R) == 4) return __int_as_float(__float_as_int(from) + step);
+  else return __longlong_as_double(__double_as_longlong(from) + step);
+}
+}  // namespace adbridge
+
+inline int __mul24(int a, int b) { return unsigned(a << 8 >> 8) * unsigned(b << 8 >> 8); }
+inline long long __mul64hi(long long a, long long b) { return (__int128)a * b >> 64; }
+template <class A, class B, class = adbridge::enable<__is_integral(A) && __is_integral(B)>>
+int __hadd(A a, B b) { return (long(int(a)) + int(b)) >> 1; }
+inline int __rhadd(int a, int b) { return (long(a) + b + 1) >> 1; }
+inline unsigned __uhadd(unsigned a, unsigned b) { return (long(a) + b) >> 1; }
+inline unsigned __urhadd(unsigned a, unsigned b) { return (long(a) + b + 1) >> 1; }
+inline unsigned __sad(int a, int b, unsigned sum) { return abs(long(a) - b) + sum; }
+inline unsigned __usad(unsigned a, unsigned b, unsigned sum) { return abs(long(a) - b) + sum; }
+// The position of the `offset`th set bit from `base` on: upwards, or downwards if it is negative.
+inline unsigned __fns(unsigned mask, unsigned base, int offset) {
+  if (!offset) return mask >> base & 1 ? base : ~0u;
+  for (int left = abs(offset); base < 32; base += offset > 0 ? 1 : -1)
+    if (mask >> base & 1 && !--left) return base;
+  return ~0u;
+}
 inline unsigned __umul24(unsigned a, unsigned b) { return (a & 0xffffff) * (b & 0xffffff); }
 inline int __mulhi(int a, int b) { return (long)a * b >> 32; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long)a * b >> 32; }
@@ -206,6 +246,12 @@ inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) {
 }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) {
   return ((unsigned long)high << 32 | low) >> (by & 31);
+}
+inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned by) {
+  return by < 32 ? __funnelshift_l(low, high, by) : low;
+}
+inline unsigned __funnelshift_rc(unsigned low, unsigned high, unsigned by) {
+  return by < 32 ? __funnelshift_r(low, high, by) : high;
 }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   auto byte = [=](int i) {

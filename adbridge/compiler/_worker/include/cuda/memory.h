@@ -29,7 +29,8 @@ inline void __threadfence_system() { __threadfence(); }
 ADBRIDGE_FETCH_AND(atomicAdd, __atomic_fetch_add) ADBRIDGE_FETCH_AND(atomicSub, __atomic_fetch_sub)
 ADBRIDGE_FETCH_AND(atomicMin, __atomic_fetch_min) ADBRIDGE_FETCH_AND(atomicMax, __atomic_fetch_max)
 ADBRIDGE_FETCH_AND(atomicAnd, __atomic_fetch_and) ADBRIDGE_FETCH_AND(atomicOr, __atomic_fetch_or)
-ADBRIDGE_FETCH_AND(atomicXor, __atomic_fetch_xor) ADBRIDGE_FETCH_AND(atomicExch, __atomic_exchange_n)
+ADBRIDGE_FETCH_AND(atomicXor, __atomic_fetch_xor)
+ADBRIDGE_ATOMIC(atomicExch, T old; __atomic_exchange(address, &value, &old, __ATOMIC_RELAXED); return old)
 template <class T, class V = T> T atomicCAS(T* address, adbridge::same<T> old, V value) {
   __atomic_compare_exchange_n(address, &old, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
   return old;

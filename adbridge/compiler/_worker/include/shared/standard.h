@@ -14,6 +14,8 @@ namespace cuda::std { using ::int64_t; using ::uint64_t; using ::intptr_t; using
   ADBRIDGE_BOTH(asin) ADBRIDGE_BOTH(acos) ADBRIDGE_BOTH(atan) ADBRIDGE_BOTH(atan2) ADBRIDGE_BOTH(sinh) \
   ADBRIDGE_BOTH(cosh) ADBRIDGE_BOTH(tanh) ADBRIDGE_BOTH(asinh) ADBRIDGE_BOTH(acosh) ADBRIDGE_BOTH(atanh) \
   ADBRIDGE_BOTH(erf) ADBRIDGE_BOTH(erfc) ADBRIDGE_BOTH(lgamma) ADBRIDGE_BOTH(tgamma) ADBRIDGE_BOTH(nan) \
+  ADBRIDGE_BOTH(frexp) ADBRIDGE_BOTH(remainder) ADBRIDGE_BOTH(remquo) ADBRIDGE_BOTH(nextafter) \
+  ADBRIDGE_BOTH(logb) ADBRIDGE_BOTH(ilogb) ADBRIDGE_BOTH(scalbln) \
   using ::abs; using ::labs; using ::llabs; using ::isfinite; using ::isinf; using ::isnan; \
   using ::signbit; using ::memcpy; using ::memset;
 

@@ -37,11 +37,22 @@ template <class T> struct complex {
   friend T arg(complex z) { return ::atan2(z.im, z.re); }
   friend T norm(complex z) { return z.re * z.re + z.im * z.im; }
   friend bool isnan(complex z) { return z.re != z.re || z.im != z.im; }
-  friend complex exp(complex z) { return complex(::cos(z.im), ::sin(z.im)) * ::exp(z.re); }
+  friend complex exp(complex z) {  // the size alone may overflow, and a zero part must stay zero
+    if (z.re == -INFINITY) return {0, 0};
+    if (z.re < 80) return complex(::cos(z.im), ::sin(z.im)) * ::exp(z.re);
+    const T root = ::exp(z.re / 2), sine = ::sin(z.im) * root * root;
+    return {::cos(z.im) * root * root, z.im == 0 && sine != sine ? z.im : sine};
+  }
   friend complex log(complex z) { return {::log(abs(z)), arg(z)}; }
   friend complex log10(complex z) { return log(z) * T(M_LOG10E); }
-  friend complex sinh(complex z) { return {::sinh(z.re) * ::cos(z.im), ::cosh(z.re) * ::sin(z.im)}; }
-  friend complex cosh(complex z) { return {::cosh(z.re) * ::cos(z.im), ::sinh(z.re) * ::sin(z.im)}; }
+  friend complex sinh(complex z) {
+    if (::fabs(z.re) > 80) return z.re > 0 ? halved_exp(z) : -halved_exp(-z);
+    return {::sinh(z.re) * ::cos(z.im), ::cosh(z.re) * ::sin(z.im)};
+  }
+  friend complex cosh(complex z) {
+    if (::fabs(z.re) > 80) return halved_exp(z.re > 0 ? z : -z);
+    return {::cosh(z.re) * ::cos(z.im), ::sinh(z.re) * ::sin(z.im)};
+  }
   friend complex tanh(complex z) {  // by the addition formula, as sinh and cosh overflow
     const T a = ::tanh(z.re), b = ::tan(z.im);
     return complex(a, b) / complex(1, a * b);
@@ -63,6 +74,7 @@ template <class T> struct complex {
   }
 
  private:
+  static complex halved_exp(complex z) { return exp(z - T(1)) * T(M_E / 2); }
   complex turned(T sign) const { return {-sign * im, sign * re}; }  // times i, or -i
 };
 template <class T> T real(complex<T> z) { return z.re; }
@@ -108,6 +120,11 @@ template <int N> struct Indexer : Shape<N> {
     index[0] = flat;
   }
   const auto& get() const { return index; }
+};
+
+// What a derivative of a maximum sums up: the elements that equal it.
+template <class T> struct Ties {
+  T sum, count;
 };
 
 // `Item` is a reference to an element; or a float, for an input of 16-bit floats.

@@ -12,6 +12,15 @@ from ...thread import Thread
 _FAILED = "adbridge_assertion_failed"
 """It takes the text of what failed."""
 DEVICE_ASSERT = "__assertfail"
+GPU_ONLY = "adbridge_gpu_only"
+"""Our headers call it, with a kind and a name, in place of what only a GPU has."""
+_PTX = "it reaches inline PTX that is more than one plain instruction. Write that in CUDA C++"
+
+
+def is_ptx(thread: Thread, x: Instruction) -> bool:
+    """Whether it is an alarm that stands for inline PTX."""
+    number = int(x.operands[0].name) - Alarm.ASSERTION if x.callee == ALARM else -1
+    return number >= 0 and thread.assertions[number].endswith(_PTX)
 
 
 def failing(thread: Thread, text: str) -> str:
@@ -26,16 +35,22 @@ def lower_assertions(thread: Thread) -> None:
     module = thread.module
 
     def lowered(x: Instruction) -> list[str] | None:
-        if x.callee != _FAILED and x.intrinsic != "trap":
+        if x.callee not in (_FAILED, GPU_ONLY) and x.intrinsic != "trap":
             return None
-        if not thread.guards.has_assertions:
-            return []
         texts = (module.globals[name].initialiser for name in x.uses if name in module.globals)
         text = parser.c_string(next(texts, "")) or "it traps"
-        return [failing(thread, message_prefix(module, x) + text)]
+        if x.callee == GPU_ONLY:
+            if text != "ptx" or not thread.guards.allows_ptx:
+                return None
+            text = _PTX
+        return (
+            [failing(thread, message_prefix(module, x) + text)]
+            if thread.guards.has_assertions
+            else []
+        )
 
     for function in module.definitions():
-        if not function.callees().isdisjoint([_FAILED, "llvm.trap"]):
+        if not function.callees().isdisjoint([_FAILED, GPU_ONLY, "llvm.trap"]):
             function.rewrite(lowered)
 
 

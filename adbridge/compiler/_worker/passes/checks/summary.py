@@ -13,6 +13,7 @@ from ...ir.nodes import Instruction, Value
 from ...ir.positions import position_of
 from ...ir.types import integer_of
 from ...thread import Thread
+from .assertions import is_ptx
 from .regions import access_bytes, dependences_of, kernel_regions
 
 
@@ -73,6 +74,8 @@ class _Summariser:
             frozenset(self._scalars[name] for name in relevant),
             any(x.opcode in ("atomicrmw", "cmpxchg") and users[x.name] for x in function),
             self._thread.has_warps,
+            frozenset(at for name, at in self._scalars.items() if name not in users),
+            any(is_ptx(self._thread, x) for x in alarms),
         )
 
     def _placed(self, x: Instruction, pointer: str) -> Iterator[Reach]:

@@ -69,7 +69,6 @@ def analyse_activity(thread: Thread) -> None:
         kind = WIDER.get(kind, kind) if name in wide else kind
         return kind if kind in FLOATS and not others else None
 
-    in_rules = {kind for name in objects.in_rules for kind in verifier.floats[name]}
     thread.activity = ActivityAnalysis(
         is_active=[name in shadowed for name in parameters],
         float_types=[*map(float_type, parameters)],
@@ -78,7 +77,6 @@ def analyse_activity(thread: Thread) -> None:
         workspaces=workspaces,
         wide_objects=wide,
         widened={i for i, name in enumerate(parameters) if name in wide},
-        widens_values=bool(wide) or in_rules.isdisjoint(WIDER),
         inactive={x: how for x in thread.function if (how := verifier.hiding(x)) is not None},
     )
 

@@ -29,10 +29,8 @@ def objects_to_widen(
     declared: Mapping[str, set[str]],
     floats: Mapping[str, set[str]],
 ) -> set[str]:
-    """The objects with halves. None if a rule gets one, as the rule expects 16 bits."""
+    """The objects with halves."""
     wide = {name for name, kinds in floats.items() if kinds & WIDER.keys() and name[0] == "%"}
-    if wide & objects.in_rules:
-        return set()
     wide -= {name for name in wide if declared.get(name) == {"integer"}}
     if any(found & wide and not found <= wide for found in objects.choices()):
         raise NoDerivative(
@@ -57,8 +55,6 @@ def objects_to_widen(
 
 def widen_halves(thread: Thread) -> None:
     """Halves in an object that is not widened, a constant, stay 16 bits wide."""
-    if not thread.activity.widens_values:
-        return
     function, objects, wide = thread.function, thread.objects(), thread.activity.wide_objects
     for variable, name in zip(thread.shared[::-1], function.parameter_names[::-1], strict=False):
         variable.bytes = variable.bytes and variable.bytes * (1 + (name in wide))
