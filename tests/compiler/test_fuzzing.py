@@ -14,6 +14,12 @@ def test_random_kernels_match_the_oracle():
 
 
 @pytest.mark.slow
+def test_planted_faults_are_caught_or_harmless():
+    printed = python("-m", "fuzzing", 0, 24, "--faults").stdout
+    assert all(f"{kind}, caught" in printed for kind in ("index", "barrier", "atomic"))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(41, 47))
 def test_random_kernels_match_the_oracle_as_ptx(seed, cupy):
     compare.check(seed, cupy)

@@ -3,6 +3,7 @@
 grammar   a random kernel, as CUDA C++ and as a flat program for the oracle
 oracle    runs that program on hyper-dual numbers, with no compiler and no Enzyme
 compare   the op's values and derivatives, in each form of its code, against the oracle's
+faults    the same kernels with a fault planted, which the default checks must catch
 """
 
 import sys

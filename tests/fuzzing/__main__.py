@@ -31,9 +31,10 @@ from adbridge.compiler._worker.ir import optimiser
 from adbridge.compiler._worker.passes import zero_seeds
 from adbridge.compiler._worker.toolchain import clang, wheel
 
-from . import compare, grammar, oracle
+from . import compare, faults, grammar, oracle
 
 BATCH = 25
+FAULTY = "faulty"
 
 
 def run_here(owner, job):
@@ -65,7 +66,7 @@ def compile_in_process():
     def once(instance, stages, is_for_gpu, guards):
         """With no rules=, all of a kernel's derivatives start from one function."""
         key = instance.source, bool(instance.steps) or ("forward", is_for_gpu)
-        key += guards.has_assertions, guards.lock_step
+        key += guards.has_assertions, guards.lock_step, guards.allows_ptx
         known[key] = known.get(key) or simplified(instance, stages, is_for_gpu, guards)
         shared, opaque = copy.deepcopy((known[key].shared, known[key].opaque))
         own = {"instance": instance, "stages": stages, "shared": shared, "opaque": opaque}
@@ -101,7 +102,8 @@ def outcome(seed, only):
             optimising_lightly() if seed % 5 != 1 else nullcontext(),
             mock.patch.object(zero_seeds, "_LEAST_SKIPPED", [1, 1, math.inf][seed % 3]),
         ):
-            return "right", sorted(compare.check(seed, only=only))
+            found = faults.check(seed) if only == FAULTY else compare.check(seed, only=only)
+            return "right", sorted(found)
     except oracle.IllConditioned:
         return "no usable input", ""
     except adbridge.NoRuleError as error:
@@ -138,6 +140,9 @@ def main():
     parser.add_argument("count", type=int)
     parser.add_argument("--show", action="store_true", help="print the sources instead")
     parser.add_argument("--only", choices=[*compare.FORMS, compare.INTERPRETED], help="one form")
+    parser.add_argument(
+        "--faults", action="store_const", const=FAULTY, dest="only", help="plant a fault in each"
+    )
     options = parser.parse_args()
     seeds, counts, start = (
         range(options.first, options.first + options.count),
@@ -145,7 +150,8 @@ def main():
         time.time(),
     )
     if options.show:
-        return print(*(grammar.Kernel(seed).source for seed in seeds), sep="\n")
+        make = (lambda seed: faults.planted(seed)[1]) if options.only == FAULTY else grammar.Kernel
+        return print(*(make(seed).source for seed in seeds), sep="\n")
     with tempfile.TemporaryDirectory() as os.environ["ADBRIDGE_CACHE"]:
         compile_in_process()
         for seed, result, detail in outcomes(seeds, options.only):

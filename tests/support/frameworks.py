@@ -180,6 +180,7 @@ class Jit(Jax):
 
 class Tape(Framework):
     name, xp = "tape", np
+    vmap = staticmethod(tape.vmap)
 
     def array(self, value):
         if self.device == "cuda":
