@@ -31,9 +31,10 @@ class _OffByOne(Kernel):
 
     def add(self, text):
         ours, theirs = ([*_INDEX.finditer(code)] for code in (text.c, text.python))
-        is_alike = ours and [x[0] for x in ours] == [x[0] for x in theirs] and "swap" not in text.c
+        found = [x[0] for x in ours]  # each only once, as Python puts a choice in another order
+        is_alike = found == [x[0] for x in theirs] and 0 < len(found) == len({*found})
         # A store to a local array may be dead, and then has no fault to show.
-        if is_alike and not (ours[-1][1] in "wv" and text.c[ours[-1].end() :].startswith(" = ")):
+        if is_alike and not re.search(r"swap|\b[wv]\[[^;]*\] = ", text.c):
             if self.places == self.chosen:
                 text.c = _replaced(ours[-1], r"\1[\2 % \3 + 1]")
                 text.python = _replaced(theirs[-1], r"\1[after(\2 % \3, \3)]")
