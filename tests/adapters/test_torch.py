@@ -236,7 +236,7 @@ def test_stored_format_1_still_runs():
     key["derivative"] = ["pullback", [1, 1], [0], [1], [1, 0]]
     assert_close(torch.ops.adbridge.call([x, x, x], json.dumps(key))[0], [[2, 3]])
     with pytest.raises(ArgumentError, match="later adbridge"):
-        torch.ops.adbridge.call([x, x], json.dumps(key | {"format": 2}))
+        torch.ops.adbridge.call([x, x], json.dumps(key | {"format": 4}))
 
 
 def test_saved_program_never_guesses_between_ops_of_one_name():

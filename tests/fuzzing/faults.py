@@ -63,6 +63,7 @@ def check(seed):
     """Raises if a fault shows. Gives what became of it in each launch."""
     (kind, kernel), rng, outcomes = planted(seed), np.random.default_rng(seed), set()
     op, outside = compare.op_of(kernel, None), []
+    expected = OutOfBoundsError if kind == "index" else RaceError
 
     def after(index, size):
         outside.extend([index] * (index + 1 == size))
@@ -74,8 +75,9 @@ def check(seed):
         try:
             for mode in "value", "pullback", "pushforward":
                 launch.compare(op, mode, np)
-        except OutOfBoundsError if kind == "index" else RaceError as error:
-            assert outside or kind != "index", f"a false alarm: {error}"
+        except expected as error:
+            if kind == "index" and not outside:
+                raise AssertionError(f"a false alarm: {error}") from None
             outcomes.add(f"{kind}, caught")
         else:
             outcomes.add(f"{kind}, harmless")

@@ -71,9 +71,10 @@ def forward_of(call: RuleCall) -> RuleCall:
 
 
 def _is_derived(call: RuleCall, activity: Activity) -> bool:
-    """The Hessian's code serves the mixed modes too, unless somebody wrote a rule for one."""
+    """The Hessian's code serves the mixed modes too, unless somebody wrote either step."""
     rules, kind = call.rules, activity.kind
     if rules.path in ((), (kind,)):
         return rules.is_default(kind)
-    has_hessian = forward_of(call).rules.is_default("pullback", "pullback")
+    own = forward_of(call).rules
+    has_hessian = own.is_default("pullback", "pullback") and own.is_default(*rules.path)
     return len(rules.path) == 1 and has_hessian and rules.find(kind) is None

@@ -3,6 +3,7 @@ often pass, that copy would give other numbers. So such a call is refused."""
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -66,10 +67,9 @@ def _suspects(
     named = [(name, x) for name, x in numbers if _STRIDE.search(name)]
     if all(any(x == stride for _, x in named) for stride in odd):
         return [*dict.fromkeys(name for name, x in named if x in odd)]
-    run = [*own[:-1]] if len(own) > 1 and own[-1] == contiguous[-1] else [*own]
-    if len(run) == 1 and run[0] in (0, 1, *sizes):
-        return []
-    for start in range(len(numbers)):
+    runs = [[*own], [*own[:-1]]] if len(own) > 1 and own[-1] == contiguous[-1] else [[*own]]
+    telling = (run for run in runs if len(run) > 1 or run[0] not in (0, 1, *sizes))
+    for run, start in itertools.product(telling, range(len(numbers))):
         part = numbers[start : start + len(run)]
         if [x for _, x in part] == run and not all(name.isupper() for name, _ in part):
             return [*dict.fromkeys(name for name, _ in part)]

@@ -108,7 +108,8 @@ def test_local_arrays_and_tapes_of_any_length(forced):
     ids=["a lock", "a plain sum", "a choice of index"],
 )
 def test_what_needs_threads_to_take_turns(forced, body, reason, first):
-    op = op_from(f"__global__ void k(const float* x, float* y) {{ {body} }}", block=32)
+    source = f"__global__ void k(const float* x, float* y) {{ {body} }}"
+    op = op_from(source, block=32, checked=False if "+=" in body else None)  # that one races
     x = np.arange(33, dtype=np.float32)
     assert op(x)[0] == first
     if reason:

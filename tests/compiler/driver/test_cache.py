@@ -9,6 +9,7 @@ import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import adbridge
@@ -43,6 +44,22 @@ def test_warm_cache_serves_another_folder_with_no_compiler(cache, tmp_path, monk
     op = write_project(tmp_path / "there")
     assert_close(gradient(op), 3 * X)
     assert adbridge.compiler.warm(op, X[:3], arch="sm_90") == codes
+
+
+@pytest.mark.slow
+@pytest.mark.not_mirrored("no compiler is at hand")
+def test_a_warm_cache_checks_launches_of_other_sizes(cache, monkeypatch):
+    def doubled():
+        return scale(out=lambda x: adbridge.Spec(8, x.dtype))
+
+    def missing(*_):
+        raise adbridge.MissingDependencyError("no compiler")
+
+    adbridge.compiler.warm(doubled(), X, arch="cpu", s=1.0)
+    monkeypatch.setattr(worker, "run", missing)
+    assert_close(gradient(lambda x: doubled()(x, s=1.0), X[:5]), 2 * X[:5])
+    with pytest.raises(adbridge.OutOfBoundsError, match="index 8 of 'y'"):
+        doubled()(np.ones(9), s=1.0)
 
 
 def test_a_change_to_headers_or_options_is_seen(cache, tmp_path):

@@ -175,6 +175,7 @@ class TestForced:
             out=lambda x: x,
             grid=1,
             block=32,
+            checked=None if lanes else False,  # the others race
         )
         x, i = np.arange(32, dtype=np.float32), np.arange(32)
         at = {"i": i, "i / 4": i // 4, "0": 0 * i}[target]

@@ -143,11 +143,10 @@ def test_floats_in_a_byte_workspace_are_refused():
         tape.grad(lambda x: op(x)[0].sum())(X)
 
 
-def test_a_nondiff_workspace_warns_and_a_saved_one_is_followed(device):
+def test_a_derivative_is_followed_through_a_workspace(device):
     source, launch = WORKSPACE.format("double"), {"grid": 1, "block": 8}
     x = Tape(device).array(X)
     op = adbridge.cuda_kernel(source, "k", out=lambda x: (x, x), nondiff="work", **launch)
-    with pytest.warns(UserWarning, match="reads back what it writes to 'work'.*saved="):
-        tape.grad(lambda x: op(x)[0].sum())(x)
+    assert_close(host(tape.grad(lambda x: op(x)[0].sum())(x)), 2 * X)
     op = adbridge.cuda_kernel(source, "k", out=lambda x: x, saved=lambda x: x, **launch)
     assert_close(host(tape.grad(lambda x: op(x).sum())(x)), 2 * X)

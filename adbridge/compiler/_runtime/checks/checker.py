@@ -208,16 +208,20 @@ class Checker:
         plain = tried(most_loads=_MOST_LOADS * len(blocks))
         if plain.fault is Fault.OUT_OF_BOUNDS and plain.found.loads == plain.found.most_loads:
             plain = tried(most_loads=0)
-        _raise_fault(self.owner, self.instance, plain)
         fuel = 4 * (UNLIMITED - plain.found.fuel) + _FUEL
 
         def matter(byte: int, loads: int) -> bool:
-            return not tried(fuel=fuel, odd_byte=byte, odd_loads=loads).has_results_of(plain)
+            odd = tried(fuel=fuel, odd_byte=byte, odd_loads=loads)
+            if plain.fault:  # it may only follow from such a load
+                return (odd.fault, odd.found.offset) != (plain.fault, plain.found.offset)
+            return not odd.has_results_of(plain)
 
-        for byte in _ODD_BYTES if plain.found.loads else ():
+        has_run = plain.outcome is not Outcome.EXHAUSTED
+        for byte in _ODD_BYTES if plain.found.loads and has_run else ():
             if matter(byte, plain.found.loads):
                 harmless = _last_false(partial(matter, byte), plain.found.loads)
                 _raise_fault(self.owner, self.instance, tried(most_loads=harmless))
+        _raise_fault(self.owner, self.instance, plain)
         return bool(plain.found.loads)
 
 

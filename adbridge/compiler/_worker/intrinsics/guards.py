@@ -18,8 +18,8 @@ ALARM = "adbridge_alarm"
 TOUCH = "adbridge_touch"
 """Marks where the source accesses so many bytes at a pointer. Only a summary has it."""
 CLAIM = "adbridge_claim"
-"""Enters a ticket in a table. The operands are the table's address, or -1 for that of shared
-memory; the index; and the ticket. In SIMD lanes a mask follows."""
+"""Enters a ticket in a table. The operands are the table's address, 0 for none, or -1 for that of
+shared memory; the index; and the ticket. In SIMD lanes a mask follows."""
 TICKET_AT = "adbridge_ticket_at"
 """On a GPU, the ticket at an index of the table in a slot. The operands are the slot's number, the
 index, and then the slot with the array's size and the offset in it. Past the end, it gives 0."""
@@ -66,9 +66,14 @@ def _within(x: Instruction, t: str) -> list[str]:
 _CLAIM = Intrinsic(
     cpu=_claim_on_cpu,
     gpu=lines_form(
+        "{t}.has_table = icmp ne i64 {a}, 0",
+        "br i1 {t}.has_table, label {t}.enter, label {t}.done",
+        "{t}.enter:",
         "{t}.table = inttoptr i64 {a} to ptr",
         "{t}.at = getelementptr i64, ptr {t}.table, i64 {b}",
         "{t} = atomicrmw umax ptr {t}.at, i64 {c} monotonic",
+        "br label {t}.done",
+        "{t}.done:",
     ),
     declaration=f"declare void @{CLAIM}(i64, i64, i64) {_HIDDEN} willreturn",
 )

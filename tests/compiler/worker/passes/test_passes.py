@@ -14,6 +14,7 @@ from adbridge.compiler._worker.passes import (
     shared_memory,
     slots,
     sums,
+    undefined,
     unswitch,
 )
 from adbridge.compiler._worker.passes.checks import checked_mode
@@ -55,7 +56,7 @@ def test_integer_division_does_not_trap(a, b, quotient):
     %q = sdiv i32 %a, %b
     store i32 %q, ptr %y"""
     y = np.int32([b])
-    execute(thread_after(body, arithmetic.define_arithmetic_as_on_a_gpu), np.int32([a]), y)
+    execute(thread_after(body, undefined.define_arithmetic_as_on_a_gpu), np.int32([a]), y)
     assert y[0] == quotient
 
 

@@ -126,7 +126,7 @@ def _claim(thread: Thread, is_for_gpu: bool) -> None:
         locator.add(name, variable.region, label, len(thread.instance.args), start)
         claimed.update([name] * is_claimed)
     tickets = _Tickets(function, _GPU_EPOCH_BITS if is_for_gpu else CPU_EPOCH_BITS)
-    replacements = {}
+    replacements, read = {}, objects.read()
     for x, pointer in _plain_stores(thread):
         lines: list[Line] = []
         size, t = integer_of(access_bytes(x)), function.fresh()
@@ -138,7 +138,8 @@ def _claim(thread: Thread, is_for_gpu: bool) -> None:
         for i in range(min(size // guards.granule, _MOST_GRANULES)):
             lines.append(f"{t}.{i} = add i64 {t}.first, {i}")
             lines.append(f"call void @{CLAIM}(i64 {at.label}, i64 {t}.{i}, i64 {t}.ticket)")
-        replacements[x] = [*lines, x]
+        # On a GPU only the tickets are kept, so a store matters only if it is read back.
+        replacements[x] = lines if is_for_gpu and read.isdisjoint(objects(pointer)) else [*lines, x]
     locator.rewrite(replacements)
     tickets.finish(thread)
 
