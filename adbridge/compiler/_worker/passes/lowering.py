@@ -61,18 +61,35 @@ def _lower(function: Function, form_of: Callable[[Intrinsic], Form | None]) -> N
     function.rewrite(lowered)
 
 
+_ROUNDING = "fptrunc", "fadd", "fsub", "fmul", "fdiv"
+
+
+def _to_odd_float(t: str, wide: Value, floats: str, words: str, flags: str) -> list[str]:
+    """`t` is `wide` cut to a float, whose last bit is set if any were lost. That can be rounded
+    again as if for the first time."""
+    return [
+        f"{t}.near = fptrunc {wide} to {floats}",
+        f"{t}.back = fpext {floats} {t}.near to {wide.type}",
+        f"{t}.is_inexact = fcmp one {wide}, {t}.back",
+        f"{t}.is_below = fcmp olt {wide}, {t}.back",
+        f"{t}.is_negative = fcmp olt {wide}, zeroinitializer",
+        f"{t}.is_outward = xor {flags} {t}.is_below, {t}.is_negative",
+        f"{t}.is_over = and {flags} {t}.is_outward, {t}.is_inexact",
+        f"{t}.over = zext {flags} {t}.is_over to {words}",
+        f"{t}.lost = zext {flags} {t}.is_inexact to {words}",
+        f"{t}.word = bitcast {floats} {t}.near to {words}",
+        f"{t}.cut = sub {words} {t}.word, {t}.over",
+        f"{t}.marked = or {words} {t}.cut, {t}.lost",
+        f"{t} = bitcast {words} {t}.marked to {floats}",
+    ]
+
+
 def round_to_bfloat(thread: Thread) -> None:
     """By integer arithmetic, for scalars and vectors. The processors that have an instruction for
     it flush subnormals there, and the others would make a call for each lane."""
 
     def lowered(x: Instruction) -> list[str] | None:
-        if float_in(x.type) != "bfloat" or x.opcode not in (
-            "fptrunc",
-            "fadd",
-            "fsub",
-            "fmul",
-            "fdiv",
-        ):
+        if float_in(x.type) != "bfloat" or x.opcode not in _ROUNDING:
             return None
         t, lines, value = thread.function.fresh(), list[str](), x.operands[0]
         floats, words, shorts, flags = (
@@ -82,8 +99,8 @@ def round_to_bfloat(thread: Thread) -> None:
             lines += [f"{t}.{i} = fpext {v} to {floats}" for i, v in enumerate(x.operands)]
             lines.append(f"{t} = {x.opcode} {floats} {t}.0, {t}.1")
             value = Value(floats, t)
-        if value.type != floats:
-            return None
+        elif value.type != floats:
+            lines, value = _to_odd_float(t, value, floats, words, flags), Value(floats, t)
         sixteen, one, half = (f"splat (i32 {n})" if is_vector(words) else n for n in (16, 1, 32767))
         return [
             *lines,

@@ -137,6 +137,14 @@ def exchange_marked(thread: Thread) -> None:
             exchange = f"{x.name} = atomicrmw xchg {x.operands[0]}, {store.stored} monotonic"
             changes[x], changes[store] = [", ".join([exchange, *x.options])], []
     thread.function.rewrite(changes.get)
+    thread.function.rewrite(_naturally_aligned)
+
+
+def _naturally_aligned(x: Instruction) -> list[Instruction] | None:
+    """A float that was copied among bytes states no alignment, and then has no atomic operation."""
+    if x.opcode == "atomicrmw" and x.alignment == 1:
+        return [x.but(options=tuple(o for o in x.options if not o.startswith("align")))]
+    return None
 
 
 def _zeroes(store: Instruction, load: Instruction) -> bool:
