@@ -37,11 +37,11 @@ IN_TORCH: dict[str, Any] = {
 }
 
 
-def op(name: str) -> adbridge.Op:
+def op(name: str, checked: bool | None = None) -> adbridge.Op:
     if name == "softmax":
-        return cuda_kernels.op(name)
-    sizes = _ROWS if name == "layer_norm" else _TILES
-    return adbridge.cuda_kernel(SOURCE, name, out=lambda x, *_: x, **sizes._asdict())
+        return cuda_kernels.op(name, checked)
+    sizes = (_ROWS if name == "layer_norm" else _TILES)._asdict()
+    return adbridge.cuda_kernel(SOURCE, name, out=lambda x, *_: x, checked=checked, **sizes)
 
 
 def inputs(name: str, scale: float, device: str) -> list[Any]:

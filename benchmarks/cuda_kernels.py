@@ -44,10 +44,11 @@ def tolerance(name: str) -> float:
     return 2e-3 if name == "softmax" else 1e-4
 
 
-def op(name: str) -> adbridge.Op:
+def op(name: str, checked: bool | None = None) -> adbridge.Op:
     if name == "bilinear":
-        return cuda_warp()
-    return adbridge.cuda_kernel(SOURCE, name, out=lambda x, *_: x, **SIZES[name]._asdict())
+        return cuda_warp(checked)
+    sizes = SIZES[name]._asdict()
+    return adbridge.cuda_kernel(SOURCE, name, out=lambda x, *_: x, checked=checked, **sizes)
 
 
 def by_hand(name: str) -> Callable[..., tuple[Any, ...]]:

@@ -45,8 +45,8 @@ def _deformable(image: Any, places: Any, weights: Any) -> Any:
     return (samples * weights.transpose(0, 1)[:, None]).sum(-1).permute(2, 0, 1)
 
 
-def op(name: str) -> adbridge.Op:
-    return adbridge.cuda_kernel(SOURCE, name, **_OPTIONS[name])
+def op(name: str, checked: bool | None = None) -> adbridge.Op:
+    return adbridge.cuda_kernel(SOURCE, name, checked=checked, **_OPTIONS[name])
 
 
 def inputs(name: str, scale: float, device: str) -> list[Any]:

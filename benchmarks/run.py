@@ -43,6 +43,8 @@ CASES = {
     **{n: Case("irregular", "contests", (n,)) for n in ("deformable", "nearest", "recurrence")},
     "strings": Case("strings", "contests", gpu=True, gigabytes=18),
     **{f"triton-{n}": Case("triton_forms", "contests", (n,)) for n in ("softmax", "layer_norm")},
+    "checks": Case("checks", "contests", scales=False),
+    "first-checks": Case("checks", "first_calls", scales=False),
     "module": Case("foreign", "contests"),
     "convert": Case("large_arrays", "conversions", gpu=True, gigabytes=18),
     "startup": Case("startup", "contests", scales=False),

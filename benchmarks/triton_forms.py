@@ -48,7 +48,7 @@ def _values(x: Any, *_: Any) -> dict[str, int]:
     return {"width": x.shape[1], "BLOCK": triton.next_power_of_2(x.shape[1])}
 
 
-def op(name: str) -> adbridge.Op:
+def op(name: str, checked: bool | None = None) -> adbridge.Op:
     return adbridge.triton_kernel(
         globals()[name],
         inputs=("x",) if name == "softmax" else ("x", "gain", "bias"),
@@ -56,6 +56,7 @@ def op(name: str) -> adbridge.Op:
         out=lambda x, *_: x,
         values=_values,
         grid=lambda x, *_: x.shape[0],
+        checked=checked,
     )
 
 

@@ -55,7 +55,7 @@ def _(image: Any, coords: Any, out: Any) -> None:
             coords.grad[1] += by_column * pull
 
 
-def cuda_warp() -> adbridge.Op:
+def cuda_warp(checked: bool | None = None) -> adbridge.Op:
     """The same op from CUDA C++, with no pullback. It needs adbridge's `compile` extra."""
     return adbridge.cuda_kernel(
         Path(__file__).with_suffix(".cu"),
@@ -68,4 +68,5 @@ def cuda_warp() -> adbridge.Op:
         grid=lambda image, coords: -(-coords.size // 2 // 256),
         block=256,
         zeroed=False,
+        checked=checked,
     )

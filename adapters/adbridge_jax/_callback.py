@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import gc
+import sys
 from collections.abc import Callable, Sequence
-from operator import methodcaller
 from typing import Any
 
 import jax
 from jax.experimental.buffer_callback import buffer_callback
 
+from adbridge import RuleError
 from adbridge.adapter import Buffers, Call, on_gpu, read_only, require, spec_of
 
-_host_view = methodcaller("__array__")  # from_dlpack would refuse bfloat16
+_UNSHARED = next(map(sys.getrefcount, [object()]))
+"""The count of references to what only a list has."""
 
 
-def _read_only_view(buffer: Any) -> Any:
-    return read_only(_host_view(buffer))
+def _require_returned(call: Call, lent: list[Any]) -> None:
+    """A view refers to the array that it was cut from, so that counts too."""
+    gc.collect()
+    if max(map(sys.getrefcount, lent)) > _UNSHARED:
+        raise RuleError(
+            f"{call.op.name}: it keeps one of its arrays after it returns. Under jax.jit those are "
+            "XLA's memory, which is then used again or freed. Keep a .copy()."
+        )
 
 
 def callback_for(call: Call, platform: str, lasting: bool) -> Callable[..., None]:
@@ -24,11 +33,18 @@ def callback_for(call: Call, platform: str, lasting: bool) -> Callable[..., None
     keeper: list[object] | None = [] if lasting else None
 
     # A wrapped PyTorch function may write to what is writable. Other kernels get their own guard.
-    lend = _read_only_view if call.op.strides == "any" else _host_view
+    is_guarded, is_watched = call.op.strides == "any", not lasting
 
     def on_cpu(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
-        buffers = Buffers(lambda i, _: outputs[i].__array__(), False, False, keeper)
-        call.run([*map(lend, inputs)], buffers)
+        nonlocal is_watched
+        lent = [x.__array__() for x in (*outputs, *inputs)]  # from_dlpack would refuse bfloat16
+        call.run(
+            [*map(read_only, lent[len(outputs) :])] if is_guarded else lent[len(outputs) :],
+            Buffers(lambda i, _: lent[i], False, False, keeper),
+        )
+        if is_watched and max(map(sys.getrefcount, lent)) > _UNSHARED:
+            _require_returned(call, lent)
+            is_watched = False  # it leaves garbage, and each collection would be slow
 
     def on_cuda(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
         view = require("cupy", "JAX on a GPU").from_dlpack

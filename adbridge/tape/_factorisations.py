@@ -208,9 +208,8 @@ def qr(a: Array, mode: str = "reduced") -> Any:
 
 def pinv(a: Array, rcond: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Array:
     cutoff = next(x for x in (rcond, rtol, 1e-15) if x is not None)
-    return OfMatrices(lambda a: [xp_of(a).linalg.pinv(a, cutoff)], partial(_push_pinv, cutoff))(a)[
-        0
-    ]
+    function = OfMatrices(lambda a: [xp_of(a).linalg.pinv(a, cutoff)], partial(_push_pinv, cutoff))
+    return function(a)[0]
 
 
 def lstsq(a: Array, b: Array, rcond: float | None = None) -> tuple[Array, ...]:

@@ -159,3 +159,19 @@ def test_any_sharding_gives_the_single_device_gradient(kind, spec, set_mesh):
         with jax.set_mesh(mesh if set_mesh else None):
             found = jax.jit(gradients(ours))(x, w)
         assert_close(jax.tree.leaves(found), expected(native))
+
+
+@pytest.mark.parametrize("keep", [lambda x, out: x[1:], lambda x, out: out], ids=["input", "out"])
+def test_a_rule_that_keeps_xlas_memory_is_refused(keep):
+    history = []
+
+    @adbridge.op(out=lambda x, *, copies: x)
+    def logged(x, out, *, copies):
+        out[...] = 2 * x
+        history.append(keep(x, out).copy() if copies else keep(x, out))
+        (cycle := [x]).append(cycle)  # garbage is no fault
+
+    run = jax.jit(lambda x, copies: logged(x, copies=copies), static_argnums=1)
+    assert_close(run(jnp.ones(3), True), [2, 2, 2])
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"logged: it keeps one.*\.copy\(\)"):
+        run(jnp.ones(3), False).block_until_ready()

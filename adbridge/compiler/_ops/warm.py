@@ -81,6 +81,5 @@ def _for_cpu(program: Program, types: Types, steps: Steps, guards: Guards) -> by
         every = for_any_launch(summary)._replace(lock_step=guards.lock_step)
         program.cpu_code(types, steps, CpuForm(guards=for_steps(every, summary, instance, steps)))
     forms = (CpuForm(width=width, guards=guards) for width in WIDTHS)
-    return [program.cpu_code(types, steps, form) for form in forms][
-        -1
-    ].binary  # one thread at a time
+    *_, one_at_a_time = (program.cpu_code(types, steps, form) for form in forms)
+    return one_at_a_time.binary

@@ -269,10 +269,10 @@ def _shifted(x, y, by, N: tl.constexpr):
 class TestOtherLanguages:
     def test_strings(self):
         take = adbridge.elementwise_kernel("raw T x, int32 at", "T y", "y = x[at]")
-        with pytest.raises(OutOfBoundsError, match="index 8 of '.*x'"):
+        with pytest.raises(OutOfBoundsError, match="index 8 of 'x'"):
             take(X, np.int32([0, 8]))
         total = adbridge.elementwise_kernel("T x", "raw T y", "y[0] += x", out=lambda x: x)
-        with pytest.raises(RaceError, match="index 0 of '.*y'"):
+        with pytest.raises(RaceError, match="index 0 of 'y'"):
             total(X)
 
     def test_triton(self):

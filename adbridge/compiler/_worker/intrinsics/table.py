@@ -294,6 +294,10 @@ def is_thread_intrinsic(symbol: str) -> bool:
     return symbol in _BY_TARGET
 
 
+PRINTING = "printf", "puts", "putchar"
+"""The functions of C that a kernel may call beside the math library's."""
+
+
 def is_in_libm(symbol: str) -> bool:
     return symbol in _C_SYMBOLS
 

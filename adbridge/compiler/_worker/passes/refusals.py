@@ -30,7 +30,6 @@ _KINDS = {
     "grid": GRID_SYNC,
     "other": f"it calls {{}}, {_NEITHER}. Leave that out. {_ON_A_GPU}",
 }
-PRINTING = "printf", "puts", "putchar"
 _MOVES = "store", "bitcast", "phi", "select", "insertelement", "call"
 
 
@@ -102,7 +101,7 @@ def _problem(thread: Thread, x: Instruction) -> str | None:
 
 def _is_known(symbol: str) -> bool:
     ours = symbol.startswith(("llvm.", "adbridge_")) or table.is_thread_intrinsic(symbol)
-    return ours or table.is_in_libm(symbol) or symbol in PRINTING
+    return ours or table.is_in_libm(symbol) or symbol in table.PRINTING
 
 
 def refuse_writes_to_inputs(thread: Thread) -> None:

@@ -8,6 +8,7 @@ from ...._abi.checks import Alarm, Space
 from ...._abi.jobs import Watched
 from ...analysis.objects import Objects, accesses, is_block_move
 from ...intrinsics.guards import ALARM
+from ...intrinsics.table import PRINTING
 from ...intrinsics.threads import MASKED, SITE
 from ...ir import parser
 from ...ir.function import Line
@@ -15,7 +16,6 @@ from ...ir.nodes import Instruction, Parameter
 from ...ir.positions import position_of
 from ...ir.types import integer_of
 from ...thread import Thread
-from ..refusals import PRINTING
 from ..shared_memory import shared_layout
 from .regions import Locator, access_bytes, dependences_of, kernel_regions
 
