@@ -290,7 +290,12 @@ class Program:
         zero_results: bool,
     ) -> LaunchDescriptor:
         """For an op, whose buffers do not overlap."""
-        if checker := self.checker(types, launch, bindings):
+        try:
+            checker = self.checker(types, launch, bindings)
+        except CompileError:
+            self.compile_for_cpu(types, steps, CpuForm())  # a derivative has an error of its own
+            raise
+        if checker:
             checker.compile_ahead()
         code = self.cpu_choice(types, steps, launch, bindings, checker).code
         instance = self.instance(types, steps)

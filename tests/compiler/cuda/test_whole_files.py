@@ -91,7 +91,7 @@ def test_a_crowded_file(device):
 def test_a_broken_overload_is_refused_once_it_is_called():
     source = """__device__ double f(double v) { return v * v; }
     __device__ float f(float v) { return undeclared(v); }
-    __device__ half f(half v) { asm("neg.f16 %0, %0;" : "+h"(v)); return v; }
+    __device__ half f(half v) { asm("neg.f16 %0, %0; abs.f16 %0, %0;" : "+h"(v)); return v; }
     template <class T> __global__ void k(const T* x, T* y) { y[blockIdx.x] = f(x[blockIdx.x]); }"""
     op = op_from(source, grid=8, block=1)
     assert_close(gradient(op), 2 * X)
@@ -142,7 +142,11 @@ def test_a_message_points_at_the_cause_and_at_nothing_else(before, message):
             True,
         ),
         ("*y = tex2D<float>(n, *x, 0);", "tex2D, on a texture.*Pass an array", True),
-        ('asm("mov.f32 %0, %1;" : "=f"(*y) : "f"(*x));', "inline PTX.*Write that in CUDA C", True),
+        (
+            'asm("mov.f32 %0, %1; neg.f32 %0, %0;" : "=f"(*y) : "f"(*x));',
+            "inline PTX.*Write that in CUDA C",
+            True,
+        ),
         (
             "*y = *x; cooperative_groups::this_grid().sync();",
             "grid_group::sync.*Split the kernel",

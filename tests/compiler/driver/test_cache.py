@@ -43,7 +43,7 @@ def test_warm_cache_serves_another_folder_with_no_compiler(cache, tmp_path, monk
     forbid_the_compiler(monkeypatch)
     op = write_project(tmp_path / "there")
     assert_close(gradient(op), 3 * X)
-    assert adbridge.compiler.warm(op, X[:3], arch="sm_90") == codes
+    assert adbridge.compiler.warm(op, np.ones(11), arch="sm_90") == codes
 
 
 @pytest.mark.slow

@@ -37,7 +37,11 @@ def test_syntax_error_is_at_the_users_line(tmp_path):
 @pytest.mark.parametrize(
     ("body", "before", "message"),
     [
-        ('double v; asm("mov.f64 %0, %1;" : "=d"(v) : "d"(x[i])); y[i] = v;', "", "inline PTX"),
+        (
+            'double v; asm("mov.f64 %0, %1; neg.f64 %0, %0;" : "=d"(v) : "d"(x[i])); y[i] = v;',
+            "",
+            "inline PTX",
+        ),
         ('asm volatile("membar.gl;"); y[i] = x[i];', "", "inline PTX"),
         ("y[i] = mystery(x[i]);", "__device__ double mystery(double);", "'mystery', which has no"),
         ("while (!*(volatile double*)y) {} y[i] = x[i];", "", "source.cu:3: it waits in a loop"),
