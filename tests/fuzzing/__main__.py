@@ -11,6 +11,7 @@ import multiprocessing.connection
 import os
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections import Counter
@@ -35,10 +36,12 @@ from . import compare, faults, grammar, oracle
 
 BATCH = 25
 FAULTY = "faulty"
+_one_job = threading.Lock()
+"""A launch may ask for two at once, and LLVM's settings are the whole process's."""
 
 
 def run_here(owner, job):
-    with tempfile.TemporaryDirectory() as name:
+    with _one_job, tempfile.TemporaryDirectory() as name:
         try:
             return serve.run(job, Path(name))
         except Refusal as refusal:

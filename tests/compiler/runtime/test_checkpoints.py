@@ -40,7 +40,7 @@ def with_checkpoints(op):
     """Whether the pullback took them on the CPU, and as PTX."""
     program = definition_of(op).implementation.program
     cpu = any(form.checkpoints for *_, form in program._cpu_codes)
-    return cpu, any(key[-1] for key in program._gpu_codes)
+    return cpu, any(checkpoints for *_, checkpoints, _ in program._gpu_codes)
 
 
 def two_loops(x):

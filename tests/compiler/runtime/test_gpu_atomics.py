@@ -115,7 +115,7 @@ INDEXED = """__global__ void k(const float* x, float* y, int a, int b, int c, in
 @pytest.fixture(scope="module")
 def indexed():
     sizes = {"grid": lambda x, *, sizes: sizes[0], "block": lambda x, *, sizes: sizes[1:]}
-    return adbridge.cuda_kernel(INDEXED, "k", out=lambda x: x, **sizes)
+    return adbridge.cuda_kernel(INDEXED, "k", out=lambda x: x, checked=False, **sizes)
 
 
 @settings(max_examples=600)

@@ -91,7 +91,7 @@ REFUSED_BY_NVRTC = {
         "T own[n]; for (int j = 0; j < n; j++) own[j] = x[j]; y[i] = own[n - 1 - i];",
         [4, 3, 2, 1],
     ),
-    "assert": ("assert(x[i] < 0); y[i] = x[i];", [1, 2, 3, 4]),
+    "assert": ("assert(x[i] > 0); y[i] = x[i];", [1, 2, 3, 4]),
 }
 
 
@@ -106,7 +106,7 @@ class TestWhatNvrtcRefuses:
         assert op(x).tolist() == REFUSED_BY_NVRTC[name][1]
         (code,) = adbridge.compiler.warm(op, x, arch="sm_90", order=0)
         cubin = code if code.startswith(b"\x7fELF") else ptxas(code, tmp_path)
-        assert b"__assertfail" not in cubin
+        assert (b"__assertfail" in cubin) == (name == "assert")
 
     def test_runs_on_a_gpu(self, name, op, cupy):
         assert op(cupy.arange(1, 5, dtype="f")).tolist() == REFUSED_BY_NVRTC[name][1]
