@@ -177,6 +177,28 @@ class TestRaces:
         with pytest.raises(RaceError, match="index 0 of 'y'"):
             op(X)
 
+    @unmirrored
+    @pytest.mark.parametrize(("grid", "block"), [(1, 8), (1, 64), (8, 8)])
+    def test_a_read_that_races_is_a_fault_only_if_it_is_used(self, grid, block):
+        body = """const int count = gridDim.x * blockDim.x, n = 100;
+            for (int j = i; j < n; j += count) y[j] = x[j] * x[j];
+            __syncthreads();
+            for (int j = i; j < n; j += 4 * count) {
+              double held[4];
+              for (int u = 0; u < 4; u++) held[u] = y[min(n - 1, j + u * count)];
+              for (int u = 0; u < 4; u++) if (j + u * count < n) y[j + u * count] = 3 * held[%s];
+            }"""
+        x = np.linspace(1, 2, 100)
+        assert_close(gradient(one_block(body % "u", block, grid=grid), x), 6 * x)
+        if grid * block > 32:  # in one warp, lock step gives it a meaning
+            with pytest.raises(RaceError, match="index 99 of 'y'"):
+                one_block(body % "3", block, grid=grid)(x)
+
+    def test_a_flag_that_races_is_a_fault(self):
+        body = "__shared__ int due; if (i == 0) due = 1; if (due) y[i] = x[i];"
+        with pytest.raises(RaceError, match="'due'"):
+            one_block(body, 64)(np.ones(64))
+
     def test_threads_that_store_one_value_give_one_gradient(self):
         op = one_block("y[0] = x[0] * x[1];", grid=4)
         assert_close(gradient(op), [X[1], X[0], 0, 0, 0, 0, 0, 0])

@@ -11,6 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from ...._base.errors import DeviceAssertionError, Error, OutOfBoundsError, RaceError
+from ...._base.memory import address_of
 from ..._abi.checks import Alarm, Guards, Place, Space, Summary, Use
 from ..._abi.dtypes import FLOAT_DTYPES
 from ..._abi.jobs import Code, Instance
@@ -19,7 +20,7 @@ from ..host import Outcome, out_of_memory
 from ..launch import Launch
 from . import messages
 from .proofs import Verdict, for_steps, with_claims
-from .trial import UNLIMITED, Argument, Fault, Operand, Trial
+from .trial import UNLIMITED, Argument, Fault, Operand, Trial, table_of_suspects
 
 _FIRST_FUEL, _FUEL, _SAMPLE_HISTORY = 1 << 25, 1 << 21, 64 << 20
 """The accesses that a sample's first blocks may make, and all its blocks; a write counts five."""
@@ -134,13 +135,35 @@ class Checker:
         before, self._guards = self._guards, self._guards._replace(contended=places)
         return before != self._guards
 
-    def _sampled(self, arguments: Sequence[Argument]) -> Trial:
-        trial = self._trial(arguments, _SAMPLE_HISTORY, fuel=_FIRST_FUEL)
+    def _run_sample(self, arguments: Sequence[Argument], **settings: int) -> Trial:
+        trial = self._trial(arguments, _SAMPLE_HISTORY, fuel=_FIRST_FUEL, **settings)
         for count, blocks in enumerate(_sampled_blocks(self.launch), 1):
             if not trial.run(blocks):
                 break
             trial.found.fuel -= (_FIRST_FUEL - _FUEL) * (count == 3)
         return trial
+
+    def _sampled(self, arguments: Sequence[Argument]) -> Trial:
+        """A read may race with a store if its value is never used, as where an unrolled loop clamps
+        its last indices. It is unused if no other value changes the result."""
+        first = self._run_sample(arguments)
+        uses = {side.use for side in first.found.sides}
+        if first.fault not in (Fault.RACE, Fault.RACE_IN_WARP) or uses != {Use.READ, Use.STORE}:
+            return first
+        suspects = address_of(table := table_of_suspects())
+        tolerant = self._run_sample(arguments, suspects=suspects)
+        if tolerant.fault or not any(first.found.block in part for part in tolerant.finished):
+            return first
+
+        def again(**settings: int) -> Trial:
+            given = {"fuel": 2 * _FIRST_FUEL, "suspects": suspects, **settings}
+            trial = self._trial(arguments, _SAMPLE_HISTORY, **given)
+            trial.found.suspect_count = np.count_nonzero(table[:, 0])
+            all(map(trial.run, tolerant.finished))
+            return trial
+
+        plain, spoilt = again(), (again(spoils_reads=1, odd_byte=x) for x in (*_ODD_BYTES, 0))
+        return tolerant if all(x.has_results_of(plain) for x in spoilt) else first
 
     def _claim_chance_agreements(self, arguments: Sequence[Argument], code: Code) -> None:
         """Threads have stored the same float to one element. If they need not with other data,

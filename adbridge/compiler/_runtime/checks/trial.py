@@ -20,6 +20,7 @@ from ..plan import bits_of
 
 UNLIMITED = 2**62
 _PAGE, _ELEMENT_BYTES, _SCRATCH, _ALIGNMENT = 256, 88, 8192, 64
+_SUSPECTS = 1 << 16
 _WORD, _POINTER = ctypes.c_int64, ctypes.c_void_p
 _RUN = ctypes.CFUNCTYPE(
     ctypes.c_int, _POINTER, _POINTER, _WORD, _WORD, _POINTER, _WORD, ctypes.c_bool, _POINTER
@@ -52,10 +53,11 @@ class _Region(ctypes.Structure):
 class Checks(ctypes.Structure):
     _fields_ = [
         *_words("is_strict fuel filler odd_loads odd_byte most_loads elements most_elements"),
+        *_words("suspects spoils_reads"),
         *_words("fault region offset bytes extent"),
         ("sides", Side * 2),
         ("blind", Side),
-        *_words("blind_reads loads repeats far_repeats"),
+        *_words("blind_reads loads suspect_count repeats far_repeats"),
         *_words("block thread phase has_acquired tick used_elements"),
         *_words("storage scratch known regions"),
     ]
@@ -72,6 +74,11 @@ class Operand(NamedTuple):
     @classmethod
     def of(cls, array: np.ndarray) -> Operand:
         return cls(array.nbytes, array.reshape(-1).view(np.uint8))
+
+
+def table_of_suspects() -> np.ndarray:
+    """For `Checks.suspects`, with no entries yet."""
+    return np.zeros((_SUSPECTS, 3), np.int64)
 
 
 Argument = Operand | np.generic | None
@@ -94,6 +101,8 @@ class Trial:
         self.code, self.launch, self.arguments = code, launch, arguments
         self.found = Checks(**{"fuel": UNLIMITED, "most_loads": UNLIMITED, **settings})
         self.outcome = Outcome.DONE
+        self.finished: list[range] = []
+        """The blocks that have run to their end."""
         self._copies: dict[int, tuple[np.ndarray, np.ndarray, int]] = {}
         self._regions = (_Region * len(code.watched))()
         shared = aligned_empty(Spec(code.static_shared + launch.shared, np.uint8))
@@ -157,6 +166,7 @@ class Trial:
         given = blocks.start, blocks.stop, ctypes.addressof(self.found), storage_limit(), False
         run = _RUN(load_kernel(self.code).run)
         self.outcome = Outcome(run(self._slots, sizes, *given, ctypes.byref(Report())))
+        self.finished += [blocks] * (self.outcome is Outcome.DONE)
         return self.outcome is Outcome.DONE
 
     @property

@@ -6,7 +6,7 @@
 // and a chain of warp operations leads from the first to the second.
 enum Use : long { READ, STORE, ATOMIC, INTEGER_STORE, SCATTERED_INTEGER_STORE, UPDATE, PEEK, ACQUIRE };
 enum Fault : long { NO_FAULT, OUT_OF_BOUNDS, RACE, RACE_IN_WARP, ASSERTION, ABSENT_LANE, NOT_IN_MASK, BAD_WIDTH };
-constexpr long PAGE = 256, SCRATCH = 8192;
+constexpr long PAGE = 256, SCRATCH = 8192, SUSPECTS = 1 << 16;
 
 struct Visits {  // of one kind, to one element
   unsigned first_block;  // counted from 1; 0 if there has been none
@@ -30,6 +30,8 @@ struct Region {
   unsigned long* pages;  // for each, 1 more than its first element's place; null if nothing writes
 };
 struct Side { long use, block, thread, line; };
+// A store that races with reads: those of other threads in this phase, or of other blocks if it is 0.
+struct Suspect { long element, phase, writer; };  // the element is counted from 1
 
 struct Checks {
   // What to look for.
@@ -41,11 +43,14 @@ struct Checks {
   long most_loads;     // one more load out of bounds is a fault
   Element* elements;   // null if races do not matter
   long most_elements;
+  Suspect* suspects;   // a hash table; with one, a race between a read and a store is only noted there
+  long spoils_reads;   // the reads that it has give `odd_byte`
   // What was found.
   long fault, region, offset, bytes, extent;  // the first fault
   Side sides[2];                              // the access, after the earlier one that it races with
   Side blind;                                 // the first read from a lane that took no part
   long blind_reads, loads;                    // counts of those, and of loads out of bounds
+  long suspect_count;
   long repeats, far_repeats;  // of threads that stored the float that another had, and of blocks
   // What runs now.
   long block, thread, phase, has_acquired;
@@ -108,6 +113,21 @@ struct Checks {
     return earlier.other_thread;
   }
 
+  // Its entry, or the free one where it belongs.
+  __attribute__((noinline)) Suspect& suspect(const Element& element, long phase) {
+    const long number = &element - elements + 1;
+    for (unsigned long at = (number * 0x9E3779B1ul + phase * 0x85EBCA6Bul) >> 8;; at++)
+      if (Suspect& x = suspects[at % SUSPECTS]; !x.element || (x.element == number && x.phase == phase)) return x;
+  }
+  void note_suspect(const Element& element, long phase, long writer) {
+    Suspect& entry = suspect(element, phase);
+    if (!entry.element) suspect_count++, entry = {&element - elements + 1, phase, writer};
+  }
+  bool is_racing_read(const Element& element) {
+    const Suspect &near = suspect(element, phase), &far = suspect(element, 0);
+    return (near.element && near.writer != thread) || (far.element && far.writer != block);
+  }
+
   void visit(Element& element, bool is_shared, Use use, bool changes, long line) {
     const bool is_integer = use == INTEGER_STORE || use == SCATTERED_INTEGER_STORE;
     const long kind = use == ATOMIC || use == ACQUIRE ? ATOMIC : use == READ || use == PEEK ? READ : STORE;
@@ -127,6 +147,11 @@ struct Checks {
       const bool within = near >= 0 && (other == ATOMIC || !((is_same && stored) || own));
       if (other == STORE && kind == STORE && !is_integer) repeats += is_far || near >= 0, far_repeats += is_far;
       if (!across && !within) continue;
+      if (suspects && other + kind == READ + STORE && suspect_count < SUSPECTS / 2) {
+        if (across) note_suspect(element, 0, kind == STORE ? block : earlier.first_block - 1);
+        if (within) note_suspect(element, phase, kind == STORE ? thread : near);
+        continue;
+      }
       sides[0] = across ? Side{other, earlier.first_block - 1, earlier.first_thread, earlier.first_line}
                         : Side{other, block, near, earlier.latest_line};
       fail(!across && near / 32 == thread / 32 ? RACE_IN_WARP : RACE, line, kind);
@@ -147,18 +172,24 @@ struct Checks {
     if (elements && (used_elements += PAGE / array.granule) > most_elements) storage->stop();
   }
 
-  __attribute__((noinline)) void follow(const Region& array, Use use, const char* value, long line) {
+  __attribute__((noinline)) char* follow(const Region& array, Use use, const char* value, long line, char* address) {
     const long start = array.first + offset, end = start + bytes, own = offset;
     for (long page = start / PAGE; page * PAGE < end; page++)
       if (!array.pages[page]) open_page(array, page);
     has_acquired |= use == ACQUIRE;
-    if (!elements || (use == PEEK && !is_strict)) return;
+    if (!elements || (use == PEEK && !is_strict)) return address;
     const bool changes = !value || __builtin_memcmp(value, array.copy + start, bytes);
     const int shift = __builtin_ctzl(array.granule);
     for (long at = start & -array.granule; at < end; at += array.granule, fuel -= 4) {
       offset = at > start ? own + at - start : own;
-      visit(elements[array.pages[at / PAGE] - 1 + (at % PAGE >> shift)], array.is_shared, use, changes, line);
+      Element& element = elements[array.pages[at / PAGE] - 1 + (at % PAGE >> shift)];
+      visit(element, array.is_shared, use, changes, line);
+      if (!spoils_reads || use != READ || !is_racing_read(element)) continue;
+      if (bytes > SCRATCH - array.granule) fail(RACE, line);
+      if (address != scratch) address = (char*)__builtin_memcpy(scratch, address, bytes);
+      __builtin_memset(scratch + (offset - own), odd_byte, array.granule);
     }
+    return address;
   }
 };
 
@@ -174,7 +205,7 @@ void* adbridge_check(Checks* checks, char* address, long region, long offset, lo
   const bool is_inside = offset >= 0 && bytes > 0 && bytes <= extent - offset;
   if (is_inside && !checks->regions[region].pages) return address;
   checks->region = region, checks->offset = offset, checks->bytes = bytes, checks->extent = extent;
-  if (is_inside) return checks->follow(checks->regions[region], use, value, line), address;
+  if (is_inside) return checks->follow(checks->regions[region], use, value, line, address);
   const bool is_load = use == READ || use == PEEK;
   if (!is_load || (unsigned long)bytes > SCRATCH || checks->loads == checks->most_loads)
     checks->fail(OUT_OF_BOUNDS, line, is_load ? READ : use == ATOMIC || use == ACQUIRE ? ATOMIC : STORE);
