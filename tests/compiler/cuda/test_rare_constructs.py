@@ -133,3 +133,17 @@ def test_a_float_is_exchanged_atomically():
 def test_each_example_of_a_vmap_is_aligned_for_vectors():
     source = "__global__ void k(const float* x, float* y) { y[0] = ((size_t)x | (size_t)y) % 16; }"
     assert not torch.vmap(op_from(source, block=1))(torch.zeros(3, 10)).any()
+
+
+def test_a_local_struct_that_is_passed_only_if_an_output_is_wanted():
+    source = """struct Triple { float at[3]; };
+      __device__ Triple made(float v) { return {{v, v * v, v * v * v}}; }
+      __device__ void powers(float v, Triple* wanted) {
+        if (wanted != nullptr) *wanted = made(v);
+      }
+      __global__ void k(const float* x, float* y) {
+        Triple found;
+        powers(x[threadIdx.x], y ? &found : nullptr);
+        if (y != nullptr) y[threadIdx.x] = found.at[0] + found.at[1] + found.at[2];
+      }"""
+    assert_close(gradient(op_from(source), X.astype("f")), 1 + 2 * X + 3 * X**2, 1e-6)

@@ -102,7 +102,8 @@ def _by_field(module: Module, function: Function, x: Instruction) -> list[str] |
 def wrap_sums_of_data(thread: Thread) -> None:
     """An index that comes from data may be the greatest integer, as that of an infinite float is.
     Told that `i + 1` cannot overflow, the optimiser would test it in a way that lets it through."""
-    thread.inline([thread.entry, *thread.rule_functions], "sroa")
+    # In the optimiser's own order. Or else a choice between a local array and null stays for good.
+    thread.inline([thread.entry, *thread.rule_functions], "simplify_cfg", "sroa")
     function, users, scalars = thread.function, thread.function.users(), thread.scalar_parameters
     data = (
         x.name
