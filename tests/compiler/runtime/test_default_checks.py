@@ -233,6 +233,28 @@ class TestRaces:
             with pytest.raises(RaceError, match=f"index {at[one]} of 'y'"):
                 scatter(x, at)
 
+    @pytest.mark.parametrize("rows", [4, 1024], ids=["threads", "lanes"])
+    def test_rows_that_their_own_threads_update_twice(self, rows):
+        source = """__global__ void k(double* y, const int* at) {
+          double* own = y + at[blockIdx.x] * 32 + threadIdx.x;
+          for (int j = 0; j < at[gridDim.x]; j++) { *own += 1; __syncwarp(); }
+        }"""
+        op = op_from(source, inout="y", grid=rows, block=32)
+        y, at = np.full((rows, 32), 5.0), np.random.default_rng(0).permutation(rows)
+        for times in 1, 2, 2, 1:
+            assert_close(op(y, np.int32([*at, times])), y + times)
+        with pytest.raises(RaceError, match="of 'y'"):
+            op(y, np.int32([*at[1:], at[1], 1]))
+
+    def test_rows_that_are_scattered_whole(self):
+        op = op_from(SCATTER, block=32, **BY_INDEX)
+        rows = np.random.default_rng(0).permutation(1024)
+        x, at = np.arange(1.0 * (1 << 15)), np.int32(32 * rows[:, None] + np.arange(32))
+        assert_close(op(x, at)[at.ravel()], x * x)
+        at[700] = at[3]
+        with pytest.raises(RaceError, match="of 'y'"):
+            op(x, at)
+
     @pytest.mark.not_mirrored("a GPU gives it to another of the threads")
     def test_equal_values_scattered_to_one_element_count_once(self):
         at = np.zeros(64, "i")

@@ -57,6 +57,7 @@ _DRIVER = """
 declare void @adbridge_set_mark(ptr)
 declare void @adbridge_free_to_mark(ptr)
 declare void @adbridge_raise_alarm(ptr, ptr, i32) cold
+declare zeroext i1 @adbridge_mark_row(ptr, i64, i64, i32)
 declare void @adbridge_claim_elements(ptr, ptr, i64, ptr, ptr, i32)
 """
 _CONTROL = """

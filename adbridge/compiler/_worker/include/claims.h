@@ -39,8 +39,23 @@ static void claim(Storage* storage, long block, long address, const long* __rest
   else if (repeats && !storage->report->alarm) storage->report->alarm = REPEAT_ALARM;
 }
 
+// Most launches store to each element once at most. So the launcher first gives a table of bytes, by
+// an odd address, in which claims are only marked and counted. If it finds fewer marks than claims, it
+// runs the launch again with tickets.
+static bool has_marks(long address) { return address > 0 && address & 1; }
+
+// `lanes` are those that store to the element `first + lane`. False if that is not all there is to do.
+extern "C" __attribute__((used, always_inline))
+bool adbridge_mark_row(Storage* storage, long address, long first, unsigned lanes) {
+  if (!has_marks(address) || lanes != ~0u >> (32 - ADBRIDGE_LANES)) return false;
+  __builtin_memset((char*)address - 1 + first, 1, ADBRIDGE_LANES);
+  return storage->report->claims += ADBRIDGE_LANES, true;
+}
+
 extern "C" __attribute__((used, always_inline))
 void adbridge_claim_elements(Storage* storage, const unsigned* ids, long address, const long* indices,
                              const unsigned long* tickets, unsigned mask) {
-  claim(storage, block_number(ids), address, indices, tickets, mask);
+  if (!has_marks(address)) return claim(storage, block_number(ids), address, indices, tickets, mask);
+  storage->report->claims += __builtin_popcount(mask);
+  for (; mask; mask &= mask - 1) ((char*)address - 1)[indices[__builtin_ctz(mask)]] = 1;
 }

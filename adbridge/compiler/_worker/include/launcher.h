@@ -156,7 +156,9 @@ struct Launch {
   char* scratch;
   char** tables;  // for each core: an address for each entry, its shared memory, its page marks
   Report* reports;  // for each core
+  bool only_marks;  // the tables of tickets hold a byte for each element, as include/claims.h explains
 
+  bool is_marked(const Entry& entry) { return only_marks && entry.has_tickets; }
   char** table(long core) { return tables + core * (descriptor.count + 2); }
   long share(long total, long core) { return total / cores * core + total % cores * core / cores; }
 
@@ -243,7 +245,8 @@ void widen(Launch& launch, long core, long elements, long* to, const int* from, 
 void fill(Launch& launch, long core) {
   for (long i = 0; i < launch.descriptor.count; i++) {
     const Entry& entry = launch.descriptor.entries[i];
-    const long from = launch.share(entry.bytes, core), to = launch.share(entry.bytes, core + 1);
+    const long bytes = launch.is_marked(entry) ? entry.elements : entry.bytes;
+    const long from = launch.share(bytes, core), to = launch.share(bytes, core + 1);
     long fill = launch.outcome == OUTGROWN ? entry.refill : entry.fill;
     if (fill == NONE && launch.is_realigned(entry)) fill = entry.value;
     if (fill >= 0 && entry.type != entry.buffer_type && entry.buffer_type <= INT32)
@@ -267,7 +270,8 @@ void run(Launch& launch, long core) {
   for (long i = 0; i < descriptor.slots; i++) slots[i] = own[i] + descriptor.entries[i].is_tagged;
   slots[descriptor.slots] = own[descriptor.count];
   slots[descriptor.slots + 1] = (char*)descriptor.shared_bytes;
-  for (long i = descriptor.slots; i < descriptor.slots + descriptor.guard_slots; i++) slots[i + 2] = own[i];
+  for (long i = descriptor.slots; i < descriptor.slots + descriptor.guard_slots; i++)
+    slots[i + 2] = own[i] + launch.is_marked(descriptor.entries[i]);
   unsigned sizes[6];
   for (int axis = 0; axis < 3; axis++)
     sizes[axis] = descriptor.block[axis], sizes[3 + axis] = descriptor.grid[axis];
@@ -324,14 +328,35 @@ void store(Launch& launch, long core) {
       __builtin_memcpy(launch.buffers[entry.value], launch.tables[i], entry.bytes);
 }
 
-void count_tickets(Launch& launch, long core) {
+template <class T> long count_nonzero(const T* table, long from, long to) {
   long found = 0;
-  for (long i = 0; i < launch.descriptor.count; i++)
-    if (const Entry& entry = launch.descriptor.entries[i]; entry.has_tickets)
-      for (long at = launch.share(entry.elements, core), end = launch.share(entry.elements, core + 1); at < end; at++)
-        found += ((long*)launch.tables[i])[at] != 0;
-  launch.reports[core].claims -= found;
+  for (; from + 128 <= to; from += 128) {  // a narrow sum vectorises better
+    unsigned char part = 0;
+    for (int i = 0; i < 128; i++) part += table[from + i] != 0;
+    found += part;
+  }
+  for (; from < to; from++) found += table[from] != 0;
+  return found;
 }
+
+void count_tickets(Launch& launch, long core) {
+  for (long i = 0; i < launch.descriptor.count; i++)
+    if (const Entry& entry = launch.descriptor.entries[i]; entry.has_tickets) {
+      const long from = launch.share(entry.elements, core), to = launch.share(entry.elements, core + 1);
+      const char* table = launch.tables[i];
+      launch.reports[core].claims -= launch.only_marks ? count_nonzero(table, from, to) : count_nonzero((const long*)table, from, to);
+    }
+}
+
+// Whether there were more claims than there are elements with one.
+bool has_lost_claims(Launch& launch) {
+  launch.everywhere(count_tickets);
+  long lost = 0;
+  for (long core = 0; core < launch.cores; core++) lost += launch.reports[core].claims;
+  return lost;
+}
+
+long repeating[1 << 12];  // the latest keys whose launches have stored twice to an element
 
 // With `pooled`, the caller holds the pool. `at_once` launches like this share the storage.
 Outcome launch_one(Kernel* kernel, const Descriptor* descriptor, char* const* buffers, bool pooled,
@@ -350,18 +375,22 @@ Outcome launch_one(Kernel* kernel, const Descriptor* descriptor, char* const* bu
       fills |= entry.fill != NONE || is_realigned, stores |= entry.store != NONE || is_realigned;
       sums |= entry.is_summed, claims |= entry.has_tickets;
     }
+    long* const known = repeating + descriptor->key % (sizeof repeating / sizeof *repeating);
+    launch.only_marks = claims && descriptor->can_repeat && __atomic_load_n(known, __ATOMIC_RELAXED) != descriptor->key;
     do {
       if (fills || launch.outcome == OUTGROWN) launch.everywhere(fill);
       launch.outcome = DONE;
       launch.everywhere(run);
       if (sums && cores > 1) launch.everywhere(add_up);  // which also clears their copies
+      if (launch.only_marks && launch.outcome == DONE && has_lost_claims(launch)) {
+        __atomic_store_n(known, descriptor->key, __ATOMIC_RELAXED);
+        launch.only_marks = false, launch.outcome = OUTGROWN;
+      }
     } while (launch.outcome == OUTGROWN);
     if (stores) launch.everywhere(store);
-    if (claims && cores > 1) launch.everywhere(count_tickets);
     const long blocks = descriptor->grid[0] * descriptor->grid[1] * descriptor->grid[2], first = example * blocks;
-    long uncounted = 0;
-    for (const Report& own : reports) report.add(own.alarm, first + own.first, first + own.last), uncounted += own.claims;
-    if (cores > 1 && uncounted) report.add(CLAIM_ALARM, first, first + blocks - 1);
+    for (const Report& own : reports) report.add(own.alarm, first + own.first, first + own.last);
+    if (claims && !launch.only_marks && cores > 1 && has_lost_claims(launch)) report.add(CLAIM_ALARM, first, first + blocks - 1);
   }
   launch.release();
   return enough ? Outcome(launch.outcome) : EXHAUSTED;

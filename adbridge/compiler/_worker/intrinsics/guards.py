@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ..ir.nodes import Instruction
-from ..ir.types import is_vector
 from .entry import INACTIVE, PURE, Intrinsic, lines_form
 
 SLOT = "adbridge_slot"
@@ -28,13 +27,28 @@ _LOAD_SLOT = "{t}.slot = getelementptr i64, ptr %slots, i32 {a}"
 
 
 def _claim_on_cpu(x: Instruction, t: str) -> list[str]:
-    """include/claims.h takes arrays, with an element for each lane."""
+    """include/claims.h takes arrays, with an element for each lane. It marks a row without them."""
     table, index, ticket, *mask = x.operands
-    return [
+    general = [
         f"store {index}, ptr %claim.indices, align 8",
         f"store {ticket}, ptr %claim.tickets, align 8",
         f"call void @adbridge_claim_elements(ptr %storage, ptr %ids, {table}, ptr %claim.indices, "
-        f"ptr %claim.tickets, {mask[0] if is_vector(index.type) else 'i32 1'})",
+        f"ptr %claim.tickets, {mask[0] if mask else 'i32 1'})",
+    ]
+    if not mask:
+        return general
+    lanes = range(count := int(index.type[1:].partition(" ")[0]))
+    return [
+        f"{t}.starts = sub {index}, <{', '.join(f'i64 {lane}' for lane in lanes)}>",
+        f"{t}.firsts = shufflevector {index}, {index.type} poison, <{count} x i32> zeroinitializer",
+        f"{t}.follow = icmp eq {index.type} {t}.starts, {t}.firsts",
+        f"{t}.bits = bitcast <{count} x i1> {t}.follow to i{count}",
+        f"{t}.row = {'zext' if count < 32 else 'bitcast'} i{count} {t}.bits to i32",
+        f"{t}.lanes = and {mask[0]}, {t}.row",
+        f"{t}.first = extractelement {index}, i32 0",
+        f"{t} = call i1 @adbridge_mark_row(ptr %storage, {table}, i64 {t}.first, i32 {t}.lanes)",
+        f"br i1 {t}, label {t}.done, label {t}.general",
+        *(f"{t}.general:", *general, f"br label {t}.done", f"{t}.done:"),
     ]
 
 
