@@ -12,9 +12,9 @@ LIKELY = '!prof !{!"branch_weights", i32 100, i32 1}'
 
 
 class Helpers:
-    def __init__(self, width: int, has_mask_registers: bool) -> None:
-        """With mask registers, as in AVX-512, a masked access costs what a plain one does."""
-        self.width, self.has_mask_registers = width, has_mask_registers
+    def __init__(self, width: int, always_masks: bool) -> None:
+        """`always_masks` suits AVX-512, where a masked access costs about what a plain one does."""
+        self.width, self.always_masks = width, always_masks
         self.definitions: dict[str, str] = {}
         self._numbers = itertools.count()
         self.masks, self.offsets, self.bits = self.wide("i1"), self.wide("i32"), f"i{width}"

@@ -59,7 +59,7 @@ class Memory:
                 {self._update(operation, kind, values, masked)}{marks}
                 ret {values} %result"""
 
-        if self.ir.has_mask_registers:
+        if self.ir.always_masks:
             body = f"{_unless_null(values) * summed}\n{update(masked=True)}"
             return self.ir.define(name, values, parameters, True, body)
         self.ir.define(f"{name}.masked", values, parameters, False, update(masked=True))

@@ -92,7 +92,8 @@ def vectorise(lanes: Lanes) -> None:
     users, atomics = thread.function.users(), [x for x in where if x.operation]
     writes = {x: ways[where[x].array] for x in atomics if where[x].array in ways}
     writes |= {x: _in_shared(x, bool(users[x.name])) for x in atomics if where[x].array in shared}
-    helpers = Helpers(lanes.width, "+avx512f" in job.host.features)
+    # A guard's mask is nearly always full, and a plain access is quicker where it misses the cache.
+    helpers = Helpers(lanes.width, "+avx512f" in job.host.features and not thread.guards.bounds)
     mathematics = Mathematics(helpers, job.host.vector_maths)
     taggable = {*long_sum_names(thread), *lanes.read_only}
     widener = Widener(flow, where, strides, helpers, mathematics, writes, unread, taggable)
