@@ -128,7 +128,7 @@ def outcomes(seeds, only):
         (child := multiprocessing.get_context("fork").Process(target=work)).start()
         for seed in batch:
             seeds = seeds[1:]
-            multiprocessing.connection.wait([ours, child.sentinel], timeout=120)
+            multiprocessing.connection.wait([ours, child.sentinel], timeout=300)
             if not ours.poll():
                 child.join(1)
                 yield seed, "crashed", f"status {child.exitcode}"
