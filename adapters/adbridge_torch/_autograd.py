@@ -19,7 +19,7 @@ from adbridge import ArgumentError, Spec
 from adbridge.adapter import Call, Mask, Record, mapped, pick, spread
 
 from . import _operator
-from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, execute
+from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, device_of, execute
 from ._state import random_state, set_random_state
 
 # PyTorch has no public way to ask for these states.
@@ -184,7 +184,7 @@ def _with_the_same_draws(call: Call, args: Sequence[Tensor], size: int) -> tuple
             f"{call.op.name}: a compiled graph cannot give it vmap's randomness='same'. Leave "
             "that out if the function draws no random numbers, or pass them in as an argument."
         )
-    device = "cpu" if args[0].is_cpu else str(args[0].device)
+    device = device_of(args[0])
     start, examples = random_state(device), []
     for i in range(size):
         set_random_state(start, device)

@@ -34,6 +34,10 @@ NUMPY_DTYPE: dict[torch.dtype, DType] = _Dtypes({getattr(torch, n): np.dtype(n) 
 TORCH_DTYPE: dict[DType, torch.dtype] = _Dtypes({b: a for a, b in NUMPY_DTYPE.items()})
 
 
+def device_of(x: Tensor) -> str:
+    return "cpu" if x.is_cpu else str(x.device)
+
+
 def lazy_state(x: Tensor) -> str | None:
     """Why the tensor's memory does not hold its values."""
     if x.is_conj():

@@ -30,7 +30,7 @@ from adbridge.adapter import (
 
 from ._autograd import in_torch_func
 from ._closure import Closure, other_leaves
-from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, view_of
+from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, device_of, view_of
 from ._state import State, generator_kept
 
 Flat = Callable[..., Sequence[Tensor]]
@@ -41,10 +41,6 @@ _OLD_STYLE = "setup_context"
 def guest_for(f: Any) -> tuple[Guest, Callable[..., Any]]:
     guest = TorchGuest(f)
     return guest, guest.call
-
-
-def _device_of(x: Tensor) -> str:
-    return "cpu" if x.is_cpu else str(x.device)
 
 
 class TorchGuest(Guest):
@@ -76,7 +72,7 @@ class TorchGuest(Guest):
 
         results, leaves = run()
         if len(leaves) > self._own_leaves:  # those that it makes itself are new on each run
-            with self._state.trial(), generator_kept(_device_of(leaves[0])):
+            with self._state.trial(), generator_kept(device_of(leaves[0])):
                 again = {*map(id, run()[1])}
             if lost := [x for x in leaves if id(x) in again]:
                 raise RuleError(
@@ -177,7 +173,7 @@ class TorchGuest(Guest):
 
     def jvp(self, f: Flat, primals: Sequence[Tensor], seeds: Sequence[Tensor]) -> Sequence[Tensor]:
         dense = tuple(x.contiguous() for x in primals)  # a dual cannot be a broadcast tensor
-        device = _device_of(dense[0])
+        device = device_of(dense[0])
         before = None if in_torch_func() else self.state(device, self.state_bytes())
         with _naming_missing_rules():
             try:

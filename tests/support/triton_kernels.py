@@ -9,6 +9,13 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+import adbridge
+
+
+def op_from(function, **options):
+    usual = {"inputs": "x", "outputs": "y", "out": lambda x, *_: x, "grid": 1}
+    return adbridge.triton_kernel(function, **usual | options)
+
 
 @triton.jit
 def softmax(x, y, n, BLOCK: tl.constexpr):

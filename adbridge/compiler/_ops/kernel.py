@@ -79,18 +79,23 @@ class Kernel:
     def _bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         names = [arg.name for arg in self._source.args if not arg.size_of]
         given = dict(zip(names, args, strict=False)) | dict(named)
-        missing = [arg for arg in self._source.args if arg.name in names and arg.name not in given]
-        arrays = (given.get(arg.name) for arg in self._source.args if arg.width)
-        are_arrays = all(x is None or is_kernel_array(x) for x in arrays)
-        if missing and are_arrays and not any(arg.width for arg in missing):
-            program, types = self._instance(given)
-            named = {**dict.fromkeys(program.unread_variables(types) - given.keys(), 0), **named}
+        if missing := {*names} - given.keys():
+            zeros = dict.fromkeys(self._unread(given, missing), 0)
+            given, named = given | zeros, {**zeros, **named}
         if len(args) > len(names) or sorted(named) != sorted(names[len(args) :]):
             raise ArgumentError(
                 f"{self._source.entry} takes ({', '.join(names)}), but got {len(args)} arguments"
                 + (f" and {sorted(named)}." if named else ".")
             )
-        return dict(zip(names, args, strict=False)) | dict(named)
+        return given
+
+    def _unread(self, given: Mapping[str, Any], missing: set[str]) -> set[str]:
+        """Which of the `missing` may be left out. Only all the arrays can tell."""
+        arrays = [arg.name for arg in self._source.args if arg.width]
+        if not all(n in given and (given[n] is None or is_kernel_array(given[n])) for n in arrays):
+            return set()
+        program, types = self._instance(given)
+        return missing & program.unread_variables(types)
 
     def _check_array(self, arg: KernelArg, x: Any) -> None:
         if not is_kernel_array(x) or isinstance(x, np.generic):

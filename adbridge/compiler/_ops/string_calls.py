@@ -49,10 +49,8 @@ class Strings:
     @cached_property
     def is_local(self) -> bool:
         """Whether each result depends on its own elements alone, and not on where they stand."""
-        text, has_raw = (
-            self.text,
-            any(x.is_raw or x.is_addressed for x in (*self.inputs, *self.outputs)),
-        )
+        text = self.text
+        has_raw = any(x.is_raw or x.is_addressed for x in (*self.inputs, *self.outputs))
         seen = text if "define" in text.preamble else text._replace(preamble="")
         return not has_raw and _words(" ".join(seen)).isdisjoint(_POSITIONS)
 

@@ -46,6 +46,8 @@ def _strides_of_view(x: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
             return None
         own = tuple(x.stride())
     elif strides := getattr(x, "strides", None):
+        if getattr(getattr(x, "flags", None), "c_contiguous", False):
+            return None
         own = tuple(stride // x.dtype.itemsize for stride in strides)
     else:
         return None

@@ -114,6 +114,11 @@ def test_a_constant_is_needed_only_by_an_instance_that_reads_it():
     assert op(np.ones(1, "f")) == 2
     with pytest.raises(adbridge.ArgumentError, match="wide"):
         op(np.ones(1))
+    launch, x, y = adbridge.kernel(source, "k"), np.ones(1), np.zeros(1)
+    launch(x, y, wide=3.0, grid=1, block=1)
+    assert y == 3
+    with pytest.raises(adbridge.ArgumentError, match="wide"):
+        launch(x, y, narrow=3.0, grid=1, block=1)
 
 
 def test_a_half_is_atens_under_any_name():

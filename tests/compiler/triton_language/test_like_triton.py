@@ -9,13 +9,9 @@ import triton.language as tl
 import adbridge
 from adbridge import ArgumentError, RuleError, Spec
 from frameworks import assert_close
+from triton_kernels import op_from
 
 pytestmark = pytest.mark.slow
-
-
-def op_from(function, **options):
-    usual = {"inputs": "x", "outputs": "y", "out": lambda x: x, "grid": 1}
-    return adbridge.triton_kernel(function, **usual | options)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from adbridge import ArgumentError, CompileError, NoRuleError, RuleError, Spec, 
 from forcing import as_if_large
 from frameworks import assert_close, python
 from referee import agrees, random
-from triton_kernels import softmax
+from triton_kernels import op_from, softmax
 
 pytestmark = pytest.mark.slow
 X = np.linspace(0.5, 4, 8)
@@ -30,11 +30,6 @@ def softmax_op(**options):
         grid=lambda x: (x.shape[0],),
         **options,
     )
-
-
-def op_from(function, **options):
-    usual = {"inputs": "x", "outputs": "y", "out": lambda x, *_: x, "grid": 1}
-    return adbridge.triton_kernel(function, **usual | options)
 
 
 def test_in_each_framework(fw):

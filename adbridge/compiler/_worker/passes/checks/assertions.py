@@ -43,11 +43,9 @@ def lower_assertions(thread: Thread) -> None:
             if text != "ptx" or not thread.guards.allows_ptx:
                 return None
             text = _PTX
-        return (
-            [failing(thread, message_prefix(module, x) + text)]
-            if thread.guards.has_assertions
-            else []
-        )
+        if not thread.guards.has_assertions:
+            return []
+        return [failing(thread, message_prefix(module, x) + text)]
 
     for function in module.definitions():
         if not function.callees().isdisjoint([_FAILED, GPU_ONLY, "llvm.trap"]):
