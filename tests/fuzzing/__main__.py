@@ -35,7 +35,7 @@ from adbridge.compiler._worker.toolchain import clang, wheel
 from . import compare, faults, grammar, oracle
 
 BATCH = 25
-FAULTY = "faulty"
+FAULTY, ON_A_GPU = "faulty", "GPU"
 _one_job = threading.Lock()
 """A launch may ask for two at once, and LLVM's settings are the whole process's."""
 
@@ -105,7 +105,10 @@ def outcome(seed, only):
             optimising_lightly() if seed % 5 != 1 else nullcontext(),
             mock.patch.object(zero_seeds, "_LEAST_SKIPPED", [1, 1, math.inf][seed % 3]),
         ):
-            found = faults.check(seed) if only == FAULTY else compare.check(seed, only=only)
+            if only == ON_A_GPU:  # imported here, as CUDA does not survive a fork
+                found = compare.check(seed, importlib.import_module("cupy"))
+            else:
+                found = faults.check(seed) if only == FAULTY else compare.check(seed, only=only)
             return "right", sorted(found)
     except oracle.IllConditioned:
         return "no usable input", ""
@@ -145,6 +148,9 @@ def main():
     parser.add_argument("--only", choices=[*compare.FORMS, compare.INTERPRETED], help="one form")
     parser.add_argument(
         "--faults", action="store_const", const=FAULTY, dest="only", help="plant a fault in each"
+    )
+    parser.add_argument(
+        "--gpu", action="store_const", const=ON_A_GPU, dest="only", help="launch on a real GPU"
     )
     options = parser.parse_args()
     seeds, counts, start = (

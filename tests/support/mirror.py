@@ -1,4 +1,4 @@
-"""Runs the derivatives that tests launch on the CPU through the PTX interpreter as well."""
+"""Repeats the tests' CPU launches on a GPU, or else their derivatives in the PTX interpreter."""
 
 import itertools
 import math
@@ -20,44 +20,65 @@ _MOST_THREADS, _MOST_JUMPS, _MOST_LAUNCHES = 4096, 300_000, 2
 """The interpreter is slow, so it leaves out what is larger, and a Jacobian's later launches."""
 
 
-def interpreted(invocation, mode, positions, buffers, most_jumps=math.inf):
+def _launched(cupy, invocation, mode, positions, buffers):
     """The results of a launch, by their positions, from the GPU's executor on copies."""
     results = {at for group in positions[len(mode.given) :] for at in group if at is not None}
-    with _standing_in, pytest.MonkeyPatch.context() as monkeypatch:
-        cupy = strict_cupy.install(monkeypatch)
-        monkeypatch.setattr(interpreted_gpu.Module, "most_jumps", most_jumps)
-        copies = [cupy.empty_like(x) for x in buffers]
-        for at, x in enumerate(buffers):
-            copies[at][...] = 0 if at in results else cupy.array(x)
-        invocation._executor(mode, "cuda:0", positions).run(copies)
-        found = [x.get() for x in copies]
+    copies = [cupy.array(np.zeros_like(x) if at in results else x) for at, x in enumerate(buffers)]
+    invocation._executor(mode, "cuda:0", positions).run(copies)
+    found = [x.get() for x in copies]
     for at in set(range(len(buffers))) - results:
         assert found[at].tobytes() == buffers[at].tobytes(), "the launch changed what it was given"
     return {at: found[at] for at in results}
 
 
-def _compare(invocation, mode, positions, buffers):
+def interpreted(invocation, mode, positions, buffers, most_jumps=math.inf):
+    with _standing_in, pytest.MonkeyPatch.context() as monkeypatch:
+        cupy = strict_cupy.install(monkeypatch)
+        monkeypatch.setattr(interpreted_gpu.Module, "most_jumps", most_jumps)
+        return _launched(cupy, invocation, mode, positions, buffers)
+
+
+def _in_the_interpreter(invocation, mode, positions, buffers):
+    if mode.steps and invocation.launch.threads <= _MOST_THREADS:
+        with suppress(ptx.TooLong):
+            return interpreted(invocation, mode, positions, buffers, _MOST_JUMPS)
+    return {}
+
+
+def _on_the_gpu(*launch):
+    import cupy
+
+    return _launched(cupy, *launch)
+
+
+def _compare(invocation, mode, results, buffers):
     floats = [name for name in invocation.types.args if name in FLOAT_DTYPES]
     tolerance = max(map(epsilon, floats), default=0) ** 0.6
-    for at, found in interpreted(invocation, mode, positions, buffers, _MOST_JUMPS).items():
+    for at, found in results.items():
         expected = buffers[at].astype(float)
         scale = 1 + np.abs(expected[np.isfinite(expected)]).max(initial=0)
         np.testing.assert_allclose(
-            found.astype(float), expected, 0, tolerance * scale, err_msg=f"PTX of {mode.steps}"
+            found.astype(float), expected, 0, tolerance * scale, err_msg=f"GPU form of {mode.steps}"
         )
 
 
-def descriptor(invocation, mode, positions, zero_results):
-    """In place of `Invocation.descriptor`."""
-    made, launches = _descriptor(invocation, mode, positions, zero_results), itertools.count()
-    on_the_cpu = made.run
+def install(monkeypatch, has_gpu):
+    """A real GPU takes the kernel itself too, and launches of any size."""
+    launch_again = _on_the_gpu if has_gpu else _in_the_interpreter
 
-    def run(buffers):
-        on_the_cpu(buffers)
-        if next(launches) < _MOST_LAUNCHES:
-            with suppress(ptx.TooLong):
-                _compare(invocation, mode, positions, invocation.as_passed(buffers))
+    def descriptor(invocation, mode, positions, zero_results):
+        made, launches = _descriptor(invocation, mode, positions, zero_results), itertools.count()
+        on_the_cpu = made.run
 
-    if mode.steps and invocation.launch.threads <= _MOST_THREADS:
-        made.run = run
-    return made
+        def run(buffers):
+            on_the_cpu(buffers)
+            if next(launches) < _MOST_LAUNCHES:
+                buffers = invocation.as_passed(buffers)
+                results = launch_again(invocation, mode, positions, buffers)
+                _compare(invocation, mode, results, buffers)
+
+        if has_gpu or mode.steps:
+            made.run = run
+        return made
+
+    monkeypatch.setattr(Invocation, "descriptor", descriptor)

@@ -7,7 +7,7 @@ import adbridge
 from adbridge import tape
 from adbridge.compiler._runtime import gpu_plan, ptx
 from cuda_sources import THREAD
-from frameworks import HAS_GPU, assert_close
+from frameworks import assert_close
 from small_kernels import kernel
 
 
@@ -31,10 +31,9 @@ def test_a_bare_launch_copies_a_misaligned_input_and_refuses_such_an_output(cupy
     assert_close(flat, np.arange(9))
 
 
-@pytest.mark.skipif(HAS_GPU, reason="the mirror is for machines with no GPU")
 def test_the_mirror_notices_wrong_ptx(monkeypatch):
     monkeypatch.setattr(
         gpu_plan, "fitted", lambda *x: ptx.fitted(*x).replace(b"add.f64 t", b"sub.f64 t")
     )
-    with pytest.raises(AssertionError, match=r"PTX of \('vjp',\)"):
+    with pytest.raises(AssertionError, match=r"GPU form of \('vjp',\)"):
         tape.grad(lambda x: kernel("y[i] = x[i] * x[i];")(x).sum())(np.ones(4))
