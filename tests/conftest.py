@@ -17,10 +17,17 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(tmp_path_factory):
-    """An empty one, unless a warmed cache is named, as for a GPU machine that has no Enzyme."""
+    """An empty one, unless a warmed cache is named, as for a GPU machine that has no compiler."""
     own = tmp_path_factory.getbasetemp()
     run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own  # the workers share it
     os.environ.setdefault("ADBRIDGE_CACHE", str(run / "kernels"))
+
+
+@pytest.fixture(autouse=True)
+def jax_on_the_cpu(request):
+    """JAX prefers a GPU where there is one, and so would move the tests of the CPU there."""
+    with jax.default_device(None if request.node.get_closest_marker("gpu") else "cpu"):
+        yield
 
 
 @pytest.fixture

@@ -104,8 +104,11 @@ def _eager(*args: Any, call: Call, lasting: bool = False) -> Sequence[Any]:
     device, *others = devices or arrays[0].devices()
     if others or device.platform != "cpu":
         compiled = call.related("jit", lambda: jax.jit(partial(call_p.bind, call=call)))
-        with jax.disable_jit(False):
-            return compiled(*arrays)
+        # On finding a NaN, `jit` would run this function again to see where it arose.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            found = compiled(*arrays)
+        _require_finite(call, found)
+        return found
     call.require("cpu")
     if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
         _result_specs(call, arrays)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -126,8 +127,9 @@ class _Colouring:
         weights[colours[seeded], read] = seed[seeded]
         self._seed, self._weights = (passes.calculus.constant(x, passes.x) for x in (seed, weights))
 
-    def values(self, passes: Passes, check: bool) -> Array:
-        """With `check`, one more pass, with a random seed, must agree with them."""
+    def values(self, passes: Passes, check: bool, waits: bool = False) -> Array:
+        """With `check`, one more pass, with a random seed, must agree with them. On a GPU, JAX
+        raises that only where the values are used, unless this `waits`."""
         xp, stop = passes.xp, passes.calculus.stop
         stacks = _stacks(passes, self.mode, self._colours, self.count, max(self._pattern.shape))
         found = xp.concatenate(list(stacks))
@@ -138,6 +140,11 @@ class _Colouring:
         error, scale = abs(true - (found * self._weights).sum(0)), abs(found).sum(0)
         eps = max(epsilon(passes.source.dtype), epsilon(passes.target.dtype))
         line = "row" if self.mode == "forward" else "column"
+        if waits:
+            with suppress(ArgumentError):  # under `jit` there is nothing to wait for
+                on_host = (_on_host(passes, x) for x in (error, scale))
+                _zero_if_small(*on_host, eps=eps, line=line)
+                return values
         return values + _zero_if_small(error, scale, eps=eps, line=line)
 
 
@@ -178,7 +185,7 @@ class PreparedJacobian:
         self._colouring = colouring = _Colouring(passes, pattern, self.mode)
         self.passes = colouring.count
         for at in passes, _nearby(passes, 0):
-            colouring.values(at, check=True)
+            colouring.values(at, check=True, waits=True)
         self._assemble: Function
         if isinstance(sparsity, BlockDiagonal):
             self._assemble = lambda values: values.reshape((-1, *sparsity.shape))

@@ -12,7 +12,7 @@ import torch
 import adbridge
 from adbridge import ArgumentError, from_jax
 from adbridge_torch import as_module
-from frameworks import assert_close
+from frameworks import assert_close, needs_a_recent_dynamo
 
 equinox = pytest.importorskip("equinox", reason="needs the `models` extra")
 X = np.linspace(-1, 1, 8).reshape(4, 2)
@@ -40,6 +40,7 @@ def test_names_gradients_and_state():
 
 
 @pytest.mark.slow
+@needs_a_recent_dynamo
 def test_compiles_as_one_graph_for_each_structure():
     for activation in jax.nn.tanh, jnp.sin:
         module = as_module(apply, mlp := new_mlp(0, activation))

@@ -209,7 +209,7 @@ def test_source_cannot_write_to_its_inputs(fw):
     with fw.raises(RuntimeError, "in-place"):
         host(from_torch(torch.relu_, out=lambda x: x)(x))
     with fw.raises(RuntimeError, "in-place"):
-        fw.vjp(from_torch(lambda x: x.mul_(2)), x)
+        host(fw.vjp(from_torch(lambda x: x.mul_(2)), x)[0])
     assert_close(x, X)
 
 

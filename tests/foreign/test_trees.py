@@ -15,7 +15,7 @@ from torch.utils import _pytree
 import adbridge
 from adbridge import ArgumentError, NoRuleError, RuleError, convert, from_jax, from_torch, tape
 from adbridge.testing import check_op
-from frameworks import assert_close, host
+from frameworks import assert_close, host, needs_a_recent_dynamo
 
 X = np.array([0.5, 1.0, 2.0])
 
@@ -91,6 +91,7 @@ def test_convert_and_the_tape(kind):
 
 @kinds
 @sources
+@needs_a_recent_dynamo
 def test_under_torch_compile(bring, kind):
     op = bring(lambda p, *, other: kind(p.x * other.x))
     f = torch.compile(lambda x, other: op(kind(x), other=other).x.sum(), backend="aot_eager")
@@ -195,6 +196,7 @@ def test_keys_pass_through_and_compile_once(fw, make):
     assert counts[0] == counts[-1]
 
 
+@needs_a_recent_dynamo
 def test_keys_come_back_as_keys_and_may_be_mapped():
     op, key = from_jax(lambda x, key: (x, jax.random.split(key))), jax.random.key(3)
     keys = jax.random.split(key)

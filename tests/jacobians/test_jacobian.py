@@ -163,8 +163,8 @@ def test_an_omitted_entry_is_caught(fw, mode, dtype):
     prepared = prepare_jacobian(
         lambda x: f(x * (x > 5)), fw.array(x), sparsity=Banded(1, 1), mode=mode
     )
-    with pytest.raises(SparsityError):
-        prepared(fw.array(x + 9))
+    with fw.raises(SparsityError, "leaves out"):
+        jax.block_until_ready(prepared(fw.array(x + 9)))
 
 
 @modes

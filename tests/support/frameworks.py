@@ -31,6 +31,9 @@ def _has_gpu():
 
 HAS_GPU = _has_gpu()
 needs_gpu = pytest.mark.gpu
+needs_a_recent_dynamo = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="an older Dynamo cannot trace this"
+)
 DEVICES = {"cpu": (), "cuda": needs_gpu}
 
 
