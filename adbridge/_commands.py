@@ -79,4 +79,4 @@ def _compiler() -> str:
         slope = grad(cuda_kernel(source, "doctor", out=lambda x: x, grid=1, block=1))(3.0)
     except Error as error:
         return f"not working. {error}"
-    return f"Enzyme gives {slope} for the slope of x * x at 3"
+    return f"it gives {slope} for the slope of x * x at 3"

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 
 import adbridge
 import cuda_kernels
-import first_release
 from cuda_kernels import Sizes
 from harness import Contest, Peer, random
 from large_arrays import value_and_gradient
@@ -70,11 +69,5 @@ def contests(name: str, scale: float, device: str) -> Iterator[Contest]:
         in_warp = warp_tiles.value_and_gradient(name, arrays[:-1], arrays[-1])
         peers.append(Peer("Warp's tiles", in_warp, 1 / 2))
     yield Contest(f"{name}, in PyTorch", run(ours), peers, cuda_kernels.tolerance(name))
-    if is_tiled and first_release.is_in_history():
-        with first_release.value_and_gradient(name, len(arrays[0])) as before:
-            peer = Peer(f"adbridge at {first_release.COMMIT}", before, 1 / 5, comparable=False)
-            yield Contest(
-                f"{name}, in NumPy", lambda: (ours(*arrays[:-1]), *ours.vjp_op(*arrays)), [peer]
-            )
     forward = Peer("its forward", lambda: ours(*arrays[:-1]), 4, comparable=False)
     yield Contest(f"{name}, derived pullback", lambda: ours.vjp_op(*arrays), [forward])

@@ -16,7 +16,7 @@ import adbridge
 import cuda_kernels
 from adbridge._ops.op import definition_of
 from adbridge.compiler._ops.compiled_kernel import CompiledKernel
-from adbridge.compiler._ops.invocation import PULLBACK
+from adbridge.compiler._ops.modes import PULLBACK
 
 HEADER = (
     "| Pullback of | Atomics, global | Atomics, shared | Registers | Spilled bytes | "

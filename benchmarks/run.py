@@ -26,6 +26,7 @@ class Case(NamedTuple):
 
 CASES = {
     "backward": Case("backward_kernels", "contests", gpu=True),
+    "graphs": Case("backward_kernels", "in_graphs", gpu=True),
     "torch": Case("small_calls", "in_torch", gpu=True),
     "jax": Case("small_calls", "in_jax"),
     "scan": Case("small_calls", "in_scan"),

@@ -40,7 +40,7 @@ def choose_warp(kernel: str) -> adbridge.Op:
         except adbridge.Error as error:
             print(f"The compiler cannot run here: {error}")
         else:
-            print("Kernel: bilinear_warp.cu, with the gradient that Enzyme derived")
+            print("Kernel: bilinear_warp.cu, with its derived gradient")
             return warp
     print("Kernel: the NumPy/CuPy rule in bilinear_warp.py, with its hand-written gradient")
     return bilinear_warp.warp

@@ -1,4 +1,4 @@
-// The bilinear warp of bilinear_warp.py. It has no pullback: Enzyme derives one.
+// The bilinear warp of bilinear_warp.py. It has no pullback: adbridge derives one.
 template <class T>
 __device__ T pixel(const T* plane, int row, int column, int height, int width) {
   const bool inside = row >= 0 && row < height && column >= 0 && column < width;

@@ -14,6 +14,14 @@ RuleKey: TypeAlias = tuple[str, ...]
 DERIVATIVE_OPS: dict[Kind, str] = {"pullback": "vjp_op", "pushforward": "jvp_op"}
 
 
+def _outranks(written: RuleKey, key: RuleKey) -> bool:
+    """Whether a hand-written rule rules out a default one. In mixed modes that counts on partial
+    derivatives commuting, which they need not once any of them is hand-written."""
+    if len(set(key)) > 1:
+        return written[-1] in DERIVATIVE_OPS and len(written) <= len(key)
+    return written == key[: len(written)]
+
+
 class RuleTable:
     """One op's view of the rules that it shares with its derivative ops.
 
@@ -59,14 +67,17 @@ class RuleTable:
     def find(self, kind: str) -> Rule | None:
         key = (*self.path, kind)
         rule = self._written.get(key) or (self._inherited and self._inherited.find(kind))
-        return rule or (self._defaults.get(key) if self.may_derive() else None)
+        return rule or (self._defaults[key] if self.is_default(kind) else None)
 
     def is_default(self, *kinds: str) -> bool:
         """Whether the implementation's own rule is the one in force. With several `kinds`, that of
         a derivative op."""
         key = (*self.path, *kinds)
-        overridden = any(key[: i + 1] in self._written for i in range(len(key)))
-        return key in self._defaults and not overridden
+        return key in self._defaults and not any(_outranks(own, key) for own in self._written)
+
+    def are_all_default(self) -> bool:
+        """Whether nobody wrote a derivative rule, of any order."""
+        return not any(key[-1] in DERIVATIVE_OPS for key in self._written)
 
     def may_derive(self) -> bool:
         """A hand-written rule may differ from the true derivative, so none is derived from it."""

@@ -1,4 +1,4 @@
-"""CUDA C++, CuPy's strings and Triton on the CPU and the GPU, with derivatives from Enzyme."""
+"""CUDA C++, CuPy's strings and Triton on the CPU and the GPU, with derived derivatives."""
 
 from .._base.pickling import publish
 from ._ops.cuda_kernel import cuda_kernel

@@ -26,7 +26,7 @@ def test_random_kernels_match_the_oracle_as_ptx(seed, cupy):
 
 
 def test_a_wrong_slope_is_noticed(monkeypatch):
-    wrong = oracle.smooth(math.sin, lambda t: 1.01 * math.cos(t), lambda t: -math.sin(t))
+    wrong = oracle.smooth(math.sin, lambda t: 1.01 * math.cos(t), *oracle.WAVES[2:4])
     monkeypatch.setitem(oracle.FUNCTIONS, "sin", wrong)
     with pytest.raises(AssertionError, match="pullback, in blocks of"):
         compare.check(3)

@@ -22,7 +22,6 @@ from unittest import mock
 import llvmlite.binding as llvm
 
 import adbridge
-from adbridge.compiler._abi.jobs import CpuJob
 from adbridge.compiler._abi.refusals import Refusal
 from adbridge.compiler._driver import worker
 from adbridge.compiler._runtime import host
@@ -30,7 +29,7 @@ from adbridge.compiler._worker import pipeline, serve
 from adbridge.compiler._worker.backends import cpu
 from adbridge.compiler._worker.ir import optimiser
 from adbridge.compiler._worker.passes import zero_seeds
-from adbridge.compiler._worker.toolchain import clang, wheel
+from adbridge.compiler._worker.toolchain import clang
 
 from . import compare, faults, grammar, oracle
 
@@ -52,18 +51,15 @@ def compile_in_process():
     """Starting a compiler for each job would take most of the time."""
     host.launcher()
     gc.disable()  # each process is brief
-    if worker.interpreter(CpuJob.needs) != sys.executable:
-        return
-    wheel.configure_enzyme()
     importlib.import_module("adbridge.compiler._worker.frontends.cuda.parse")
     folder = Path(os.environ["ADBRIDGE_CACHE"])
 
     @functools.cache
-    def driver(source):
+    def driver(source, triple):
         (own := folder / str(os.getpid())).mkdir(exist_ok=True)
-        return clang.clang(source, own)
+        return clang.clang(source, own, triple=triple)
 
-    cpu.clang = lambda source, _: driver(source)
+    cpu.clang = lambda source, _, triple: driver(source, triple)
     simplified, known = pipeline.simplified, {}
 
     def once(instance, stages, is_for_gpu, guards):
@@ -86,7 +82,9 @@ def optimising_lightly():
 
     def machine(*processor):
         target = llvm.Target.from_default_triple()
-        return target.create_target_machine(*processor, opt=0, jit=True) if processor else usual()
+        return (
+            target.create_target_machine(*processor[:2], opt=0, jit=True) if processor else usual()
+        )
 
     def lightly(*arguments):
         with (

@@ -21,6 +21,8 @@ from .grammar import Kernel
 MOST_THREADS = 40
 FORMS = {"threads": (Variant.FASTEST, 1), "lanes": (Variant.LANES, 8)}
 INTERPRETED = "PTX"
+IN_REVERSE = "pullback", "hessian", "third in reverse"
+HIGHER = "hessian", "hessian", "second", "third", "third in reverse"
 SPECIAL = [0, 0, 1, -1, 0.5, 2, -1000, 1000]
 
 
@@ -58,7 +60,7 @@ class Launch:
         oracle.run(kernel.program, {"x": x, "z": z} | given | outputs, n, self.grid, self.block)
         results = [oracle.dual(y) for array in outputs.values() for y in array]
         self.expected = {
-            part: np.array([getattr(y, part) for y in results]) for part in ("value", "u", "uv")
+            part: np.array([getattr(y, part) for y in results]) for part in oracle.Dual.__slots__
         }
 
     def require(self, what, found, expected, scale):
@@ -85,19 +87,27 @@ class Launch:
                 [x.get() if hasattr(x, "get") else x for x in arrays], dtype=float
             )
 
-        if mode in ("pullback", "hessian"):  # compared along u, which no wrong term is normal to
-            found = pullback(*inputs) if mode == "pullback" else tape.vjp(pullback, *inputs)[1](v)
-            terms = flat(self.cotangents) * self.expected["u" if mode == "pullback" else "uv"]
-            self.require(mode, flat(found) @ flat(self.u), terms.sum(), abs(terms).sum())
-            return
-        if mode == "value":
-            found, expected = f(*inputs), self.expected["value"]
-        elif mode == "pushforward":
-            found, expected = tape.jvp(f, inputs, u)[1], self.expected["u"]
+        def hessian(*inputs):
+            return tape.vjp(pullback, *inputs)[1](v)
+
+        def along(direction, g):
+            return lambda *x: tape.jvp(g, x, direction)[1]
+
+        g, part = {
+            "value": (f, "value"),
+            "pushforward": (along(u, f), "u"),
+            "second": (along(v, along(u, f)), "uv"),
+            "third": (along(v, along(v, along(u, f))), "uvv"),
+            "pullback": (pullback, "u"),
+            "hessian": (hessian, "uv"),
+            "third in reverse": (lambda *x: tape.vjp(hessian, *x)[1](v), "uvv"),
+        }[mode]
+        found, expected = flat(g(*inputs)), self.expected[part]
+        if mode in IN_REVERSE:  # compared along u, which no wrong term is normal to
+            terms = flat(self.cotangents) * expected
+            self.require(mode, found @ flat(self.u), terms.sum(), abs(terms).sum())
         else:
-            found = tape.jvp(lambda *x: tape.jvp(f, x, u)[1], inputs, v)[1]
-            expected = self.expected["uv"]
-        self.require(mode, flat(found), expected, abs(expected).max())
+            self.require(mode, found, expected, abs(expected).max())
 
 
 def op_of(kernel, checked):
@@ -172,8 +182,8 @@ def check(seed, xp=np, only=None):
         Launch(kernel, rng, choose.choice([1, 3, 5]), 21),
         Launch(kernel, rng, choose.choice([8, 11, 32, 32, 40]), choose.choice([21, 24, 32])),
     ]
-    steps = (), ("vjp",), ("jvp",), ("vjp", "jvp"), ("jvp", "jvp")
-    modes = "value", "pullback", "pushforward", choose.choice(["hessian", "hessian", "second"])
+    steps = [(), *((first, *["jvp"] * n) for n in range(3) for first in ("vjp", "jvp"))]
+    modes = "value", "pullback", "pushforward", choose.choice(HIGHER)
     op = op_of(kernel, checked=seed % 10 == 0 or None)  # that must raise no false alarm
     forms = ["threads", INTERPRETED, "lanes", "lanes"]
     with (

@@ -212,7 +212,7 @@ class Kernel(WarpSteps):
     def assign(self, counters, *_):
         form = self.pick(
             *["{0} = {1}", "{0} = T(0.5) * {0} + sin({1})", "{0} = {0} + {1} / 8"] * 2,
-            # Recurrences that Enzyme has short cuts for.
+            # Recurrences that invite a short cut in reverse mode.
             "{0} = {0} / (2 + sin({1}))",
             "{0} = {0} * {2}",
             Text("{0} = {2} > {0} ? {2} : {0}", "{0} = {2} if order({2}, {0}) > 0 else {0}"),

@@ -1,4 +1,4 @@
-"""Runs a kernel's flat program in Python, on numbers that carry two directions of derivative."""
+"""Runs a kernel's flat program in Python, on numbers that carry derivatives up to the third."""
 
 import math
 from collections import defaultdict
@@ -14,30 +14,38 @@ def times(*factors):
 
 
 class Dual:
-    """A value, its slopes along u and along v, and its second derivative along both."""
+    """A value, and its derivatives: each is named by the directions that it is taken along."""
 
-    __slots__ = ("u", "uv", "v", "value")
+    __slots__ = ("u", "uv", "uvv", "v", "value", "vv")
     margin = 0.0
 
-    def __init__(self, value, u=0.0, v=0.0, uv=0.0):
-        self.value, self.u, self.v, self.uv = value, u, v, uv
+    def __init__(self, value, u=0.0, v=0.0, uv=0.0, vv=0.0, uvv=0.0):
+        self.value, self.u, self.v, self.uv, self.vv, self.uvv = value, u, v, uv, vv, uvv
 
-    def through(self, value, slope, curvature=0.0):
-        uv = times(slope, self.uv) + times(curvature, self.u, self.v)
-        return Dual(value, times(slope, self.u), times(slope, self.v), uv)
+    def through(self, value, first, second, third):
+        """A function's value and derivatives at this one's value."""
+        u, v = self.u, self.v
+        uv = times(first, self.uv) + times(second, u, v)
+        vv = times(first, self.vv) + times(second, v, v)
+        uvv = times(first, self.uvv) + times(second, u * self.vv + 2 * v * self.uv)
+        return Dual(value, times(first, u), times(first, v), uv, vv, uvv + times(third, u, v, v))
 
     def __add__(self, other):
-        o = dual(other)
-        return Dual(self.value + o.value, self.u + o.u, self.v + o.v, self.uv + o.uv)
+        a, b = self, dual(other)
+        return Dual(
+            a.value + b.value, a.u + b.u, a.v + b.v, a.uv + b.uv, a.vv + b.vv, a.uvv + b.uvv
+        )
 
     def __mul__(self, other):
         a, b = self, dual(other)
+        u, v = a.u * b.value + a.value * b.u, a.v * b.value + a.value * b.v
         uv = a.uv * b.value + a.u * b.v + a.v * b.u + a.value * b.uv
-        if abs(uv) > 1e4 or abs(a.value * b.value) > 1e4:
+        vv = a.vv * b.value + 2 * a.v * b.v + a.value * b.vv
+        uvv = a.uvv * b.value + a.vv * b.u + 2 * (a.uv * b.v + a.v * b.uv)
+        uvv += a.u * b.vv + a.value * b.uvv
+        if abs(uv) > 1e4 or abs(a.value * b.value) > 1e4 or abs(uvv) > 1e5:
             raise IllConditioned
-        return Dual(
-            a.value * b.value, a.u * b.value + a.value * b.u, a.v * b.value + a.value * b.v, uv
-        )
+        return Dual(a.value * b.value, u, v, uv, vv, uvv)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -68,18 +76,19 @@ def dual(x):
 
 
 def power(x, n):
-    x = dual(x)
-    t = x.value
-    return x.through(t**n, n * t ** (n - 1), n * (n - 1) * t ** (n - 2))
+    t = dual(x).value
+    return dual(x).through(*(math.prod(n - i for i in range(k)) * t ** (n - k) for k in range(4)))
 
 
-def smooth(f, slope, curvature):
-    return lambda x: dual(x).through(*(g(dual(x).value) for g in (f, slope, curvature)))
+def smooth(*derivatives):
+    """From the function itself to its third."""
+    return lambda x: dual(x).through(*(g(dual(x).value) for g in derivatives))
 
 
 def sigmoid(x):
     s = 0.5 + 0.5 * math.tanh(dual(x).value / 2)
-    return dual(x).through(s, s * (1 - s), s * (1 - s) * (1 - 2 * s))
+    slope = s * (1 - s)
+    return dual(x).through(s, slope, slope * (1 - 2 * s), slope * (1 - 6 * slope))
 
 
 def fmax(a, b):
@@ -96,13 +105,21 @@ def gaussian(t):
     return 2 / math.sqrt(math.pi) * math.exp(-t * t)
 
 
-exp = smooth(math.exp, math.exp, math.exp)
-log = smooth(math.log, lambda t: 1 / t, lambda t: -1 / t**2)
-atan = smooth(math.atan, lambda t: 1 / (1 + t * t), lambda t: -2 * t / (1 + t * t) ** 2)
+exp = smooth(*[math.exp] * 4)
+log = smooth(math.log, lambda t: 1 / t, lambda t: -1 / t**2, lambda t: 2 / t**3)
+atan = smooth(
+    math.atan,
+    lambda t: 1 / (1 + t * t),
+    lambda t: -2 * t / (1 + t * t) ** 2,
+    lambda t: (6 * t * t - 2) / (1 + t * t) ** 3,
+)
+WAVES = math.sin, math.cos, lambda t: -math.sin(t), lambda t: -math.cos(t), math.sin
 FUNCTIONS = {
-    "sin": smooth(math.sin, math.cos, lambda t: -math.sin(t)),
-    "cos": smooth(math.cos, lambda t: -math.sin(t), lambda t: -math.cos(t)),
-    "erf": smooth(math.erf, gaussian, lambda t: -2 * t * gaussian(t)),
+    "sin": smooth(*WAVES[:4]),
+    "cos": smooth(*WAVES[1:]),
+    "erf": smooth(
+        math.erf, gaussian, lambda t: -2 * t * gaussian(t), lambda t: (4 * t * t - 2) * gaussian(t)
+    ),
     "tanh": lambda x: 2 * sigmoid(2 * dual(x)) - 1,
     "exp": exp,
     "log": log,

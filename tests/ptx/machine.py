@@ -131,6 +131,11 @@ class Block:
                     raise Fault(f"{thread} waits for ever at '{text}', for {thread.wait.mask:#x}")
             if len({thread.wait.opcode for thread in left}) > 1:
                 raise Fault("threads meet at barriers of different kinds")
+            for warp in self.warps if ".red" in left[0].wait.opcode else ():
+                if len({thread.position for thread in warp.lanes.values()}) > 1:
+                    raise Fault(
+                        "a warp's lanes count at different barriers, which ptxas gets wrong"
+                    )
             _complete(dict(enumerate(left)))
             self.barriers += 1
 

@@ -10,6 +10,8 @@ import llvmlite.binding as llvm
 from adbridge.compiler._abi.jobs import BoundArg, DeviceSource, Instance, KernelArg, PtxJob
 from adbridge.compiler._worker.ir import optimiser
 from adbridge.compiler._worker.ir.module import Module
+from adbridge.compiler._worker.kernel.lower import lower
+from adbridge.compiler._worker.passes import lowering
 from adbridge.compiler._worker.stages import Stages
 from adbridge.compiler._worker.thread import Thread
 
@@ -42,6 +44,15 @@ def thread_after(body, *passes, parameters="ptr %x, ptr %y", more="", state=None
         thread = Thread(module, "k", kernel, stages)
         thread.run_on(state(thread) if state else thread, *passes)
     return thread
+
+
+def thread_of(kernel):
+    """From the kernel IR."""
+
+    def lowered(thread):
+        lower(kernel, thread.function)
+
+    return thread_after("", lowered, lowering.lower_primitives)
 
 
 def lines(thread):

@@ -279,4 +279,4 @@ def test_doctor():
     output = python("-m", "adbridge", "doctor").stdout
     assert "torch -> jax   on cpu: zero-copy" in output
     assert "jax   -> torch on cpu: copied: jax arrays are immutable" in output
-    assert "Enzyme gives 6.0" in output or "setup-compiler" in output
+    assert "Compiler: it gives 6.0" in output

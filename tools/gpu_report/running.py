@@ -15,7 +15,7 @@ from journal import DUE, STARTED, Journal, Record
 
 WORKERS = max(1, min(6, (os.cpu_count() or 1) // 2))
 BENCHMARKS = (
-    "backward stencil all_pairs bilinear torch large-torch large-jax convert newton".split()
+    "graphs backward stencil all_pairs bilinear torch large-torch large-jax convert newton".split()
 )
 UNFINISHED = 3
 """The exit status that asks for another part. 1 means that something has failed."""

@@ -25,7 +25,7 @@ class ParseJob:
     """Find a kernel in CUDA source. The answer is a `ParsedKernel`."""
 
     needs: ClassVar[str] = "clang"
-    """The package without which an interpreter cannot do this kind of job."""
+    """Its main tool. A compiler's process loads only one."""
     entry: str
     path: str
     text: str | None
@@ -149,6 +149,7 @@ class Instance:
 class Host:
     """What code for this machine may use."""
 
+    triple: str
     cpu: str
     features: str
     vector_maths: tuple[str, ...]
@@ -202,7 +203,7 @@ class CpuForm(NamedTuple):
 class SummaryJob:
     """What the checks need to know of the kernel itself. The answer is a `Summary`."""
 
-    needs: ClassVar[str] = "enzyme_ad"
+    needs: ClassVar[str] = "llvmlite"
     instance: Instance
 
 
@@ -210,7 +211,7 @@ class SummaryJob:
 class CpuJob:
     """The answer to this job and to the next three is a `Code`."""
 
-    needs: ClassVar[str] = "enzyme_ad"
+    needs: ClassVar[str] = "llvmlite"
     instance: Instance
     host: Host
     form: CpuForm = field(default_factory=CpuForm)
@@ -220,7 +221,7 @@ class CpuJob:
 class PtxJob:
     """A derivative for a GPU; or the kernel itself, if NVRTC refuses it."""
 
-    needs: ClassVar[str] = "enzyme_ad"
+    needs: ClassVar[str] = "llvmlite"
     instance: Instance
     capability: int
     checkpoints: Checkpoints | None = None
@@ -242,7 +243,7 @@ class NvrtcJob:
 class LauncherJob:
     """The host code that launches every CPU kernel."""
 
-    needs: ClassVar[str] = "enzyme_ad"
+    needs: ClassVar[str] = "llvmlite"
     host: Host
 
 
@@ -287,8 +288,9 @@ class Code:
     needs_runtime_activity: bool = False
     """Whether it takes a shadow at its primal's own address to mean "no derivative"."""
     workspaces: frozenset[int] = frozenset()
-    """The `nondiff` outputs that carry a derivative from one part of the kernel to another. They
-    have shadows after all, which start as zeros and are thrown away."""
+    """The `nondiff` outputs that carry a derivative from one part of the kernel to another, and the
+    `nondiff` arrays that a user's rule is given. They have shadows after all, which start as
+    zeros and are thrown away."""
     guards: Guards = NO_GUARDS
     aligned: frozenset[int] = frozenset()
     """The arguments whose addresses it computes with, so that their alignment may show."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 
 class Refusal(Exception):
     """The user's source cannot be compiled; the message is for them."""
@@ -21,12 +19,3 @@ GRID_SYNC = (
     "it calls grid_group::sync, and adbridge has no barrier for a whole grid, on any device. "
     "Split the kernel in two there, and make an op of each"
 )
-
-
-def enzyme_reasons(printed: str) -> str:
-    """Why Enzyme declined, without the IR that it prints around that."""
-    found = re.findall(
-        r"(?:[Cc]annot (?:handle|deduce)|No \w+ (?:pass|mode)|Illegal)[\w ]*", printed
-    )
-    reasons = "; ".join(dict.fromkeys(map(str.strip, found)))
-    return f"Enzyme declines it{reasons and f' ({reasons[:200]})'}"

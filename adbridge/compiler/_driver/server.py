@@ -29,11 +29,10 @@ class Ending(NamedTuple):
 
 
 class _Server:
-    def __init__(self, python: str) -> None:
+    def __init__(self) -> None:
         self.printed = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        # -P keeps the script's folder off the path; -I also hides this interpreter's packages.
         self.process = subprocess.Popen(
-            [python, "-P" if python == sys.executable else "-I", MAIN],
+            [sys.executable, "-P", MAIN],  # -P keeps the script's folder off the path
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -67,7 +66,7 @@ class _Server:
                 os.killpg(self.process.pid, signal.SIGKILL)
 
 
-_idle: defaultdict[tuple[str, str], list[_Server]] = defaultdict(list)
+_idle: defaultdict[str, list[_Server]] = defaultdict(list)
 os.register_at_fork(after_in_child=_idle.clear)
 
 
@@ -78,13 +77,13 @@ def close_all() -> None:
             server.close()
 
 
-def do_job(python: str, tool: str, folder: Path, limit: float) -> Ending:
+def do_job(tool: str, folder: Path, limit: float) -> Ending:
     """Raises `TimeoutError` after `limit` seconds. A server loads only one `tool`."""
     while True:
         try:
-            server, is_new = _idle[python, tool].pop(), False
+            server, is_new = _idle[tool].pop(), False
         except IndexError:
-            server, is_new = _Server(python), True
+            server, is_new = _Server(), True
         status = None
         try:
             if (status := server.ask(folder, limit)) is not None:
@@ -95,4 +94,4 @@ def do_job(python: str, tool: str, folder: Path, limit: float) -> Ending:
             if status is None:
                 server.close()
             else:
-                _idle[python, tool].append(server)
+                _idle[tool].append(server)

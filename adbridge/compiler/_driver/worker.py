@@ -6,35 +6,25 @@ import os
 import pickle
 import sys
 import tempfile
-from importlib.util import find_spec
 from pathlib import Path
 
 from ..._base.errors import CompileError, Error, MissingDependencyError, NoRuleError
-from .._abi import files, pins
+from .._abi import files
 from .._abi.jobs import Answer, CpuJob, Job, NvrtcJob, PtxJob
-from .._abi.refusals import MissingTool, NoDerivative, Refusal, enzyme_reasons
-from .folders import cache_folder, toolchain_folder
+from .._abi.refusals import MissingTool, NoDerivative, Refusal
+from .folders import cache_folder
 from .server import Ending, do_job
 
 _BY_HAND = "Write the derivative with @op.pullback or @op.pushforward, or a part of it with rules=."
 
 
-def interpreter(needs: str) -> str:
-    """This one, unless only the toolchain's has the package that a job `needs`."""
-    other = toolchain_folder() / "bin" / "python"
-    if needs == NvrtcJob.needs or not other.exists():
-        return sys.executable
-    can_load = needs != CpuJob.needs or sys.version.startswith(f"{pins.PYTHON}.")
-    return sys.executable if can_load and find_spec(needs) else str(other)
-
-
 def run(owner: str, job: Job) -> Answer:
     limit = float(os.environ.get("ADBRIDGE_COMPILE_TIMEOUT", "300"))
     with tempfile.TemporaryDirectory(prefix="adbridge-") as name:
-        folder, python = Path(name), interpreter(job.needs)
+        folder = Path(name)
         (folder / files.JOB).write_bytes(pickle.dumps(job))
         try:
-            done = do_job(python, job.needs, folder, limit)
+            done = do_job(job.needs, folder, limit)
         except TimeoutError:
             raise CompileError(
                 f"{owner}: the compiler was stopped after {limit:g} s{_stage(folder)}. Simplify "
@@ -49,11 +39,16 @@ def run(owner: str, job: Job) -> Answer:
 
 
 def as_error(owner: str, job: Job, refusal: Refusal) -> Error:
+    if isinstance(refusal, MissingTool) and sys.platform == "darwin" and "nvidia" in str(refusal):
+        return MissingDependencyError(
+            f"{owner} needs {refusal}, which NVIDIA does not publish for macOS. Compile it on "
+            "Linux; or for the CPU, leave out `std::` and PyTorch's types."
+        )
     if isinstance(refusal, MissingTool):
-        command = 'pip install ".[cuda12]"' if isinstance(job, NvrtcJob) else _install_command()
+        extra = "cuda12" if isinstance(job, NvrtcJob) else "compile"
         return MissingDependencyError(
             f"{owner} is not in the cache at {cache_folder()}, and compiling it needs {refusal}. "
-            f"In adbridge's source folder, run: {command}"
+            f'In adbridge\'s source folder, run: pip install ".[{extra}]"'
         )
     if isinstance(refusal, NoDerivative):
         reason = str(refusal).rstrip(".")
@@ -70,8 +65,6 @@ def _stage(folder: Path) -> str:
 def _crash(owner: str, job: Job, done: Ending, folder: Path) -> Error:
     """What the compiler printed is mostly IR, so it goes to a file for a bug report."""
     printed = done.printed + b"".join(log.read_bytes() for log in folder.glob("*.log"))
-    if done.status == 1 and b" Enzyme: " in printed:  # LLVM exits on some of its errors
-        return as_error(owner, job, NoDerivative(enzyme_reasons(printed.decode(errors="replace"))))
     with tempfile.NamedTemporaryFile(prefix="adbridge-crash-", suffix=".log", delete=False) as log:
         log.write(printed)
     is_derivative = isinstance(job, CpuJob | PtxJob) and job.instance.steps
@@ -80,8 +73,3 @@ def _crash(owner: str, job: Job, done: Ending, folder: Path) -> Error:
         f"{owner}: the compiler crashed (status {done.status}){_stage(folder)}. That is a "
         f"fault in adbridge; to report it, attach {log.name}.{cure}"
     )
-
-
-def _install_command() -> str:
-    here = sys.version.startswith(f"{pins.PYTHON}.")
-    return 'pip install ".[compile]"' + ("" if here else " && python -m adbridge setup-compiler")

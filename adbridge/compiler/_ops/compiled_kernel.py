@@ -28,8 +28,9 @@ from .._runtime.affine import ENDLESS
 from .._runtime.checks.in_place import on_the_host
 from .._runtime.checks.trial import Operand
 from .._runtime.cpu_plan import Choice
-from .enzyme_rules import MODES, enzyme_rules
-from .invocation import FORWARD, PULLBACK, Invocation, Strides
+from .derived_rules import DerivedRules
+from .invocation import Invocation, Strides
+from .modes import FORWARD, PULLBACK, mode_of
 from .native import forward_of, launch_of
 from .options import as_checked
 
@@ -48,8 +49,8 @@ class CompiledKernel(Implementation):
         super().__init__(Rule(self._forward, signature, place), result_specs, signature)
         self.owner, self.checked = owner, as_checked(owner, checked)
         self._invocations: dict[Any, Invocation] = {}
-        derived = f"derived by Enzyme from {place}"
-        self.enzyme_rules = enzyme_rules(self.invocation, signature, derived, bool(self.checked))
+        derived = f"derived from {place}"
+        self.derived_rules = DerivedRules(self.invocation, signature, derived, bool(self.checked))
 
     def specialise(
         self,
@@ -68,7 +69,7 @@ class CompiledKernel(Implementation):
     def native(
         self, call: RuleCall, activity: Activity | None, args: Sequence[Spec]
     ) -> Native | None:
-        """The forward and Enzyme's derivatives. The buffers are `args`, then the results."""
+        """The forward and the derived rules. The buffers are `args`, then the results."""
         if self.checked or not (launch := launch_of(call, activity, len(args))):
             return None
         forward = forward_of(call)
@@ -103,7 +104,7 @@ class CompiledKernel(Implementation):
         if call.rules.path or not _are_concrete(inputs):
             return
         invocation = self._invocation_of(call, inputs)
-        modes = {"forward": FORWARD} | {k: MODES[k,] for k in KINDS if call.rules.is_default(k)}
+        modes = {"forward": FORWARD} | {k: mode_of((k,)) for k in KINDS if call.rules.is_default(k)}
         yield "SIMD lanes on the CPU:"
         for role, mode in modes.items():
             try:

@@ -42,7 +42,7 @@ def cuda_kernel(
     checked: bool | None = None,
     **options: Any,
 ) -> Op:
-    """An op from a `__global__` function, with derivatives from Enzyme. See docs/cuda.md.
+    """An op from a `__global__` function, with derived derivatives. See docs/cuda.md.
 
     `options` are those of `adbridge.op`.
     """
@@ -64,7 +64,7 @@ def cuda_kernel(
     given = declaration.result_specs, signature, sizes, checked
     made = CudaKernel(program.owner, parsed.place, roles, *given)
     made.program = program
-    return declaration.make(made, made.enzyme_rules)
+    return declaration.make(made, made.derived_rules)
 
 
 @final

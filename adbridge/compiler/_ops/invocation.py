@@ -5,12 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from ..._base.errors import RaceError
 from ..._base.memory import device_of, for_kernel
 from ..._base.spec import Array, Spec
-from .._abi.slots import Steps
 from .._runtime.checks.checker import Checker
 from .._runtime.checks.trial import Operand
 from .._runtime.cpu import LaunchDescriptor
@@ -20,38 +19,12 @@ from .._runtime.gpu_plan import GpuPlan
 from .._runtime.launch import Launch
 from .._runtime.plan import Binding, Executor, extents_of
 from .._runtime.program import Program, Types
+from .modes import FORWARD, INPUTS, OUTPUTS, Mode
 
-INPUTS, OUTPUTS = "inputs", "outputs"
-Group: TypeAlias = tuple[int, str]
-"""The inputs or the outputs in one set of slots."""
 Positions: TypeAlias = tuple[tuple[int | None, ...], ...]
 """For each group, and each array in it, its position among a launch's buffers, if it has one."""
 Strides: TypeAlias = tuple[tuple[int, ...] | None, ...]
 """In elements, for each input that is not contiguous and is not copied. Empty if none is."""
-
-
-class Mode(NamedTuple):
-    """The kernel, or one of its derivatives. All other slots start as zeros and are thrown away:
-    a derivative runs the kernel again, so it gets fresh outputs."""
-
-    steps: Steps
-    given: tuple[Group, ...]
-    results: tuple[Group, ...]
-
-
-FORWARD = Mode((), given=((0, INPUTS),), results=((0, OUTPUTS),))
-PULLBACK = Mode(("vjp",), given=((0, INPUTS), (1, OUTPUTS)), results=((1, INPUTS),))
-PUSHFORWARD = Mode(("jvp",), given=((0, INPUTS), (1, INPUTS)), results=((1, OUTPUTS),))
-HESSIAN = Mode(
-    ("vjp", "jvp"),
-    given=((0, INPUTS), (1, OUTPUTS), (2, INPUTS)),  # the values, cotangents and a direction
-    results=((3, INPUTS), (2, OUTPUTS)),  # along it: the gradients' and the outputs' derivatives
-)
-FORWARD_OVER_REVERSE = Mode(HESSIAN.steps, (*HESSIAN.given, (3, OUTPUTS)), ((3, INPUTS),))
-REVERSE_OVER_FORWARD = Mode(HESSIAN.steps, HESSIAN.given, ((3, INPUTS), (1, INPUTS)))
-SECOND_PUSHFORWARD = Mode(
-    ("jvp", "jvp"), given=tuple((number, INPUTS) for number in range(4)), results=((3, OUTPUTS),)
-)
 
 
 class Invocation:

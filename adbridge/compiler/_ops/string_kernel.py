@@ -27,7 +27,8 @@ from .._languages.strings.unit import ENTRY, Operand
 from .._runtime.launch import Launch
 from .._runtime.program import Program, Roles
 from .compiled_kernel import CompiledKernel
-from .invocation import Invocation, Mode, Strides
+from .invocation import Invocation, Strides
+from .modes import Mode
 from .native import forward_of
 from .string_calls import Strings
 
@@ -74,7 +75,7 @@ class _StringCall(Forward):
     def rows(self, inputs: Sequence[Spec]) -> Rows | None:
         if self.op.batched:
             return super().rows(inputs)
-        is_derived = all(self.rules.is_default(*key) for key in self.source.enzyme_rules)
+        is_derived = self.rules.are_all_default()
         return self.source.strings.rows(inputs, self.static) if is_derived else None
 
 

@@ -94,4 +94,4 @@ def _make(
     signature = Signature({x.name: REQUIRED for x in strings.inputs}, static, ("out",))
     place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
     made = StringKernel(name, place, declaration.result_specs, signature, checked, strings, flags)
-    return declaration.make(made, made.enzyme_rules)
+    return declaration.make(made, made.derived_rules)

@@ -37,7 +37,7 @@ def triton_kernel(
     checked: bool | None = None,
     **options: Any,
 ) -> Op:
-    """An op from a `@triton.jit` function, with derivatives from Enzyme. See docs/triton.md.
+    """An op from a `@triton.jit` function, with derived derivatives. See docs/triton.md.
 
     `options` are those of `adbridge.op`.
     """
@@ -56,7 +56,7 @@ def triton_kernel(
     made = TritonKernel(declaration.name, jit.place, roles, *given)
     made.function, made.sources = jit, TritonSources(declaration.name, jit, roles.outputs)
     made.programs = {}
-    return declaration.make(made, made.enzyme_rules)
+    return declaration.make(made, made.derived_rules)
 
 
 def _roles(

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..._base.errors import ArgumentError
 from ..._base.masks import spread
+from ..._calls.rule import KINDS
 from ..._ops.op import Op, bind, definition_of
 from .._abi import pins
 from .._abi.checks import NO_GUARDS, Guards
@@ -19,9 +20,8 @@ from .._runtime.lanes import WIDTHS
 from .._runtime.program import Program, Types
 from .._runtime.storage import budget
 from .compiled_kernel import CompiledKernel
-from .enzyme_rules import MODES
-from .invocation import FORWARD
 from .kernel import Kernel
+from .modes import FORWARD, mode_of
 
 
 def warm(
@@ -57,8 +57,9 @@ def warm(
     specs = spread([adapter.spec(x) for x in arrays], call.layout.present)
     invocation = kernel.invocation(specs, call.static)
     if not call.rules.is_default("pullback"):
-        order = 0  # its author may have no Enzyme, or a kernel that Enzyme cannot take
-    derived = (m for key, m in MODES.items() if len(key) <= order and call.rules.is_default(*key))
+        order = 0  # its author may have only NVRTC, or a kernel that has no derivative
+    keys = ((kind,) * n for n in range(1, order + 1) for kind in KINDS)  # mixed modes share code
+    derived = (mode_of(key) for key in keys if call.rules.is_default(*key))
     modes, program = [FORWARD, *derived], invocation.program
     if capability is None:
         invocation.sample_on_zeros()

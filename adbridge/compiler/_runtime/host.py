@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import enum
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,8 @@ from .._abi.jobs import Code, Host, Instance, LauncherJob
 from .._driver.cache import compiled
 
 _LIBMVEC = "libmvec.so.1"
+_LIBRARIES = ["libm.so.6", "libpthread.so.0", "libgcc_s.so.1"] * (sys.platform == "linux")
+"""The last is for float16. On macOS, all is in the one library that every process has."""
 _UNARY = "acos acosh asin asinh atan atanh cbrt cos cosh erf erfc exp exp10 exp2 expm1 log log10 "
 _UNARY += "log1p log2 sin sinh tan tanh"
 _PYTHON_API = "PyLong_AsVoidPtr PyEval_SaveThread PyEval_RestoreThread PyBool_FromLong "
@@ -48,7 +51,12 @@ def host() -> Host:
     """What code for this processor may use."""
     features = _llvm().get_host_cpu_features()
     vector_maths = _vector_maths() if features.get("avx2") else []
-    return Host(_llvm().get_host_cpu_name(), features.flatten(), tuple(vector_maths))
+    return Host(
+        _llvm().get_process_triple(),
+        _llvm().get_host_cpu_name(),
+        features.flatten(),
+        tuple(vector_maths),
+    )
 
 
 def _vector_maths() -> list[str]:
@@ -68,8 +76,7 @@ def _load(code: bytes, *functions: str) -> list[int]:
         if code not in _loaded:
             llvm.initialize_native_target()
             llvm.initialize_native_asmprinter()
-            libraries = ["libm.so.6", "libpthread.so.0", "libgcc_s.so.1"]  # the last for float16
-            for library in libraries + [_LIBMVEC] * bool(host().vector_maths):
+            for library in _LIBRARIES + [_LIBMVEC] * bool(host().vector_maths):
                 llvm.load_library_permanently(library)
             machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)

@@ -190,7 +190,7 @@ def plan_launch(
             keeps = given == result or (given is None and not zero_results)
             zeroed = keeps and given is None
             return Entry(Origin.BUFFER, result, spec, NONE if keeps else fill, comes_zeroed=zeroed)
-        # Copy a tangent that may alias its primal, which Enzyme would read as inactive.
+        # Copy a tangent that may alias its primal, which would then be taken to have no shadow.
         needs_copy = slot in code.written or (is_shadow and code.needs_runtime_activity)
         if dtype == spec.dtype and given is not None and not needs_copy:
             return Entry(Origin.BUFFER, given, spec)

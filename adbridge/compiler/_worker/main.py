@@ -22,4 +22,4 @@ if __name__ == "__main__":
     gc.disable()  # each job's process is brief
     _enter_package()
     importlib.import_module("adbridge.compiler._worker.serve").serve()
-    os._exit(0)  # taking two copies of LLVM down would add a tenth to the time
+    os._exit(0)  # taking LLVM down would add a tenth to the time

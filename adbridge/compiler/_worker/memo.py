@@ -6,20 +6,21 @@ A kernel's jobs give clang the same few texts again and again.
 from __future__ import annotations
 
 import pickle
+from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
 
 _FILE, _MOST_ENTRIES = "memo.pickle", 32
-_known: dict[tuple[str, bool], str] = {}
-_used: dict[tuple[str, bool], str] = {}
+_known: dict[Hashable, str] = {}
+_used: dict[Hashable, str] = {}
 
 
-def recall(key: tuple[str, bool]) -> str:
+def recall(key: Hashable) -> str:
     """Empty if it is not known."""
     return _known.get(key, "")
 
 
-def note(key: tuple[str, bool], text: str) -> None:
+def note(key: Hashable, text: str) -> None:
     _used[key] = text
 
 

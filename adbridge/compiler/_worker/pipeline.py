@@ -7,6 +7,7 @@ from dataclasses import replace
 from .._abi.checks import NO_GUARDS, Guards, Summary
 from .._abi.jobs import WARP, Code, CpuJob, Instance, PtxJob, SummaryJob, Variant
 from .analysis.objects import Objects, accesses
+from .autodiff.steps import differentiate
 from .backends import cpu, gpu
 from .frontends.cuda.translate import translate
 from .ir import cfg
@@ -19,11 +20,11 @@ from .passes import (
     inlining,
     lowering,
     optimise,
-    outputs,
     refusals,
     shared_memory,
     slots,
     sums,
+    synchronisation,
     undefined,
     unswitch,
     variables,
@@ -33,14 +34,11 @@ from .passes import (
 from .passes.checkpoints.rounds import Rounds, split_into_rounds
 from .passes.checkpoints.schedule import keep_primal, schedule_rounds
 from .passes.checks import assertions, bounds, checked_mode, claims, lock_step, summary
-from .passes.derive import enzyme, meetings, products, reverse, tapes
-from .passes.derive.step import Step
 from .passes.lanes import NotVectorizable, offsets
 from .passes.lanes.moves import expand_moves
-from .passes.lanes.private import find_whole_words, split_into_words
+from .passes.lanes.private import split_into_words
 from .passes.lanes.vectorise import Lanes, note_positive_scalars, vectorise
-from .passes.lanes.winners import narrow_winners
-from .passes.legalise import activity, aliasing, control, halves, moves, pieces, rule_halves
+from .passes.legalise import activity, control, halves, moves, pieces, rule_halves, signs, swaps
 from .stages import Stages
 from .thread import Thread
 
@@ -69,6 +67,7 @@ def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
     thread.run(
         refusals.refuse_unsupported,
         shared_memory.pass_shared_as_parameters,
+        swaps.raise_swapping_sums,
         refusals.refuse_spin_waits,
         warps.order_volatile_accesses,
         warps.number_convergence_points,
@@ -91,7 +90,7 @@ def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
     thread.run(slots.number_by_slots)
     if steps:
         fold = fast_path.fold_constant_factors
-        thread.run(outputs.drop_unread_outputs, fold, tapes.drop_unread_tapes, optimise.simplify)
+        thread.run(fold, optimise.simplify)
         thread.run(fold, sums.find_long_sums)
     thread.run(footprint.record_allocations)
     code = replace(code, long_sums=thread.long_sums, footprint=thread.footprint)
@@ -139,69 +138,46 @@ def _legalise(thread: Thread, rounds: Rounds | None) -> None:
         control.drop_hints,
         control.drop_endless_loops,
         moves.restore_pointers,
+        *[moves.copy_constants_for_rules] * bool(thread.rules),
         *[footprint.record_accesses] * ("vjp" in steps),
         moves.move_floats_as_floats,
+        signs.raise_sign_masks,
         pieces.find_floats_in_integers,
         warps.share_ties_between_lanes,
         activity.analyse_activity,
-        activity.hide_inactive,
         *[rule_halves.widen_halves_in_rules] * bool(thread.rules),
         halves.widen_halves,
     )
-    if steps == ("vjp",) and cfg.looping_blocks(thread.function):
+    if "vjp" in steps and cfg.looping_blocks(thread.function):
         thread.run(control.close_loops, footprint.record_loops)
     if rounds:
         thread.run_on(rounds, split_into_rounds)
+    thread.run(control.give_loops_one_entry, control.zero_undefined_values, sums.note_doubles)
     if "vjp" in steps:
-        thread.run(meetings.pad_barriers)
-    thread.run(
-        control.structure_loops,
-        control.zero_undefined_values,
-        control.close_loops,
-        control.hide_exit_tests,
-        sums.note_doubles,
-    )
-    if "vjp" in steps:
-        thread.run(control.tape_loop_results, aliasing.blur_stores, aliasing.escape_merged_arrays)
+        thread.run(synchronisation.pad_barriers)
 
 
 def _differentiate(thread: Thread, rounds: Rounds | None) -> None:
-    if rounds:
-        thread.run_on(rounds, keep_primal)
-    thread.run(enzyme.register_user_rules)
-    for number in range(len(thread.instance.steps)):
-        step = Step.begin(thread, number)
-        thread.run_on(step, enzyme.add_active_zeros)
-        if step.is_reverse:
-            thread.run_on(
-                step,
-                reverse.widen_running_totals,
-                products.expose_products,
-                reverse.hide_recurrences,
-                reverse.mark_stores,
-                meetings.mirror_warp_operations,
-            )
-        thread.run_on(
-            step,
-            enzyme.hide_addresses,
-            enzyme.annotate_types,
-            enzyme.settle_activity,
-            enzyme.run_enzyme,
-            enzyme.inline_rules,
-        )
-        if step.is_reverse:
-            thread.run_on(
-                step,
-                reverse.refuse_lost_values,
-                products.restore_products,
-                tapes.grow_less_often,
-            )
     if "vjp" in thread.instance.steps:
-        thread.run(reverse.exchange_marked)
-        if rounds:
-            thread.run_on(rounds, schedule_rounds)
-        thread.run(meetings.restore_warp_barriers)
-    thread.run(enzyme.reveal_opaque)
+        thread.run(synchronisation.mirror_warp_operations)
+    numbers = range(len(thread.instance.steps))
+    if rounds:  # any later step is in forward mode, and takes the schedule as it takes any loop
+        thread.run_on(rounds, keep_primal)
+        differentiate(thread, numbers[:1])
+        thread.run_on(rounds, schedule_rounds)
+        numbers = numbers[1:]
+    elif thread.rules and numbers[1:]:  # the first step inlines them
+        differentiate(thread, numbers[:1])
+        thread.run(
+            control.drop_hints,
+            moves.move_floats_as_floats,
+            pieces.find_floats_in_integers,
+            activity.verify_inlined_rules,
+        )
+        numbers = numbers[1:]
+    if numbers:
+        differentiate(thread, numbers)
+    thread.run(arithmetic.reveal_comparisons)
 
 
 def _for_cpu(thread: Thread, job: CpuJob, code: Code) -> Code:
@@ -253,11 +229,9 @@ def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
         lowering.split_sincos,
         offsets.expand_saturation,
         offsets.canonicalise_loops,
-        find_whole_words,
         offsets.pointers_to_offsets,
         expand_moves,
         split_into_words,
-        *[narrow_winners] * ("vjp" in thread.instance.steps),
     )
     thread.run_on(lanes, vectorise)
     return replace(

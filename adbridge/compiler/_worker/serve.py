@@ -1,4 +1,4 @@
-"""Does jobs. Each kind imports only its own tools, as an interpreter may lack the others."""
+"""Does jobs. Each kind imports only its own tools, as the others may not be installed."""
 
 from __future__ import annotations
 
@@ -19,9 +19,12 @@ from . import memo
 from .stages import Stages
 
 _IDLE_SECONDS = 60
+_DEEPEST_RECURSION = 200_000
+"""The passes recurse over nested regions, and over chains of values."""
 
 
 def run(job: Job, folder: Path) -> Answer:
+    sys.setrecursionlimit(_DEEPEST_RECURSION)
     with closing(Stages(job, folder)) as stages:
         return _dispatch(job, stages)
 
@@ -53,9 +56,6 @@ def _load_tools(job: Job) -> None:
         import_module("cupy.cuda.nvrtc").getVersion()
     else:
         import_module(".pipeline", __package__)
-        wheel = import_module(".toolchain.wheel", __package__)
-        wheel.set_pipeline(wheel.NO_PASSES)
-        wheel.enzyme_symbols()
 
 
 def _answer(job: Job, folder: Path) -> None:

@@ -24,7 +24,7 @@ class Stages:
         os.close(self._log)
 
     def begin(self, name: str) -> None:
-        """The name goes to a file, since a crash in LLVM or Enzyme leaves no traceback."""
+        """The name goes to a file, since a crash in LLVM leaves no traceback."""
         self.current = name
         os.write(self._log, f"{name}\n".encode())
 

@@ -16,7 +16,6 @@ from .intrinsics.threads import BARRIER, COLLECTIVES, SYNCWARP
 from .ir import optimiser
 from .ir.function import Function
 from .ir.module import Module
-from .ir.nodes import Instruction
 from .stages import Stages
 
 T = TypeVar("T")
@@ -41,25 +40,19 @@ class Shared:
 
 @dataclass
 class ActivityAnalysis:
-    """What Enzyme and the launch must know of a legalised function. Its parameters are the kernel's
+    """What differentiation and the launch must know of a function. Its parameters are the kernel's
     arguments, and then the shared variables; numbers here are their positions."""
 
     is_active: list[bool] = field(default_factory=list)
-    float_types: list[str | None] = field(default_factory=list)
-    """The type of each that holds nothing but floats."""
-    read: set[int] = field(default_factory=set)
     needs_runtime_activity: bool = False
     """Whether a pointer is chosen at run time between memory with a shadow and memory without.
-    Enzyme then takes a shadow at its primal's own address to mean that there is none."""
+    A shadow at its primal's own address then means that there is none."""
     workspaces: frozenset[int] = frozenset()
     """As in `Code`."""
     wide_objects: set[str] = field(default_factory=set)
     """The objects whose narrow floats are to be held in the wider type."""
     widened: set[int] = field(default_factory=set)
     """The parameters among them."""
-    inactive: dict[Instruction, str] = field(default_factory=dict)
-    """What is to be hidden from Enzyme, each with its effect on memory. The keys are the very
-    instructions, so LLVM must not rebuild the module until they are hidden."""
 
 
 @dataclass
@@ -108,6 +101,12 @@ class Thread:
         pairs = enumerate(zip(self.instance.args, self.function.parameter_names, strict=False))
         return {name: i for i, (arg, name) in pairs if not arg.is_array}
 
+    @property
+    def constant_parameters(self) -> list[str]:
+        """The pure inputs and the C scalars, which no thread writes."""
+        pairs = zip(self.function.parameter_names, self.instance.args, strict=False)
+        return [name for name, arg in pairs if not arg.is_output]
+
     def argument_place(self, position: int) -> Place:
         return Place(Space.ARGUMENT, self.instance.args[position].declared.name)
 
@@ -121,6 +120,11 @@ class Thread:
 
     def objects(self) -> Objects:
         return Objects(self.function, self.rule_functions)
+
+    def active(self) -> set[str]:
+        """The floats and objects that may depend on an active parameter."""
+        pairs = zip(self.function.parameter_names, self.activity.is_active, strict=True)
+        return self.objects().active([name for name, on in pairs if on])
 
     def noalias(self, set_number: int = 0) -> list[bool]:
         """For each argument of a set, whether only this thread's own pointer changes it. A bare
@@ -162,8 +166,11 @@ class Thread:
         for one in passes:
             self.stages.begin(one.__name__)
             one(state)
-            self.declare_callees()
-            self.stages.dump(text := str(self.module))
-            if text != self._verified:
-                optimiser.verify(text)
-                self._verified = text
+            self.finish_stage()
+
+    def finish_stage(self) -> None:
+        self.declare_callees()
+        self.stages.dump(text := str(self.module))
+        if text != self._verified:
+            optimiser.verify(text)
+            self._verified = text

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from cupy.cuda import nvrtc
 
 import adbridge
 from nvidia import run_as_nvidias
@@ -168,7 +169,8 @@ def test_the_other_functions_of_the_math_library(suffix, x, y, tolerance):
     names += "normcdfinv lgamma tgamma cyl_bessel_i0 cyl_bessel_i1 j0 j1 y0 y1"
     rows = [f"{name}{suffix}({x})" for name in names.split()]
     rows += [f"{name}{suffix}({x}, {y})" for name in "pow atan2 hypot rhypot".split()]
-    rows += [f"{name}{suffix}(3, {x})" for name in ("jn", "yn")]
+    if nvrtc.getVersion() > (13, 0):  # until then, jn of a negative number was NaN
+        rows += [f"{name}{suffix}(3, {x})" for name in ("jn", "yn")]
     rows += [f"{name}{suffix}({x}, {y}, 1)" for name in ("norm3d", "rnorm3d")]
     compare(rows, "double", tolerance)
 

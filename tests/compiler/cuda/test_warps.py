@@ -243,6 +243,7 @@ def test_volatile(device):
         ("__shared__ T s[32]; s[t] = v; __syncwarp(); r = s[t ^ 1]; s[t] = r * v", "a race at"),
     ],
 )
+@pytest.mark.not_mirrored("some of these would hang a GPU")
 def test_checked_mode_refuses_what_cuda_leaves_undefined(row, message):
     x = np.linspace(1, 2, 32)
     with pytest.raises(RaceError, match=message):

@@ -168,6 +168,7 @@ def test_what_cannot_work_is_refused_by_name(body, message, runs_on_a_gpu):
             adbridge.compiler.warm(op, x, arch="sm_90", order=0)
 
 
+@pytest.mark.not_mirrored("the GPU has another form")
 def test_a_function_with_a_form_for_each_gpu():
     source = """__device__ float newer(float v) { return __reduce_add_sync(1, 1) * v; }
     #if __CUDA_ARCH__ >= 800

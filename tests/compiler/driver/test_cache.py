@@ -1,4 +1,4 @@
-"""The compiler's subprocess, its cache and its set-up."""
+"""The compiler's subprocess and its cache."""
 
 import json
 import pickle
@@ -16,7 +16,7 @@ import adbridge
 from adbridge._ops.op import definition_of
 from adbridge.compiler._abi import files, pins
 from adbridge.compiler._abi.jobs import CpuJob
-from adbridge.compiler._driver import server, set_up, worker
+from adbridge.compiler._driver import server, worker
 from adbridge.compiler._driver.cache import compiler_files
 from adbridge.compiler._runtime.host import host
 from adbridge.compiler._runtime.program import Types
@@ -28,6 +28,14 @@ from frameworks import ROOT, assert_close, python
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("ADBRIDGE_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def compile_with(monkeypatch):
+    """Sets the interpreter of the compiler's processes."""
+    server.close_all()
+    yield lambda path: monkeypatch.setattr(sys, "executable", str(path))
+    server.close_all()
 
 
 def forbid_the_compiler(monkeypatch):
@@ -128,61 +136,29 @@ def test_unwritable_cache_only_warns(cache):
     ("script", "message"),
     [("kill -SEGV $$", r"crashed \(status -11\)"), ("exec sleep 60", "stopped after 1 s")],
 )
-def test_compiler_crash_or_hang_is_an_error(cache, tmp_path, monkeypatch, script, message):
+def test_compiler_crash_or_hang_is_an_error(
+    cache, tmp_path, monkeypatch, compile_with, script, message
+):
     (tmp_path / "python").write_text(f"#!/bin/sh\n{script}\n")
     (tmp_path / "python").chmod(0o755)
-    monkeypatch.setattr(worker, "interpreter", lambda needs: str(tmp_path / "python"))
+    compile_with(tmp_path / "python")
     monkeypatch.setenv("ADBRIDGE_COMPILE_TIMEOUT", "1")
     with pytest.raises(adbridge.CompileError, match=message):
         scale()
 
 
-def test_missing_compiler_gives_the_install_command(cache, tmp_path, monkeypatch):
+def test_missing_compiler_gives_the_install_command(cache, tmp_path, compile_with, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
-    monkeypatch.setattr(worker, "interpreter", lambda needs: str(tmp_path / "bare/bin/python"))
+    compile_with(tmp_path / "bare/bin/python")
     with pytest.raises(ImportError, match=r'not in the cache.*pip install "\.\[compile\]"'):
         scale()
 
 
-@pytest.mark.slow
-def test_setup_compiler_and_use_it_from_another_environment(cache, tmp_path, monkeypatch):
-    if not sys.version.startswith(f"{pins.PYTHON}."):
-        pytest.skip("here every kernel test runs through the toolchain that was set up")
-    monkeypatch.setenv("ADBRIDGE_TOOLCHAIN", str(tmp_path / "toolchain"))
-    refused = python("-m", "adbridge", "setup-compiler", "--python", "absent", check=False)
-    assert "Enzyme needs Python 3.11" in refused.stderr
-    python("-m", "adbridge", "setup-compiler", "--python", sys.executable)
-    monkeypatch.setattr(worker, "find_spec", lambda name: None)
-    assert worker.interpreter("enzyme_ad") == str(tmp_path / "toolchain/bin/python")
-    assert_close(gradient(lambda x: scale()(x, s=1)), 2 * X)
-    shutil.rmtree(tmp_path / "toolchain")
-
-
-def test_setup_asks_uv_where_no_python_is_on_the_path(tmp_path, monkeypatch):
-    """This uv has the interpreter only after it has been told to install it."""
-    wanted, uv = tmp_path / "python", tmp_path / "uv"
-    wanted.write_text('#!/bin/sh\necho "Python 3.11.9"\n')
-    uv.write_text(
-        f'#!/bin/sh\ncase $2 in install) : >"$0.done";; '
-        f'*) test -e "$0.done" && echo "{wanted}";; esac\n'
-    )
-    for program in wanted, uv:
-        program.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(set_up, "find_spec", lambda name: None)
-    assert set_up._from_uv() == str(wanted)
-
-
-def test_setup_if_needed_leaves_a_working_compiler_alone():
-    done = python("-m", "adbridge", "setup-compiler", "--if-needed", env={"PATH": ""})
-    assert done.stdout.startswith("The compiler is ready")
-    assert len(done.stdout.splitlines()) == 1
-
-
-def test_a_crash_does_not_show_what_the_compiler_printed(cache, tmp_path, monkeypatch):
+def test_a_crash_does_not_show_what_the_compiler_printed(cache, tmp_path, compile_with):
     (tmp_path / "python").write_text("#!/bin/sh\necho '%x = load ptr' >&2; kill -ABRT $$\n")
     (tmp_path / "python").chmod(0o755)
-    monkeypatch.setattr(worker, "interpreter", lambda needs: str(tmp_path / "python"))
+    compile_with(tmp_path / "python")
     with pytest.raises(adbridge.CompileError, match="crashed") as raised:
         scale()
     assert "%x" not in str(raised.value)
@@ -194,9 +170,7 @@ def test_a_crash_does_not_show_what_the_compiler_printed(cache, tmp_path, monkey
 def test_the_extra_pins_the_toolchains_versions():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     listed = dict(
-        line.partition(";")[0].split("==")
-        for line in project["optional-dependencies"]["compile"]
-        if not line.startswith("uv")
+        line.partition(";")[0].split("==") for line in project["optional-dependencies"]["compile"]
     )
     assert listed == pins.PINS
 
@@ -212,7 +186,7 @@ def test_the_hash_covers_all_that_the_compiler_reads(tmp_path):
         "runpy.run_path(main, run_name='__main__')"
     )
     fresh = ["-B", "-X", f"pycache_prefix={tmp_path}"]  # so that it opens the sources themselves
-    command = [worker.interpreter(job.needs), "-I", *fresh, "-c", script, server.MAIN]
+    command = [sys.executable, "-I", *fresh, "-c", script, server.MAIN]
     request = json.dumps([str(tmp_path), ""]) + "\n"
     done = subprocess.run(command, input=request, capture_output=True, text=True, check=True)
     printed = done.stdout + done.stderr
@@ -223,7 +197,7 @@ def test_the_hash_covers_all_that_the_compiler_reads(tmp_path):
 
 def test_one_process_serves_many_jobs_and_is_replaced_when_it_ends(cache):
     def kept():
-        return [x.process for x in server._idle[worker.interpreter("clang"), "clang"]]
+        return [x.process for x in server._idle["clang"]]
 
     server.close_all()
     scale()
@@ -239,7 +213,7 @@ def test_one_process_serves_many_jobs_and_is_replaced_when_it_ends(cache):
 def test_a_job_that_is_stopped_leaves_no_process(cache, monkeypatch):
     op = scale()
     op(X, s=1)
-    process = server._idle[worker.interpreter("enzyme_ad"), "enzyme_ad"][-1].process
+    process = server._idle["llvmlite"][-1].process
     with monkeypatch.context() as patch:
         patch.setenv("ADBRIDGE_COMPILE_TIMEOUT", "0.01")
         with pytest.raises(adbridge.CompileError, match="stopped after"):

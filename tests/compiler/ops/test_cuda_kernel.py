@@ -147,6 +147,7 @@ def test_results_in_the_order_of_outputs_and_extra_static_values():
     assert_close(op(X, count=3), (X[:3], -X[:3]))
 
 
+@pytest.mark.not_mirrored("the quotient is undefined")
 def test_dividing_by_zero_does_not_end_the_process():
     op = op_from(
         """__global__ void k(const double* x, double* y, int n) {

@@ -106,6 +106,21 @@ def test_state_that_outlives_a_segment(case):
     assert with_checkpoints(op) == (True, True)
 
 
+@pytest.mark.parametrize("case", ["a local array", "shared memory", "two loops"])
+def test_a_second_derivative_takes_them_too(case):
+    body, reference = CASES[case]
+    op, x, w, v = scan_kernel(body), *(random(STEPS, WIDTH, seed=seed) for seed in range(3))
+
+    def products(f):
+        """The Hessian's with `v`, and the Jacobian's."""
+        return torch.func.vjp(lambda x, w: torch.func.vjp(f, x)[1](w), x, w)[1]((v,))
+
+    with in_segments(4), as_if_large():
+        assert_close(products(op), products(reference))
+    forms = definition_of(op).implementation.program._cpu_codes
+    assert ("vjp", "jvp") in {steps for _, steps, form in forms if form.checkpoints}
+
+
 @pytest.mark.not_mirrored("only the CPU's code differs")
 @pytest.mark.parametrize("case", ["shared memory", "a shuffle"])
 def test_threads_that_meet_in_lanes(case):
@@ -136,7 +151,9 @@ def test_an_inout_is_still_there_for_an_earlier_segment():
         return h
 
     with in_segments(2):
-        agrees(op, reference, random(STEPS, WIDTH), random(WIDTH, seed=1), only=["pullback"])
+        agrees(
+            op, reference, random(STEPS, WIDTH), random(WIDTH, seed=1), only=["pullback", "Hessian"]
+        )
     assert with_checkpoints(op) == (True, True)
 
 

@@ -142,6 +142,7 @@ class TestBounds:
         gradient(lambda x: op(x, s=2.0), np.ones(13))
         assert {code.guards for _, code in loaded_codes(op)} == {NO_GUARDS}
 
+    @pytest.mark.not_mirrored("it reads outside its array")
     def test_checked_false_checks_nothing(self):
         assert one_block("y[i] = x[i + 1];", checked=False)(np.arange(9.0)[:8])[7] == 8
 
@@ -171,6 +172,7 @@ class TestRaces:
         with cpu.raises(RaceError, "of 's' in shared memory"):
             cpu.vjp(op, cpu.array(np.arange(64.0)))
 
+    @pytest.mark.not_mirrored("a GPU refuses it from the sizes")
     def test_a_race_that_the_first_data_hides_is_found_later(self):
         op = one_block("y[i / 2] = x[i];")
         assert_close(op(np.ones(8)), np.repeat([1.0, 0], 4))
@@ -277,6 +279,7 @@ class TestAssertions:
                 call(np.where(np.arange(8) == 5, -1, X))
 
     @pytest.mark.parametrize("options", [{"checked": False}, {"defines": {"NDEBUG": 1}}], ids=str)
+    @pytest.mark.not_mirrored("a GPU keeps its assertions")
     def test_turned_off(self, options):
         assert_close(one_block("assert(x[i] < 0); y[i] = x[i];", **options)(X), X)
 

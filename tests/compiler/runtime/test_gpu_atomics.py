@@ -14,7 +14,7 @@ import adbridge
 import interpreted_gpu
 from adbridge import tape
 from adbridge._ops.op import definition_of
-from adbridge.compiler._ops.invocation import PULLBACK
+from adbridge.compiler._ops.modes import PULLBACK
 from adbridge.compiler._runtime.ptx import Form
 from frameworks import assert_close
 from small_kernels import kernel

@@ -5,6 +5,7 @@ import struct
 
 import numpy as np
 import pytest
+from elftools.elf.elffile import ELFFile
 
 import adbridge
 from cuda_ops import op_from, ptxas
@@ -21,7 +22,7 @@ y[threadIdx.x] = {" + ".join(f"a{j} * a{(j + 13) % 40}" for j in EACH)};"""
 
 def attribute(cubin, wanted):
     """Its words. A record has a format, an attribute and a size; format 4 has words after it."""
-    elf = pytest.importorskip("elftools.elf.elffile").ELFFile(io.BytesIO(cubin))
+    elf = ELFFile(io.BytesIO(cubin))
     for data in (x.data() for x in elf.iter_sections() if x.name.startswith(".nv.info")):
         while data:
             form, name, size = struct.unpack_from("BBH", data)

@@ -82,7 +82,7 @@ def test_a_complex_exponential_does_not_overflow_early():
     assert_close(found[1].real, np.exp(89) * np.cos(1.5), 1e-5)
 
 
-def test_debug_nans_sees_a_gradient():
+def test_debug_nans_sees_a_gradient(device):
     op = elementwise_kernel("T x", "T y", "y = sqrt(x) - sqrt(2 * x)")
     with jax.debug_nans(True), pytest.raises(FloatingPointError):
-        jax.grad(lambda x: op(x).sum())(jax.numpy.zeros(2))
+        jax.grad(lambda x: op(x).sum())(jax.device_put(np.zeros(2), jax.devices(device)[0]))

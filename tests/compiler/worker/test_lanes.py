@@ -168,6 +168,7 @@ class TestForced:
         assert in_lanes(op) == {(): True}
 
     @pytest.mark.parametrize("target, lanes", [("i", True), ("i / 4", False), ("0", False)])
+    @pytest.mark.not_mirrored("some of these race")
     def test_a_plain_sum_runs_in_lanes_only_on_a_threads_own_element(self, target, lanes):
         op = adbridge.cuda_kernel(
             f"__global__ void k(const float* x, float* y) {{ {THREAD} y[{target}] += x[i]; }}",

@@ -1,4 +1,4 @@
-"""Control flow, pointers and moves that Enzyme alone gets wrong; and what is refused instead."""
+"""Control flow, pointers and moves that are easy to get wrong; and what is refused instead."""
 
 import numpy as np
 import pytest

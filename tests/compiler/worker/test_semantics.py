@@ -38,6 +38,7 @@ def test_fma_rounds_once_and_rn_does_not_fuse(block, device):
 
 
 @pytest.mark.parametrize("block", [3, 32])
+@pytest.mark.not_mirrored("the quotient is undefined")
 def test_integer_division_cannot_trap(block):
     op = kernel("int a = x[i], b = x[n - 1 - i]; y[i] = a / b + a % b;", block=block)
     found = run(op, [-(2.0**31), 7, 5, 0, -1, -1])

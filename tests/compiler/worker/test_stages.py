@@ -23,7 +23,7 @@ def test_one_variable_dumps_every_stage(tmp_path, monkeypatch):
     assert [*dumps][:: len(dumps) - 1] == ["clang", "generate_host_code"]
     assert "fmul" in dumps["clang"]
     assert "fmul" not in dumps["introduce_primitives"]
-    assert "atomicrmw fadd" in dumps["run_enzyme"]
+    assert "atomicrmw fadd" in dumps["transpose"]
     assert "<8 x double>" in dumps["vectorise"]
     page = (ROOT / "docs/architecture.md").read_text()
     named = set(re.findall(r"`(\w+)`", page.partition("## One kernel")[2].partition("\n## ")[0]))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ..._abi.dtypes import FLOATS
 from ..intrinsics.opaque import is_opaque
@@ -49,10 +49,19 @@ def _has_pointers(x: Instruction) -> bool:
     return x.opcode == "alloca" or x.type == "ptr" or is_block_move(x)
 
 
+class Body(Protocol):
+    """A function's, as a control-flow graph or in the kernel IR."""
+
+    @property
+    def parameter_names(self) -> list[str]: ...
+
+    def __iter__(self) -> Iterator[Instruction]: ...
+
+
 class Objects:
-    def __init__(self, function: Function, rules: Collection[str] = ()) -> None:
+    def __init__(self, function: Body, rules: Collection[str] = ()) -> None:
         """`rules` are the functions that are called and not inlined."""
-        self.function = function
+        self._body = function
         self._targets: dict[str, set[str]] = defaultdict(set)
         self._held: dict[str, set[str]] = defaultdict(set)
         """The objects that the pointers stored in an object may point into."""
@@ -67,6 +76,11 @@ class Objects:
         passed = [o for x in self._rules for v in x.operands for o in self(v.name)]
         self.in_rules = closure(passed, lambda name: self._held[name])
         """What a rule can reach."""
+
+    @property
+    def function(self) -> Function:
+        assert isinstance(self._body, Function)
+        return self._body
 
     def __call__(self, pointer: str) -> set[str]:
         if pointer.startswith("%"):
@@ -95,17 +109,24 @@ class Objects:
         """The objects that an instruction may read or write."""
         return {name for access in accesses(x) for name in self(access.pointer)}
 
+    def holders(self, name: str) -> list[str]:
+        """The objects in which a pointer to this one may be stored."""
+        return [holder for holder, held in self._held.items() if name in held]
+
+    def holds_pointers(self, names: Collection[str]) -> bool:
+        return any(self._held.get(name) for name in names)
+
     def is_complete(self) -> bool:
         """Whether the objects of every access are known."""
-        pointers = (a.pointer for x in self.function for a in accesses(x) if a.pointer[0] == "%")
+        pointers = (a.pointer for x in self._body for a in accesses(x) if a.pointer[0] == "%")
         return all(self(pointer) and UNKNOWN not in self(pointer) for pointer in pointers)
 
     def private(self) -> set[str]:
         """The thread's own: its local arrays, and its storage."""
-        return {x.name for x in self.function if x.opcode == "alloca" or x.callee == "malloc"}
+        return {x.name for x in self._body if x.opcode == "alloca" or x.callee == "malloc"}
 
     def read(self) -> set[str]:
-        found = (a.pointer for x in self.function for a in accesses(x) if a.reads)
+        found = (a.pointer for x in self._body for a in accesses(x) if a.reads)
         return {name for pointer in found for name in self(pointer)} | self.in_rules
 
     def choices(self) -> Iterator[set[str]]:
@@ -115,7 +136,7 @@ class Objects:
     def active(self, sources: Collection[str]) -> set[str]:
         """The objects and the floats that may depend on the floats in `sources`."""
         flows: dict[str, set[str]] = defaultdict(set)
-        for x in self.function:
+        for x in self._body:
             for origin, reached in self._flows(x):
                 for name in origin:
                     flows[name] |= reached

@@ -130,6 +130,8 @@ class Provenance:
         x, every = self.known.get(value.name), frozenset(range(size_of(value.type)))
         if x is None:
             return frozenset(at for at, byte in enumerate(_bytes_of(value) or b"") if not byte)
+        if x.opcode == "select":
+            return self.zeros(x.operands[1]) & self.zeros(x.operands[2])
         if x.opcode not in ("zext", "trunc", "shl", "lshr", "and", "or") or element_of(x.type):
             return frozenset()
         if not is_bytes((first := x.operands[0]).type):

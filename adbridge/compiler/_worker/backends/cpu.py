@@ -17,7 +17,7 @@ from ..passes.lanes.widen import DRIVER_PARAMETERS
 from ..passes.lowering import lower_for_cpu, round_to_bfloat
 from ..stages import Stages
 from ..thread import Thread
-from ..toolchain.clang import clang
+from ..toolchain.clang import DEVICE_TRIPLE, clang
 from ..toolchain.cpp import header, macros
 from .entry import call_thread, lift_limits
 from .permutes import permute_function
@@ -96,6 +96,17 @@ define bfloat @__truncdfbf2(double %x) {
   ret bfloat %y
 }
 """
+# macOS has these for doubles only.
+_BESSEL = "".join(
+    f"""declare double @{name}(i32, double)
+    define float @{name}f(i32 %n, float %x) {{
+      %wide = fpext float %x to double
+      %found = call double @{name}(i32 %n, double %wide)
+      %y = fptrunc double %found to float
+      ret float %y
+    }}"""
+    for name in ("jn", "yn")
+)
 
 
 def emit(thread: Thread, job: CpuJob, lanes: int, has_warps: bool, in_step: bool = False) -> bytes:
@@ -131,7 +142,9 @@ def emit(thread: Thread, job: CpuJob, lanes: int, has_warps: bool, in_step: bool
         headers.append("claims.h")
     headers += [*["checks.h"] * is_checked, "scheduler.h"]
     headers += [*["vectors.h"] * (thread.has_barriers and lanes > 1), "cpu_driver.h"]
-    driver = compile_headers(settings + "".join(map(header, headers)), thread.stages)
+    driver = compile_headers(
+        settings + "".join(map(header, headers)), thread.stages, job.host.triple
+    )
     parts = [driver, str(thread.module), _CONTROL]
     parts += [permute_function(job.host)] * (has_warps and lanes > 1)
     entries = ["adbridge_run", "adbridge_xla"]
@@ -190,16 +203,12 @@ def distrust_alignment(thread: Thread) -> None:
     thread.function.rewrite(lowered)
 
 
-def compile_headers(source: str, stages: Stages) -> str:
+def compile_headers(source: str, stages: Stages, triple: str = DEVICE_TRIPLE) -> str:
     """C++ of our own, as IR that is ready to link."""
-    text, printed = clang(source, stages.folder)
+    text, printed = clang(source, stages.folder, triple=triple)
     assert text, printed
     lift_limits(module := Module(text))
     optimiser.release_unused(module)
-    module.functions.pop("entry", None)  # the wheel adds one to every unit
-    for function in module.definitions():  # the wheel has made them all internal
-        if function.name.startswith("adbridge_"):
-            function.qualifiers = [word for word in function.qualifiers if word != "internal"]
     return str(module)
 
 
@@ -214,13 +223,15 @@ def link(
     stages.begin("generate_host_code")
     if any("bfloat" in part for part in parts):
         parts, entries = [*parts, _BFLOAT], [*entries, "__truncsfbf2", "__truncdfbf2"]
+    if "apple" in host.triple:
+        parts = [*parts, _BESSEL]
     module, *others = map(llvm.parse_assembly, parts)
     for other in others:
         module.link_in(other)
     for function in module.functions:
         if not function.is_declaration and function.name not in entries:
             function.linkage = "internal"
-    machine = optimiser.host_machine(host.cpu, host.features)
+    machine = optimiser.host_machine(host.cpu, host.features, host.triple)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     if is_frame_private:

@@ -6,8 +6,9 @@ import llvmlite.binding as llvm
 
 from ..._abi.pins import NEWEST_TARGET
 from ..._abi.refusals import NoDerivative
-from ..intrinsics.threads import BARRIER, THREAD_ID, WARP_TABLE_BYTES
+from ..intrinsics.threads import BARRIER, THREAD_ID, VOTES, WARP_TABLE_BYTES
 from ..ir import optimiser
+from ..ir.nodes import Instruction
 from ..passes import gpu_atomics, gpu_storage
 from ..passes.checks import assertions
 from ..passes.lowering import lower_for_gpu, use_libdevice
@@ -38,6 +39,14 @@ _WAVE = f", ptr byval([{_WAVE_SLOTS} x i64]) align 8 %wave"
 _VARIABLES = f"""
 @adbridge_warps = internal addrspace(3) global [{WARP_TABLE_BYTES} x i8] undef, align 4
 @adbridge_stop = internal addrspace(3) global i32 undef, align 4
+"""
+_COUNTING_BARRIER = """
+define internal i32 @adbridge_count(i32 %vote) noinline noduplicate convergent nounwind {
+start:
+  %count = call i32 asm sideeffect "{ .reg .pred p; setp.ne.u32 p, $1, 0; \
+barrier.red.popc.u32 $0, 0, p; }", "=r,r,~{memory}"(i32 %vote) convergent
+  ret i32 %count
+}
 """
 _ZERO_SHARED = """
   {ids}
@@ -82,6 +91,7 @@ def emit(thread: Thread, capability: int) -> bytes:
         inline_into_gpu_entry,
         gpu_atomics.use_device_scope,
         assertions.assert_on_device,
+        count_votes_in_one_place,
         lower_for_gpu,
         use_libdevice,
     )
@@ -103,11 +113,27 @@ def emit(thread: Thread, capability: int) -> bytes:
         if not function.is_declaration and function.name != _ENTRY:
             function.linkage = "internal"
     optimiser.run_passes(module, machine, "global_dead_code_eliminate", "O3")
-    ptx: str = machine.emit_assembly(module)
+    ptx = nvidia.without_truncating_stores(machine.emit_assembly(module))
     thread.stages.dump(ptx, "ptx")
     for unknown in nvidia.ptx_externals(ptx) - {assertions.DEVICE_ASSERT}:
         raise NoDerivative(f"its derivative needs '{unknown}', which a GPU does not have")
     return ptx.encode()
+
+
+def count_votes_in_one_place(thread: Thread) -> None:
+    """Where a warp's lanes come to different `barrier.red` instructions, ptxas has them all run one
+    of those, and its result goes to the wrong register in the other lanes. So they call one."""
+    if VOTES not in thread.function.callees():
+        return
+
+    def counting(x: Instruction) -> list[str] | None:
+        if x.callee != BARRIER:
+            return None
+        t = thread.function.fresh()
+        return [f"{t} = call i32 @adbridge_count({x.operands[0]})", f"store i32 {t}, ptr %votes"]
+
+    thread.function.rewrite(counting)
+    thread.module.add(_COUNTING_BARRIER)
 
 
 def _add_entry(thread: Thread) -> None:
@@ -117,7 +143,7 @@ def _add_entry(thread: Thread) -> None:
     meeting = [_ZERO_SHARED.format(ids=ids, size=slots.shared_bytes)] * bool(thread.shared)
     if allocates and thread.has_barriers:
         meeting.append("store volatile i32 0, ptr addrspace(3) @adbridge_stop")
-    prologue = [*meeting, f"call void @{BARRIER}(ptr null, i32 1)"] if meeting else []
+    prologue = [*meeting, f"call void @{BARRIER}(i32 1)"] if meeting else []
     prologue += ["call void @adbridge_begin_wave(ptr %wave)"] * allocates
     lift_limits(thread.module)
     thread.module.add(

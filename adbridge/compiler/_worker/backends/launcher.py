@@ -9,7 +9,7 @@ from ..stages import Stages
 from ..toolchain.cpp import header, macros
 from .cpu import compile_headers, link
 
-_HEADERS = "outcome.h", "launcher.h", "python.h", "xla.h"
+_HEADERS = "outcome.h", "system.h", "launcher.h", "python.h", "xla.h"
 _ENTRIES = ["adbridge_python_launcher", "adbridge_forked", "adbridge_handle", "adbridge_inspect_by"]
 
 
@@ -19,5 +19,5 @@ def compile_launcher(job: LauncherJob, stages: Stages) -> Code:
     settings = macros(PAGE_BITS=PAGE_BITS, PAGE_MARKS=PAGE_MARKS)
     settings += macros(INDEX_CODES=", ".join(f"{n.upper()} = {c}" for n, c in INDEX_CODES.items()))
     settings += f"#define ADBRIDGE_FLOATS(X) {' '.join(floats)}\n"
-    text = compile_headers(settings + "".join(map(header, _HEADERS)), stages)
+    text = compile_headers(settings + "".join(map(header, _HEADERS)), stages, job.host.triple)
     return Code(link([text], _ENTRIES, job.host, stages))

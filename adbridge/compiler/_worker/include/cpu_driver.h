@@ -96,9 +96,15 @@ __attribute__((used)) Outcome adbridge_run(void** slots, const unsigned* size, l
                                            Report* report) {
 #if ADBRIDGE_FLUSHES
   struct Flushing {  // the processor's own modes, for results and for operands
+#ifdef __aarch64__
+    const unsigned long before = __builtin_arm_rsr64("fpcr");
+    Flushing() { __builtin_arm_wsr64("fpcr", before | 1 << 24); }
+    ~Flushing() { __builtin_arm_wsr64("fpcr", before); }
+#else
     const unsigned before = __builtin_ia32_stmxcsr();
     Flushing() { __builtin_ia32_ldmxcsr(before | 0x8040); }
     ~Flushing() { __builtin_ia32_ldmxcsr(before); }
+#endif
   } flushing;
 #endif
 #if ADBRIDGE_ALLOCATES || ADBRIDGE_BARRIERS || ADBRIDGE_MAY_STOP

@@ -1,30 +1,6 @@
 // Launches on the host: it prepares the arrays, shares the blocks out among the cores, and adds up
 // their sums. Python and XLA both call it, with a descriptor that _runtime/cpu.py writes.
 // ADBRIDGE_FLOATS(X) lists each float type as X(code, type).
-// No compiler here has the system's headers, so what Linux and glibc provide is declared.
-typedef unsigned long size_t;
-struct Semaphore { long opaque[8]; };
-struct Mutex { long opaque[8]; };
-struct FloatEnvironment { long opaque[8]; };
-
-extern "C" {
-void* aligned_alloc(size_t, size_t);
-void free(void*);
-void* mmap(void*, size_t, int protection, int flags, int file, long offset);
-int munmap(void*, size_t);
-int madvise(void*, size_t, int);
-int sched_getaffinity(int, size_t, unsigned long*);
-int sched_yield();
-int pthread_create(unsigned long*, const void*, void* (*)(void*), void*);
-int pthread_mutex_lock(Mutex*);
-int pthread_mutex_unlock(Mutex*);
-int sem_init(Semaphore*, int, unsigned);
-int sem_post(Semaphore*);
-int sem_trywait(Semaphore*);
-int sem_wait(Semaphore*);
-int fegetenv(FloatEnvironment*);
-int fesetenv(const FloatEnvironment*);
-}
 
 enum : long { NUMBER, BUFFER, SCRATCH };  // Entry::origin
 enum : long { NONE = -2, ZERO = -1 };     // Entry::fill and store; from 0 on, a buffer's index
@@ -57,17 +33,16 @@ typedef Inspection Inspector(long key, char* const* buffers, const Report* repor
                              const char** message);
 
 namespace {
-constexpr long MOST_CORES = 1024, PAGE = 1L << ADBRIDGE_PAGE_BITS, MARKS = ADBRIDGE_PAGE_MARKS;
+constexpr long PAGE = 1L << ADBRIDGE_PAGE_BITS, MARKS = ADBRIDGE_PAGE_MARKS;
 
 constexpr long HUGE_PAGE = 2 << 20, MOST_KEPT = 256 << 20;
-constexpr int READ_WRITE = 3, PRIVATE_ANONYMOUS = 0x22, USE_HUGE_PAGES = 14;
 long round_up(long bytes, long unit) { return (bytes + unit - 1) / unit * unit; }
 long spaced(long bytes) { return round_up(bytes + 1, 64); }
 
 // For new memory. Faulting in small pages takes longer than a simple kernel.
 void prefer_huge_pages(char* memory, long bytes) {
   const long skip = round_up((long)memory, PAGE) - (long)memory;
-  if (bytes >= HUGE_PAGE) madvise(memory + skip, bytes - skip, USE_HUGE_PAGES);
+  if (bytes >= HUGE_PAGE) ask_for_huge_pages(memory + skip, bytes - skip);
 }
 
 // Memory that a core keeps between launches. The caller's has the scratch arrays. A helper's has
@@ -105,10 +80,10 @@ struct {
 
 void await(Semaphore& semaphore) {
   for (int spin = 0; spin < 200; spin++) {  // the next phase often comes sooner than a wake-up
-    if (!sem_trywait(&semaphore)) return;
+    if (semaphore.try_wait()) return;
     sched_yield();
   }
-  while (sem_wait(&semaphore)) {}  // a signal interrupted it
+  semaphore.wait();
 }
 
 void* help(void* core) {
@@ -116,19 +91,17 @@ void* help(void* core) {
     await(pool.start[(long)core]);
     fesetenv(&pool.environment);
     pool.task(pool.state, (long)core);
-    sem_post(&pool.done);
+    pool.done.post();
   }
 }
 
 long start_helpers(long wanted) {
-  unsigned long allowed[MOST_CORES / 64] = {}, thread;
-  long cores = 0;
-  if (sched_getaffinity(0, sizeof allowed, allowed)) cores = MOST_CORES;
-  for (unsigned long bits : allowed) cores += __builtin_popcountl(bits);
-  if (cores < wanted) wanted = cores;
-  if (!pool.helpers) sem_init(&pool.done, 0, 0);
+  unsigned long thread;
+  if (const long cores = usable_cores(); cores < wanted) wanted = cores;
+  if (wanted > MOST_CORES) wanted = MOST_CORES;
+  if (!pool.helpers) pool.done.create();
   for (long core = pool.helpers + 1; core < wanted; pool.helpers = core++) {
-    sem_init(&pool.start[core], 0, 0);
+    pool.start[core].create();
     if (pthread_create(&thread, nullptr, help, (void*)core)) return core;
   }
   return wanted;
@@ -141,7 +114,7 @@ template <class State> void on_cores(long cores, void (*task)(State&, long), Sta
     pool.task = [](void* it, long core) { ((Bound*)it)->task(((Bound*)it)->state, core); };
     pool.state = &bound, fegetenv(&pool.environment);
   }
-  for (long core = 1; core < cores; core++) sem_post(&pool.start[core]);
+  for (long core = 1; core < cores; core++) pool.start[core].post();
   task(state, 0);
   for (long core = 1; core < cores; core++) await(pool.done);
 }
@@ -424,7 +397,7 @@ Outcome launch_all(Kernel* kernel, const Descriptor* descriptor, char* const* bu
   const Batch& batch = *(const Batch*)(descriptor->entries + descriptor->count);
   // The cores share out each example's blocks if that is worth it, or else the examples.
   const bool is_large = descriptor->most_cores > 1, pooled = is_large || batch.most_cores > 1;
-  if (pooled) pthread_mutex_lock(&pool.busy);
+  if (pooled) pool.busy.lock();
   Examples all{kernel, descriptor, batch, buffers, 1, 1, is_large};
   if (batch.depth) {
     for (long axis = 0; axis < batch.depth; axis++) all.count *= batch.numbers[axis];
@@ -436,7 +409,7 @@ Outcome launch_all(Kernel* kernel, const Descriptor* descriptor, char* const* bu
   } else {
     all.outcome = launch_one(kernel, descriptor, buffers, is_large, 1, 0, report);
   }
-  if (pooled) pthread_mutex_unlock(&pool.busy);
+  if (pooled) pool.busy.unlock();
   return Outcome(all.outcome);
 }
 

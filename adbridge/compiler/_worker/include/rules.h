@@ -1,5 +1,5 @@
-// Connects a user's rule for one __device__ function to Enzyme, whose own convention depends on
-// how the ABI passes each type. Here the arguments and the result travel in one struct instead.
+// Connects a user's rule for one __device__ function to the compiler. The arguments and the result
+// travel in one struct, so that it does not matter how the ABI would pass each type.
 extern "C" __attribute__((nothrow)) void adbridge_register(void* primal, void* first, void* second);
 
 // passes/legalise/rule_halves.py finds the pointers to halves by these.

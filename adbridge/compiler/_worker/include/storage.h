@@ -16,7 +16,7 @@ struct Storage {
   char* frames;          // of a block's coroutines
   unsigned long frame_bytes;
   unsigned threads, started;
-  long escape[32];  // where the launch goes on after a failure
+  long escape[64];  // a jmp_buf of any host: where the launch goes on after a failure
   // The rest is for the guards.
   Report* report;
   long alarms, alarmed_block;

@@ -3,7 +3,7 @@
 entry     what the table says of each
 table     each one's name, derivative, and form on each target
 threads   the part of the table for indices, barriers, warps and storage
-formulas  turns the derivatives into rules for Enzyme
-shuffles  the rules for shuffles
-opaque    functions that hide an instruction from the optimiser and from Enzyme
+formulas  turns the table's derivatives into instructions
+guards    the part of the table for the checks
+opaque    functions that hide a comparison from the optimiser
 """

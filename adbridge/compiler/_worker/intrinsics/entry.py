@@ -11,9 +11,6 @@ from ..._abi.dtypes import FLOATS
 from ..ir.nodes import Instruction
 
 PURE = "nounwind willreturn nosync nofree speculatable memory(none)"
-ONCE = "nounwind willreturn nosync nofree memory(inaccessiblemem: readwrite)"
-"""Enzyme stores the result of such a call on its tape, and never recomputes it."""
-INACTIVE = 'nofree "enzyme_inactive" "enzyme_no_escaping_allocation"'
 
 Form: TypeAlias = Callable[[Instruction, str], Sequence[str] | None]
 """From a call and a fresh name, to the lines that replace the call."""

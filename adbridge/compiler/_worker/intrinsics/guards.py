@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..ir.nodes import Instruction
-from .entry import INACTIVE, PURE, Intrinsic, lines_form
+from .entry import PURE, Intrinsic, lines_form
 
 SLOT = "adbridge_slot"
 """The bits of the launch's slot with this number."""
@@ -120,7 +120,7 @@ GUARDS = {
     },
     ALARM: Intrinsic(
         cpu=lines_form("call void @adbridge_raise_alarm(ptr %storage, ptr %ids, i32 {a})"),
-        declaration=f"declare void @{ALARM}(i32) {_HIDDEN} {INACTIVE}",
+        declaration=f"declare void @{ALARM}(i32) {_HIDDEN} nofree",
     ),
     TOUCH: Intrinsic(
         declaration=f"declare void @{TOUCH}(ptr readnone captures(none), i64) {_HIDDEN} willreturn"
@@ -129,7 +129,6 @@ GUARDS = {
     CLAIM_IN_LANES: Intrinsic(cpu=_claim_on_cpu),
     TICKET_AT: Intrinsic(
         gpu=_ticket_on_gpu,
-        declaration=f"declare i64 @{TICKET_AT}(i32, i64, i32, i64) {PURE} {INACTIVE} "
-        '"enzyme_shouldrecompute"',
+        declaration=f"declare i64 @{TICKET_AT}(i32, i64, i32, i64) {PURE}",
     ),
 }

@@ -1,6 +1,6 @@
-"""Hides an instruction from the optimiser and from Enzyme, in a function that they see no body of.
+"""Hides a test of floats from the optimiser, in a function that it sees no body of.
 
-Enzyme is told that the function is inactive, so it does not guess at a derivative from the types.
+Told that `x == 1` in a branch, it would write 1 for `x` there, and the slope would be lost.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..ir.module import Module
 from ..ir.nodes import Instruction
-from .entry import INACTIVE, ONCE, PURE
+from .entry import PURE
 
 _PREFIX = "adbridge_opaque."
 
@@ -21,7 +21,6 @@ def is_opaque(x: Instruction) -> bool:
 
 class _Hidden(NamedTuple):
     head: str
-    attributes: str
     body: Instruction
 
 
@@ -31,36 +30,23 @@ class Opaque:
     def __init__(self) -> None:
         self._functions: dict[str, _Hidden] = {}
 
-    def hide(self, x: Instruction, effects: str = "") -> str:
-        """The call that replaces `x`. `effects` is what it does to its pointers, as "read"; or
-        "once", for a call that must not be repeated."""
+    def hide(self, x: Instruction) -> str:
+        """The call that replaces `x`, which must be pure."""
         given = [*{v.name: v for v in x.operands if v.name[0] in "%@"}.values()]
         body = x.renamed({v.name: f"%p{i}" for i, v in enumerate(given)})
-        body = body.but(name=x.name and "%y", attributes=(), metadata={})
-        result = x.type if x.name else "void"
+        body = body.but(name="%y", attributes=(), metadata={})
         listed = ", ".join(f"{v.type} %p{i}" for i, v in enumerate(given))
         digest = hashlib.sha256(f"{body} {listed}".encode()).hexdigest()
         name = f"{_PREFIX}{x.opcode}.{digest[:12]}"
-        usual = {"": f'{PURE} "enzyme_shouldrecompute"', "once": ONCE}
-        attributes = usual.get(effects, f"nounwind willreturn memory(argmem: {effects})")
-        self._functions[name] = _Hidden(f"{result} @{name}({listed})", attributes, body)
-        return f"{x.name and x.name + ' = '}call {result} @{name}({', '.join(map(str, given))})"
+        self._functions[name] = _Hidden(f"{x.type} @{name}({listed})", body)
+        return f"{x.name} = call {x.type} @{name}({', '.join(map(str, given))})"
 
     def declaration(self, name: str) -> str | None:
         found = self._functions.get(name)
-        return found and f"declare {found.head} {found.attributes} {INACTIVE}"
-
-    def redeclare(self, module: Module) -> None:
-        """With our own attributes, whatever Enzyme has added to them."""
-        for name in self._functions.keys() & module.functions.keys():
-            module.add(self.declaration(name) or "")
+        return found and f"declare {found.head} {PURE}"
 
     def define(self, module: Module) -> None:
         """Give each its instruction back."""
         for name in sorted(self._functions.keys() & module.callees()):
-            head, _, x = self._functions[name]
-            result = f"{x.type} %y" if x.name else "void"
-            module.add(f"define internal {head} {{\nstart:\n  {x}\n  ret {result}\n}}")
-            if x.callee and not x.intrinsic:
-                types = ", ".join(v.type for v in x.operands)
-                module.declare(f"declare {x.type} @{x.callee}({types})")
+            head, x = self._functions[name]
+            module.add(f"define internal {head} {{\nstart:\n  {x}\n  ret {x.type} %y\n}}")

@@ -1,9 +1,9 @@
 """Every intrinsic: its name, its derivative, and its form on each target.
 
 A *primitive* is an intrinsic with portable `code`. In a derivative, each nonlinear operation is a
-call of one until Enzyme has run. Enzyme uses our rule for it, and the optimiser cannot look inside,
-so it cannot replace `x` by 1 where `x == 1`, and lose the slope. A rule is written in primitives
-too, which gives the second derivatives.
+call of one until it has been differentiated. The optimiser cannot look inside, so it cannot replace
+`x` by 1 where `x == 1`, and lose the slope. A rule is written in primitives too, which gives the
+higher derivatives.
 
 A rule multiplies by `product`, in which a zero wins over an infinity or a NaN. So a branch that is
 computed and not chosen adds exactly 0, and a saturated sigmoid has slope 0.
@@ -194,7 +194,6 @@ _MATHEMATICS = {
         for narrow in WIDER
     },
     "identity": _IDENTITY,
-    "taped": _IDENTITY,  # declared ONCE for Enzyme
     "sign": Intrinsic(
         1,
         lines_form(

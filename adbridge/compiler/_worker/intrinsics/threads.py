@@ -16,8 +16,8 @@ from .entry import Form, Intrinsic, lines_form
 
 THREAD_ID = "adbridge_id"
 """Its operand counts through threadIdx, blockIdx, blockDim and gridDim, each as x, y and z."""
-BARRIER = "__kmpc_barrier"
-"""OpenMP's, which Enzyme mirrors in the reverse pass. Its second operand is the thread's vote."""
+BARRIER = "adbridge_barrier"
+"""A block's. Its operand is the thread's vote."""
 VOTES = "adbridge_votes"
 """How many threads voted at the last barrier."""
 ANY_LANE = "adbridge_any"
@@ -26,6 +26,8 @@ MOST_IN_LANES = "adbridge_most"
 """The largest of the SIMD lanes' unsigned numbers."""
 ALLOCATE = "adbridge_allocate_in_lanes"
 """A `malloc` that gives an offset in the private array that it names, the same in all lanes."""
+DOUBLING = '"adbridge-doubling"'
+"""An attribute of a `malloc` in a loop, which runs only where the index is a power of 2."""
 PAUSE = "adbridge_pause"
 """Where the coroutine of a vector of threads lets others run."""
 SYNCWARP, BALLOT = "adbridge_syncwarp", "adbridge_ballot"
@@ -91,8 +93,6 @@ REQUESTS = {
     },
 }
 _REGISTERS = [f"{name}.{axis}" for name in ("tid", "ctaid", "ntid", "nctaid") for axis in "xyz"]
-# Not `.aligned`: threads that ended early meet the others from another place in the code.
-_BARRIER_PTX = "{{ .reg .pred p; setp.ne.u32 p, $1, 0; barrier.red.popc.u32 $0, 0, p; }}"
 _STOP_PTX = (
     "{{ .reg .pred p; .reg .u32 stop; ld.volatile.shared.u32 stop, [$0]; setp.ne.u32 p, stop, 0; "
     f"@p exit; }}}} {marks.IF_STORAGE_MAY_RUN_OUT}"
@@ -155,7 +155,7 @@ def _shuffle_on_gpu(kind: str) -> Form:
 def _collective(
     name: str, result: str, operands: str, cpu: Form, gpu: Form | None
 ) -> dict[str, Intrinsic]:
-    """To LLVM and to Enzyme it may change any memory, as other lanes may."""
+    """To LLVM it may change any memory, as other lanes may."""
     line = f"declare {result} @{name}({operands}) nounwind convergent nomerge"
     return {name: Intrinsic(cpu=cpu, gpu=gpu, declaration=line)}
 
@@ -179,16 +179,13 @@ THREADS = {
     BARRIER: Intrinsic(
         cpu=lines_form(
             "{t}.voted = load i32, ptr %block",
-            "{t}.votes = add i32 {t}.voted, {b}",
+            "{t}.votes = add i32 {t}.voted, {a}",
             "store i32 {t}.votes, ptr %block",
             *_PAUSE,
         ),
-        gpu=lines_form(
-            f'{{t}} = call i32 asm sideeffect "{_BARRIER_PTX}", '
-            '"=r,r,~{{memory}}"(i32 {b}) convergent',
-            "store i32 {t}, ptr %votes",
-        ),
-        declaration=f"declare void @{BARRIER}(ptr, i32) nounwind",
+        # Not `.aligned`: threads that have returned come from another place in the code.
+        gpu=lines_form('call void asm sideeffect "barrier.sync 0;", "~{{memory}}"() convergent'),
+        declaration=f"declare void @{BARRIER}(i32) nounwind",
     ),
     VOTES: Intrinsic(
         cpu=lines_form("{y} = load i32, ptr %votes"),

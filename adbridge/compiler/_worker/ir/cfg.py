@@ -69,13 +69,6 @@ def back_edges(function: Function, loop: Collection[str]) -> list[Edge]:
     return [(b, t) for b, t in edges(function) if t in heads and b in loop]
 
 
-def is_simple(function: Function, loop: Collection[str]) -> bool:
-    """Whether it has one entry, and at most one exit, which is at its start or at its end."""
-    heads, again = entries(function, loop), back_edges(function, loop)
-    leaving = [b for b, _ in exits(function, loop)]
-    return len(heads) == 1 and leaving in ([], heads, [again[0][0]] * (len(again) == 1))
-
-
 def looping_blocks(function: Function) -> set[str]:
     return {block for loop in cycles(function, function.blocks.keys()) for block in loop}
 
@@ -83,10 +76,10 @@ def looping_blocks(function: Function) -> set[str]:
 def dominators(function: Function) -> dict[str, tuple[str, ...]]:
     """For each block that can be reached, those on every path to it, in order, and last itself."""
     onward = {block: code[-1].labels for block, code in function.blocks.items()}
-    return _dominators(next(iter(onward)), onward)
+    return dominators_from(next(iter(onward)), onward)
 
 
-def _dominators(first: str, onward: Mapping[str, Sequence[str]]) -> dict[str, tuple[str, ...]]:
+def dominators_from(first: str, onward: Mapping[str, Sequence[str]]) -> dict[str, tuple[str, ...]]:
     found: dict[str, tuple[str, ...]] = {first: (first,)}
     due = [first]
     while due:
@@ -108,7 +101,7 @@ def control_dependences(function: Function) -> dict[str, set[Edge]]:
     for block, code in blocks.items():
         for target in code[-1].labels or [end]:
             back[target].append(block)
-    after = _dominators(end, back)
+    after = dominators_from(end, back)
     direct: dict[str, set[Edge]] = {block: set() for block in blocks}
     for source, target in edges(function):
         if len(set(blocks[source][-1].labels)) > 1:

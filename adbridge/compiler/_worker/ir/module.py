@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from . import parser
 from .cfg import closure
 from .function import Function
-from .nodes import Global
+from .nodes import Global, Instruction
 from .syntax import words_in
 from .types import is_scalar
 
@@ -76,6 +76,9 @@ class Module:
         """The functions that are called, and only declared."""
         called = (self.functions.get(name) for name in self.callees())
         return {function.name for function in called if function and function.is_declaration}
+
+    def attributes_of(self, call: Instruction) -> set[str]:
+        return {word for x in call.attributes for word in self._attribute_groups.get(x, [x])}
 
     def remove_attributes(self, names: Collection[str]) -> None:
         """From all functions and calls."""

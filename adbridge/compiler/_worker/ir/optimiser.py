@@ -14,20 +14,20 @@ _KEEP_ALIVE = "@llvm.used", "@llvm.compiler.used"
 
 
 @cache
-def host_machine(cpu: str = "", features: str = "") -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+def host_machine(cpu: str = "", features: str = "", triple: str = "") -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     # LLVM 22.1 folds a `select` into a masked load, and moves the load past any store between
     # them. So its loop vectoriser must make no masked loads, and lanes freeze theirs.
     llvm.set_option("adbridge", "-enable-if-conversion=false")
-    target = llvm.Target.from_default_triple()
+    target = llvm.Target.from_triple(triple or llvm.get_process_triple())
     return target.create_target_machine(cpu=cpu, features=features, opt=3, jit=True)
 
 
 @lru_cache(1)
 def _allow_duplication(allowed: bool) -> None:
-    """Whether LLVM may duplicate code into branches, and join two sums in one of vectors. Enzyme
-    and lanes prefer plain diamonds and scalars."""
+    """Whether LLVM may duplicate code into branches, and join two sums in one of vectors.
+    Differentiation and lanes prefer plain diamonds and scalars."""
     llvm.set_option("adbridge", f"-jump-threading-threshold={6 * allowed}")
     llvm.set_option("adbridge", f"-enable-pre={allowed:d}")
     llvm.set_option("adbridge", f"-enable-load-pre={allowed:d}")

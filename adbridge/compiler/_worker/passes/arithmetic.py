@@ -112,3 +112,8 @@ def wrap_sums_of_data(thread: Thread) -> None:
     )
     sums = cfg.closure(data, lambda name: (x.name for x in users[name] if x.opcode in _SUMS))
     function.rewrite(lambda x: [x.but(flags=())] if x.name in sums and "nsw" in x.flags else None)
+
+
+def reveal_comparisons(thread: Thread) -> None:
+    """After differentiation, no rewriting can lose a slope."""
+    thread.opaque.define(thread.module)

@@ -26,24 +26,18 @@ _RARELY = {"prof": '!{!"branch_weights", i32 1, i32 2000}'}
 
 
 def fold_constant_factors(thread: Thread) -> None:
-    """Products with a constant need no care, and those with the tangent of a constant vanish.
-    So do the zeros that Enzyme starts its sums with; the kernel's own sums have a flag."""
+    """Products with a constant need no care, and those with the tangent of a constant vanish."""
     function = thread.function
     values: dict[str, str] = {}
 
     def folded(x: Instruction) -> list[Line]:
-        x = x.renamed(values)
-        name = primitive_of(x) or x.opcode
-        if name not in ("product", "fadd", "identity", "taped", "carry") or x.type not in FLOATS:
-            return [x]
-        numbers = [number_of(v.name) for v in x.operands]
-        if name == "product" and 0 in numbers:
-            values[x.name] = "0.0"
-        elif name in ("identity", "taped", "carry"):
+        name = primitive_of(x := x.renamed(values))
+        numbers = [number_of(v.name) for v in x.operands] if name == "product" else []
+        if name in ("identity", "carry"):
             values[x.name] = x.operands[0].name
-        elif name == "fadd" and 0 in numbers and "contract" not in x.flags:
-            values[x.name] = x.operands[1 - numbers.index(0)].name
-        elif name == "product" and any(n is not None and math.isfinite(n) for n in numbers):
+        elif 0 in numbers:
+            values[x.name] = "0.0"
+        elif any(n is not None and math.isfinite(n) for n in numbers):
             return [f"{x.name} = {call('mul', x.operands)}"]
         return [x]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..._abi.indices import Access, Allocation
 from ..analysis.indices import Slicer
 from ..analysis.objects import accesses
-from ..intrinsics.threads import FREE_TO_MARK
+from ..intrinsics.threads import DOUBLING, FREE_TO_MARK
 from ..ir import cfg
 from ..ir.nodes import Instruction, Value
 from ..ir.types import element_of, integer_of, is_scalar, size_of
@@ -56,27 +56,13 @@ def record_allocations(thread: Thread) -> None:
     sizes = (x.operands[0] if slicer.is_reducible else Value("i64", "poison") for x in calls)
     frees = {slicer.home[x] for x in thread.function if x.callee == FREE_TO_MARK}
     reused = {block for blocks in slicer.loops.values() if blocks & frees for block in blocks}
+
+    def doubles(call: Instruction) -> bool:
+        return DOUBLING in thread.module.attributes_of(call) and slicer.home[call] in looping
+
+    looping = cfg.looping_blocks(thread.function)
     found = tuple(
-        Allocation(slicer.path(x), slicer.node(size), _doubles(slicer, x), slicer.home[x] in reused)
+        Allocation(slicer.path(x), slicer.node(size), doubles(x), slicer.home[x] in reused)
         for x, size in zip(calls, sizes, strict=True)
     )
     thread.footprint = thread.footprint._replace(nodes=tuple(slicer.nodes), allocations=found)
-
-
-def _doubles(slicer: Slicer, call: Instruction) -> bool:
-    """Whether it is Enzyme's growth of a tape. That comes after a test of the bits that are set in
-    the loop's counter, and takes its size from the highest."""
-    block, known = slicer.home[call], slicer.known
-    around = [header for header, blocks in slicer.loops.items() if block in blocks]
-
-    def inputs(name: str) -> list[str]:
-        return known[name].uses if name in known and known[name].opcode != "phi" else []
-
-    def counts(names: list[str], intrinsic: str) -> bool:
-        found = (known[name] for name in cfg.closure(names, inputs) if name in known)
-        used = cfg.closure([x.name for x in found if x.intrinsic == intrinsic], inputs)
-        phis = [known[name] for name in used if name in known and known[name].opcode == "phi"]
-        return bool(phis) and all([slicer.home[phi]] == around[-1:] for phi in phis)
-
-    branches = [x for x in slicer.home if x.opcode == "br" and block in x.labels]
-    return counts(call.uses, "ctlz") and all(counts(x.uses, "ctpop") for x in branches)

@@ -1,4 +1,4 @@
-"""What neither the CPU nor Enzyme can take, and writes to inputs."""
+"""What can neither run on the CPU nor be differentiated, and writes to inputs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .checks.assertions import GPU_ONLY, is_ptx
 from .variables import is_mutable
 from .warps import spin_waits
 
-_NEITHER = "which the CPU cannot run and Enzyme cannot differentiate"
+_NEITHER = "which the CPU cannot run and adbridge cannot differentiate"
 _ON_A_GPU = "It can still run on a GPU, with a hand-written pullback"
 _KINDS = {
     "ptx": f"it has inline PTX that is more than one plain instruction, {_NEITHER}. Write that in "

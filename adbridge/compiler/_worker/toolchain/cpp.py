@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import json
 import re
+import sys
 from pathlib import Path
 
 INCLUDE = Path(__file__).parent.parent / "include"
+_CXX_RUNTIME = "libc++abi.dylib" if sys.platform == "darwin" else "libstdc++.so.6"
 
 
 def header(name: str) -> str:
@@ -20,17 +21,9 @@ def macros(**values: int | str) -> str:
     return "".join(f"#define ADBRIDGE_{name} {value}\n" for name, value in values.items())
 
 
-def place_of_line(source: str, number: int) -> str:
-    """The file and line that the #line directives assign; neither tool's messages honour them."""
-    lines = source.split("\n")[:number]
-    start = max(i for i, line in enumerate(lines) if line.startswith("#line "))
-    _, first, name = lines[start].split(" ", 2)
-    return f"{json.loads(name)}:{int(first) + number - start - 2}"
-
-
 def function_name(symbol: str) -> str:
     """The qualified name in a mangled one, without template arguments."""
-    demangle = ctypes.CDLL("libstdc++.so.6").__cxa_demangle
+    demangle = ctypes.CDLL(_CXX_RUNTIME).__cxa_demangle
     demangle.restype = ctypes.c_char_p
     name = (demangle(symbol.encode(), None, None, None) or symbol.encode()).decode()
     while name != (name := re.sub(r"<[^<>]*>|\(anonymous namespace\)::", "", name)):

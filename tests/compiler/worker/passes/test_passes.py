@@ -83,19 +83,20 @@ def test_constant_factors_are_folded():
     store float %sum, ptr %y"""
     assert after(body, fast_path.fold_constant_factors)[1:] == [
         "%twice = call float @adbridge_mul_f32(float %a, float 2.0)",
-        "store float %twice, ptr %y",
+        "%sum = fadd float 0.0, %twice",
+        "store float %sum, ptr %y",
     ]
 
 
 def test_a_folded_value_may_stand_for_one_in_a_later_block():
     body = """br label %first
     second:
-    %b = fadd float %a, 0.0
+    %b = call float @adbridge_identity_f32(float %a)
     store float %b, ptr %y
     br label %last
     first:
     %given = load float, ptr %y
-    %a = fadd float 0.0, %given
+    %a = call float @adbridge_identity_f32(float %given)
     br label %second
     last:"""
     assert "store float %given, ptr %y" in after(body, fast_path.fold_constant_factors)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...toolchain.cpp import header
+from ...toolchain.nvidia import has_standard_library
 
 
 class _Library(NamedTuple):
@@ -61,7 +62,10 @@ _OLD_CUB = "#if CUB_VERSION >= 300000\nnamespace cub { ADBRIDGE_CUB_FUNCTORS }\n
 
 
 def _needed(source: str | None) -> list[_Library]:
-    found = [x for x in _LIBRARIES if source is None or re.search(x.mentions, source)]
+    if source is None:
+        absent = set() if has_standard_library() else {"standard"}
+        return [x for x in _LIBRARIES if absent.isdisjoint([x.name, *x.needs])]
+    found = [x for x in _LIBRARIES if re.search(x.mentions, source)]
     names = {name for x in found for name in (x.name, *x.needs)}
     return [x for x in _LIBRARIES if x.name in names]
 

@@ -37,7 +37,7 @@ def parse(job: ParseJob, stages: Stages) -> ParsedKernel:
     text = defines + content.decode(errors="replace") + " ".join(x for _, x in job.template)
     known = None if "include" in text else text
     library = stages.folder / "library"
-    if libraries.needs_standard_library(known):
+    if any(map(libraries.needs_standard_library, (known, text))):
         standard_library(library)
     options = [f"-I{folder}" for folder in (library, *job.include_dirs)]
 

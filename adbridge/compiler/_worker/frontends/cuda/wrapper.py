@@ -15,8 +15,7 @@ ACCESSOR_DATA = ".adbridge_data"
 
 def user_source(source: DeviceSource) -> str:
     text = _USING_STD.sub("using namespace adbridge::standard;", source.text)
-    # Enzyme's wheel adds a function named `entry` to every unit.
-    return f'#define entry adbridge_entry\n#line 1 "defines="\n{text}\n#undef entry\n'
+    return f'#line 1 "defines="\n{text}\n'
 
 
 def without_rules(source: DeviceSource) -> str:
@@ -43,14 +42,13 @@ def kernel_by_name(instance: Instance) -> tuple[str, str]:
     """Declarations to follow the source, and an expression that then names the kernel."""
     source, types = instance.source, {name: f"adbridge_{name}" for name, _ in instance.types}
     aliases = (f"using {types[x]} = {type_for(source, x, dtype)};\n" for x, dtype in instance.types)
-    names = types | {"entry": "adbridge_entry"}
-    return "".join(aliases), re.sub(r"\w+", lambda x: names.get(x[0], x[0]), template_id(source))
+    return "".join(aliases), re.sub(r"\w+", lambda x: types.get(x[0], x[0]), template_id(source))
 
 
 def call_kernel(instance: Instance, pointer: str) -> str:
     """Statements that call the kernel. `pointer.format(i)` points to argument i's data."""
     source, count = instance.source, instance.source.parameter_count
-    kernel = re.sub(r"\bentry\b", "adbridge_entry", template_id(source))
+    kernel = template_id(source)
     lines = [f"using {name} = {type_for(source, name, dtype)};" for name, dtype in instance.types]
     for i in range(count):
         lines.append(

@@ -1,4 +1,4 @@
-// CUDA's device language as plain C++, for the parser, for the CPU and for Enzyme.
+// CUDA's device language as plain C++, for the parser and for clang.
 // The functions named adbridge_* have no body: later stages replace their calls.
 //
 // Functions in these headers are templates even where CUDA's are not. A source's own function of

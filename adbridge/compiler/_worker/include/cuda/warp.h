@@ -1,7 +1,7 @@
 // Barriers and warp intrinsics, in terms of the few operations in intrinsics/threads.py.
 #define ADBRIDGE_COLLECTIVE extern "C" __attribute__((nothrow, convergent, nomerge))
-// OpenMP's barrier, which Enzyme mirrors in the reverse pass. A thread that has ended votes 0.
-extern "C" __attribute__((nothrow)) void __kmpc_barrier(void*, int vote);
+// The block's barrier. A thread that has ended votes 0.
+extern "C" __attribute__((nothrow)) void adbridge_barrier(int vote);
 extern "C" __attribute__((nothrow)) int adbridge_votes();
 ADBRIDGE_COLLECTIVE void adbridge_syncwarp(unsigned mask);
 ADBRIDGE_COLLECTIVE unsigned adbridge_ballot(unsigned mask, int vote);
@@ -58,10 +58,10 @@ template <class T, class = void> struct Shuffled { using type = T; };
 template <class T> struct Shuffled<T, enable<__is_integral(T) || __is_enum(T)>> { using type = decltype(+T()); };
 }  // namespace adbridge
 
-inline void __syncthreads() { __kmpc_barrier(nullptr, 1); }
+inline void __syncthreads() { adbridge_barrier(1); }
 // The first barrier shows the threads that have ended that the block is still at work.
 inline int __syncthreads_count(int vote) {
-  __syncthreads(), __kmpc_barrier(nullptr, vote != 0);
+  __syncthreads(), adbridge_barrier(vote != 0);
   return adbridge_votes();
 }
 inline int __syncthreads_or(int vote) { return __syncthreads_count(vote) != 0; }

@@ -4,7 +4,7 @@ The thread runs in *rounds*. The first ends at the first long loop. Each later o
 of such a loop, and after the last pass goes on to the next loop or to the end. What outlives a
 round is the thread's *state*, and its block's shared memory. The pullback runs all rounds with no
 tape, and keeps a copy of those before each. Then it restores the copies from the last to the first,
-and runs Enzyme's derivative of that one round.
+and runs the derivative of that one round.
 
     eligible   the loops that can be split so
     pointers   leaves no pointer that would have to be in the state

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from ...analysis.objects import Objects, accesses
-from ...intrinsics.opaque import is_opaque
 from ...intrinsics.threads import BARRIER, COLLECTIVES, THREAD_ID, VOTES
 from ...ir import cfg
 from ...ir.function import Function
@@ -22,6 +21,8 @@ def eligible_loops(thread: Thread) -> list[list[str]]:
     objects = Objects(function)
     if not can_flatten(function, objects) or _reads_what_it_wrote(thread, objects):
         return []
+    if thread.instance.steps[1:] and objects.read() & _outputs(thread):
+        return []  # the rounds then write the outputs, before the first is run again
     if thread.has_barriers:
         alike = _alike_in_a_block(thread, objects)
         loops = [loop for loop in loops if _stop_together(function, loop, alike)]
@@ -40,8 +41,6 @@ def _reads_what_it_wrote(thread: Thread, objects: Objects) -> bool:
     written: dict[str, set[str]] = {block: set() for block in function.blocks}
     for block, code in function.blocks.items():
         for x in code:
-            if is_opaque(x) and any(objects(name) & outputs for name in x.uses):
-                return True
             for access in accesses(x):
                 reached = objects(access.pointer) & outputs
                 written[block] |= reached if access.writes else set()
@@ -71,7 +70,6 @@ def _alike_in_a_block(thread: Thread, objects: Objects) -> set[str]:
         or (x.opcode == "phi" and block not in heads)
         or x.opcode == "alloca"
         or not objects.touched(x) <= constant
-        or (is_opaque(x) and any(objects(name) for name in x.uses))
     ]
     users = function.users()
     reached = cfg.closure(

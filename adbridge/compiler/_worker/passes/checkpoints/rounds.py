@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...._abi.dtypes import FLOATS
 from ...._abi.jobs import Checkpoints
 from ...analysis.indices import OPERATIONS
 from ...intrinsics.threads import THREAD_ID
@@ -15,7 +14,6 @@ from ...ir.function import Function, Line
 from ...ir.nodes import Instruction, Parameter, Value
 from ...ir.types import integer_of, is_integer
 from ...thread import Thread
-from ..derive.step import Step
 from .eligible import eligible_loops
 from .pointers import flatten_pointers
 
@@ -43,11 +41,9 @@ class Rounds:
 
     def add(self, kind: str, is_active: bool = False, name: str = "") -> str:
         thread, name = self.thread, name or self.thread.function.fresh()
-        first, *others = thread.module.scalars_of(kind) or [""]
         self.state.append(Variable(kind, optimiser.allocation_size(thread.module, kind)))
         thread.function.parameters.append(Parameter("ptr", name))
         thread.activity.is_active.append(is_active)
-        thread.activity.float_types.append(first if first in FLOATS and not others else None)
         return name
 
 
@@ -56,7 +52,7 @@ def split_into_rounds(rounds: Rounds) -> None:
     thread, function = rounds.thread, rounds.thread.function
     eligible = eligible_loops(thread)
     flatten_pointers(thread)
-    active, start = Step.begin(thread, 0).active, next(iter(function.blocks))
+    active, start = thread.active(), next(iter(function.blocks))
     number, place = rounds.add("i64"), rounds.add("i32")
     for x in [x for x in function.entry if x.opcode == "alloca"]:
         rounds.add(x.type, x.name in active, x.name)
@@ -196,7 +192,7 @@ class _Splitter:
         return slots
 
     def split(self, number: int, before: str, passes: int) -> str:
-        """Makes the loop one of exactly `passes`, so that Enzyme knows its tape's size. Those after
+        """Makes the loop one of exactly `passes`, so that its tapes' size is known. Those after
         the loop's own last do nothing. `before` is the count in earlier rounds. Gives the block at
         which a round starts."""
         function, loop, head = self.function, self.loops[number - 1], self.heads[number - 1]

@@ -9,8 +9,7 @@ from ...intrinsics.threads import BARRIER, FREE_TO_MARK, OVERRUN, SET_MARK, THRE
 from ...ir import optimiser
 from ...ir.nodes import Instruction
 from ...ir.types import is_scalar
-from ..derive import meetings
-from ..derive.step import Step
+from ...thread import Thread
 from ..sums import is_sum_or_exchange, without_atomic
 from .rounds import Rounds
 
@@ -18,9 +17,10 @@ _ENTRY, _ROUND, _WORD = "adbridge_rounds", "adbridge_round", 4
 
 
 def keep_primal(rounds: Rounds) -> None:
-    """Its threads wait when they have ended, as the derivative's do, so its warps must join too."""
+    """A higher derivative also gives the tangents of the outputs, from this function's stores."""
     copy = rounds.thread.copy()
-    meetings.mirror_warp_operations(Step.begin(copy, 0))
+    if len(copy.instance.steps) == 1:
+        _drop_writes_to_arguments(copy)
     copy.function.name = _ROUND
     copy.declare_callees()
     rounds.primal = str(copy.module)
@@ -30,24 +30,32 @@ def schedule_rounds(rounds: Rounds) -> None:
     """The entry is the derivative of a round, and becomes that of the whole thread."""
     thread, activity = rounds.thread, rounds.thread.activity
     own = len(activity.is_active) - len(rounds.state)
-    del activity.is_active[own:], activity.float_types[own:]
+    del activity.is_active[own:]
+    _drop_writes_to_arguments(thread)
     thread.module = optimiser.linked(thread.module, rounds.primal)
     thread.module.add("\n".join(_Schedule(rounds, own).function()))
     thread.entry = _ENTRY
     thread.inline([_ENTRY])
     function, objects = thread.function, Objects(thread.function)
-    private, arguments = objects.private(), {*function.parameter_names[: len(thread.instance.args)]}
+    private = objects.private()
 
     def simplified(x: Instruction) -> list[str] | None:
-        reached = {
-            name for access in accesses(x) if access.writes for name in objects(access.pointer)
-        }
-        if reached and reached <= arguments:  # an earlier round may still have to read an inout
-            return []
-        is_private = is_sum_or_exchange(x) and reached and reached <= private
+        is_private = is_sum_or_exchange(x) and set() < objects.touched(x) <= private
         return without_atomic(x, function.fresh()) if is_private else None
 
     function.rewrite(simplified)
+
+
+def _drop_writes_to_arguments(thread: Thread) -> None:
+    """An earlier round may still have to read an inout."""
+    function, objects = thread.function, Objects(thread.function)
+    arguments = {*function.parameter_names[: len(thread.instance.args)]}
+
+    def dropped(x: Instruction) -> list[str] | None:
+        reached = {name for a in accesses(x) if a.writes for name in objects(a.pointer)}
+        return [] if reached and reached <= arguments else None
+
+    function.rewrite(dropped)
 
 
 class _Schedule:
@@ -63,7 +71,7 @@ class _Schedule:
             at: -(-(dynamic * factor if x.bytes is None else x.bytes) // _WORD)
             for at, (x, factor) in enumerate(zip(self.thread.shared, factors, strict=True), first)
         }
-        self.barrier = [f"call void @{BARRIER}(ptr null, i32 1)"] * self.thread.has_barriers
+        self.barrier = [f"call void @{BARRIER}(i32 1)"] * self.thread.has_barriers
 
     def function(self) -> Iterator[str]:
         own, numbers = self.own, range(len(self.state))
@@ -126,15 +134,19 @@ class _Schedule:
             source, target = (live, kept) if saves else (kept, live)
             return f"{t}.value = load {kind}, ptr {source}\nstore {kind} {t}.value, ptr {target}"
 
+        def move(live: str, kept: str, size: int) -> str:
+            places = [f"ptr align {_WORD} {name}" for name in (live, kept)][:: -1 if saves else 1]
+            return f"call void @llvm.memcpy.p0.p0.i64({', '.join(places)}, i64 {size}, i1 false)"
+
         yield f"store i64 {number}, ptr %state0"
         for i, (x, size) in [*enumerate(zip(self.state, self.bytes, strict=True))][1:]:
             t = f"{number}.{i}"
             yield f"{t} = getelementptr [{size} x i8], ptr %copies{i}, i64 {number}"
-            places = [f"ptr align {_WORD} {name}" for name in (f"%state{i}", t)][
-                :: -1 if saves else 1
-            ]
-            move = f"call void @llvm.memcpy.p0.p0.i64({', '.join(places)}, i64 {size}, i1 false)"
-            yield copy(t, x.type, f"%state{i}", t) if is_scalar(x.type) else move
+            yield (
+                copy(t, x.type, f"%state{i}", t)
+                if is_scalar(x.type)
+                else move(f"%state{i}", t, size)
+            )
         for at in filter(self._words_each, self.shared_words):
             t, each = f"{number}.shared{at}", self._words_each(at)
             yield f"""br label {t}
@@ -147,7 +159,7 @@ class _Schedule:
                 {t[1:]}.copy:
                 {t}.live = getelementptr i32, ptr %p{at}, i32 {t}.word
                 {t}.kept = getelementptr [{each} x i32], ptr %parts{at}, i64 {number}, i32 {t}.n
-                {copy(t, "i32", f"{t}.live", f"{t}.kept")}
+                {move(f"{t}.live", f"{t}.kept", _WORD)}
                 br label {t}.tail
                 {t[1:]}.tail:
                 {t}.next = add i32 {t}.n, 1

@@ -18,7 +18,7 @@ from .flow import Flow
 from .mathematics import is_instruction
 from .offsets import Address, is_private
 
-_TRIP_COUNT = 8
+_TRIP_COUNT = 32
 """What every loop's is taken to be."""
 _SIMPLE, _DIVISION, _MATHEMATICS, _ATOMIC = (1, 0.2), (10, 2), (40, 10), (60, 15)
 _SCATTERED, _MAYBE_IN_A_ROW, _GUARD = (1, 15), (1, 5), (-3, 0)

@@ -19,7 +19,6 @@ from ...intrinsics.table import INTRINSICS
 from ...intrinsics.threads import (
     ALLOCATE,
     ANY_LANE,
-    BARRIER,
     COLLECTIVES,
     FREE_TO_MARK,
     OVERRUN,
@@ -202,7 +201,7 @@ def _obstacle(x: Instruction) -> str | None:
             return f"it calls {x.intrinsic or x.callee}"
     elif x.opcode not in (*_ARITHMETIC, *_CONVERSIONS, *_ACCESSES, "getelementptr"):
         return f"it has LLVM's '{x.opcode}'"
-    takes_pointers = x.callee not in ("", BARRIER) and any(v.type == "ptr" for v in x.operands)
+    takes_pointers = x.callee and any(v.type == "ptr" for v in x.operands)
     kinds = {x.type, *(v.type for v in x.operands)} - {"void", "ptr"}
     if other := kinds - _NUMBERS or ({"ptr"} if takes_pointers else None):
         return f"it computes with values of LLVM's type {min(other)}"

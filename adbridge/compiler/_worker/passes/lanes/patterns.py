@@ -91,6 +91,12 @@ class Patterns:
         if name in ("smin", "smax", "umin", "umax"):
             agree = self._agree("lt", *lines) or self._agree("le", *lines)
             return merged(*(frozenset([line]) for line in lines)) if agree else None
+        if name == "usub.sat":
+            difference = self._arithmetic(x.but(opcode="sub"), *lines)
+            agree = self._agree("lt", *lines) or self._agree("le", *lines)
+            return (
+                merged(frozenset([difference]), self.constant(0)) if agree and difference else None
+            )
         if name == "icmp":
             return UNIFORM if self._agree(x.operation[1:], *lines) else None
         is_arithmetic = 0 < len(lines) < 3 and x.type in INTEGERS

@@ -9,40 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...ir import cfg
 from ...ir.function import Line
 from ...ir.nodes import Instruction, Value
-from ...ir.types import is_scalar, size_of
+from ...ir.types import size_of
 from ...thread import Thread
 from ..sums import is_sum_or_exchange, without_atomic
 from . import NotVectorizable
 from .helpers import LIKELY, Helpers
 from .offsets import WORD, Address, addresses, is_private
-
-
-def find_whole_words(thread: Thread) -> None:
-    """Enzyme states no alignment for a tape that grows, though it moves by whole elements."""
-    function, known = thread.function, thread.function.definitions()
-    stored = [x.stored.name for x in function if x.stored and x.stored.type == "ptr"]
-
-    def bases(name: str) -> list[str]:
-        if not (x := known.get(name)):
-            return []
-        return stored if x.opcode == "load" else [v.name for v in x.operands if v.type == "ptr"]
-
-    def keeps_words(x: Instruction) -> bool:
-        if x.opcode == "getelementptr":
-            return is_scalar(x.element) and not size_of(x.element) % WORD
-        return x.opcode in ("phi", "select", "load") or x.callee == "malloc"
-
-    def aligned(x: Instruction) -> list[Instruction] | None:
-        if x.opcode not in ("load", "store") or x.alignment != 1 or not x.address:
-            return None
-        steps = cfg.closure([x.address], bases) - {"null", "undef", "poison"}
-        is_whole = all(name in known and keeps_words(known[name]) for name in steps)
-        return [x.but(options=(f"align {WORD}",))] if is_whole else None
-
-    function.rewrite(aligned)
 
 
 def split_into_words(thread: Thread) -> None:

@@ -196,7 +196,7 @@ class Widener:
     def _meeting(self, block: str, x: Instruction) -> str | None:
         meetings, masks = self.meetings, self.masks
         if x.callee == BARRIER:
-            vote = self._emit(f"icmp ne {self._use(x.operands[1], True)}, zeroinitializer")
+            vote = self._emit(f"icmp ne {self._use(x.operands[0], True)}, zeroinitializer")
             none = f"{masks} zeroinitializer"
             self._pause(block, self._emit(f"select {masks} {self.mask}, {masks} {vote}, {none}"))
             return None

@@ -1,10 +1,12 @@
-"""Brings a thread's function into the subset of LLVM IR that Enzyme is known to get right.
+"""Brings a thread's function into the subset of LLVM IR that can be differentiated.
 
-moves     block moves become moves of floats, one at a time
-pieces    floats move as floats, whatever type the source moved them under
-verify    the list of what Enzyme may be given
-activity  refuses all else, finds what has a derivative, and hides what has none
-halves    narrow floats are held in the type that their gradients are summed in
-control   every loop gets one entry and one exit, and none of Enzyme's faulty short cuts
-aliasing  Enzyme is kept from assuming that memory has not changed
+swaps        a compare-and-swap loop that adds becomes an atomic sum
+moves        block moves become moves of floats, one at a time
+signs        a mask on a float's sign bit becomes an operation on floats
+pieces       floats move as floats, whatever type the source moved them under
+verify       the list of what can be differentiated
+activity     refuses all else, and finds what has a derivative
+halves       narrow floats are held in the type that their gradients are summed in
+rule_halves  the same inside the user's rules
+control      two-way branches, and one entry to each loop
 """

@@ -1,8 +1,9 @@
-"""Activity analysis: what has a derivative. What has none is hidden from Enzyme."""
+"""Activity analysis: what has a derivative."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import compress, cycle
 
 from ...._abi.dtypes import DTYPES, FLOAT_DTYPES, FLOATS, WIDER
 from ...._abi.refusals import NoDerivative
@@ -22,7 +23,9 @@ def declared_types(thread: Thread) -> dict[str, set[str]]:
         for arg in thread.instance.args
     ]
     kinds += [variable.scalars for variable in thread.shared]
-    found = dict(zip(function.parameter_names, kinds, strict=True))
+    for at in thread.activity.widened:  # empty until the halves have been widened
+        kinds[at] = {WIDER.get(kind, kind) for kind in kinds[at]}
+    found = dict(zip(function.parameter_names, cycle(kinds)))  # a shadow has its primal's
     found |= {x.name: module.scalars_of(x.type) for x in function if x.opcode == "alloca"}
     found |= {
         x.name: module.scalars_of(x.type) for x in module.globals.values() if x.kind == "constant"
@@ -32,7 +35,8 @@ def declared_types(thread: Thread) -> dict[str, set[str]]:
 
 def given_kinds(thread: Thread) -> dict[str, set[str]]:
     """The kinds of number in the objects that the kernel does not fill itself."""
-    arguments = thread.function.parameter_names[: len(thread.instance.args)]
+    are_arguments = [True] * len(thread.instance.args) + [False] * len(thread.shared)
+    arguments = {*compress(thread.function.parameter_names, cycle(are_arguments))}
     declared = declared_types(thread).items()
     given = ((name, kinds) for name, kinds in declared if name in arguments or name[0] == "@")
     return {name: {k if k in FLOATS else INTEGER for k in kinds} for name, kinds in given}
@@ -58,32 +62,21 @@ def analyse_activity(thread: Thread) -> None:
         prefix = message_prefix(thread.module, x, *verifier.users.get(x.name, []))
         raise NoDerivative(prefix + problem)
     shadowed = sources | verifier.active.intersection(parameters[len(args) :])
-    has_constant_floats = any(
-        arg.dtype in FLOAT_DTYPES and arg.declared.width and not arg.is_active for arg in args
-    )
     may_mix = any(found & verifier.active and not found <= shadowed for found in objects.choices())
     wide = objects_to_widen(thread.module, objects, declared, verifier.floats)
-
-    def float_type(name: str) -> str | None:
-        kind, *others = declared.get(name) or [""]
-        kind = WIDER.get(kind, kind) if name in wide else kind
-        return kind if kind in FLOATS and not others else None
-
     thread.activity = ActivityAnalysis(
         is_active=[name in shadowed for name in parameters],
-        float_types=[*map(float_type, parameters)],
-        read={i for i, name in enumerate(parameters) if name in verifier.read},
-        needs_runtime_activity=may_mix or (bool(thread.rules) and has_constant_floats),
+        needs_runtime_activity=may_mix,
         workspaces=workspaces,
         wide_objects=wide,
         widened={i for i, name in enumerate(parameters) if name in wide},
-        inactive={x: how for x in thread.function if (how := verifier.hiding(x)) is not None},
     )
 
 
 def _activate_workspaces(thread: Thread, objects: Objects) -> frozenset[int]:
     """The `nondiff` outputs in which active floats are stored, and that are read again. Without a
-    shadow, the derivative that flows through one would be lost."""
+    shadow, the derivative that flows through one would be lost. Also the `nondiff` floats that a
+    user's rule is given, as it adds to their derivative all the same."""
     args, names, read = [*thread.instance.args], thread.function.parameter_names, objects.read()
     active = objects.active({name for name, arg in zip(names, args, strict=False) if arg.is_active})
     plain = {names[i]: i for i, arg in enumerate(args) if names[i] in read and not arg.is_active}
@@ -95,11 +88,23 @@ def _activate_workspaces(thread: Thread, objects: Objects) -> frozenset[int]:
                 f"{message_prefix(thread.module, x)}it keeps floats in '{args[at].declared.name}', "
                 "an array of integers, which has no derivative. Make that a float array"
             )
+    floats = (at for at, arg in enumerate(args) if arg.dtype in FLOAT_DTYPES and not arg.is_active)
+    activated = frozenset([*found, *(at for at in floats if names[at] in objects.in_rules)])
+    for at in activated:
         args[at] = replace(args[at], is_active=True)
     thread.instance = replace(thread.instance, args=tuple(args))
-    return frozenset(found)
+    return activated
 
 
-def hide_inactive(thread: Thread) -> None:
-    inactive, opaque = thread.activity.inactive, thread.opaque
-    thread.function.rewrite(lambda x: [opaque.hide(x, inactive[x])] if x in inactive else None)
+def verify_inlined_rules(thread: Thread) -> None:
+    """A higher derivative differentiates the user's rules, whose code nothing has checked yet."""
+    sources = {*compress(thread.function.parameter_names, cycle(thread.activity.is_active))}
+    verifier = Verifier(thread.objects(), declared_types(thread), sources, ())
+    in_structs = (
+        x for x in thread.function if x.opcode == "insertvalue" and x.name in verifier.active
+    )
+    if any(verifier.floats_as_integers()) or any(in_structs):
+        raise NoDerivative(
+            "a function in rules= packs floats with other data, and their higher derivatives "
+            "would be lost. Keep the floats in a struct of their own"
+        )

@@ -13,7 +13,6 @@ from functools import partial
 from ...._abi.dtypes import WIDER
 from ...._abi.refusals import NoDerivative
 from ...analysis.objects import Objects
-from ...intrinsics.opaque import is_opaque
 from ...intrinsics.table import call, primitive_of
 from ...ir.function import Line
 from ...ir.module import Module
@@ -72,7 +71,7 @@ def widen_halves(thread: Thread) -> None:
                 return None
             halfway = x.but(name=function.fresh(), flags=())  # the offset is added twice
             return [halfway, x.but(flags=()).with_operand(0, halfway.name)]
-        if is_opaque(x) and x.callee.split(".")[1].startswith("ptrto") and is_wide(x.uses[0]):
+        if x.opcode.startswith("ptrto") and is_wide(x.operands[0].name):
             address = x.but(name=function.fresh())  # as a test of alignment expects it
             return [address, f"{x.name} = lshr {x.type} {address.name}, 1"]
         kinds = [x.type, *(operand.type for operand in x.operands)]
@@ -81,7 +80,7 @@ def widen_halves(thread: Thread) -> None:
         if x.opcode == "load" and not is_wide(x.operands[0].name):
             load = x.but(name=function.fresh())
             return [load, f"{x.name} = fpext {narrow} {load.name} to {WIDER[narrow]}"]
-        if x.callee and not primitive_of(x):
+        if x.opcode == "bitcast" or (x.callee and not primitive_of(x)):
             return [*_around(x, function.fresh())]
         y = x.with_words(partial(_wider_word, WIDER[narrow])).but(options=(), metadata={})
         if name := primitive_of(x):
@@ -94,7 +93,7 @@ def widen_halves(thread: Thread) -> None:
 
 
 def _around(x: Instruction, t: str) -> Iterator[Line]:
-    """A call that has no derivative keeps its narrow types."""
+    """What has no derivative keeps its narrow types."""
     for i, (kind, name) in enumerate(x.operands):
         if kind in WIDER and name[0] == "%":
             yield f"{t}.{i} = fptrunc {WIDER[kind]} {name} to {kind}"

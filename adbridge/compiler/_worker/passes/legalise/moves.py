@@ -1,6 +1,6 @@
 """Block moves become moves of floats, one at a time.
 
-Enzyme reverses an overlapping move as if it were a copy, and cannot tell what bytes hold.
+Differentiation follows loads and stores of floats, and cannot tell what bytes hold.
 """
 
 from __future__ import annotations
@@ -10,8 +10,10 @@ from collections.abc import Iterator
 from ...._abi.dtypes import FLOATS
 from ...analysis.objects import is_block_move
 from ...analysis.provenance import Provenance, kind_to_move
+from ...ir import optimiser, parser
 from ...ir.cfg import closure
 from ...ir.nodes import Instruction
+from ...ir.syntax import map_words, names_in
 from ...ir.types import literal, size_of
 from ...thread import Thread
 from .activity import declared_types, given_kinds
@@ -123,3 +125,29 @@ def _repeated(byte: int, kind: str) -> list[str]:
 
 def move_floats_as_floats(thread: Thread) -> None:
     thread.function.rewrite(_Moves(thread))
+
+
+def copy_constants_for_rules(thread: Thread) -> None:
+    """A rule is given a derivative beside each pointer to floats, and a constant table has none. So
+    the thread uses a local copy of the table."""
+    module, function = thread.module, thread.function
+    tables = (module.globals.get(name) for name in sorted(thread.objects().in_rules))
+    copies = {
+        table.name: (table.type, function.fresh())
+        for table in tables
+        if table and module.scalars_of(table.type) & FLOATS.keys()
+    }
+    names, start = {name: local for name, (_, local) in copies.items()}, list[str]()
+    for name, (kind, local) in copies.items():
+        size = f"i64 {optimiser.allocation_size(module, kind)}"
+        start += [
+            f"{local} = alloca {kind}, align 16",
+            f"call void @llvm.memcpy.p0.p0.i64(ptr {local}, ptr {name}, {size}, i1 false)",
+        ]
+    for text in sorted({v.name for x in function for v in x.operands if v.type == "ptr"}):
+        if text.startswith("getelementptr") and not copies.keys().isdisjoint(names_in(text)):
+            operands = map_words(text.partition("(")[2][:-1], lambda word: names.get(word, word))
+            names[text] = function.fresh()
+            start.append(f"{names[text]} = getelementptr {operands}")
+    function.rewrite(lambda x: [x.renamed(names)])
+    function.entry[:0] = map(parser.instruction, start)

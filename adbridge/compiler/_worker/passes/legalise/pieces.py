@@ -1,7 +1,7 @@
 """A float that travels inside another type gets a way of its own, from its load to its store.
 
-Enzyme loses the derivative of a float that is moved as an integer, and adds the wrong things if it
-is moved as a wider float. Moving any bits as a float is harmless.
+An integer has no tangent, and the tangent of a wider float is not those of its parts. So the
+derivative would be lost, or wrong. Moving any bits as a float is harmless.
 """
 
 from __future__ import annotations
@@ -160,7 +160,7 @@ def find_floats_in_integers(thread: Thread) -> None:
         return
     thread.function.rewrite(lambda x: pieces.rewritten(x, replaced[x]))
     while True:
-        # What is not needed any more must go, or Enzyme and the verifier would see it.
+        # What is not needed any more must go, or the verifier would see it.
         same = (
             x for x in thread.function if x.opcode == "bitcast" and x.operands[0].type == x.type
         )

@@ -1,4 +1,4 @@
-"""The list of what Enzyme may be given. All else is refused, with its line and a cure."""
+"""The list of what can be differentiated. All else is refused, with its line and a cure."""
 
 from __future__ import annotations
 
@@ -46,24 +46,17 @@ class Verifier:
         touched = self.objects.touched(x)
         return any(name in self.active and self.floats[name] for name in touched)
 
-    def hiding(self, x: Instruction) -> str | None:
-        """If `x` has no derivative, and Enzyme should not see it: what it does to memory."""
+    def _is_passive(self, x: Instruction) -> bool:
+        """Whether it has nothing to do with derivatives, whatever its operation."""
         touched = self.objects.touched(x)
         if touched & self.objects.in_rules:
-            return None
-        if x.opcode == "atomicrmw" and x.operation not in ("fadd", "fsub"):
-            return "readwrite" if is_integer(x.type) or not self._touches_active(x) else None
-        if x.opcode in ("load", "store"):
-            beside_floats = is_integer(x.type) and any(self.floats[name] for name in touched)
-            return ("read" if x.name else "write") if beside_floats else None
-        if is_block_move(x):
-            pointers = any("ptr" in self.declared.get(name, ()) for name in touched)
-            return None if pointers or self._touches_active(x) else "readwrite"
+            return False
+        if x.opcode == "atomicrmw":
+            return is_integer(x.type) or not self._touches_active(x)
         if x.opcode in ("bitcast", "ptrtoint", "ptrtoaddr"):
-            return "" if x.name not in self.active else None
-        if x.callee and not self._is_known_call(x) and not self.active & set(x.uses):
-            return None if any(v.type == "ptr" for v in x.operands) else ""
-        return None
+            return x.name not in self.active
+        is_of_numbers = all(v.type != "ptr" for v in x.operands)
+        return bool(x.callee) and is_of_numbers and self.active.isdisjoint(x.uses)
 
     def _is_known_call(self, x: Instruction) -> bool:
         known = table.is_thread_intrinsic(x.callee) or x.callee in self.rules or is_opaque(x)
@@ -73,7 +66,7 @@ class Verifier:
         for x in self.function:
             if x.opcode in ("atomicrmw", "cmpxchg"):
                 yield from self._atomic(x)
-        yield from self._floats_as_integers()
+        yield from self.floats_as_integers()
         for x in self.function:
             if x.opcode == "load" and (kind := float_in(x.type)) and self._touches_active(x):
                 held = provenance.held(x.operands[0].name) & FLOATS.keys()
@@ -82,7 +75,7 @@ class Verifier:
         for x in self.function:
             if x.opcode == "inttoptr" or UNKNOWN in self.objects.touched(x):
                 yield x, "it is not known which array this pointer is in. Index the array itself"
-            elif self.hiding(x) is None and (reason := self._not_allowed(x)):
+            elif not self._is_passive(x) and (reason := self._not_allowed(x)):
                 yield x, reason
 
     def _atomic(self, x: Instruction) -> Iterator[Problem]:
@@ -107,9 +100,7 @@ class Verifier:
         if x.opcode == "atomicrmw":
             return "an atomic maximum or minimum of floats has no derivative. Reduce with fmax"
         if is_block_move(x):
-            touched = self.objects.touched(x)
-            holders = touched & self.objects.in_rules or not self._touches_active(x)
-            if holders and x.intrinsic != "memmove":
+            if not self._touches_active(x):
                 return None
             return "this copies floats together with other data. Copy them field by field"
         if x.callee:
@@ -117,7 +108,7 @@ class Verifier:
             return f"{name} has no derivative here. Give a function around it one, with rules="
         return _AS_INTEGER if x.opcode == "bitcast" else f"LLVM's '{x.opcode}' is not supported"
 
-    def _floats_as_integers(self) -> Iterator[Problem]:
+    def floats_as_integers(self) -> Iterator[Problem]:
         """Follows the bits of floats that have a derivative. They must not become floats again."""
         objects, code = self.objects, list(self.function)
         flows: dict[str, set[str]] = defaultdict(set)

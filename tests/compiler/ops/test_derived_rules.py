@@ -1,4 +1,4 @@
-"""What Enzyme derives, against PyTorch's own differentiation of the same functions."""
+"""What the compiler derives, against PyTorch's own differentiation of the same functions."""
 
 import jax
 import numpy as np
@@ -113,7 +113,7 @@ def test_custom_rule_is_the_one_that_runs_and_keeps_a_tape_for_each_call(device,
 
 
 def test_a_tangent_that_is_the_inputs_own_memory(fw):
-    """Where a pointer may lead to a nondiff array, Enzyme takes equal addresses to mean that."""
+    """Where a pointer may lead to a nondiff array, equal addresses are taken to mean that."""
     case = next(case for case in CASES if case.name == "nondiff, chosen at run time")
     (x, table), own = case.inputs(), np.arange(24) % 3 > 0
     given, constant = fw.arrays(x, table)

@@ -1,8 +1,9 @@
-"""The rules of a kernel op, as launches of what Enzyme derived."""
+"""The rules of a kernel op, as launches of what the compiler derived."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -13,39 +14,57 @@ from ..._base.memory import for_kernel, namespace
 from ..._base.signature import Signature
 from ..._base.spec import Array, epsilon, is_inexact
 from ..._calls.results import as_list
-from ..._calls.rule import Rule
+from ..._calls.rule import KINDS, Rule
 from ..._calls.rule_table import RuleKey
 from .._abi.dtypes import FLOAT_DTYPES
-from .invocation import HESSIAN, PULLBACK, PUSHFORWARD, SECOND_PUSHFORWARD, Invocation, Mode
+from .invocation import Invocation
+from .modes import INPUTS, OUTPUTS, PUSHFORWARD, Group, mode_of
 
-MODES: dict[RuleKey, Mode] = {
-    ("pullback",): PULLBACK,
-    ("pushforward",): PUSHFORWARD,
-    ("pullback", "pullback"): HESSIAN,
-    ("pushforward", "pushforward"): SECOND_PUSHFORWARD,
-}
+HIGHEST_ORDER = 6
+"""Each order doubles a launch's arrays, and may triple its code."""
+_KEYS = dict.fromkeys(key for n in range(HIGHEST_ORDER) for key in product(KINDS, repeat=n + 1))
 
 
-def enzyme_rules(
-    invoke: Callable[[Sequence[Any], Mapping[str, Any]], Invocation],
-    forward: Signature,
-    place: str,
-    checked: bool,
-) -> dict[RuleKey, Rule]:
-    """`invoke` gives the invocation for the forward's inputs and static values."""
-    count = len(forward.inputs)
+class DerivedRules(Mapping[RuleKey, Rule]):
+    """Each is made when it is first asked for."""
 
-    def rule(method: Callable[..., None]) -> Rule:
+    def __init__(
+        self,
+        invoke: Callable[[Sequence[Any], Mapping[str, Any]], Invocation],
+        forward: Signature,
+        place: str,
+        checked: bool,
+    ) -> None:
+        """`invoke` gives the invocation for the forward's inputs and static values."""
+        self._invoke, self._place, self._checked = invoke, place, checked
+        self._signature = Signature(forward.inputs, forward.static, ("out",), "seeds")
+        self._rules: dict[RuleKey, Rule] = {}
+
+    def __iter__(self) -> Iterator[RuleKey]:
+        return iter(_KEYS)
+
+    def __len__(self) -> int:
+        return len(_KEYS)
+
+    def __contains__(self, key: object) -> bool:
+        return key in _KEYS
+
+    def __getitem__(self, key: RuleKey) -> Rule:
+        if key not in _KEYS:
+            raise KeyError(key)
+        return self._rules.get(key) or self._rules.setdefault(key, self._rule(key))
+
+    def _rule(self, key: RuleKey) -> Rule:
+        inputs = self._signature.inputs
+        count, is_checked = len(inputs), self._checked and key == ("pullback",)
+
         def function(*duals: Any, out: Any, **static: Any) -> None:
-            run = _Run(invoke(duals[:count], static), duals[:count])
-            method(run, duals[count:], as_list(out))
+            run = _Run(self._invoke(duals[:count], static), duals[:count])
+            run.launch(key, duals[count:], as_list(out))
+            if is_checked:
+                run.check_pullback(as_list(out))
 
-        signature = Signature(forward.inputs, forward.static, ("out",), "seeds")
-        return Rule(function, signature, place, reads=frozenset([*forward.inputs, "seeds"]))
-
-    pullback = _Run.checked_pullback if checked else _Run.pullback
-    methods = pullback, _Run.pushforward, _Run.hessian, _Run.second_pushforward
-    return dict(zip(MODES, map(rule, methods), strict=True))
+        return Rule(function, self._signature, self._place, reads=frozenset([*inputs, "seeds"]))
 
 
 def _values(duals: Sequence[Any]) -> list[Array | None]:
@@ -61,8 +80,6 @@ def _tangents(duals: Sequence[Any]) -> list[Array | None]:
 
 
 class _Run:
-    """Each method is a rule. It gets the duals after the forward's inputs, and those in `out`."""
-
     def __init__(self, invocation: Invocation, inputs: Sequence[Any]) -> None:
         self.invocation, self.inputs, self.values = invocation, inputs, _values(inputs)
 
@@ -75,28 +92,32 @@ class _Run:
         found = dict(zip(floats, duals, strict=False))  # the residuals come last, and have none
         return [found.get(at) for at in range(len(self.invocation.outputs))]
 
-    def pullback(self, _: Any, outputs: Sequence[Any]) -> None:
-        self.invocation.run(PULLBACK, self.values, _grads(outputs), _grads(self.inputs))
+    def _grouped(self, groups: Sequence[Group], duals: Sequence[Any]) -> list[Sequence[Any]]:
+        sides, rest = [side for _, side in groups], iter(duals)
+        inputs = sum(x is not None and is_inexact(x.dtype) for x in self.inputs)
+        outputs = (len(duals) - inputs * sides.count(INPUTS)) // max(sides.count(OUTPUTS), 1)
+        return [
+            self._by_input([*islice(rest, inputs)])
+            if side == INPUTS
+            else self._by_output([*islice(rest, outputs)])
+            for side in sides
+        ]
 
-    def pushforward(self, _: Any, outputs: Sequence[Any]) -> None:
-        self.invocation.run(PUSHFORWARD, self.values, _tangents(self.inputs), _tangents(outputs))
+    def launch(self, key: RuleKey, further: Sequence[Any], out: Sequence[Any]) -> None:
+        """As that rule. `further` are the duals after the forward's inputs."""
+        given, results = [self.inputs], [out]
+        if path := key[:-1]:
+            given += self._grouped(mode_of(path).given[1:], further)
+            results = self._grouped(mode_of(path).results, out)
+        if key[-1] == "pullback":
+            derivatives = map(_grads, results + given)
+        else:
+            derivatives = map(_tangents, given + results)
+        self.invocation.run(mode_of(key), self.values, *map(_values, given[1:]), *derivatives)
 
-    def hessian(self, cotangents: Sequence[Any], gradients: Sequence[Any]) -> None:
-        """`vjp_op.pullback`: by symmetry, the pullback's own derivative in the direction given."""
-        seeds, direction = self._by_output(cotangents), _grads(self._by_input(gradients))
-        given = self.values, _values(seeds), direction
-        self.invocation.run(HESSIAN, *given, _grads(self.inputs), _grads(seeds))
-
-    def second_pushforward(self, tangents: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """`jvp_op.pushforward`."""
-        first = self._by_input(tangents)
-        given = self.values, _values(first), _tangents(self.inputs), _tangents(first)
-        self.invocation.run(SECOND_PUSHFORWARD, *given, _tangents(self._by_output(outputs)))
-
-    def checked_pullback(self, _: Any, outputs: Sequence[Any]) -> None:
+    def check_pullback(self, outputs: Sequence[Any]) -> None:
         """Tests that ⟨J v, w⟩ = ⟨v, Jᵀ w⟩, for the cotangent w and a random direction v."""
         invocation, rng = self.invocation, np.random.default_rng(0)
-        self.pullback(_, outputs)
         if any(len(parts) < 3 for parts in invocation.program.source.parsed.source.rules):
             return  # forward mode does not follow that rule, so the two may differ on purpose
         xp = namespace(next(x for x in self.inputs if x is not None))

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
-from ...intrinsics.threads import BARRIER, FLOAT_SHUFFLES, JOIN, JOIN_SITES, MASKED, SYNCWARP, VOTES
-from ...ir import parser
-from ...ir.function import Line
-from ...ir.nodes import Instruction
-from ...thread import Thread
-from .step import Step
+from ..intrinsics.threads import (
+    BARRIER,
+    COLLECTIVES,
+    FLOAT_SHUFFLES,
+    JOIN,
+    JOIN_SITES,
+    MASKED,
+    SYNCWARP,
+    VOTES,
+)
+from ..ir import parser
+from ..ir.function import Line
+from ..ir.nodes import Instruction
+from ..kernel.structurise import structurise
+from ..kernel.uniformity import Uniformity
+from ..thread import Thread
 
-_OF_A_WARP = "inttoptr (i64 1 to ptr)"
-"""As a barrier's first operand, it says that the second is a mask of lanes."""
+
+def _synchronises_uniformly(thread: Thread) -> bool:
+    found = Uniformity(structurise(thread.function), thread.constant_parameters)
+    return not any(x.callee in COLLECTIVES for x in found.under_divergent_control)
 
 
 def pad_barriers(thread: Thread) -> None:
@@ -18,7 +30,7 @@ def pad_barriers(thread: Thread) -> None:
     work. Otherwise its reverse pass would start while they still run forwards. It votes 0, as all
     may in a `__syncthreads_count`; but never twice in a row."""
     function = thread.function
-    if not thread.has_barriers:
+    if not thread.has_barriers or _synchronises_uniformly(thread):
         return
     t, rounds = function.fresh(), 1 + (VOTES in function.callees())
     function.rewrite(lambda x: [f"br label {t}"] if x.opcode == "ret" else None)
@@ -31,7 +43,7 @@ def pad_barriers(thread: Thread) -> None:
         ],
         f"{t}.pad": [
             f"{t}.quiet = phi i32 [ {t}.first, {t} ], [ {t}.next, {t}.pad ]",
-            f"call void @{BARRIER}(ptr null, i32 0)",
+            f"call void @{BARRIER}(i32 0)",
             f"{t}.votes = call i32 @{VOTES}()",
             f"{t}.none = icmp eq i32 {t}.votes, 0",
             f"{t}.longer = add i32 {t}.quiet, 1",
@@ -44,10 +56,10 @@ def pad_barriers(thread: Thread) -> None:
     function.blocks |= {name: [*map(parser.instruction, lines)] for name, lines in blocks.items()}
 
 
-def mirror_warp_operations(step: Step) -> None:
+def mirror_warp_operations(thread: Thread) -> None:
     """A mask may name lanes that have returned, so each operation first finds those that really
     come. The reverse pass meets the same lanes: in the shuffle's rule, or else at a barrier."""
-    function, sites = step.function, iter(range(JOIN_SITES))
+    function, sites, active = thread.function, iter(range(JOIN_SITES)), thread.active()
 
     def mirrored(x: Instruction) -> list[Line] | None:
         if x.callee not in MASKED:
@@ -55,15 +67,7 @@ def mirror_warp_operations(step: Step) -> None:
         lanes = function.fresh()
         lines: list[Line] = [f"{lanes} = call i32 @{JOIN}({x.operands[0]}, i32 {next(sites)})"]
         lines += [x.with_operand(0, lanes)] * (x.callee != SYNCWARP)
-        has_rule = x.callee in FLOAT_SHUFFLES and x.name in step.active
-        return lines + [f"call void @{BARRIER}(ptr {_OF_A_WARP}, i32 {lanes})"] * (not has_rule)
+        has_rule = x.callee in FLOAT_SHUFFLES and x.name in active
+        return lines + [f"call void @{SYNCWARP}(i32 {lanes})"] * (not has_rule)
 
     function.rewrite(mirrored)
-
-
-def restore_warp_barriers(thread: Thread) -> None:
-    def restored(x: Instruction) -> list[str] | None:
-        is_of_a_warp = x.callee == BARRIER and x.operands[0].name != "null"
-        return [f"call void @{SYNCWARP}({x.operands[1]})"] if is_of_a_warp else None
-
-    thread.function.rewrite(restored)

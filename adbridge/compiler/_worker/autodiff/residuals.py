@@ -1,0 +1,116 @@
+"""Partial evaluation: joins the two sweeps, and gives the reverse one each primal value it names.
+
+Such a *residual* is taken from a tape or computed again. That happens just before its first use,
+in the region that mirrors its own, so what was outside a loop stays outside.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+
+from ..analysis.objects import Objects
+from ..ir.nodes import Instruction
+from ..kernel import simplify
+from ..kernel.nodes import Builder, If, Kernel, Loop, Region, phi, walk
+from .policy import Forward, choose_taped, is_worth_keeping
+from .tapes import Tapes
+
+
+def supply_residuals(
+    kernel: Kernel,
+    reverse: Region,
+    mirrored: Mapping[Loop, Loop],
+    constant: Collection[str],
+    size_of: Callable[[str], int],
+    rules: Collection[str] = (),
+) -> None:
+    """The kernel is the forward sweep, and becomes both. It never writes the `constant` objects."""
+    second, kernel.body = set(reverse), kernel.body + reverse
+    simplify.remove_dead_code(kernel)
+    reverse = [node for node in kernel.body if node in second]
+    kernel.body = [node for node in kernel.body if node not in second]
+    forward = Forward(kernel, Objects(kernel, rules), constant)
+    taped = choose_taped(forward, {name for node in walk(reverse) for name in node.uses})
+    tapes = Tapes(kernel, forward, size_of)
+    top = _Scope([], {})
+    _Supplier(kernel, forward, taped, tapes, mirrored).region(reverse, [top])
+    tapes.insert(kernel.body)
+    kernel.body += top.region
+    simplify.remove_dead_code(kernel)
+    simplify.fuse_branches(kernel.body)
+
+
+class _Scope(NamedTuple):
+    """A region of the reverse sweep, while it is written."""
+
+    region: Region
+    names: dict[str, str]
+    """Of the residuals from the forward region that it mirrors."""
+
+
+class _Supplier:
+    def __init__(
+        self,
+        kernel: Kernel,
+        forward: Forward,
+        taped: Collection[str],
+        tapes: Tapes,
+        mirrored: Mapping[Loop, Loop],
+    ) -> None:
+        self._kernel, self._forward, self._taped = kernel, forward, taped
+        self._tapes, self._mirrored = tapes, mirrored
+
+    def region(self, region: Region, scopes: list[_Scope]) -> None:
+        """Writes it to the last of the scopes."""
+        for node in region:
+            if isinstance(node, Instruction):
+                node = self._supplied(node, scopes)
+            elif isinstance(node, If):
+                node.condition = self._residual(node.condition, scopes)
+                for arm in node.regions:
+                    self._inner(arm, scopes, {})
+            else:
+                node.count = self._residual(node.count, scopes)
+                self._inner(node.body, scopes, {self._mirrored[node].index: node.index})
+            scopes[-1].region.append(node)
+
+    def _inner(self, region: Region, scopes: list[_Scope], names: dict[str, str]) -> None:
+        nodes, region[:] = [*region], []
+        self.region(nodes, [*scopes, _Scope(region, names)])
+
+    def _supplied(self, x: Instruction, scopes: list[_Scope]) -> Instruction:
+        return x.renamed({name: self._residual(name, scopes) for name in x.uses})
+
+    def _residual(self, name: str, scopes: list[_Scope]) -> str:
+        if not (depth := len(self._forward.paths.get(name, ()))):  # it is visible already
+            return name
+        names = scopes[depth].names
+        if name not in names:
+            names[name] = self._fetched(name, scopes[: depth + 1])
+        return names[name]
+
+    def _fetched(self, name: str, scopes: list[_Scope]) -> str:
+        forward, build = self._forward, Builder(self._kernel, scopes[-1].region)
+        x, is_lost = forward.definitions[name], forward.inputs(name) is None
+        if not forward.loops(name):
+            if is_lost or is_worth_keeping(x):
+                return self._tapes.exported(name)
+        elif is_lost or name in self._taped:
+            array, slot = (self._residual(part, scopes) for part in self._tapes.tape(name))
+            kind = "ptr" if x.opcode == "alloca" else x.type
+            at = build.value(f"getelementptr inbounds {kind}, ptr {array}, i64 {slot}")
+            return build.value(f"load {kind}, ptr {at}")
+        owner = forward.owners.get(name)
+        if isinstance(owner, Loop):
+            found = forward.inductions[name]
+            given = owner.index, found.start.name, found.step.name
+            return found.at(build, *(self._residual(part, scopes) for part in given))
+        if isinstance(owner, If):
+            branch = If(self._residual(owner.condition, scopes), [], [])
+            arms = zip(x.operands, branch.regions, strict=True)
+            values = [self._residual(v.name, [*scopes, _Scope(arm, {})]) for v, arm in arms]
+            branch.results.append(phi(name := build.fresh(), x.type, *values))
+            build.region.append(branch)
+            return name
+        return build.copy(self._supplied(x, scopes))

@@ -1,0 +1,85 @@
+"""Differentiates a thread's function, once for each of the instance's steps."""
+
+from __future__ import annotations
+
+from functools import cache, partial
+
+from ..analysis.objects import Objects, accesses
+from ..ir import optimiser
+from ..kernel import simplify
+from ..kernel.induction import count_iterations
+from ..kernel.lower import lower
+from ..kernel.nodes import Kernel, remove, walk
+from ..kernel.structurise import structurise
+from ..kernel.text import printed
+from ..kernel.verify import verify
+from ..thread import KEEP_SIMPLE, Thread
+from .linearise import linearise
+from .residuals import supply_residuals
+from .transpose import transpose
+
+
+def differentiate(thread: Thread, numbers: range) -> None:
+    """By these of the instance's steps. Each doubles the function's pointers: first all that it
+    had, then their shadows."""
+    stages, size_of = thread.stages, cache(partial(optimiser.allocation_size, thread.module))
+
+    def done() -> None:
+        if stages.dumps:
+            stages.dump(printed(kernel), "kernel")
+        verify(kernel)
+
+    stages.begin("structurise")
+    kernel = structurise(thread.function)
+    done()
+    rules = {primal: parts for primal, *parts in thread.rules}
+    for number in numbers:
+        flags = thread.activity.is_active * 2**number
+        active = [name for name, on in zip(kernel.parameter_names, flags, strict=True) if on]
+        stages.begin("linearise")
+        linear = linearise(kernel, active, rules, size_of, is_first=not number)
+        simplify.remove_dead_code(kernel)
+        done()
+        if thread.instance.steps[number] == "vjp":
+            stages.begin("transpose")
+            count_iterations(kernel)
+            called = thread.rule_functions
+            reverse, mirrored = transpose(kernel, linear, called)
+            if stages.dumps:
+                stages.dump(printed(Kernel([], kernel.body + reverse, kernel.fresh)), "kernel")
+            stages.begin("supply_residuals")
+            supply_residuals(kernel, reverse, mirrored, thread.constant_parameters, size_of, called)
+            done()
+    if rules:
+        stages.begin("inline_rules")
+        _lower(kernel, thread)
+        thread.inline([thread.entry], "sroa", "aggressive_dce", "lower_switch")
+        thread.rules, kernel = [], structurise(thread.function)
+        done()
+    stages.begin("drop_unread_outputs")
+    named = zip(kernel.parameter_names, thread.instance.args, strict=False)
+    _drop_unread(kernel, {name for name, arg in named if arg.is_output})
+    done()
+    stages.begin("lower")
+    _lower(kernel, thread)
+    thread.finish_stage()
+
+
+def _lower(kernel: Kernel, thread: Thread) -> None:
+    lower(kernel, thread.function)
+    thread.function.reset_attributes(KEEP_SIMPLE)
+
+
+def _drop_unread(kernel: Kernel, outputs: set[str]) -> None:
+    """A derivative runs the kernel again, but nobody wants the kernel's own outputs from it. The
+    launch then need not allocate them."""
+    objects = Objects(kernel)
+    while objects.is_complete():
+        simplify.remove_dead_code(kernel)
+        used = {name for node in walk(kernel.body) for name in node.uses}
+        reading = (a for x in kernel for a in accesses(x) if a.reads or x.name in used)
+        unread = (outputs | objects.private()) - {o for a in reading for o in objects(a.pointer)}
+        writes = ((x, objects(a.pointer)) for x in kernel for a in accesses(x) if a.writes)
+        if not (dead := {x for x, reached in writes if reached <= unread}):
+            return
+        remove(kernel.body, dead)

@@ -1,0 +1,253 @@
+"""Induction variables, whose value follows from a loop's index; and exact trip counts."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from ..ir.nodes import BINARY, Instruction, Value
+from ..ir.types import integer_of, is_integer, is_scalar
+from .nodes import Builder, Kernel, Loop, Region, defined_in
+
+_NEGATED = {"eq": "ne", "lt": "ge", "le": "gt"}
+_NEGATED |= {b: a for a, b in _NEGATED.items()}
+_VAST = 2**61
+_SWAPPED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+
+
+class Induction(NamedTuple):
+    start: Value
+    update: Instruction | None
+    """It takes the variable, and the `step`. With none, the step itself is every later value."""
+    step: Value
+
+    def at(self, build: Builder, index: str, start: str, step: str) -> str:
+        """Its value in an iteration. `start` and `step` are those values' names there."""
+        x, kind = self.update, self.step.type
+        if not x:
+            is_first = build.value(f"icmp eq i64 {index}, 0")
+            return build.value(f"select i1 {is_first}, {kind} {start}, {kind} {step}")
+        if x.opcode in ("shl", "lshr"):
+            gone = build.value(f"mul i64 {index}, {step}")
+            is_left = build.value(f"icmp ult i64 {gone}, {kind[1:]}")
+            shifted = build.value(f"{x.opcode} {kind} {start}, {_narrowed(build, gone, kind)}")
+            return build.value(f"select i1 {is_left}, {kind} {shifted}, {kind} 0")
+        if x.opcode == "getelementptr":
+            wide = step if kind == "i64" else build.value(f"sext {kind} {step} to i64")
+            gone = build.value(f"mul i64 {index}, {wide}")
+            return build.value(f"getelementptr {x.element}, ptr {start}, i64 {gone}")
+        gone = build.value(f"mul {kind} {_narrowed(build, index, kind)}, {step}")
+        return build.value(f"{x.opcode} {kind} {start}, {gone}")
+
+
+def _narrowed(build: Builder, name: str, kind: str) -> str:
+    return name if kind == "i64" else build.value(f"trunc i64 {name} to {kind}")
+
+
+def _is_word(kind: str) -> bool:
+    return is_integer(kind) and is_scalar(kind) and 8 <= int(kind[1:]) <= 64
+
+
+def _top_level(loop: Loop) -> dict[str, Instruction]:
+    return {x.name: x for x in loop.body if isinstance(x, Instruction)}
+
+
+def inductions(loop: Loop) -> dict[str, Induction]:
+    known, inside, found = _top_level(loop), defined_in([loop]), {}
+    for variable in loop.carried:
+        start, later = variable.operands
+        if later.name not in inside:  # as the optimiser writes a loop of two iterations
+            found[variable.name] = Induction(start, None, later)
+        if not (x := known.get(later.name)) or len(x.operands) != 2:
+            continue
+        swaps = x.opcode == "add" and x.operands[1].name == variable.name
+        own, step = x.operands[:: -1 if swaps else 1]
+        is_shift = x.opcode in ("shl", "lshr") and (integer_of(step.name) or 0) > 0
+        is_regular = is_shift or x.opcode in ("add", "sub", "getelementptr")
+        is_steady = step.name not in inside and _is_word(step.type)
+        if is_regular and is_steady and own.name == variable.name:
+            found[variable.name] = Induction(start, x, step)
+    return found
+
+
+def count_iterations(kernel: Kernel) -> None:
+    """Gives a `count` to each loop whose exit test allows it. That is computed as far out as its
+    operands are visible, so that one tape can serve a whole nest of loops."""
+
+    def visit(region: Region, outer: list[tuple[Region, set[str]]]) -> None:
+        nodes, region[:] = [*region], []
+        levels = [*outer, (region, visible := set[str]())]
+        for node in nodes:
+            if isinstance(node, Loop) and not node.count:
+                code: Region = []
+                node.count = _trip_count(node, Builder(kernel, code))
+                used = {name for x in code for name in x.uses}
+                homes = [level for level in levels if used & level[1]] or levels[:1]
+                homes[-1][0].extend(code if node.count else ())
+            if isinstance(node, Instruction):
+                visible.add(node.name)
+            else:
+                first = set[str]()
+                if isinstance(node, Loop):
+                    first = {node.index, *(x.name for x in node.carried)}
+                for inner in node.regions:
+                    visit(inner, [*levels, (inner, first)])
+                visible.update(x.name for x in node.results)
+            region.append(node)
+
+    visit(kernel.body, [])
+
+
+class _Test(NamedTuple):
+    """A loop goes on while `start + offset + index * step` stands in this relation to the bound."""
+
+    induction: Induction
+    offset: Instruction | None
+    sign: str
+    """ "s", "u", or empty for equality."""
+    relation: str
+    bound: str
+
+
+def _exit_test(loop: Loop) -> _Test | None:
+    known, inside, negated = _top_level(loop), defined_in([loop]), False
+    test = known.get(loop.again)
+    while test and test.opcode == "xor" and test.operands[1].name == "true":
+        test, negated = known.get(test.operands[0].name), not negated
+    if not test or test.opcode != "icmp":
+        return None
+    sign, relation = test.operation[:-2], test.operation[-2:]
+    relation, (tested, bound) = _NEGATED[relation] if negated else relation, test.operands
+    if bound.name in inside:
+        relation, tested, bound = _SWAPPED[relation], bound, tested
+    found = _as_induction(tested.name, inductions(loop), known, inside)
+    return _Test(*found, sign, relation, bound.name) if found and bound.name not in inside else None
+
+
+def _as_induction(
+    name: str,
+    variables: Mapping[str, Induction],
+    known: Mapping[str, Instruction],
+    inside: Collection[str],
+) -> tuple[Induction, Instruction | None] | None:
+    offset = known.get(name)
+    if offset:
+        varying = [n for n in offset.uses if n in inside]
+        if offset.opcode not in ("add", "sub") or len(varying) != 1:
+            return None
+        if offset.opcode == "sub" and offset.operands[0].name != varying[0]:
+            return None
+        name = varying[0]
+    found = variables.get(name)
+    is_affine = found and found.update and found.update.opcode in ("add", "sub")
+    return (found, offset) if found and is_affine else None
+
+
+def _count_of_shifts(loop: Loop) -> int | None:
+    """For a loop like `for (int step = 16; step; step >>= 1)`, by running its constants."""
+    known, variables = _top_level(loop), inductions(loop)
+
+    def value(name: str, index: int) -> int | None:
+        if (found := variables.get(name)) and (x := found.update) and x.opcode in ("shl", "lshr"):
+            start, by = value(found.start.name, index), int(found.step.name) * index
+            return None if start is None else _computed(x, start, by)
+        if not (x := known.get(name)):
+            return int(name == "true") if name in ("true", "false") else integer_of(name)
+        if x.opcode not in ("shl", "lshr", "xor", "icmp") or not is_scalar(x.operands[0].type):
+            return None
+        a, b = (value(operand.name, index) for operand in x.operands)
+        return None if a is None or b is None else _computed(x, a, b)
+
+    outcomes = (value(loop.again, index) for index in range(64))
+    count, last = next(((n, more) for n, more in enumerate(outcomes, 1) if more != 1), (0, None))
+    return count if last == 0 else None
+
+
+def _computed(x: Instruction, a: int, b: int) -> int:
+    modulus = 1 << int(x.operands[0].type[1:])
+    if x.opcode == "icmp":
+        offset = modulus // 2 * x.operation.startswith("s")
+        return int(
+            getattr(operator, x.operation[-2:])((a + offset) % modulus, (b + offset) % modulus)
+        )
+    a, by = a % modulus, min(abs(b), 64)
+    return (a ^ b if x.opcode == "xor" else a << by if x.opcode == "shl" else a >> by) % modulus
+
+
+def _trip_count(loop: Loop, build: Builder) -> str:
+    """Empty unless it is exact. A counter that may wrap around has to take steps of 1."""
+    flag = inductions(loop).get(loop.again)
+    if flag and (flag.start.name, flag.step.name) == ("true", "false"):
+        return "2"
+    if count := _count_of_shifts(loop):
+        return str(count)
+    if not (test := _exit_test(loop)) or test.relation == "eq":
+        return ""
+    (start, update, step), offset, kind = test.induction, test.offset, test.induction.step.type
+    assert update
+    number, rises = integer_of(step.name), update.opcode == "add"
+    if number is not None and number < 0:
+        number, rises = -number, not rises
+    promises = [{"nsw", "nuw"} & {*x.flags} for x in (update, offset) if x]
+    if number is not None and step.name.startswith("-"):  # as an unsigned step, it is a huge one
+        promises[0].discard("nuw")
+    cannot_wrap = all(f"n{test.sign}w" in p if test.sign else p for p in promises)
+    if number == 0 or not (number == 1 or cannot_wrap):
+        return ""
+    if number is None if test.relation == "ne" else rises != (test.relation[0] == "l"):
+        return ""
+    numbers = _Numbers(build, kind)
+    first = start.name
+    if offset:
+        (added,) = (v.name for v in offset.operands if v.name not in {x.name for x in loop.carried})
+        first = numbers.of(offset.opcode, first, added)
+    low, high = (first, test.bound) if rises else (test.bound, first)
+    wide = _Numbers(build, "i64")
+    if test.relation == "ne":
+        passed = wide.of("udiv", numbers.extended("u", numbers.of("sub", high, low)), f"{number}")
+    else:
+        low, high = (numbers.extended(test.sign, name) for name in (low, high))
+        by = f"{number}" if number else numbers.extended(test.sign, step.name)
+        by = wide.of(f"{test.sign}max", by, "1")
+        if (kind, test.sign) == ("i64", "s"):  # so that the difference cannot overflow
+            high, low = wide.of("smax", high, f"{-_VAST}"), wide.of("smin", low, f"{_VAST}")
+        end = wide.of("add", high, by if test.relation[1] == "e" else wide.of("sub", by, "1"))
+        if test.sign == "s":
+            distance = wide.of("smax", wide.of("sub", end, low), "0")
+        else:
+            distance = wide.of("usub.sat", end, low)
+        passed = wide.of("udiv", distance, by)
+    return wide.of("add", passed, "1")
+
+
+class _Numbers:
+    """Integer arithmetic that folds constants."""
+
+    def __init__(self, build: Builder, kind: str) -> None:
+        self._build, self._kind, self._modulus = build, kind, 1 << int(kind[1:])
+
+    def _signed(self, number: int) -> int:
+        return (number + self._modulus // 2) % self._modulus - self._modulus // 2
+
+    def of(self, operation: str, left: str, right: str) -> str:
+        a, b, kind = integer_of(left), integer_of(right), self._kind
+        if (operation, b) in (("add", 0), ("sub", 0), ("udiv", 1)):
+            return left
+        if a is not None and b is not None:
+            u, v = a % self._modulus, b % self._modulus
+            results = {"add": a + b, "sub": a - b, "smax": max(a, b), "umax": max(u, v)}
+            results |= {"smin": min(a, b), "usub.sat": max(u - v, 0)}
+            return str(self._signed(u // v if operation == "udiv" else results[operation]))
+        if operation not in BINARY:
+            given = f"{kind} {left}, {kind} {right}"
+            return self._build.value(f"call {kind} @llvm.{operation}.{kind}({given})")
+        return self._build.value(f"{operation} {kind} {left}, {right}")
+
+    def extended(self, sign: str, name: str) -> str:
+        """To 64 bits."""
+        if self._kind == "i64":
+            return name
+        if (number := integer_of(name)) is not None:
+            return str(number if sign == "s" else number % self._modulus)
+        return self._build.value(f"{'sext' if sign == 's' else 'zext'} {self._kind} {name} to i64")

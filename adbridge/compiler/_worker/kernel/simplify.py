@@ -1,0 +1,149 @@
+"""Removes dead code, and branches that need not be."""
+
+from __future__ import annotations
+
+from ..intrinsics.threads import VOTES
+from ..ir import parser
+from ..ir.nodes import Instruction
+from .nodes import (
+    If,
+    Kernel,
+    Loop,
+    Node,
+    Region,
+    is_index_arithmetic,
+    is_pure,
+    phi,
+    remove,
+    substitute,
+    zero,
+)
+
+_UNDEFINED = "undef", "poison"
+
+
+def _has_effect(x: Instruction) -> bool:
+    is_passive = x.opcode in ("load", "alloca", "phi") or x.callee in ("malloc", VOTES)
+    return not (is_passive or is_pure(x))
+
+
+def remove_dead_code(kernel: Kernel) -> None:
+    """A loop with no effect is taken to end, as C++ takes it."""
+    definitions: dict[str, Node] = {}
+    parents: dict[Node, If | Loop | None] = {}
+
+    def note(region: Region, parent: If | Loop | None) -> None:
+        for node in region:
+            parents[node] = parent
+            if isinstance(node, Instruction):
+                definitions[node.name] = node
+                continue
+            if isinstance(node, Loop):
+                definitions[node.index] = node
+                note([*node.carried], node)
+            for inner in node.regions:
+                note(inner, node)
+            note([*node.results], node)
+
+    note(kernel.body, None)
+    live: set[Node] = set()
+    due: list[Node | None] = [x for x in parents if isinstance(x, Instruction) and _has_effect(x)]
+    while due:
+        if (found := due.pop()) and found not in live:
+            live.add(found)
+            due += (parents[found], *map(definitions.get, found.uses))
+    remove(kernel.body, parents.keys() - live)
+
+
+def fold_results(kernel: Kernel) -> None:
+    """Takes index arithmetic out of a branch, where that spares a result. The counter of a loop
+    with a `break` then rises in every iteration, so it is an induction variable again. No undefined
+    value is left in a result, as a derivative may compute with it."""
+    _fold(kernel.body, {})
+
+
+def _fold(region: Region, values: dict[str, str]) -> None:
+    nodes, region[:] = [*region], []
+    for node in nodes:
+        if isinstance(node, Instruction):
+            region.append(node.renamed(values))
+            continue
+        for inner in node.regions:
+            _fold(inner, values)
+        node.results = [x.renamed(values) for x in node.results]
+        if isinstance(node, If):
+            node.condition = values.get(node.condition, node.condition)
+            _fold_branch(node, region, values)
+        else:
+            node.again = values.get(node.again, node.again)
+            node.carried = [_defined(x.renamed(values)) for x in node.carried]
+            node.results = [*map(_defined, node.results)]
+            region.append(node)
+
+
+def _defined(x: Instruction) -> Instruction:
+    return phi(x.name, x.type, *(zero(t) if name in _UNDEFINED else name for t, name in x.operands))
+
+
+def _fold_branch(branch: If, region: Region, values: dict[str, str]) -> None:
+    inside = {
+        x.name: x
+        for arm in branch.regions
+        for node in arm
+        for x in ([node] if isinstance(node, Instruction) else node.results)
+    }
+    movable: set[str] = set()
+    for name, x in inside.items():
+        if is_index_arithmetic(x) and all(n in movable or n not in inside for n in x.uses):
+            movable.add(name)
+
+    def hoist(name: str) -> None:
+        if x := inside.pop(name, None):
+            for operand in x.uses:
+                hoist(operand)
+            region.append(x)
+            for arm in branch.regions:
+                arm[:] = [node for node in arm if node is not x]
+
+    results, branch.results = branch.results, []
+    for x in results:
+        choices = [*dict.fromkeys(v.name for v in x.operands if v.name not in _UNDEFINED)]
+        can_leave = all(name in movable or name not in inside for name in choices)
+        if not (can_leave and (len(choices) < 2 or x.type == "i1" or not any(branch.regions))):
+            branch.results.append(_defined(x))
+            continue
+        for name in choices:
+            hoist(name)
+        if len(choices) < 2:
+            values[x.name] = choices[0] if choices else "undef"
+        elif choices == ["true", "false"]:
+            values[x.name] = branch.condition
+        elif choices == ["false", "true"]:
+            region.append(parser.instruction(f"{x.name} = xor i1 {branch.condition}, true"))
+        else:
+            chosen = f"select i1 {branch.condition}, {x.operands[0]}, {x.operands[1]}"
+            region.append(parser.instruction(f"{x.name} = {chosen}"))
+    region.append(branch)
+
+
+def fuse_branches(region: Region) -> None:
+    """Two branches in a row with one condition become one. So where the forward sweep ends in
+    `if (i < n)`, the reverse sweep goes on inside it."""
+    nodes, region[:] = [*region], []
+    for node in nodes:
+        last = region[-1] if region else None
+        if not (isinstance(node, If) and isinstance(last, If) and node.condition == last.condition):
+            region.append(node)
+            continue
+        for side, arm in enumerate(node.regions):
+            values = {x.name: x.operands[side].name for x in last.results}
+            substitute(arm, values)
+            last.regions[side].extend(arm)
+            node.results = [
+                x.with_operand(side, values.get(name := x.operands[side].name, name))
+                for x in node.results
+            ]
+        last.results += node.results
+    for node in region:
+        for inner in () if isinstance(node, Instruction) else node.regions:
+            fuse_branches(inner)

@@ -1,0 +1,63 @@
+"""`rules=`: arrays with no derivative, tapes that mix types, and structs that are copied."""
+
+import pytest
+import torch
+
+import adbridge
+from referee import agrees
+
+X, W = torch.tensor([2.0, 3]), torch.tensor([5.0, 7])
+WEIGHTED = """__device__ float f(float v, const float* w) { return v * v * *w; }
+__device__ int forward(float v, const float* w, float& y) { y = f(v, w); return 0; }
+__device__ void reverse(int, float v, float& dv, const float* w, float* dw, float g) {
+  dv += 2 * v * *w * g, atomicAdd(dw, v * v * g);
+}
+__device__ void tangent(float v, float dv, const float* w, const float* dw, float& y, float& dy) {
+  y = f(v, w), dy = 2 * v * *w * dv + v * v * *dw;
+}"""
+
+
+def with_rule(functions, body, parts=("forward", "reverse"), **options):
+    source = f"""{functions}
+    __global__ void k(const float* x, const float* w, float* y) {{ int i = threadIdx.x; {body} }}"""
+    launch = {"out": lambda x, w: x, "grid": 1, "block": 2}
+    return adbridge.cuda_kernel(source, "k", rules={"f": parts}, **launch, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weight", ["w + i", "i ? table + 2 : table + 1"])
+def test_what_has_no_derivative_is_given_one_to_add_to(weight, device):
+    functions = "__constant__ float table[3] = {1, 5, 7};\n" + WEIGHTED
+    parts, w = ("forward", "reverse", "tangent"), W.to(device, copy=True)
+    op = with_rule(functions, f"y[i] = f(x[i], {weight});", parts, nondiff="w")
+    only = ["pullback", "pushforward", "Hessian"]
+    agrees(lambda x: op(x, w), lambda x: x * x * W, X, device=device, only=only)
+    assert w.tolist() == [5, 7]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fields", "values"),
+    [("float s[1]; int n;", "v * v, 3"), ("float s[3]; int n;", "v * v, v, v, 3")],
+)
+def test_a_tape_of_floats_and_integers_has_a_second_derivative(fields, values):
+    functions = f"""struct Tape {{ {fields} }};
+    __device__ float f(float v) {{ return v * v * v; }}
+    __device__ Tape forward(float v, float& y) {{ y = f(v); return {{{values} * int(v > 0)}}; }}
+    __device__ void reverse(Tape t, float v, float& dv, float g) {{
+      dv += t.n * g * (sizeof t.s > 4 ? t.s[sizeof t.s / 4 - 1] * v : t.s[0]);
+    }}"""
+    op = with_rule(functions, "y[i] = f(x[i]);")
+    agrees(lambda x: op(x, W), lambda x: x**3, X, only=["pullback", "Hessian"])
+
+
+def test_a_copy_of_floats_beside_a_pointer_is_refused():
+    functions = """struct S { const float* p; float a[5]; };
+    __device__ float f(const S& s) { return s.a[0] * *s.p; }
+    __device__ int forward(const S& s, float& y) { y = f(s); return 0; }
+    __device__ void reverse(int, const S& s, S& d, float g) { d.a[0] += g * *s.p; }"""
+    op = with_rule(
+        functions, "S s[2]; s[i].p = w, s[i].a[0] = x[i]; S c = s[w[i] > 6]; y[i] = f(c);"
+    )
+    with pytest.raises(adbridge.NoRuleError, match="field by field"):
+        op.vjp_op(X, W, X)
