@@ -147,7 +147,8 @@ def child_environment(**more: str) -> dict[str, str]:
 def in_a_child(*arguments: object, **variables: str) -> Iterator[Run]:
     """A job that a Python of its own does, by `serve`. Its results stay there."""
     command, pipe = [sys.executable, *map(str, arguments)], subprocess.PIPE
-    with subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, env=os.environ | variables) as child:
+    environment = child_environment(**variables)
+    with subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, env=environment) as child:
 
         def run() -> None:
             assert child.stdin

@@ -16,7 +16,7 @@ harness = runpy.run_path(ROOT / "benchmarks" / "harness.py")
 
 @pytest.mark.slow
 def test_the_command_prints_ratios_and_saves_a_plot(tmp_path):
-    cases = "torch", "jax", "tape", "scan", "stencil"
+    cases = "torch", "jax", "tape", "scan", "stencil", "triton-softmax"
     done = python(ROOT / "benchmarks" / "run.py", *cases, "--rounds=1", "--quick", cwd=tmp_path)
     for peer in (
         "autograd.Function",
@@ -25,6 +25,7 @@ def test_the_command_prints_ratios_and_saves_a_plot(tmp_path):
         "buffer_callback",
         "Warp",
         "jax.jit",
+        "Triton's interpreter",
     ):
         assert f"| {peer} |" in done.stdout
     assert (tmp_path / "benchmarks.png").read_bytes().startswith(b"\x89PNG")
