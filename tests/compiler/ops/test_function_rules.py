@@ -51,6 +51,12 @@ def test_a_tape_of_floats_and_integers_has_a_second_derivative(fields, values):
     agrees(lambda x: op(x, W), lambda x: x**3, X, only=["pullback", "Hessian"])
 
 
+def test_a_pullback_has_a_derivative_by_its_cotangent():
+    op = with_rule(WEIGHTED, "y[i] = f(x[i], w + i);")
+    found = torch.func.grad(lambda g: op.vjp_op(X, W, g)[0].sum())(torch.ones(2))
+    torch.testing.assert_close(found, 2 * X * W)
+
+
 def test_a_copy_of_floats_beside_a_pointer_is_refused():
     functions = """struct S { const float* p; float a[5]; };
     __device__ float f(const S& s) { return s.a[0] * *s.p; }

@@ -58,7 +58,9 @@ def differentiate(thread: Thread, numbers: range) -> None:
         done()
     stages.begin("drop_unread_outputs")
     named = zip(kernel.parameter_names, thread.instance.args, strict=False)
-    _drop_unread(kernel, {name for name, arg in named if arg.is_output})
+    # A later step needs the outputs: their tangents are the derivatives by the cotangents.
+    is_last = numbers.stop == len(thread.instance.steps)
+    _drop_unread(kernel, {name for name, arg in named if arg.is_output and is_last})
     done()
     stages.begin("lower")
     _lower(kernel, thread)
