@@ -1,9 +1,12 @@
 """`rules=`: arrays with no derivative, tapes that mix types, and structs that are copied."""
 
+import jax
+import numpy as np
 import pytest
 import torch
 
 import adbridge
+from cuda_sources import functor
 from referee import agrees
 
 X, W = torch.tensor([2.0, 3]), torch.tensor([5.0, 7])
@@ -55,6 +58,18 @@ def test_a_pullback_has_a_derivative_by_its_cotangent():
     op = with_rule(WEIGHTED, "y[i] = f(x[i], w + i);")
     found = torch.func.grad(lambda g: op.vjp_op(X, W, g)[0].sum())(torch.ones(2))
     torch.testing.assert_close(found, 2 * X * W)
+
+
+@pytest.mark.slow
+def test_a_rule_that_differs_on_purpose_holds_at_second_order():
+    op, x, g = functor(slope=7), np.float32([1, 2]), np.float32([3, 5])
+
+    def total(x, g):
+        return op.vjp_op(x, g).sum()  # of 7 x g
+
+    in_torch = torch.func.grad(total, (0, 1))(torch.tensor(x), torch.tensor(g))
+    for found in in_torch, jax.jit(jax.grad(total, (0, 1)))(x, g):
+        np.testing.assert_allclose(np.stack(found), [7 * g, 7 * x])
 
 
 def test_a_copy_of_floats_beside_a_pointer_is_refused():
