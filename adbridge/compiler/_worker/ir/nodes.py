@@ -18,6 +18,7 @@ BINARY = frozenset(
     "add sub mul shl lshr ashr and or xor udiv sdiv urem srem fadd fsub fmul fdiv frem".split()
 )
 COMPARISONS = frozenset(["icmp", "fcmp"])
+UNDEFINED = frozenset(["undef", "poison"])
 INLINE_ASSEMBLY = "asm"
 """Stands as the callee of inline assembly. It is a keyword of C++, so no function has it."""
 _ADDRESS_AT = {"load": 0, "store": 1, "atomicrmw": 0, "cmpxchg": 0}

@@ -124,12 +124,17 @@ def substitute(region: Region, values: Mapping[str, str]) -> None:
             continue
         for inner in node.regions:
             substitute(inner, values)
-        node.results = [x.renamed(values) for x in node.results]
-        if isinstance(node, If):
-            node.condition = values.get(node.condition, node.condition)
-        else:
-            node.carried = [x.renamed(values) for x in node.carried]
-            node.again, node.count = (values.get(name, name) for name in (node.again, node.count))
+        substitute_own(node, values)
+
+
+def substitute_own(node: If | Loop, values: Mapping[str, str]) -> None:
+    """As `substitute`, for the node's own operands and not those in its regions."""
+    node.results = [x.renamed(values) for x in node.results]
+    if isinstance(node, If):
+        node.condition = values.get(node.condition, node.condition)
+    else:
+        node.carried = [x.renamed(values) for x in node.carried]
+        node.again, node.count = (values.get(name, name) for name in (node.again, node.count))
 
 
 def remove(region: Region, unwanted: Container[Node]) -> None:

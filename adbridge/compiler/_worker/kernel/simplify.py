@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..intrinsics.threads import VOTES
 from ..ir import parser
-from ..ir.nodes import Instruction
+from ..ir.nodes import UNDEFINED, Instruction
 from .nodes import (
     If,
     Kernel,
@@ -16,10 +16,9 @@ from .nodes import (
     phi,
     remove,
     substitute,
+    substitute_own,
     zero,
 )
-
-_UNDEFINED = "undef", "poison"
 
 
 def _has_effect(x: Instruction) -> bool:
@@ -70,19 +69,17 @@ def _fold(region: Region, values: dict[str, str]) -> None:
             continue
         for inner in node.regions:
             _fold(inner, values)
-        node.results = [x.renamed(values) for x in node.results]
+        substitute_own(node, values)
         if isinstance(node, If):
-            node.condition = values.get(node.condition, node.condition)
             _fold_branch(node, region, values)
         else:
-            node.again = values.get(node.again, node.again)
-            node.carried = [_defined(x.renamed(values)) for x in node.carried]
+            node.carried = [*map(_defined, node.carried)]
             node.results = [*map(_defined, node.results)]
             region.append(node)
 
 
 def _defined(x: Instruction) -> Instruction:
-    return phi(x.name, x.type, *(zero(t) if name in _UNDEFINED else name for t, name in x.operands))
+    return phi(x.name, x.type, *(zero(t) if name in UNDEFINED else name for t, name in x.operands))
 
 
 def _fold_branch(branch: If, region: Region, values: dict[str, str]) -> None:
@@ -107,7 +104,7 @@ def _fold_branch(branch: If, region: Region, values: dict[str, str]) -> None:
 
     results, branch.results = branch.results, []
     for x in results:
-        choices = [*dict.fromkeys(v.name for v in x.operands if v.name not in _UNDEFINED)]
+        choices = [*dict.fromkeys(v.name for v in x.operands if v.name not in UNDEFINED)]
         can_leave = all(name in movable or name not in inside for name in choices)
         if not (can_leave and (len(choices) < 2 or x.type == "i1" or not any(branch.regions))):
             branch.results.append(_defined(x))

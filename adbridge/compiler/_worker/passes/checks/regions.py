@@ -14,7 +14,7 @@ from ...intrinsics.guards import DISTANCE, SLOT, WITHIN
 from ...ir import cfg, optimiser
 from ...ir.function import Line
 from ...ir.module import Module
-from ...ir.nodes import Instruction, Value
+from ...ir.nodes import UNDEFINED, Instruction, Value
 from ...ir.syntax import plain_name
 from ...ir.types import element_of, integer_of, is_scalar, size_of
 from ...thread import Thread
@@ -206,7 +206,7 @@ class Locator:
     def _chosen(self, x: Instruction) -> Position:
         t = self._function.fresh()
         own = Position(*(f"{t}.{i}" for i in range(3)))
-        sources = cfg.closure([x.name], self._sources) - {"undef", "poison"}
+        sources = cfg.closure([x.name], self._sources) - UNDEFINED
         if len(roots := [name for name in sources if not self._sources(name)]) == 1:
             own = self._traced(roots[0])._replace(offset=own.offset)
         self._found[x.name] = own  # a loop's pointer comes back to this

@@ -22,14 +22,12 @@ from ...intrinsics.threads import (
 )
 from ...ir.cfg import LATCH, Irreducible, arrange
 from ...ir.function import Function
-from ...ir.nodes import Instruction, Value
+from ...ir.nodes import UNDEFINED, Instruction, Value
 from ...ir.syntax import derived_name
 from ...ir.types import integer_of
 from . import NotVectorizable
 from .offsets import addresses, is_private
 from .patterns import INTEGERS, UNIFORM, Pattern, Patterns, is_uniform, merged
-
-UNDEFINED = "undef", "poison"
 
 
 def first_lane(name: str) -> str:

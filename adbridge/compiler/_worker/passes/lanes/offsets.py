@@ -30,7 +30,7 @@ from ...ir import optimiser
 from ...ir.cfg import closure
 from ...ir.function import Function, Line
 from ...ir.module import Module
-from ...ir.nodes import BINARY, CASTS, COMPARISONS, Instruction, Parameter, Value
+from ...ir.nodes import BINARY, CASTS, COMPARISONS, UNDEFINED, Instruction, Parameter, Value
 from ...ir.syntax import derived_name
 from ...ir.types import element_of, integer_of, is_scalar, literal, size_of
 from ...thread import Thread
@@ -126,7 +126,7 @@ def pointers_to_offsets(thread: Thread) -> None:
         """Null may be any offset, as code that compares pointers is declined."""
         if x.type != "ptr":
             return x
-        if x.name in ("undef", "poison"):
+        if x.name in UNDEFINED:
             return Value("i32", "undef")
         at_start = x.name == "null" or array_of(x.name) == x.name
         return Value("i32", "0" if at_start else x.name)

@@ -21,10 +21,10 @@ from ...intrinsics.threads import (
     SYNCWARP,
     THREAD_ID,
 )
-from ...ir.nodes import CASTS, Instruction, Value
+from ...ir.nodes import CASTS, UNDEFINED, Instruction, Value
 from ...ir.types import size_of
 from . import NotVectorizable, guards
-from .flow import UNDEFINED, Flow, first_lane
+from .flow import Flow, first_lane
 from .helpers import Helpers
 from .mathematics import Mathematics
 from .meetings import Meetings

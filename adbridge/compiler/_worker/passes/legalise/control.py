@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from ...ir import parser
 from ...ir.cfg import Edge, cycles, edges, entries, exits, loops
 from ...ir.function import Function
-from ...ir.nodes import Instruction
+from ...ir.nodes import UNDEFINED, Instruction
 from ...thread import Thread
 
 _HINTS = "llvm.lifetime", "llvm.assume", "llvm.experimental.noalias", "llvm.stack", "llvm.dbg"
@@ -89,7 +89,7 @@ def zero_undefined_values(thread: Thread) -> None:
     """The reverse pass computes with them, though to no effect."""
 
     def zero(word: str) -> str:
-        return "zeroinitializer" if word in ("undef", "poison") else word
+        return "zeroinitializer" if word in UNDEFINED else word
 
     thread.function.rewrite(lambda x: None if x.opcode == "shufflevector" else [x.with_words(zero)])
 
