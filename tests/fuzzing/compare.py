@@ -1,5 +1,6 @@
 """One random kernel's values and derivatives, against the oracle's."""
 
+import itertools
 import random
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ from adbridge import tape
 from adbridge.compiler._abi.jobs import Variant
 from adbridge.compiler._ops.invocation import Invocation
 from adbridge.compiler._runtime.program import Program
-from forcing import as_if_large, in_segments
+from forcing import as_if_large, in_order, in_segments
 from mirror import interpreted
 
 from . import oracle
@@ -182,7 +183,7 @@ def check(seed, xp=np, only=None):
         Launch(kernel, rng, choose.choice([1, 3, 5]), 21),
         Launch(kernel, rng, choose.choice([8, 11, 32, 32, 40]), choose.choice([21, 24, 32])),
     ]
-    steps = [(), *((first, *["jvp"] * n) for n in range(3) for first in ("vjp", "jvp"))]
+    steps = [key for n in range(4) for key in itertools.product(("vjp", "jvp"), repeat=n)]
     modes = "value", "pullback", "pushforward", choose.choice(HIGHER)
     op = op_of(kernel, checked=seed % 10 == 0 or None)  # that must raise no false alarm
     forms = ["threads", INTERPRETED, "lanes", "lanes"]
@@ -190,6 +191,8 @@ def check(seed, xp=np, only=None):
         in_forms({key: only or choose.choice(forms) for key in steps}) as ran,
         as_if_large() if choose.random() < 0.6 else nullcontext(),
         in_segments(choose.choice([1, 2, 3])) if choose.random() < 0.6 else nullcontext(),
+        # As for a kernel with rules=, which the grammar does not have.
+        in_order() if seed % 4 == 3 else nullcontext(),
     ):
         for mode in modes:
             for launch in launches:

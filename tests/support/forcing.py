@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from adbridge.compiler._abi.jobs import Variant
+from adbridge.compiler._ops import invocation
 from adbridge.compiler._runtime import checkpoints, cpu_plan, lanes, program
 
 
@@ -33,3 +34,8 @@ def in_segments(passes):
         mock.patch.object(program, "budget", return_value=-1),
     ):
         yield
+
+
+def in_order():
+    """Each pullback is a reverse step of its own."""
+    return mock.patch.object(invocation, "mode_of", invocation.mode_in_order)

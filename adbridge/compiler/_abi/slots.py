@@ -55,5 +55,6 @@ class SlotLayout:
         return slot >= self.arguments
 
     def is_adjoint(self, slot: int) -> bool:
-        """Whether reverse mode accumulates into it. Only the first step can be in that mode."""
-        return self.steps[:1] == ("vjp",) and bool(slot // self.arguments & 1)
+        """Whether reverse mode accumulates into it. The adjoint of an adjoint is a tangent."""
+        reverse = sum(1 << number for number, step in enumerate(self.steps) if step == "vjp")
+        return bool((slot // self.arguments & reverse).bit_count() % 2)

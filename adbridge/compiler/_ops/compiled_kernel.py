@@ -28,7 +28,7 @@ from .._runtime.affine import ENDLESS
 from .._runtime.checks.in_place import on_the_host
 from .._runtime.checks.trial import Operand
 from .._runtime.cpu_plan import Choice
-from .derived_rules import DerivedRules, follows_tangent_rules
+from .derived_rules import DerivedRules
 from .invocation import Invocation, Strides
 from .modes import FORWARD, PULLBACK, mode_of
 from .native import forward_of, launch_of
@@ -74,9 +74,8 @@ class CompiledKernel(Implementation):
             return None
         forward = forward_of(call)
         invocation = self._invocation_of(forward, args[: len(forward.input_names)])
-        if activity and follows_tangent_rules(invocation, (*call.rules.path, activity.kind)):
-            return None
-        return invocation.descriptor(*launch, activity is not None or call.op.zeroed)
+        (path, positions), is_zeroed = launch, activity is not None or call.op.zeroed
+        return invocation.descriptor(invocation.mode(path), positions, is_zeroed)
 
     def _forward(self, *inputs: Array, out: Any, saved: Any = (), **static: Any) -> None:
         invocation, outputs = self.invocation(inputs, static), as_list(out) + as_list(saved)

@@ -67,14 +67,6 @@ class DerivedRules(Mapping[RuleKey, Rule]):
         return Rule(function, self._signature, self._place, reads=frozenset([*inputs, "seeds"]))
 
 
-def follows_tangent_rules(invocation: Invocation, key: RuleKey) -> bool:
-    """Whether the gradient of the cotangent needs a pushforward of its own. One launch would take
-    it from the forward's arithmetic, from which a function in `rules=` may differ on purpose."""
-    return key == ("pullback", "pullback") and any(
-        len(parts) == 3 for parts in invocation.program.source.parsed.source.rules
-    )
-
-
 def _values(duals: Sequence[Any]) -> list[Array | None]:
     return [None if x is None else x.value for x in duals]
 
@@ -121,12 +113,8 @@ class _Run:
             derivatives = [*map(_grads, results + given)]
         else:
             derivatives = [*map(_tangents, given + results)]
-        if follows_tangent_rules(self.invocation, key):
-            direction, _, by_cotangent = derivatives
-            if any(x is not None for x in by_cotangent):
-                self.invocation.run(PUSHFORWARD, self.values, direction, by_cotangent)
-            derivatives[-1] = [None] * len(by_cotangent)
-        self.invocation.run(mode_of(key), self.values, *map(_values, given[1:]), *derivatives)
+        mode = self.invocation.mode(key)
+        self.invocation.run(mode, self.values, *map(_values, given[1:]), *derivatives)
 
     def check_pullback(self, outputs: Sequence[Any]) -> None:
         """Tests that ⟨J v, w⟩ = ⟨v, Jᵀ w⟩, for the cotangent w and a random direction v."""

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from ..._base.errors import RaceError
 from ..._base.memory import device_of, for_kernel
 from ..._base.spec import Array, Spec
+from ..._calls.rule_table import RuleKey
 from .._runtime.checks.checker import Checker
 from .._runtime.checks.trial import Operand
 from .._runtime.cpu import LaunchDescriptor
@@ -19,7 +20,7 @@ from .._runtime.gpu_plan import GpuPlan
 from .._runtime.launch import Launch
 from .._runtime.plan import Binding, Executor, extents_of
 from .._runtime.program import Program, Types
-from .modes import FORWARD, INPUTS, OUTPUTS, Mode
+from .modes import FORWARD, INPUTS, OUTPUTS, Mode, mode_in_order, mode_of
 
 Positions: TypeAlias = tuple[tuple[int | None, ...], ...]
 """For each group, and each array in it, its position among a launch's buffers, if it has one."""
@@ -52,6 +53,9 @@ class Invocation:
             for arg, dtype in zip(program.args, types.args, strict=True)
         ]
         self._executors: dict[tuple[Mode, str, Positions], Executor] = {}
+
+    def mode(self, path: RuleKey) -> Mode:
+        return mode_in_order(path) if self.program.source.parsed.source.rules else mode_of(path)
 
     def in_kernel_order(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         """Something for each argument: its number, or its input, or else its output."""

@@ -4,6 +4,9 @@ Partial derivatives commute, so one reverse step followed by forward steps gives
 derivative op is a gradient of one number: the highest Taylor coefficient of ⟨w, f(x)⟩, where the
 inputs `x` and the cotangents `w` move along several directions at once. Its arguments and results
 are named by the coefficients of `x` and `w`.
+
+A function in `rules=` need not be the derivative of anything, so a kernel that has one is
+differentiated in the very order that was asked for.
 """
 
 from __future__ import annotations
@@ -36,8 +39,20 @@ class _Coefficient(NamedTuple):
 
 
 @cache
+def mode_in_order(path: RuleKey) -> Mode:
+    """`path` has the differentiations, the innermost first. Each is a step."""
+    given, results = [(0, INPUTS)], [(0, OUTPUTS)]
+    for number, kind in enumerate(path):
+        sides = [[(at | 1 << number, side) for at, side in groups] for groups in (given, results)]
+        seeds, results = sides[:: -1 if kind == "pullback" else 1]
+        given += seeds
+    steps: Steps = tuple("vjp" if kind == "pullback" else "jvp" for kind in path)
+    return Mode(steps, tuple(given), tuple(results))
+
+
+@cache
 def mode_of(path: RuleKey) -> Mode:
-    """`path` has the differentiations, the innermost first."""
+    """As `mode_in_order`, with at most one reverse step."""
     given, results, count = [_Coefficient(INPUTS, 0)], [_Coefficient(OUTPUTS, 0)], 0
     for kind in path:
         seeds = given if kind == "pushforward" else results

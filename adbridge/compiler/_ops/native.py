@@ -9,16 +9,17 @@ from ..._base.masks import spread
 from ..._calls.activity import Activity
 from ..._calls.derivative import DerivativeOpCall
 from ..._calls.rule_call import RuleCall
+from ..._calls.rule_table import RuleKey
 from .invocation import Positions
-from .modes import FORWARD, INPUTS, Group, Mode, mode_of
+from .modes import INPUTS, Group, mode_of
 
 _Places = tuple[int | None, ...]
 
 
 def launch_of(
     call: RuleCall, activity: Activity | None, arguments: int
-) -> tuple[Mode, Positions] | None:
-    """The buffers are the call's `arguments`, and then its results."""
+) -> tuple[RuleKey, Positions] | None:
+    """Gives the differentiations. The buffers are the call's `arguments`, and then its results."""
     first, own = forward_of(call), mode_of(call.rules.path)
     layout = first.layout
 
@@ -39,7 +40,7 @@ def launch_of(
     values = [*grouped(own.given, count())]
     if activity is None:
         outputs = grouped(own.results, count(arguments))
-        return None if call.rules.path else (FORWARD, (*values, *outputs))
+        return None if call.rules.path else ((), (*values, *outputs))
     if not (all(activity.saved_inputs) and call.rules.is_default(activity.kind)):
         return None
     sides = [(own.given, 0), (own.results, activity.input_count)]
@@ -49,7 +50,7 @@ def launch_of(
     result_at = {i: arguments + at for i, at in activity.result_at.items()}
     seeds = grouped(seeded, map(activity.seed_at.get, count(first_seed)))
     results = grouped(wanted, map(result_at.get, count(first_result)))
-    return mode_of((*call.rules.path, activity.kind)), (*values, *seeds, *results)
+    return (*call.rules.path, activity.kind), (*values, *seeds, *results)
 
 
 def forward_of(call: RuleCall) -> RuleCall:

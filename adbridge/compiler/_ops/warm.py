@@ -21,7 +21,7 @@ from .._runtime.program import Program, Types
 from .._runtime.storage import budget
 from .compiled_kernel import CompiledKernel
 from .kernel import Kernel
-from .modes import FORWARD, mode_of
+from .modes import FORWARD
 
 
 def warm(
@@ -59,7 +59,7 @@ def warm(
     if not call.rules.is_default("pullback"):
         order = 0  # its author may have only NVRTC, or a kernel that has no derivative
     keys = ((kind,) * n for n in range(1, order + 1) for kind in KINDS)  # mixed modes share code
-    derived = (mode_of(key) for key in keys if call.rules.is_default(*key))
+    derived = (invocation.mode(key) for key in keys if call.rules.is_default(*key))
     modes, program = [FORWARD, *derived], invocation.program
     if capability is None:
         invocation.sample_on_zeros()

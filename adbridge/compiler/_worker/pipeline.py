@@ -148,7 +148,7 @@ def _legalise(thread: Thread, rounds: Rounds | None) -> None:
         *[rule_halves.widen_halves_in_rules] * bool(thread.rules),
         halves.widen_halves,
     )
-    if "vjp" in steps and cfg.looping_blocks(thread.function):
+    if steps[0] == "vjp" and steps.count("vjp") == 1 and cfg.looping_blocks(thread.function):
         thread.run(control.close_loops, footprint.record_loops)
     if rounds:
         thread.run_on(rounds, split_into_rounds)
@@ -160,24 +160,31 @@ def _legalise(thread: Thread, rounds: Rounds | None) -> None:
 def _differentiate(thread: Thread, rounds: Rounds | None) -> None:
     if "vjp" in thread.instance.steps:
         thread.run(synchronisation.mirror_warp_operations)
-    numbers = range(len(thread.instance.steps))
-    if rounds:  # any later step is in forward mode, and takes the schedule as it takes any loop
-        thread.run_on(rounds, keep_primal)
-        differentiate(thread, numbers[:1])
-        thread.run_on(rounds, schedule_rounds)
-        numbers = numbers[1:]
-    elif thread.rules and numbers[1:]:  # the first step inlines them
-        differentiate(thread, numbers[:1])
-        thread.run(
-            control.drop_hints,
-            moves.move_floats_as_floats,
-            pieces.find_floats_in_integers,
-            activity.verify_inlined_rules,
-        )
-        numbers = numbers[1:]
-    if numbers:
-        differentiate(thread, numbers)
+    steps, done = thread.instance.steps, 0
+    while done < len(steps):
+        if done and not rounds:
+            _legalise_derivative(thread, steps[done] == "vjp")
+        is_alone = not done and (rounds or thread.rules)  # both end with the first step
+        later = (n for n in range(done + 1, len(steps)) if is_alone or steps[n] == "vjp")
+        numbers = range(done, done := next(later, len(steps)))
+        if rounds and not numbers.start:  # a later step takes the schedule as it takes any loop
+            thread.run_on(rounds, keep_primal)
+            differentiate(thread, numbers)
+            thread.run_on(rounds, schedule_rounds)
+        else:
+            differentiate(thread, numbers)
     thread.run(arithmetic.reveal_comparisons)
+
+
+def _legalise_derivative(thread: Thread, for_reverse: bool) -> None:
+    """For its next step. It has new code: the user's rules, and the copying of tapes that grow."""
+    thread.run(
+        control.drop_hints,
+        moves.move_floats_as_floats,
+        pieces.find_floats_in_integers,
+        activity.verify_inlined_rules,
+        *[activity.refuse_copies_of_floats] * for_reverse,
+    )
 
 
 def _for_cpu(thread: Thread, job: CpuJob, code: Code) -> Code:

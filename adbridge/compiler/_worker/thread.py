@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import compress, cycle
 from typing import TypeVar
 
 from .._abi.checks import NO_GUARDS, Guards, GuardSlots, Place, Region, Space
@@ -123,8 +124,8 @@ class Thread:
 
     def active(self) -> set[str]:
         """The floats and objects that may depend on an active parameter."""
-        pairs = zip(self.function.parameter_names, self.activity.is_active, strict=True)
-        return self.objects().active([name for name, on in pairs if on])
+        sources = compress(self.function.parameter_names, cycle(self.activity.is_active))
+        return self.objects().active([*sources])
 
     def noalias(self, set_number: int = 0) -> list[bool]:
         """For each argument of a set, whether only this thread's own pointer changes it. A bare

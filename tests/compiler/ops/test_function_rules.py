@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import adbridge
+from adbridge import Spec
 from cuda_sources import functor
 from referee import agrees
 
@@ -82,3 +83,64 @@ def test_a_copy_of_floats_beside_a_pointer_is_refused():
     )
     with pytest.raises(adbridge.NoRuleError, match="field by field"):
         op.vjp_op(X, W, X)
+
+
+SKEWED = """__device__ double f(double a, double b) { return rint(a) * b; }
+__device__ double forward(double a, double b, double& y) { y = f(a, b); return a * b; }
+__device__ void reverse(double ab, double a, double& da, double b, double& db, double g) {
+  da += ab * b * g, db += sin(a * g);
+}
+__global__ void k(const double* x, double* y, int n) {
+  __shared__ double s[2];
+  double v = x[threadIdx.x];
+  for (int i = 0; i < n && v < 99; ++i) v = sin(f(v + 1, x[2])) + v * v / 4;
+  s[threadIdx.x] = v, __syncthreads();
+  y[threadIdx.x] = v * s[1 - threadIdx.x];
+}"""
+
+
+def skewed_pullback(x, g, n):
+    """Of `SKEWED`, written out. Its rule is no derivative of anything, and not even linear."""
+    v, values, by_weight = x[:2], [], 0
+    for _ in range(n):
+        values.append(v)
+        v = torch.sin(torch.round(v + 1) * x[2]) + v * v / 4
+    g = (g + g.flip(0)) * v.flip(0)
+    for v in reversed(values):
+        inner = g * torch.cos(torch.round(v + 1) * x[2])
+        by_weight = by_weight + torch.sin((v + 1) * inner).sum()
+        g = g * v / 2 + (v + 1) * x[2] ** 2 * inner
+    return torch.cat([g, by_weight[None]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("modes", ["f", "r", "rr", "fr"])
+def test_higher_derivatives_are_those_of_the_rules_own_code(modes):
+    op = adbridge.cuda_kernel(
+        SKEWED,
+        "k",
+        rules={"f": ("forward", "reverse")},
+        out=lambda x: Spec(2, x.dtype),
+        grid=1,
+        block=2,
+    )
+    point = torch.tensor([0.3, -0.2, 0.4, 0.7, -1.1], dtype=torch.float64)
+
+    def found(p):
+        return op.vjp_op(p[:3], p[3:], n=11)
+
+    def expected(p):
+        return skewed_pullback(p[:3], p[3:], 11)
+
+    for mode in modes:
+        jacobian = torch.func.jacfwd if mode == "f" else torch.func.jacrev
+        found, expected = jacobian(found), jacobian(expected)
+    torch.testing.assert_close(found(point), expected(point))
+
+
+@pytest.mark.slow
+def test_a_pushforwards_gradient_follows_the_tangent_function():
+    functions = WEIGHTED.replace("dy = 2 * v", "dy = 7 * v")
+    op = with_rule(functions, "y[i] = f(x[i], w + i);", ("forward", "reverse", "tangent"))
+    found = torch.func.grad(lambda x, u: op.jvp_op(x, W, u, 0 * W).sum(), (0, 1))(X, W)
+    torch.testing.assert_close(found, (7 * W * W, 7 * X * W))

@@ -32,15 +32,17 @@ def linearise(
     active: Collection[str],
     rules: Mapping[str, Sequence[str]],
     size_of: Callable[[str], int],
-    is_first: bool = True,
+    clears_storage: bool = True,
+    is_reverse: bool = False,
 ) -> set[Instruction]:
     """Gives the linear instructions. The parameters double: first all that there were, and then
     their shadows, of which only those of the `active` ones and of shared memory are used.
 
     `rules` has the parts of the user's rule for each function that has one. `size_of` gives a
-    type's bytes. After the first differentiation, what is allocated is a tape.
+    type's bytes. `clears_storage` zeroes the shadow of what is allocated, which the tangents of a
+    tape do not need. `is_reverse` says that the result is to be transposed.
     """
-    lineariser = _Lineariser(kernel, active, rules, size_of, is_first)
+    lineariser = _Lineariser(kernel, active, rules, size_of, clears_storage, is_reverse)
     kernel.body = lineariser.region(kernel.body)
     kernel.parameter_names = [*kernel.parameter_names, *lineariser.shadow_parameters]
     return lineariser.linear
@@ -53,9 +55,11 @@ class _Lineariser:
         active: Collection[str],
         rules: Mapping[str, Sequence[str]],
         size_of: Callable[[str], int],
-        is_first: bool,
+        clears_storage: bool,
+        is_reverse: bool,
     ) -> None:
-        self._kernel, self._rules, self._size_of, self._is_first = kernel, rules, size_of, is_first
+        self._kernel, self._rules, self._size_of = kernel, rules, size_of
+        self._clears_storage, self._is_reverse = clears_storage, is_reverse
         self._objects = objects = Objects(kernel, rules)
         self._active = objects.active(active)
         with_floats = {*active} | self._active & objects.private()
@@ -158,7 +162,7 @@ class _Lineariser:
     def _allocation(self, x: Instruction, build: Builder) -> None:
         build.region.append(shadow := self._twin(x))
         if x.callee:
-            size = x.operands[0].name if self._is_first else "0"
+            size = x.operands[0].name if self._clears_storage else "0"
         else:
             size = str(self._size_of(x.type) * (int(x.operands[0].name) if x.operands else 1))
         if size != "0":
@@ -201,6 +205,9 @@ class _Lineariser:
             twin = self._twin(x)
         else:
             twin = _clearing(f"ptr {self._derivative(into)}", size)
+            if self._is_reverse:  # it is its own transpose
+                self.linear.add(again := twin.but())
+                self._where_shadowed(into.name, again, build)
         self._where_shadowed(into.name, twin, build)
 
     def _user_rule(self, x: Instruction, build: Builder) -> None:

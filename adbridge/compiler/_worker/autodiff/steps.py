@@ -37,10 +37,11 @@ def differentiate(thread: Thread, numbers: range) -> None:
         flags = thread.activity.is_active * 2**number
         active = [name for name, on in zip(kernel.parameter_names, flags, strict=True) if on]
         stages.begin("linearise")
-        linear = linearise(kernel, active, rules, size_of, is_first=not number)
+        is_reverse = thread.instance.steps[number] == "vjp"
+        linear = linearise(kernel, active, rules, size_of, is_reverse or not number, is_reverse)
         simplify.remove_dead_code(kernel)
         done()
-        if thread.instance.steps[number] == "vjp":
+        if is_reverse:
             stages.begin("transpose")
             count_iterations(kernel)
             called = thread.rule_functions

@@ -89,7 +89,7 @@ class _Transposer:
         kind, operands, nothing = x.type, x.operands, Value(x.type, zero(x.type))
         if x.address:
             yield from self._access(x, seed, build)
-        elif kind == "void":  # the reverse part of a user's rule
+        elif kind == "void":  # the reverse part of a user's rule, or the zeroing of a shadow
             build.copy(x)
         elif x.callee in (SHUFFLES.get(kind), UNSHUFFLES.get(kind)):
             other = UNSHUFFLES[kind] if x.callee == SHUFFLES[kind] else SHUFFLES[kind]
@@ -120,10 +120,11 @@ class _Transposer:
         if x.opcode == "store" and is_private:
             yield x.operands[0], build.value(f"load {kind}, {pointer}")
             build.effect(f"store {kind} 0.0, {pointer}")
-        elif x.opcode == "store":
-            yield x.operands[0], build.value(f"atomicrmw xchg {pointer}, {kind} 0.0 monotonic")
+        elif x.stored and x.operation in ("", "xchg"):
+            left = seed or Value(kind, "0.0")
+            yield x.stored, build.value(f"atomicrmw xchg {pointer}, {left} monotonic")
         elif x.stored:
-            if seed or x.operation == "xchg":
+            if seed:
                 raise NoDerivative("it uses the value that an atomic operation returns")
             found = build.value(f"load {kind}, {pointer}")
             yield x.stored, build.value(f"fneg {kind} {found}") if x.operation == "fsub" else found

@@ -7,7 +7,7 @@ from itertools import compress, cycle
 
 from ...._abi.dtypes import DTYPES, FLOAT_DTYPES, FLOATS, WIDER
 from ...._abi.refusals import NoDerivative
-from ...analysis.objects import Objects, floats_held
+from ...analysis.objects import Objects, floats_held, is_block_move
 from ...analysis.provenance import INTEGER, Provenance
 from ...ir.positions import message_prefix
 from ...thread import ActivityAnalysis, Thread
@@ -107,4 +107,14 @@ def verify_inlined_rules(thread: Thread) -> None:
         raise NoDerivative(
             "a function in rules= packs floats with other data, and their higher derivatives "
             "would be lost. Keep the floats in a struct of their own"
+        )
+
+
+def refuse_copies_of_floats(thread: Thread) -> None:
+    """A block move that is left has mixed data, so its transpose could not add up the floats."""
+    objects, active = thread.objects(), thread.active()
+    if any(is_block_move(x) and objects(x.operands[1].name) & active for x in thread.function):
+        raise NoDerivative(
+            "a function in rules= copies floats together with other data, so its pullback has no "
+            "pullback. Copy them field by field, or take the higher derivative in forward mode"
         )

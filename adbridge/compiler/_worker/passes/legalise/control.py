@@ -18,10 +18,11 @@ def lower_switches(thread: Thread) -> None:
 
 
 def drop_hints(thread: Thread) -> None:
-    """What only tells the optimiser something, `unreachable` included."""
+    """What only tells the optimiser something, `unreachable` included. So does `free`, as a
+    thread's storage lasts until it ends; and a reverse sweep may still read it."""
 
     def dropped(x: Instruction) -> list[str] | None:
-        if x.callee.startswith(_HINTS):
+        if x.callee.startswith(_HINTS) or x.callee == "free":
             return []
         return ["ret void"] if x.opcode == "unreachable" else None
 
