@@ -10,7 +10,7 @@ import numpy as np
 
 import adbridge
 from adbridge import tape
-from adbridge.compiler._abi.jobs import Variant
+from adbridge.compiler._abi.jobs import Code, Variant
 from adbridge.compiler._ops.invocation import Invocation
 from adbridge.compiler._runtime.program import Program
 from forcing import as_if_large, in_order, in_segments
@@ -165,7 +165,7 @@ def in_forms(forms):
             for at, found in interpreted(invocation, mode, positions, buffers).items():
                 buffers[at][...] = found
 
-        return SimpleNamespace(run=run)
+        return SimpleNamespace(run=run, plan=SimpleNamespace(code=Code(b"")))
 
     with (
         mock.patch.object(Program, "cpu_code", cpu_code),

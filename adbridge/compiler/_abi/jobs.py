@@ -291,6 +291,10 @@ class Code:
     """The `nondiff` outputs that carry a derivative from one part of the kernel to another, and the
     `nondiff` arrays that a user's rule is given. They have shadows after all, which start as
     zeros and are thrown away."""
+    extrema: frozenset[int] = frozenset()
+    """The outputs that hold atomic maxima or minima. A derivative must find their final values."""
+    takes_slots: bool = False
+    """It uses what atomic counters return. For an op, its threads must always run in one order."""
     guards: Guards = NO_GUARDS
     aligned: frozenset[int] = frozenset()
     """The arguments whose addresses it computes with, so that their alignment may show."""

@@ -75,7 +75,8 @@ class CompiledKernel(Implementation):
         forward = forward_of(call)
         invocation = self._invocation_of(forward, args[: len(forward.input_names)])
         (path, positions), is_zeroed = launch, activity is not None or call.op.zeroed
-        return invocation.descriptor(invocation.mode(path), positions, is_zeroed)
+        found = invocation.descriptor(invocation.mode(path), positions, is_zeroed)
+        return None if found.plan.code.extrema else found  # that takes two launches
 
     def _forward(self, *inputs: Array, out: Any, saved: Any = (), **static: Any) -> None:
         invocation, outputs = self.invocation(inputs, static), as_list(out) + as_list(saved)

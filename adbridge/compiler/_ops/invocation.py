@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
 from ..._base.errors import RaceError
-from ..._base.memory import device_of, for_kernel
+from ..._base.memory import device_of, for_kernel, namespace
 from ..._base.spec import Array, Spec
 from ..._calls.rule_table import RuleKey
 from .._runtime.checks.checker import Checker
@@ -26,6 +26,7 @@ Positions: TypeAlias = tuple[tuple[int | None, ...], ...]
 """For each group, and each array in it, its position among a launch's buffers, if it has one."""
 Strides: TypeAlias = tuple[tuple[int, ...] | None, ...]
 """In elements, for each input that is not contiguous and is not copied. Empty if none is."""
+_FINAL = 0, OUTPUTS
 
 
 class Invocation:
@@ -86,7 +87,7 @@ class Invocation:
         groups = mode.given + mode.results
         for role, (number, side), group in zip(roles, groups, positions, strict=True):
             for at, position in zip(self._arguments[side], group, strict=False):
-                if at is None:
+                if at is None or position is None:
                     continue
                 slot = slots.slot(number, at)
                 bindings[slot] = bindings[slot]._replace(**{role: position})  # type: ignore[arg-type]
@@ -108,7 +109,22 @@ class Invocation:
         key = mode, device_of(buffers[0]), positions
         if key not in self._executors:
             self._executors[key] = self._executor(*key)
-        self._executors[key].run(buffers)
+        if (executor := self._executors[key]).plan.code.extrema and _FINAL not in mode.given:
+            return self._run_after_the_forward(mode, groups, executor.plan.code.extrema)
+        return executor.run(buffers)
+
+    def _run_after_the_forward(
+        self, mode: Mode, groups: Sequence[Sequence[Array | None]], wanted: Collection[int]
+    ) -> None:
+        """The `wanted` outputs start with their final values."""
+        xp, count = namespace(next(x for x in groups[0] if x is not None)), len(mode.given)
+        outputs = [xp.zeros(y.shape, y.dtype) for y in self.outputs]
+        self.run(FORWARD, groups[0], outputs)
+        pairs = zip(self._arguments[OUTPUTS], outputs, strict=True)
+        final = [y if at in wanted else None for at, y in pairs]
+        self.run(
+            mode._replace(given=(*mode.given, _FINAL)), *groups[:count], final, *groups[count:]
+        )
 
     def _executor(self, mode: Mode, device: str, positions: Positions) -> Executor:
         if device == "cpu":
@@ -144,4 +160,4 @@ class Invocation:
     def cpu_choice(self, mode: Mode) -> Choice:
         """This compiles it."""
         given = self.launch, self._all_bindings(mode), self.checker()
-        return self.program.cpu_choice(self.types, mode.steps, *given)
+        return self.program.op_choice(self.types, mode.steps, *given)

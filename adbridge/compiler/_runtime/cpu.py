@@ -37,6 +37,8 @@ def _worth_waking(plan: LaunchPlan, examples: int) -> int:
 
 def _cores(plan: LaunchPlan) -> int:
     """The most that are worth using."""
+    if plan.is_sequential:
+        return 1
     private = sum(_bytes_of(plan.entries[slot]) for slot in plan.code.sums)
     return min(
         max(plan.launch.blocks, 1), _worth_waking(plan, 1), 1 + _PRIVATE_BYTES // (private + 1)

@@ -61,7 +61,7 @@ class GpuLaunch:
     """For the device that is current when it first runs."""
 
     def __init__(self, planned: GpuPlan) -> None:
-        self._planned, self._plan, self._cupy = planned, planned.plan, _cupy()
+        self._planned, self.plan, self._cupy = planned, planned.plan, _cupy()
         self._functions: dict[bool, Any] = {}
         self._guess = _FIRST_GUESS
         self._claiming = GpuLaunch(planned.claiming) if planned.claiming else None
@@ -71,7 +71,7 @@ class GpuLaunch:
 
     def _run(self, buffers: Sequence[Array], tables: list[Array]) -> list[Array]:
         """It takes its `tables` of tickets from the list, if that has any. Gives those it used."""
-        plan, most_stored = self._plan, self._planned.most_stored
+        plan, most_stored = self.plan, self._planned.most_stored
         arrays = [
             tables.pop(0) if entry.has_tickets and tables else self._filled(entry, buffers)
             for entry in plan.entries
@@ -113,13 +113,13 @@ class GpuLaunch:
             return x
         if arg.is_output:
             raise ArgumentError(
-                f"{self._plan.owner}: '{declared.name}' is {spec_of(x)}, but its memory is not "
+                f"{self.plan.owner}: '{declared.name}' is {spec_of(x)}, but its memory is not "
                 "aligned for vectors. Pass a new array."
             )
         return x.copy()
 
     def _slots(self, arrays: Sequence[Array | None]) -> np.ndarray:
-        plan, layout = self._plan, self._plan.instance.slots
+        plan, layout = self.plan, self.plan.instance.slots
         slots = np.zeros(layout.total + plan.guard_slots.total, np.uint64)
         places = [*range(layout.count), *range(layout.total, slots.size)]
         for slot, entry, x in zip(places, plan.entries, arrays, strict=False):
@@ -128,7 +128,7 @@ class GpuLaunch:
         return _by_value(slots.tobytes())
 
     def _launch(self, storage_is_known: bool, grid: tuple[int, ...], *arguments: Any) -> None:
-        plan = self._plan
+        plan = self.plan
         if storage_is_known not in self._functions:
             loaded = _load(self._planned.binary(storage_is_known), self._cupy.cuda.Device().id)
             if plan.shared_bytes > loaded.most_shared:
@@ -144,7 +144,7 @@ class GpuLaunch:
         self, arrays: Sequence[Array | None], capacity: int, budget: int, shortfall: Array | None
     ) -> None:
         """`capacity` is each thread's. The waves run in turn, so they share one buffer."""
-        launch, slots = self._plan.launch, self._slots(arrays)
+        launch, slots = self.plan.launch, self._slots(arrays)
         per_block = capacity * storage.lanes_per_block(launch)
         waves = [*storage.waves(launch.grid, budget // per_block if per_block else launch.blocks)]
         memory = self._cupy.empty(per_block * math.prod(waves[0].grid), np.uint8)
@@ -156,7 +156,7 @@ class GpuLaunch:
     def _launch_until_it_fits(
         self, arrays: Sequence[Array | None], buffers: Sequence[Array], budget: int
     ) -> None:
-        plan = self._plan
+        plan = self.plan
         if self._cupy.cuda.get_current_stream().is_capturing():
             raise ArgumentError(
                 f"{plan.owner}: it cannot be captured in a CUDA graph, as the storage that its "

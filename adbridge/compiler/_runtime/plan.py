@@ -84,6 +84,8 @@ class LaunchPlan:
     kernel never sees, but is zeroed."""
     can_repeat: bool
     """No buffer is changed in place, so a launch whose storage runs out can start over."""
+    is_sequential: bool = False
+    """One core runs all the blocks, in their order."""
 
     @property
     def shared_bytes(self) -> int:
@@ -95,6 +97,8 @@ class LaunchPlan:
 
 
 class Executor(Protocol):
+    plan: LaunchPlan
+
     def run(self, buffers: Sequence[Array]) -> None:
         """Carry a plan out, on contiguous arrays."""
 

@@ -281,6 +281,14 @@ class Program:
         except MissingDependencyError:  # a cache that was warmed for other sizes
             return chosen(checker.guards(steps, for_any_launch(checker.summary)), False)
 
+    def op_choice(self, *given: Any) -> Choice:
+        """As `cpu_choice`. An op's counters hand out their slots thread by thread."""
+        found = self.cpu_choice(*given)
+        if found.code.takes_slots and found.code.lanes > 1:
+            found = self.cpu_choice(*given, may_use_lanes=False)  # type: ignore[misc]
+            return found._replace(why_not_lanes="it takes slots from an atomic counter")
+        return found
+
     def for_cpu(
         self,
         types: Types,
@@ -297,9 +305,10 @@ class Program:
             raise
         if checker:
             checker.compile_ahead()
-        code = self.cpu_choice(types, steps, launch, bindings, checker).code
+        code = self.op_choice(types, steps, launch, bindings, checker).code
         instance = self.instance(types, steps)
         plan = plan_for_cpu(self.owner, instance, code, launch, bindings, zero_results)
+        plan = replace(plan, is_sequential=code.takes_slots)
         if not checker or (code.guards == NO_GUARDS and not checker.may_race):
             return LaunchDescriptor(plan)
         again = partial(self.for_cpu, types, steps, launch, bindings, zero_results)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from .._abi.checks import NO_GUARDS, Guards, Summary
 from .._abi.jobs import WARP, Code, CpuJob, Instance, PtxJob, SummaryJob, Variant
+from .._abi.refusals import NoDerivative
 from .analysis.objects import Objects, accesses
 from .autodiff.steps import differentiate
 from .backends import cpu, gpu
@@ -38,7 +39,17 @@ from .passes.lanes import NotVectorizable, offsets
 from .passes.lanes.moves import expand_moves
 from .passes.lanes.private import split_into_words
 from .passes.lanes.vectorise import Lanes, note_positive_scalars, vectorise
-from .passes.legalise import activity, control, halves, moves, pieces, rule_halves, signs, swaps
+from .passes.legalise import (
+    activity,
+    atomics,
+    control,
+    halves,
+    moves,
+    pieces,
+    rule_halves,
+    signs,
+    swaps,
+)
 from .stages import Stages
 from .thread import Thread
 
@@ -76,6 +87,7 @@ def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
         refusals.refuse_other_dtypes,
     )
     watched = checked_mode.watched_regions(thread) if is_checked else ()
+    takes_slots = bool(atomics.counters(thread))
     aligned = alignment.observed_arguments(thread)
     thread.run(*[checked_mode.check_accesses] * is_checked)
     thread.run(*[claims.store_only_as_owner] * bool(guards.owners))
@@ -83,10 +95,15 @@ def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
     rounds = Rounds(thread, checkpoints) if checkpoints else None
     if steps:
         _legalise(thread, rounds)
+    if thread.counters and isinstance(job, PtxJob):
+        raise NoDerivative(
+            "it takes slots from an atomic counter, and a GPU hands those out in another order "
+            "each time. Keep the slots in saved= for a pullback of your own"
+        )
     thread.run(inlining.drop_positions)
     if steps:
         _differentiate(thread, rounds)
-    code = replace(_facts(thread), watched=watched, aligned=aligned)
+    code = replace(_facts(thread), watched=watched, aligned=aligned, takes_slots=takes_slots)
     thread.run(slots.number_by_slots)
     if steps:
         fold = fast_path.fold_constant_factors
@@ -138,6 +155,7 @@ def _legalise(thread: Thread, rounds: Rounds | None) -> None:
         control.drop_hints,
         control.drop_endless_loops,
         moves.restore_pointers,
+        atomics.settle_atomics,
         *[moves.copy_constants_for_rules] * bool(thread.rules),
         *[footprint.record_accesses] * ("vjp" in steps),
         moves.move_floats_as_floats,
@@ -287,12 +305,14 @@ def _for_gpu(thread: Thread, job: PtxJob, code: Code) -> Code:
 def _facts(thread: Thread) -> Code:
     """What is the same on every target."""
     found, count = thread.activity, len(thread.instance.args)
+    names = thread.function.parameter_names
     dynamic = {count + i for i, variable in enumerate(thread.shared) if variable.bytes is None}
     return Code(
         b"",
         widened=frozenset(at for at in found.widened if at < count),
         needs_runtime_activity=found.needs_runtime_activity,
         workspaces=found.workspaces,
+        extrema=frozenset(at for at in range(count) if names[at] in thread.extrema),
         guards=thread.guards,
         has_barriers=thread.has_barriers,
         static_shared=shared_memory.shared_layout(thread.shared)[1],

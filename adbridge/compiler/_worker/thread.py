@@ -76,6 +76,10 @@ class Thread:
     """`Code` has both, for checked mode."""
     opaque: Opaque = field(default_factory=Opaque)
     activity: ActivityAnalysis = field(default_factory=ActivityAnalysis)
+    extrema: set[str] = field(default_factory=set)
+    """The objects in which it takes a maximum or a minimum of floats by atomics."""
+    counters: set[str] = field(default_factory=set)
+    """The results of its atomic counters, in a derivative."""
     has_doubles: bool = False
     """Whether the kernel's own arithmetic may use float64."""
     long_sums: tuple[LongSum, ...] = ()

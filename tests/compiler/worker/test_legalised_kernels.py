@@ -103,7 +103,7 @@ def test_a_tangent_may_be_its_own_primal_where_pointers_are_chosen():
     [
         (
             "__shared__ int top; if (!i) top = 0; __syncthreads();"
-            "atomicMax(&top, __float_as_int(x[i])); __syncthreads();"
+            "atomicOr(&top, __float_as_int(x[i])); __syncthreads();"
             "y[i] = x[i] / __int_as_float(top);",
             "passes through an integer",
         ),

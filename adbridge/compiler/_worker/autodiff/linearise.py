@@ -190,6 +190,8 @@ class _Lineariser:
         if x.type == "ptr":
             if x.stored or self._has_derivative(x):
                 build.region.append(self._twin(x))
+        elif x.operation in ("fmax", "fmin") and x.operands[1].name not in self._derivatives:
+            return  # the winner stores its float again later
         elif x.opcode == "atomicrmw" and x.operation not in ("fadd", "fsub", "xchg"):
             raise NoDerivative(f"the atomic operation '{x.operation}' has no derivative")
         elif found := self._where_shadowed(x.address, self._twin(x), build):

@@ -98,7 +98,7 @@ class _Supplier:
                 return self._tapes.exported(name)
         elif is_lost or name in self._taped:
             array, slot = (self._residual(part, scopes) for part in self._tapes.tape(name))
-            kind = "ptr" if x.opcode == "alloca" else x.type
+            kind = x.result_type
             at = build.value(f"getelementptr inbounds {kind}, ptr {array}, i64 {slot}")
             return build.value(f"load {kind}, ptr {at}")
         owner = forward.owners.get(name)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from functools import cache, partial
 
-from ..analysis.objects import Objects, accesses
 from ..ir import optimiser
 from ..kernel import simplify
 from ..kernel.induction import count_iterations
 from ..kernel.lower import lower
-from ..kernel.nodes import Kernel, remove, walk
+from ..kernel.nodes import Kernel
 from ..kernel.structurise import structurise
 from ..kernel.text import printed
 from ..kernel.verify import verify
@@ -59,9 +58,10 @@ def differentiate(thread: Thread, numbers: range) -> None:
         done()
     stages.begin("drop_unread_outputs")
     named = zip(kernel.parameter_names, thread.instance.args, strict=False)
+    # Nobody wants the kernel's own outputs from a derivative, so the launch need not allocate them.
     # A later step needs the outputs: their tangents are the derivatives by the cotangents.
     is_last = numbers.stop == len(thread.instance.steps)
-    _drop_unread(kernel, {name for name, arg in named if arg.is_output and is_last})
+    simplify.drop_unread(kernel, {name for name, arg in named if arg.is_output and is_last})
     done()
     stages.begin("lower")
     _lower(kernel, thread)
@@ -71,18 +71,3 @@ def differentiate(thread: Thread, numbers: range) -> None:
 def _lower(kernel: Kernel, thread: Thread) -> None:
     lower(kernel, thread.function)
     thread.function.reset_attributes(KEEP_SIMPLE)
-
-
-def _drop_unread(kernel: Kernel, outputs: set[str]) -> None:
-    """A derivative runs the kernel again, but nobody wants the kernel's own outputs from it. The
-    launch then need not allocate them."""
-    objects = Objects(kernel)
-    while objects.is_complete():
-        simplify.remove_dead_code(kernel)
-        used = {name for node in walk(kernel.body) for name in node.uses}
-        reading = (a for x in kernel for a in accesses(x) if a.reads or x.name in used)
-        unread = (outputs | objects.private()) - {o for a in reading for o in objects(a.pointer)}
-        writes = ((x, objects(a.pointer)) for x in kernel for a in accesses(x) if a.writes)
-        if not (dead := {x for x, reached in writes if reached <= unread}):
-            return
-        remove(kernel.body, dead)

@@ -52,7 +52,7 @@ class Tapes:
 
     def _type(self, name: str) -> str:
         x = self._forward.definitions[name]
-        return "ptr" if x.opcode == "alloca" else x.type
+        return x.result_type
 
     def exported(self, name: str) -> str:
         """The name that a value outside all loops has at the top level."""

@@ -41,6 +41,13 @@ class Opaque:
         self._functions[name] = _Hidden(f"{x.type} @{name}({listed})", body)
         return f"{x.name} = call {x.type} @{name}({', '.join(map(str, given))})"
 
+    def revealed(self, x: Instruction) -> Instruction:
+        """The instruction that a call stands for. Any other stands for itself."""
+        if not (found := self._functions.get(x.callee)):
+            return x
+        given = {f"%p{i}": v.name for i, v in enumerate(x.operands)}
+        return found.body.renamed(given).but(name=x.name, metadata=x.metadata)
+
     def declaration(self, name: str) -> str | None:
         found = self._functions.get(name)
         return found and f"declare {found.head} {PURE}"

@@ -105,6 +105,12 @@ class Instruction:
         return [n for name in named for n in ([name] if name[0] in "%@" else names_in(name))]
 
     @property
+    def result_type(self) -> str:
+        if self.opcode == "cmpxchg":
+            return f"{{ {self.type}, i1 }}"
+        return "ptr" if self.opcode == "alloca" else self.type
+
+    @property
     def intrinsic(self) -> str | None:
         """The intrinsic of LLVM's that it calls, without `llvm.` and the types."""
         return llvm_intrinsic(self.callee) if self.callee else None

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
+from ..analysis.objects import Objects, accesses
 from ..intrinsics.threads import VOTES
 from ..ir import parser
 from ..ir.nodes import UNDEFINED, Instruction
@@ -17,6 +20,7 @@ from .nodes import (
     remove,
     substitute,
     substitute_own,
+    walk,
     zero,
 )
 
@@ -52,6 +56,21 @@ def remove_dead_code(kernel: Kernel) -> None:
             live.add(found)
             due += (parents[found], *map(definitions.get, found.uses))
     remove(kernel.body, parents.keys() - live)
+
+
+def drop_unread(kernel: Kernel, unwanted: set[str], rules: Collection[str] = ()) -> None:
+    """Removes the writes to these arrays, and to the thread's own, if nothing reads them."""
+    objects = Objects(kernel, rules)
+    while objects.is_complete():
+        remove_dead_code(kernel)
+        used = {name for node in walk(kernel.body) for name in node.uses}
+        reading = (a for x in kernel for a in accesses(x) if a.reads or x.name in used)
+        read = {o for a in reading for o in objects(a.pointer)} | objects.in_rules
+        unread = (unwanted | objects.private()) - read
+        writes = ((x, objects(a.pointer)) for x in kernel for a in accesses(x) if a.writes)
+        if not (dead := {x for x, reached in writes if reached <= unread}):
+            return
+        remove(kernel.body, dead)
 
 
 def fold_results(kernel: Kernel) -> None:

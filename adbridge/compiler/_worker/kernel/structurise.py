@@ -122,9 +122,12 @@ class _Graph:
     def _block(self, block: str, region: Region, variables: _Variables) -> set[_Flag]:
         *code, end = self._source.blocks[block]
         for x in (x for x in code if x.opcode != "phi"):
-            region.append(x.renamed({n: _read(variables, n) for n in x.uses}).but(metadata={}))
+            position = {kind: node for kind, node in x.metadata.items() if kind == "dbg"}
+            region.append(
+                x.renamed({n: _read(variables, n) for n in x.uses}).but(metadata=position)
+            )
             if x.name in self._source.leave_their_block:
-                variables[x.name] = Value("ptr" if x.opcode == "alloca" else x.type, x.name)
+                variables[x.name] = Value(x.result_type, x.name)
         if len(set(end.labels)) < 2:
             jumps = [self._jump(block, target, region, variables) for target in end.labels[:1]]
             return jumps[0] if jumps else {_Flag(_RETURN)}

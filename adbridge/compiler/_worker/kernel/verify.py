@@ -51,7 +51,7 @@ class _Verifier:
                     raise InvalidKernel(f"a region has LLVM's '{node.opcode}'")
                 self._use(node.operands)
                 if node.name:
-                    self._define(node.name, "ptr" if node.opcode == "alloca" else node.type)
+                    self._define(node.name, node.result_type)
                 continue
             if isinstance(node, If):
                 self._use([Value("i1", node.condition)])

@@ -16,13 +16,13 @@ from ..ir import parser
 from ..ir.function import Line
 from ..ir.nodes import Instruction
 from ..kernel.structurise import structurise
-from ..kernel.uniformity import Uniformity
+from ..kernel.uniformity import divergence
 from ..thread import Thread
 
 
 def _synchronises_uniformly(thread: Thread) -> bool:
-    found = Uniformity(structurise(thread.function), thread.constant_parameters)
-    return not any(x.callee in COLLECTIVES for x in found.under_divergent_control)
+    found = divergence(structurise(thread.function), thread.constant_parameters)
+    return not any(x.callee in COLLECTIVES for x in found.controlled)
 
 
 def pad_barriers(thread: Thread) -> None:

@@ -16,7 +16,7 @@ def eligible_loops(thread: Thread) -> list[list[str]]:
     """Outermost ones, in the order in which a thread may come to them."""
     function = thread.function
     loops = [x for x in cfg.cycles(function, function.blocks) if len(cfg.entries(function, x)) == 1]
-    if not loops or thread.rules or "malloc" in function.callees():
+    if not loops or thread.rules or thread.counters or "malloc" in function.callees():
         return []
     objects = Objects(function)
     if not can_flatten(function, objects) or _reads_what_it_wrote(thread, objects):

@@ -1,6 +1,8 @@
 """Brings a thread's function into the subset of LLVM IR that can be differentiated.
 
 swaps        a compare-and-swap loop that adds becomes an atomic sum
+atomics      counters, whose slots a derivative must take again
+extrema      the thread that wins an atomic maximum stores its float
 moves        block moves become moves of floats, one at a time
 signs        a mask on a float's sign bit becomes an operation on floats
 pieces       floats move as floats, whatever type the source moved them under

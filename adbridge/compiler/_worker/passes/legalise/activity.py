@@ -57,7 +57,8 @@ def analyse_activity(thread: Thread) -> None:
     workspaces = _activate_workspaces(thread, objects)
     args, parameters = thread.instance.args, thread.function.parameter_names
     sources = {name for name, arg in zip(parameters, args, strict=False) if arg.is_active}
-    verifier = Verifier(objects, declared, sources, thread.rule_functions)
+    settled = thread.extrema | thread.counters
+    verifier = Verifier(objects, declared, sources, thread.rule_functions, settled)
     for x, problem in verifier.problems(Provenance(objects, given_kinds(thread))):
         prefix = message_prefix(thread.module, x, *verifier.users.get(x.name, []))
         raise NoDerivative(prefix + problem)

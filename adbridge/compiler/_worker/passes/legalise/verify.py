@@ -22,8 +22,7 @@ _ALLOWED = frozenset(
     "insertelement shufflevector".split()
 )
 _AS_INTEGER = (
-    "a float passes through an integer here, and its derivative would be lost. Keep it a float; "
-    "for a maximum, reduce with fmax in shared memory"
+    "a float passes through an integer here, and its derivative would be lost. Keep it a float"
 )
 
 
@@ -34,8 +33,16 @@ class Verifier:
         declared: Mapping[str, set[str]],
         sources: Collection[str],
         rules: Collection[str],
+        settled: Collection[str] = (),
     ) -> None:
-        """`sources` are the parameters that have derivatives."""
+        """`sources` are the parameters that have derivatives. Atomics whose result or whose object
+        is among the `settled` have been dealt with."""
+        self.settled = {
+            x
+            for x in objects.function
+            if x.opcode in ("atomicrmw", "cmpxchg") and x.operation not in ("xchg", "fadd", "fsub")
+            if any(name in settled for name in (x.name, *objects.touched(x)))
+        }
         self.objects, self.function, self.declared = objects, objects.function, declared
         self.sources, self.rules = sources, rules
         self.active, self.floats = objects.active(sources), floats_held(objects, declared)
@@ -53,6 +60,8 @@ class Verifier:
             return False
         if x.opcode == "atomicrmw":
             return is_integer(x.type) or not self._touches_active(x)
+        if x.opcode == "extractvalue":  # the result of a compare-and-swap
+            return "i1" in x.operands[0].type and is_integer(x.type)
         if x.opcode in ("bitcast", "ptrtoint", "ptrtoaddr"):
             return x.name not in self.active
         is_of_numbers = all(v.type != "ptr" for v in x.operands)
@@ -64,7 +73,7 @@ class Verifier:
 
     def problems(self, provenance: Provenance) -> Iterator[Problem]:
         for x in self.function:
-            if x.opcode in ("atomicrmw", "cmpxchg"):
+            if x.opcode in ("atomicrmw", "cmpxchg") and x not in self.settled:
                 yield from self._atomic(x)
         yield from self.floats_as_integers()
         for x in self.function:
@@ -91,7 +100,7 @@ class Verifier:
                 yield x, f"it uses {name}, whose winner depends on the order of the threads"
 
     def _not_allowed(self, x: Instruction) -> str | None:
-        if x.opcode in _ALLOWED or self._is_known_call(x):
+        if x.opcode in _ALLOWED or self._is_known_call(x) or x in self.settled:
             return None
         if x.opcode in ("load", "store") and (x.type in (*FLOATS, "ptr") or is_integer(x.type)):
             return None
@@ -110,7 +119,7 @@ class Verifier:
 
     def floats_as_integers(self) -> Iterator[Problem]:
         """Follows the bits of floats that have a derivative. They must not become floats again."""
-        objects, code = self.objects, list(self.function)
+        objects, code = self.objects, [x for x in self.function if x not in self.settled]
         flows: dict[str, set[str]] = defaultdict(set)
         read_as_float = {*self.sources}
         integers_stored = set()
