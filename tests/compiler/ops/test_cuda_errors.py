@@ -66,7 +66,7 @@ def test_what_the_cpu_cannot_run(body, before, message):
     ("body", "message"),
     [
         (
-            "__shared__ int n; if (!i) n = 0; __syncthreads(); y[atomicExch(&n, i)] = x[i];",
+            "__shared__ int n; if (!i) n = 0; __syncthreads(); y[i] = x[atomicExch(&n, i)];",
             "order of the threads",
         ),
         ("y[i] = __longlong_as_double(__double_as_longlong(x[i]) >> 1);", "derivative"),
