@@ -4,6 +4,7 @@ from .._base.pickling import publish
 from ._ops.cuda_kernel import cuda_kernel
 from ._ops.kernel import Kernel
 from ._ops.launchers import kernel
+from ._ops.pullback_source import pullback_source
 from ._ops.strings import elementwise_kernel, reduction_kernel
 from ._ops.triton_kernel import triton_kernel
 from ._ops.warm import warm
@@ -13,6 +14,7 @@ __all__ = [
     "cuda_kernel",
     "elementwise_kernel",
     "kernel",
+    "pullback_source",
     "reduction_kernel",
     "triton_kernel",
     "warm",

@@ -22,7 +22,7 @@ def test_planted_faults_are_caught_or_harmless():
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(41, 47))
 def test_random_kernels_match_the_oracle_as_ptx(seed, cupy):
-    compare.check(seed, cupy)
+    compare.check(seed, cupy, prints=True)
 
 
 def test_a_wrong_slope_is_noticed(monkeypatch):

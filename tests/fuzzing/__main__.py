@@ -19,7 +19,9 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
+import cupy
 import llvmlite.binding as llvm
+import pytest
 
 import adbridge
 from adbridge.compiler._abi.refusals import Refusal
@@ -34,13 +36,17 @@ from adbridge.compiler._worker.toolchain import clang
 from . import compare, faults, grammar, oracle
 
 BATCH = 25
+PRINTED_SEEDS = 100
+"""The tests run seeds below this, and those launch the printed pullback too."""
 FAULTY, ON_A_GPU = "faulty", "GPU"
 _one_job = threading.Lock()
 """A launch may ask for two at once, and LLVM's settings are the whole process's."""
 
 
 def run_here(owner, job):
-    with _one_job, tempfile.TemporaryDirectory() as name:
+    with _one_job, tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
+        for module in cupy, cupy.cuda:  # the stand-in has no NVRTC
+            patch.setitem(sys.modules, module.__name__, module)
         try:
             return serve.run(job, Path(name))
         except Refusal as refusal:
@@ -62,8 +68,10 @@ def compile_in_process():
     cpu.clang = lambda source, _, triple: driver(source, triple)
     simplified, known = pipeline.simplified, {}
 
-    def once(instance, stages, is_for_gpu, guards):
+    def once(instance, stages, is_for_gpu, guards, keeps_names=False):
         """With no rules=, all of a kernel's derivatives start from one function."""
+        if keeps_names:
+            return simplified(instance, stages, is_for_gpu, guards, keeps_names)
         key = instance.source, bool(instance.steps) or ("forward", is_for_gpu)
         key += guards.has_assertions, guards.lock_step, guards.allows_ptx
         known[key] = known.get(key) or simplified(instance, stages, is_for_gpu, guards)
@@ -103,10 +111,14 @@ def outcome(seed, only):
             optimising_lightly() if seed % 5 != 1 else nullcontext(),
             mock.patch.object(zero_seeds, "_LEAST_SKIPPED", [1, 1, math.inf][seed % 3]),
         ):
-            if only == ON_A_GPU:  # imported here, as CUDA does not survive a fork
-                found = compare.check(seed, importlib.import_module("cupy"))
+            if only == ON_A_GPU:
+                found = compare.check(seed, cupy)
             else:
-                found = faults.check(seed) if only == FAULTY else compare.check(seed, only=only)
+                found = (
+                    faults.check(seed)
+                    if only == FAULTY
+                    else compare.check(seed, only=only, prints=seed < PRINTED_SEEDS)
+                )
             return "right", sorted(found)
     except oracle.IllConditioned:
         return "no usable input", ""
@@ -143,7 +155,9 @@ def main():
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("count", type=int)
     parser.add_argument("--show", action="store_true", help="print the sources instead")
-    parser.add_argument("--only", choices=[*compare.FORMS, compare.INTERPRETED], help="one form")
+    parser.add_argument(
+        "--only", choices=[*compare.FORMS, compare.INTERPRETED, compare.PRINTED], help="one form"
+    )
     parser.add_argument(
         "--faults", action="store_const", const=FAULTY, dest="only", help="plant a fault in each"
     )

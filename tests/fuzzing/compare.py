@@ -15,14 +15,15 @@ from adbridge.compiler._ops.invocation import Invocation
 from adbridge.compiler._runtime.program import Program
 from forcing import as_if_large, in_order, in_segments
 from mirror import interpreted
+from printed import printed_pullback
 
 from . import oracle
 from .grammar import Kernel
 
 MOST_THREADS = 40
 FORMS = {"threads": (Variant.FASTEST, 1), "lanes": (Variant.LANES, 8)}
-INTERPRETED = "PTX"
-IN_REVERSE = "pullback", "hessian", "third in reverse"
+INTERPRETED, PRINTED = "PTX", "printed"
+IN_REVERSE = PRINTED, "pullback", "hessian", "third in reverse"
 HIGHER = "hessian", "hessian", "second", "third", "third in reverse"
 SPECIAL = [0, 0, 1, -1, 0.5, 2, -1000, 1000]
 
@@ -94,7 +95,16 @@ class Launch:
         def along(direction, g):
             return lambda *x: tape.jvp(g, x, direction)[1]
 
+        def as_printed(x, z, io):
+            arrays = {"x": x, "z": z, "fixed": fixed, "index": index, "io": io}
+            outputs = dict(zip(("io", "y", "sums"), cotangents, strict=True))
+            arrays = {name: xp.zeros_like(y) for name, y in outputs.items()} | arrays
+            static = {"n": self.n, "pad": 0.75, "blocks": self.grid, "size": self.block}
+            found = printed_pullback(op, arrays, outputs, x, z, fixed, index, io, xp=xp, **static)
+            return found["x"], found["z"], found["io"]
+
         g, part = {
+            PRINTED: (as_printed, "u"),
             "value": (f, "value"),
             "pushforward": (along(u, f), "u"),
             "second": (along(v, along(u, f)), "uv"),
@@ -175,9 +185,9 @@ def in_forms(forms):
         yield ran
 
 
-def check(seed, xp=np, only=None):
+def check(seed, xp=np, only=None, prints=False):
     """Raises if anything differs. Gives the forms of code that ran on the CPU, which may
-    be `only` one."""
+    be `only` one. With `prints`, the pullback's printed source is launched too."""
     kernel, choose, rng = Kernel(seed), random.Random(f"forms {seed}"), np.random.default_rng(seed)
     launches = [
         Launch(kernel, rng, choose.choice([1, 3, 5]), 21),
@@ -186,6 +196,10 @@ def check(seed, xp=np, only=None):
     steps = [key for n in range(4) for key in itertools.product(("vjp", "jvp"), repeat=n)]
     modes = "value", "pullback", "pushforward", choose.choice(HIGHER)
     op = op_of(kernel, checked=seed % 10 == 0 or None)  # that must raise no false alarm
+    for launch in launches if prints or only == PRINTED else ():
+        launch.compare(op, PRINTED, xp)
+    if only == PRINTED:
+        return {PRINTED}
     forms = ["threads", INTERPRETED, "lanes", "lanes"]
     with (
         in_forms({key: only or choose.choice(forms) for key in steps}) as ran,

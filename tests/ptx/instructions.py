@@ -8,7 +8,7 @@ from typing import NamedTuple
 from . import arithmetic
 from .memory import WINDOWS, space_of
 from .numbers import reader, width
-from .parse import BASES, CARRY, JUNK, THREAD, Fault
+from .parse import BASES, CARRY, JUNK, SINK, THREAD, Fault
 
 _ADDRESSES = 2**64 - 1
 
@@ -207,9 +207,11 @@ def _meeting(x, position, program):
     """A barrier, or a warp operation."""
     name, operands, opcode = x.words[0], x.operands, ".".join(x.words)
 
+    target, validity = operands[0] if type(operands[0]) is list else (operands[0], SINK)
+
     def waiting(mask, value, result):
         def answer(r, lane, values):
-            r[operands[0]] = result(r, lane, values)
+            r[target] = result(r, lane, values)
 
         def step(r):
             lanes = None if mask is None else r[mask] & 0xFFFF_FFFF
@@ -227,6 +229,7 @@ def _meeting(x, position, program):
             x.words[2], first | by & ~segment
         )
         is_valid = source >= last if x.words[2] == "up" else source <= last
+        r[validity] = int(is_valid)
         return values.get(source if is_valid else lane, JUNK) & 0xFFFF_FFFF
 
     if name == "shfl":

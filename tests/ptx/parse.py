@@ -118,6 +118,8 @@ class _Reader:
     def operand(self, text):
         if text[0] == "{":
             return [self.operand(x.strip()) for x in text[1:-1].split(",")]
+        if "|" in text:  # a result, and a predicate beside it
+            return [*map(self.operand, text.split("|"))]
         if text[0] == "[":
             base, _, offset = text[1:-1].replace(" ", "").partition("+")
             space = getattr(self.names.get(base), "space", None)

@@ -1,14 +1,13 @@
 """CUDA sources and helpers that several of the compiler's test files use."""
 
-import importlib.metadata
-import shutil
-import subprocess
+from unittest import mock
 
 import numpy as np
 
 import adbridge
 from adbridge import tape
 from adbridge._ops.op import definition_of
+from adbridge.compiler._runtime.gpu_plan import GpuPlan
 
 X = np.linspace(0.5, 4, 8)
 SCALE = """template <class T> __global__ void k(const T* x, T* y, int n, T s) {
@@ -32,24 +31,24 @@ def gradient(f, x=X):
     return tape.grad(lambda x: f(x).sum())(x)
 
 
-def ptxas(ptx, folder):
-    """The cubin that NVIDIA's assembler makes of it."""
-    program = shutil.which("ptxas") or importlib.metadata.distribution(
-        "nvidia-cuda-nvcc-cu12"
-    ).locate_file("nvidia/cuda_nvcc/bin/ptxas")
-    (folder / "kernel.ptx").write_bytes(ptx)
-    subprocess.run(
-        [program, "-arch=sm_90", "kernel.ptx", "-o=kernel.cubin"], cwd=folder, check=True
-    )
-    return (folder / "kernel.cubin").read_bytes()
+def cubins(op, *args, **options):
+    """What a GPU would load for the kernel, and for each derivative."""
+    found, built = [], GpuPlan.built
+
+    def noted(*given):
+        found.append(code := built(*given))
+        return code
+
+    with mock.patch.object(GpuPlan, "built", noted):
+        adbridge.compiler.warm(op, *args, arch="sm_90", **options)
+    return [code.binary for code in found]
 
 
-def assemble(codes, folder):
-    cubin, *derivatives = codes
-    assert cubin.startswith(b"\x7fELF")
-    for ptx in derivatives:
-        assert b"malloc" not in ptx
-        ptxas(ptx, folder)
+def assemble(op, *args, **options):
+    """Has NVRTC make machine code of all that. Gives the derivatives' PTX."""
+    assert all(cubin.startswith(b"\x7fELF") for cubin in cubins(op, *args, **options))
+    derivatives = adbridge.compiler.warm(op, *args, arch="sm_90", **options)[1:]
+    assert not any(b"malloc" in ptx for ptx in derivatives)
     return derivatives
 
 

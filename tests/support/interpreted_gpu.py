@@ -1,9 +1,10 @@
 """`cupy.cuda` for the stand-in: a device whose modules are run by the interpreter in tests/ptx.
 
-It cannot run a cubin. So a forward runs as the PTX that adbridge makes when NVRTC refuses one.
+It cannot run a cubin. So a forward runs as what adbridge prints when NVRTC refuses its source.
 """
 
 import contextlib
+import dataclasses
 import functools
 import math
 import types
@@ -14,9 +15,10 @@ import numpy as np
 
 import ptx
 from adbridge.compiler._abi.checks import NO_GUARDS
-from adbridge.compiler._abi.jobs import PtxJob
+from adbridge.compiler._abi.jobs import GpuJob
 from adbridge.compiler._driver.cache import compiled
 from adbridge.compiler._runtime import gpu
+from adbridge.compiler._runtime.gpu_plan import GpuPlan
 from adbridge.compiler._runtime.program import Program
 
 launches = []
@@ -107,15 +109,21 @@ def _set_attribute(attribute, function, value):
     function.attributes[attribute] = value
 
 
+def _as_ptx(plan, storage_is_known, built=GpuPlan.built):
+    code = built(plan._replace(architecture="compute_90"), storage_is_known)
+    return dataclasses.replace(code, binary=code.ptx)
+
+
 def install(monkeypatch):
     def compile_for_gpu(
         program, types, steps, capability, threads, checkpoints=None, guards=NO_GUARDS
     ):
         guards = guards if steps else guards._replace(has_assertions=True)  # as under NVRTC
-        job = PtxJob(program.instance(types, steps), capability, checkpoints, guards)
+        job = GpuJob(program.instance(types, steps), checkpoints, guards)
         return compiled(program.owner, job)
 
     monkeypatch.setattr(Program, "compile_for_gpu", compile_for_gpu)
+    monkeypatch.setattr(GpuPlan, "built", _as_ptx)
     monkeypatch.setattr(gpu, "_load", _load)
     launches.clear()
     stream = Stream()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from adbridge.compiler._abi.jobs import BoundArg, DeviceSource, Instance, KernelArg, PtxJob
+from adbridge.compiler._abi.jobs import BoundArg, DeviceSource, GpuJob, Instance, KernelArg
 from adbridge.compiler._worker.ir import optimiser
 from adbridge.compiler._worker.ir.module import Module
 from adbridge.compiler._worker.kernel.lower import lower
@@ -39,7 +39,7 @@ def thread_after(body, *passes, parameters="ptr %x, ptr %y", more="", state=None
     kernel = instance(**options)
     with (
         tempfile.TemporaryDirectory() as folder,
-        closing(Stages(PtxJob(kernel, 90), Path(folder))) as stages,
+        closing(Stages(GpuJob(kernel), Path(folder))) as stages,
     ):
         thread = Thread(module, "k", kernel, stages)
         thread.run_on(state(thread) if state else thread, *passes)

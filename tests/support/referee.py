@@ -1,7 +1,5 @@
 """A kernel beside its PyTorch reference, and before NVIDIA's compilers."""
 
-import tempfile
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -104,7 +102,5 @@ def agrees(op, reference, *args, device="cpu", tol=None, only=None, **static):
     if device == "cpu" and not only:
         # `warm` would also compile a form for launches of other sizes, which takes as long again.
         only_these = mock.patch.object(ProgramChecks, "for_any_gpu_launch", lambda *args: args[-1])
-        with tempfile.TemporaryDirectory() as folder, only_these:
-            assemble(
-                adbridge.compiler.warm(op, *args, arch="sm_90", order=2, **static), Path(folder)
-            )
+        with only_these:
+            assemble(op, *args, order=2, **static)

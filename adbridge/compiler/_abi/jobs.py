@@ -209,7 +209,7 @@ class SummaryJob:
 
 @dataclass(frozen=True)
 class CpuJob:
-    """The answer to this job and to the next three is a `Code`."""
+    """The answer to this job and to the next four is a `Code`."""
 
     needs: ClassVar[str] = "llvmlite"
     instance: Instance
@@ -218,14 +218,23 @@ class CpuJob:
 
 
 @dataclass(frozen=True)
-class PtxJob:
-    """A derivative for a GPU; or the kernel itself, if NVRTC refuses it."""
+class GpuJob:
+    """A derivative as CUDA C++; or the kernel itself, with guards or if NVRTC refuses it."""
 
     needs: ClassVar[str] = "llvmlite"
     instance: Instance
-    capability: int
     checkpoints: Checkpoints | None = None
     guards: Guards = NO_GUARDS
+
+
+@dataclass(frozen=True)
+class CubinJob:
+    """The answer of a `GpuJob`, fitted to a launch, for an architecture such as "sm_90"."""
+
+    needs: ClassVar[str] = "cupy"
+    source: str
+    architecture: str
+    flushes_subnormals: bool
 
 
 @dataclass(frozen=True)
@@ -247,7 +256,17 @@ class LauncherJob:
     host: Host
 
 
-Job: TypeAlias = ParseJob | SummaryJob | CpuJob | PtxJob | NvrtcJob | LauncherJob
+@dataclass(frozen=True)
+class PullbackJob:
+    """A pullback for people to read. The answer is a `Pullback`."""
+
+    needs: ClassVar[str] = "llvmlite"
+    instance: Instance
+    guards: Guards
+
+
+CodeJob: TypeAlias = CpuJob | GpuJob | CubinJob | NvrtcJob | LauncherJob
+Job: TypeAlias = ParseJob | SummaryJob | PullbackJob | CodeJob
 
 
 class LongSum(NamedTuple):
@@ -274,7 +293,7 @@ class Watched(NamedTuple):
 
 @dataclass(frozen=True)
 class Code:
-    """Machine code or PTX, and all that a launch must know of it."""
+    """Machine code or CUDA C++, and all that a launch must know of it."""
 
     binary: bytes
     used: frozenset[int] = frozenset()
@@ -300,9 +319,12 @@ class Code:
     """The arguments whose addresses it computes with, so that their alignment may show."""
     static_shared: int = 0
     dynamic_shared_factor: int = 1
-    is_ptx: bool = False
-    tagged_ptx: bytes = b""
+    source: str = ""
+    """CUDA C++, in place of a `binary`."""
+    tagged_source: str = ""
     """What a launch that tags a gradient runs instead."""
+    ptx: bytes = b""
+    """What a cubin was assembled from."""
     only_added: frozenset[int] = frozenset()
     only_exchanged: frozenset[int] = frozenset()
     """The adjoints whose accesses are all atomics of that one kind, which a launch can simplify."""
@@ -320,4 +342,13 @@ class Code:
     operation and assertion; and the text of each assertion."""
 
 
-Answer: TypeAlias = ParsedKernel | Summary | Code
+class Pullback(NamedTuple):
+    text: str
+    name: str
+    parameters: dict[int, str]
+    """Their names, by slot."""
+    has_dynamic_shared: bool
+    code: Code
+
+
+Answer: TypeAlias = ParsedKernel | Summary | Code | Pullback

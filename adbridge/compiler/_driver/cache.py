@@ -17,13 +17,12 @@ from .._abi import files
 from .._abi.checks import Summary
 from .._abi.jobs import (
     Code,
-    CpuJob,
+    CodeJob,
     Job,
-    LauncherJob,
-    NvrtcJob,
     ParsedKernel,
     ParseJob,
-    PtxJob,
+    Pullback,
+    PullbackJob,
     SummaryJob,
 )
 from . import worker
@@ -45,7 +44,7 @@ def _version() -> bytes:
     return hashlib.sha256(b"".join(b"%s %d " % (n.encode(), len(x)) + x for n, x in parts)).digest()
 
 
-def compiled(owner: str, job: CpuJob | PtxJob | NvrtcJob | LauncherJob) -> Code:
+def compiled(owner: str, job: CodeJob) -> Code:
     code: Code = _cached(owner, job, repr(job), lambda _: True)
     return code
 
@@ -53,6 +52,11 @@ def compiled(owner: str, job: CpuJob | PtxJob | NvrtcJob | LauncherJob) -> Code:
 def summarised(owner: str, job: SummaryJob) -> Summary:
     summary: Summary = _cached(owner, job, repr(job), lambda _: True)
     return summary
+
+
+def printed(owner: str, job: PullbackJob) -> Pullback:
+    pullback: Pullback = _cached(owner, job, repr(job), lambda _: True)
+    return pullback
 
 
 def parsed(

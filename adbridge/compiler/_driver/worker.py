@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..._base.errors import CompileError, Error, MissingDependencyError, NoRuleError
 from .._abi import files
-from .._abi.jobs import Answer, CpuJob, Job, NvrtcJob, PtxJob
+from .._abi.jobs import Answer, CpuJob, GpuJob, Job
 from .._abi.refusals import MissingTool, NoDerivative, Refusal
 from .folders import cache_folder
 from .server import Ending, do_job
@@ -45,7 +45,7 @@ def as_error(owner: str, job: Job, refusal: Refusal) -> Error:
             "Linux; or for the CPU, leave out `std::` and PyTorch's types."
         )
     if isinstance(refusal, MissingTool):
-        extra = "cuda12" if isinstance(job, NvrtcJob) else "compile"
+        extra = "cuda12" if job.needs == "cupy" else "compile"
         return MissingDependencyError(
             f"{owner} is not in the cache at {cache_folder()}, and compiling it needs {refusal}. "
             f'In adbridge\'s source folder, run: pip install ".[{extra}]"'
@@ -67,7 +67,7 @@ def _crash(owner: str, job: Job, done: Ending, folder: Path) -> Error:
     printed = done.printed + b"".join(log.read_bytes() for log in folder.glob("*.log"))
     with tempfile.NamedTemporaryFile(prefix="adbridge-crash-", suffix=".log", delete=False) as log:
         log.write(printed)
-    is_derivative = isinstance(job, CpuJob | PtxJob) and job.instance.steps
+    is_derivative = isinstance(job, CpuJob | GpuJob) and job.instance.steps
     kind, cure = (NoRuleError, f" {_BY_HAND}") if is_derivative else (CompileError, "")
     return kind(
         f"{owner}: the compiler crashed (status {done.status}){_stage(folder)}. That is a "

@@ -49,7 +49,7 @@ class Invocation:
             INPUTS: [names.index(name) if name in names else None for name in roles.inputs],
             OUTPUTS: [*map(names.index, roles.outputs)],
         }
-        self._numbers = [
+        self.numbers = [
             program.number(arg, dtype, numbers[arg.name]) if arg.name in numbers else None
             for arg, dtype in zip(program.args, types.args, strict=True)
         ]
@@ -60,7 +60,7 @@ class Invocation:
 
     def in_kernel_order(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         """Something for each argument: its number, or its input, or else its output."""
-        values: list[Any] = list(self._numbers)
+        values: list[Any] = list(self.numbers)
         for side, items in (OUTPUTS, outputs), (INPUTS, inputs):
             for at, x in zip(self._arguments[side], items, strict=True):
                 if at is not None:
@@ -132,7 +132,7 @@ class Invocation:
         bindings = self._bindings(mode, positions)
         return GpuLaunch(self.program.for_gpu(self.types, mode.steps, self.launch, bindings))
 
-    def _all_bindings(self, mode: Mode) -> list[Binding]:
+    def all_bindings(self, mode: Mode) -> list[Binding]:
         """For a launch that is given every seed, and wants every result."""
         numbers, sides = itertools.count(), {INPUTS: self.inputs, OUTPUTS: self.outputs}
         positions = tuple(
@@ -142,16 +142,16 @@ class Invocation:
         return self._bindings(mode, positions)
 
     def gpu_plan(self, mode: Mode, capability: int, for_any_sizes: bool = False) -> GpuPlan:
-        given = self.launch, self._all_bindings(mode), capability, for_any_sizes
+        given = self.launch, self.all_bindings(mode), capability, for_any_sizes
         return self.program.for_gpu(self.types, mode.steps, *given)
 
     def checker(self) -> Checker | None:
-        return self.program.checker(self.types, self.launch, self._all_bindings(FORWARD))
+        return self.program.checker(self.types, self.launch, self.all_bindings(FORWARD))
 
     def sample_on_zeros(self) -> None:
         """Without data, this finds out whether the kernel is to run in lock step."""
         if (checker := self.checker()) and checker.needs_sample:
-            bindings, instance = self._all_bindings(FORWARD), checker.instance
+            bindings, instance = self.all_bindings(FORWARD), checker.instance
             pairs = zip(bindings, extents_of(instance, bindings), strict=True)
             with suppress(RaceError):  # equal indices may race
                 checker.sample([Operand(size) if x.spec else x.number for x, size in pairs])
@@ -159,5 +159,5 @@ class Invocation:
 
     def cpu_choice(self, mode: Mode) -> Choice:
         """This compiles it."""
-        given = self.launch, self._all_bindings(mode), self.checker()
+        given = self.launch, self.all_bindings(mode), self.checker()
         return self.program.op_choice(self.types, mode.steps, *given)

@@ -46,7 +46,8 @@ def warm(
         types = program.on_gpu(types, capability)
         if program.checks:
             program.checks.summary(program.instance(types, ()))
-        return [program.compile_for_gpu(types, (), capability, 0).binary]
+        code = program.compile_for_gpu(types, (), capability, 0)
+        return [code.binary or code.source.encode()]
     is_forward = isinstance(target, Op) and not definition_of(target).parent
     kernel = definition_of(target).implementation if is_forward else None
     if not isinstance(kernel, CompiledKernel):
@@ -70,7 +71,8 @@ def warm(
     for mode in modes:
         invocation.gpu_plan(mode, capability, for_any_sizes=True)
     plans = (invocation.gpu_plan(mode, capability) for mode in modes)
-    return [plan.binary(plan.fits(budget(program.owner))) for plan in plans]
+    codes = (plan.built(plan.fits(budget(program.owner))) for plan in plans)
+    return [code.ptx or code.binary for code in codes]
 
 
 def _for_cpu(program: Program, types: Types, steps: Steps, guards: Guards) -> bytes:

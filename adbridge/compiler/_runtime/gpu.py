@@ -19,7 +19,7 @@ from .gpu_plan import GpuPlan
 from .plan import NONE, ZERO, Entry, Origin
 
 _WAVE = struct.Struct("3Q6I")
-"""The `Wave` of _worker/include/gpu_storage.h."""
+"""The `Wave` of _worker/include/printed.h."""
 _FIRST_GUESS, _GROWTH = 1024, 4
 """For a thread's storage, where a loop's length depends on data."""
 
@@ -130,7 +130,9 @@ class GpuLaunch:
     def _launch(self, storage_is_known: bool, grid: tuple[int, ...], *arguments: Any) -> None:
         plan = self.plan
         if storage_is_known not in self._functions:
-            loaded = _load(self._planned.binary(storage_is_known), self._cupy.cuda.Device().id)
+            loaded = _load(
+                self._planned.built(storage_is_known).binary, self._cupy.cuda.Device().id
+            )
             if plan.shared_bytes > loaded.most_shared:
                 raise ArgumentError(
                     f"{plan.owner}: this launch needs {plan.shared_bytes} bytes of shared memory"

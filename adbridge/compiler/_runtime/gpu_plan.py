@@ -6,25 +6,31 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._abi.jobs import Code, Instance
+from .._abi.jobs import Code, CubinJob, Instance
+from .._driver.cache import compiled
 from .collisions import Sharing, sharing_of_arguments, without_single_terms
+from .fit import Fit, Form, fitted
 from .launch import Launch
 from .plan import Binding, LaunchPlan, plan_launch, scope_of
-from .ptx import Fit, Form, fitted
 from .storage import lanes_per_block, most_stored
 
 
 class GpuPlan(NamedTuple):
     plan: LaunchPlan
     fit: Fit
+    architecture: str
     most_stored: int | None
     """By one thread, if the code stores anything."""
     claiming: GpuPlan | None = None
     """The launch that first fills this one's tables of tickets."""
 
-    def binary(self, storage_is_known: bool) -> bytes:
-        code, fit = self.plan.code, self.fit._replace(storage_is_known=storage_is_known)
-        return fitted(code, fit) if code.is_ptx else code.binary
+    def built(self, storage_is_known: bool) -> Code:
+        """With a cubin."""
+        plan, fit = self.plan, self.fit._replace(storage_is_known=storage_is_known)
+        if not plan.code.source:
+            return plan.code
+        flushes = plan.instance.source.flushes_subnormals
+        return compiled(plan.owner, CubinJob(fitted(plan.code, fit), self.architecture, flushes))
 
     def fits(self, budget: int) -> bool:
         """Whether a block is sure to have room. The launch then need not wait for the device."""
@@ -32,7 +38,12 @@ class GpuPlan(NamedTuple):
 
 
 def plan_for_gpu(
-    owner: str, instance: Instance, code: Code, launch: Launch, bindings: Sequence[Binding]
+    owner: str,
+    instance: Instance,
+    code: Code,
+    launch: Launch,
+    bindings: Sequence[Binding],
+    capability: int,
 ) -> GpuPlan:
     slots, allocations = instance.slots, code.footprint.allocations
     root = scope_of(code, launch, bindings)
@@ -53,5 +64,8 @@ def plan_for_gpu(
     is_tagged = any(entry.is_tagged for entry in plan.entries)
     fit = Fit(lanes_per_block(launch), frozenset(forms.items()), is_tagged)
     return GpuPlan(
-        plan, fit, most_stored(root, allocations) if allocations and launch.blocks else None
+        plan,
+        fit,
+        f"sm_{capability}",
+        most_stored(root, allocations) if allocations and launch.blocks else None,
     )

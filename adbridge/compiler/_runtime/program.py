@@ -23,10 +23,10 @@ from .._abi.jobs import (
     Code,
     CpuForm,
     CpuJob,
+    GpuJob,
     Instance,
     KernelArg,
     NvrtcJob,
-    PtxJob,
     Variant,
 )
 from .._abi.slots import Steps
@@ -214,14 +214,14 @@ class Program:
         """`threads` is the most in a block."""
         instance = self.instance(types, steps)
         if steps or guards != NO_GUARDS:
-            return compiled(self.owner, PtxJob(instance, capability, checkpoints, guards))
+            return compiled(self.owner, GpuJob(instance, checkpoints, guards))
         if not instance.source.may_limit_registers:
             threads = max(threads, SMALL_BLOCK)
         try:
             return compiled(self.owner, NvrtcJob(instance, capability, threads))
         except CompileError as refusal:
             with suppress(Error):  # what runs on the CPU must run here too
-                return compiled(self.owner, PtxJob(instance, capability, None, _AS_IN_CUDA))
+                return compiled(self.owner, GpuJob(instance, None, _AS_IN_CUDA))
             raise refusal from None
 
     def cpu_code(self, types: Types, steps: Steps, form: CpuForm) -> Code:
@@ -357,7 +357,9 @@ class Program:
             key = types, steps, capability, threads, checkpoints, guards
             if key not in self._gpu_codes:
                 self._gpu_codes[key] = self.compile_for_gpu(*key)
-            return plan_for_gpu(self.owner, instance, self._gpu_codes[key], launch, bindings)
+            return plan_for_gpu(
+                self.owner, instance, self._gpu_codes[key], launch, bindings, capability
+            )
 
         found = planned(None)
         if (found.most_stored or 0) * lanes_per_block(launch) * launch.blocks > budget(self.owner):

@@ -5,13 +5,27 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .._abi.checks import NO_GUARDS, Guards, Summary
-from .._abi.jobs import WARP, Code, CpuJob, Instance, PtxJob, SummaryJob, Variant
+from .._abi.jobs import (
+    WARP,
+    Code,
+    CpuJob,
+    GpuJob,
+    Instance,
+    Pullback,
+    PullbackJob,
+    SummaryJob,
+    Variant,
+)
 from .._abi.refusals import NoDerivative
 from .analysis.objects import Objects, accesses
 from .autodiff.steps import differentiate
-from .backends import cpu, gpu
+from .backends import cpu, gpu, pullback
 from .frontends.cuda.translate import translate
 from .ir import cfg
+from .kernel import simplify
+from .kernel.lower import lower
+from .kernel.nodes import Kernel
+from .kernel.structurise import structurise
 from .passes import (
     alignment,
     arithmetic,
@@ -19,6 +33,7 @@ from .passes import (
     footprint,
     gpu_atomics,
     inlining,
+    labels,
     lowering,
     optimise,
     refusals,
@@ -70,11 +85,34 @@ def summarise(job: SummaryJob, stages: Stages) -> Summary:
     return summary.summarise(thread)
 
 
-def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
-    steps = job.instance.steps
-    is_checked = isinstance(job, CpuJob) and job.form.variant is Variant.CHECKED
-    guards = job.form.guards if isinstance(job, CpuJob) else job.guards
-    thread = simplified(job.instance, stages, isinstance(job, PtxJob), guards)
+def print_pullback(job: PullbackJob, stages: Stages) -> Pullback:
+    thread = simplified(job.instance, stages, True, job.guards, keeps_names=True)
+    _check(thread)
+    _legalise(thread, None)
+    _refuse_counters(thread)
+    thread.run(inlining.drop_positions)
+    kernel = _differentiate(thread, None)
+    simplify.share_values(kernel)
+    pullback.place_small_tapes(kernel.body)
+    lower(kernel, thread.function)
+    before = str(thread.function)
+    thread.run(gpu_atomics.guard_private_atomics)
+    if str(thread.function) != before:
+        kernel = structurise(thread.function)
+    thread.run(footprint.record_allocations)
+    names, users, count = (
+        thread.function.parameter_names,
+        thread.function.users(),
+        len(job.instance.args),
+    )
+    slots = [*names[:count], *names[len(names) // 2 :][:count]]
+    used = frozenset(slot for slot, name in enumerate(slots) if name in users)
+    return pullback.emit(
+        thread, kernel, replace(_facts(thread), used=used, footprint=thread.footprint)
+    )
+
+
+def _check(thread: Thread) -> None:
     thread.run(
         refusals.refuse_unsupported,
         shared_memory.pass_shared_as_parameters,
@@ -86,6 +124,22 @@ def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
         refusals.refuse_writes_to_inputs,
         refusals.refuse_other_dtypes,
     )
+
+
+def _refuse_counters(thread: Thread) -> None:
+    if thread.counters:
+        raise NoDerivative(
+            "it takes slots from an atomic counter, and a GPU hands those out in another order "
+            "each time. Keep the slots in saved= for a pullback of your own"
+        )
+
+
+def build(job: CpuJob | GpuJob, stages: Stages) -> Code:
+    steps = job.instance.steps
+    is_checked = isinstance(job, CpuJob) and job.form.variant is Variant.CHECKED
+    guards = job.form.guards if isinstance(job, CpuJob) else job.guards
+    thread = simplified(job.instance, stages, isinstance(job, GpuJob), guards)
+    _check(thread)
     watched = checked_mode.watched_regions(thread) if is_checked else ()
     takes_slots = bool(atomics.counters(thread))
     aligned = alignment.observed_arguments(thread)
@@ -95,14 +149,12 @@ def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
     rounds = Rounds(thread, checkpoints) if checkpoints else None
     if steps:
         _legalise(thread, rounds)
-    if thread.counters and isinstance(job, PtxJob):
-        raise NoDerivative(
-            "it takes slots from an atomic counter, and a GPU hands those out in another order "
-            "each time. Keep the slots in saved= for a pullback of your own"
-        )
+    if isinstance(job, GpuJob):
+        _refuse_counters(thread)
     thread.run(inlining.drop_positions)
     if steps:
         _differentiate(thread, rounds)
+        thread.run(arithmetic.reveal_comparisons)
     code = replace(_facts(thread), watched=watched, aligned=aligned, takes_slots=takes_slots)
     thread.run(slots.number_by_slots)
     if steps:
@@ -113,12 +165,14 @@ def build(job: CpuJob | PtxJob, stages: Stages) -> Code:
     code = replace(code, long_sums=thread.long_sums, footprint=thread.footprint)
     if isinstance(job, CpuJob) and "vjp" in steps:
         code = replace(code, only_exchanged=sums.slots_by_use(thread)[1])
-    return _for_cpu(thread, job, code) if isinstance(job, CpuJob) else _for_gpu(thread, job, code)
+    return _for_cpu(thread, job, code) if isinstance(job, CpuJob) else _for_gpu(thread, code)
 
 
-def _translated(instance: Instance, stages: Stages, guards: Guards) -> Thread:
+def _translated(
+    instance: Instance, stages: Stages, guards: Guards, keeps_names: bool = False
+) -> Thread:
     thread = translate(instance, stages)
-    thread.guards = guards
+    thread.guards, thread.is_for_people = guards, keeps_names
     thread.run(
         inlining.collect_rules,
         assertions.lower_assertions,
@@ -128,6 +182,7 @@ def _translated(instance: Instance, stages: Stages, guards: Guards) -> Thread:
         inlining.fold_initialisers,
         undefined.define_arithmetic_as_on_a_gpu,
         *[arithmetic.split_struct_copies] * bool(instance.steps),
+        *[labels.label_variables] * keeps_names,
         arithmetic.wrap_sums_of_data,
         undefined.assume_only_natural_alignment,
     )
@@ -135,10 +190,14 @@ def _translated(instance: Instance, stages: Stages, guards: Guards) -> Thread:
 
 
 def simplified(
-    instance: Instance, stages: Stages, is_for_gpu: bool = False, guards: Guards = NO_GUARDS
+    instance: Instance,
+    stages: Stages,
+    is_for_gpu: bool = False,
+    guards: Guards = NO_GUARDS,
+    keeps_names: bool = False,
 ) -> Thread:
     """The kernel as one function. For a derivative, its arithmetic is in primitives."""
-    thread = _translated(instance, stages, guards)
+    thread = _translated(instance, stages, guards, keeps_names)
     if instance.steps:
         thread.run(arithmetic.introduce_primitives)
     elif not is_for_gpu:  # which has faster forms of some
@@ -175,7 +234,8 @@ def _legalise(thread: Thread, rounds: Rounds | None) -> None:
         thread.run(synchronisation.pad_barriers)
 
 
-def _differentiate(thread: Thread, rounds: Rounds | None) -> None:
+def _differentiate(thread: Thread, rounds: Rounds | None) -> Kernel:
+    """Gives what the last step made."""
     if "vjp" in thread.instance.steps:
         thread.run(synchronisation.mirror_warp_operations)
     steps, done = thread.instance.steps, 0
@@ -187,11 +247,11 @@ def _differentiate(thread: Thread, rounds: Rounds | None) -> None:
         numbers = range(done, done := next(later, len(steps)))
         if rounds and not numbers.start:  # a later step takes the schedule as it takes any loop
             thread.run_on(rounds, keep_primal)
-            differentiate(thread, numbers)
+            kernel = differentiate(thread, numbers)
             thread.run_on(rounds, schedule_rounds)
         else:
-            differentiate(thread, numbers)
-    thread.run(arithmetic.reveal_comparisons)
+            kernel = differentiate(thread, numbers)
+    return kernel
 
 
 def _legalise_derivative(thread: Thread, for_reverse: bool) -> None:
@@ -271,14 +331,12 @@ def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
     )
 
 
-def _for_gpu(thread: Thread, job: PtxJob, code: Code) -> Code:
-    code, tagged = _with_slot_uses(thread, code), b""
+def _for_gpu(thread: Thread, code: Code) -> Code:
+    code, tagged = _with_slot_uses(thread, code), ""
     if "vjp" in thread.instance.steps:
         thread.run(zero_seeds.skip_zero_seeds)
     thread.run(
         fast_path.add_fast_paths,
-        lowering.use_fast_forms,
-        lowering.lower_primitives,
         optimise.clean_up,
         lowering.split_sincos,
         bounds.assert_bounds,
@@ -290,15 +348,11 @@ def _for_gpu(thread: Thread, job: PtxJob, code: Code) -> Code:
     added, exchanged = sums.slots_by_use(thread)
     if thread.long_sums:
         (copy := thread.copy()).run(sums.check_tags_in_place)
-        tagged = gpu.emit(copy, job.capability)
+        tagged = gpu.emit(copy)
     thread.run(sums.assume_no_tags)
+    source = gpu.emit(thread)
     return replace(
-        code,
-        binary=gpu.emit(thread, job.capability),
-        is_ptx=True,
-        tagged_ptx=tagged,
-        only_added=added,
-        only_exchanged=exchanged,
+        code, source=source, tagged_source=tagged, only_added=added, only_exchanged=exchanged
     )
 
 

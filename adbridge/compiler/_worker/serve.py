@@ -13,7 +13,16 @@ from importlib import import_module
 from pathlib import Path
 
 from .._abi import files
-from .._abi.jobs import Answer, Job, LauncherJob, NvrtcJob, ParseJob, SummaryJob
+from .._abi.jobs import (
+    Answer,
+    CubinJob,
+    Job,
+    LauncherJob,
+    NvrtcJob,
+    ParseJob,
+    PullbackJob,
+    SummaryJob,
+)
 from .._abi.refusals import MissingTool, Refusal
 from . import memo
 from .stages import Stages
@@ -34,16 +43,22 @@ def _dispatch(job: Job, stages: Stages) -> Answer:
         from .frontends.cuda.parse import parse
 
         return parse(job, stages)
-    if isinstance(job, NvrtcJob):
-        from .backends.nvrtc import compile_kernel
+    if isinstance(job, NvrtcJob | CubinJob):
+        from .backends.nvrtc import compile_kernel, compile_printed
 
-        return compile_kernel(job, stages)
+        return (
+            compile_kernel(job, stages)
+            if isinstance(job, NvrtcJob)
+            else compile_printed(job, stages)
+        )
     if isinstance(job, LauncherJob):
         from .backends.launcher import compile_launcher
 
         return compile_launcher(job, stages)
-    from .pipeline import build, summarise
+    from .pipeline import build, print_pullback, summarise
 
+    if isinstance(job, PullbackJob):
+        return print_pullback(job, stages)
     return summarise(job, stages) if isinstance(job, SummaryJob) else build(job, stages)
 
 
@@ -51,7 +66,7 @@ def _load_tools(job: Job) -> None:
     """Once, before the forks. It only saves time."""
     if isinstance(job, ParseJob):
         import_module(".frontends.cuda.parse", __package__)
-    elif isinstance(job, NvrtcJob):
+    elif job.needs == "cupy":
         import_module(".backends.nvrtc", __package__)
         import_module("cupy.cuda.nvrtc").getVersion()
     else:

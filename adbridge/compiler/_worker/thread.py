@@ -64,6 +64,8 @@ class Thread:
     instance: Instance
     stages: Stages
     guards: Guards = NO_GUARDS
+    is_for_people: bool = False
+    """Whether it is to stay as like its source as may be."""
     shared: list[Shared] = field(default_factory=list)
     rules: list[tuple[str, ...]] = field(default_factory=list)
     """For each function in `rules=`, its own symbol and those of the rule's parts."""

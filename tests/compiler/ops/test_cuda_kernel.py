@@ -23,10 +23,6 @@ from cuda_ops import (
 from frameworks import Tape, Torch, assert_close, host
 
 
-def compiles_for_a_gpu(op, folder, *args, **static):
-    assemble(adbridge.compiler.warm(op, *args, arch="sm_90", **static), folder)
-
-
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_template_follows_the_dtype(fw, dtype):
     x = fw.array(X.astype(dtype))
@@ -132,7 +128,7 @@ def test_structs_vectors_typedefs_and_enums(tmp_path):
     }
     assert_close(op(x, **static), [0, 14, 22])
     assert_close(gradient(lambda x: op(x, **static), x), [[0] * 4, [0, 0, 0, 2], [0, 0, 0, 2]])
-    compiles_for_a_gpu(op, tmp_path, x, **static)
+    assemble(op, x, **static)
 
 
 def test_results_in_the_order_of_outputs_and_extra_static_values():
@@ -170,7 +166,7 @@ def test_dividing_by_zero_does_not_end_the_process():
 def test_file_with_host_code_and_headers(tmp_path, encode):
     op = write_project(tmp_path / 'odd "name" $(x) é', encode)
     assert_close(gradient(op), 3 * X)
-    compiles_for_a_gpu(op, tmp_path, X)
+    assemble(op, X)
     assert "main.cu:24" in adbridge.explain(op, X)
 
 

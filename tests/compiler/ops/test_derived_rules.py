@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch import func
 
-import adbridge
 from cuda_ops import assemble
 from cuda_sources import CASES, functor
 from frameworks import Torch, assert_close
@@ -78,9 +77,8 @@ def test_second_order(case, device):
 
 @cases
 @pytest.mark.slow
-def test_compiles_for_a_gpu(case, tmp_path):
-    codes = adbridge.compiler.warm(case.op, *case.inputs(), arch="sm_90", order=2, **case.static)
-    pullback, *others = assemble(codes, tmp_path)
+def test_compiles_for_a_gpu(case):
+    pullback, *others = assemble(case.op, *case.inputs(), order=2, **case.static)
     assert len(others) == 3
     assert b"atom.cas" not in pullback
 
@@ -109,7 +107,7 @@ def test_custom_rule_is_the_one_that_runs_and_keeps_a_tape_for_each_call(device,
     assert_close(
         func.grad(lambda x: func.grad(lambda z: op(z).sum())(x).sum())(fw.array(a)), 7 * ones
     )
-    assemble(adbridge.compiler.warm(op, a, arch="sm_90", order=2), tmp_path)
+    assemble(op, a, order=2)
 
 
 def test_a_tangent_that_is_the_inputs_own_memory(fw):

@@ -15,7 +15,7 @@ import interpreted_gpu
 from adbridge import tape
 from adbridge._ops.op import definition_of
 from adbridge.compiler._ops.modes import PULLBACK
-from adbridge.compiler._runtime.ptx import Form
+from adbridge.compiler._runtime.fit import Form
 from frameworks import assert_close
 from small_kernels import kernel
 

@@ -5,7 +5,7 @@ import pytest
 
 import adbridge
 from adbridge import tape
-from adbridge.compiler._runtime import gpu_plan, ptx
+from adbridge.compiler._runtime import fit, gpu_plan
 from cuda_sources import THREAD
 from frameworks import assert_close
 from small_kernels import kernel
@@ -33,7 +33,7 @@ def test_a_bare_launch_copies_a_misaligned_input_and_refuses_such_an_output(cupy
 
 def test_the_mirror_notices_wrong_ptx(monkeypatch):
     monkeypatch.setattr(
-        gpu_plan, "fitted", lambda *x: ptx.fitted(*x).replace(b"add.f64 t", b"sub.f64 t")
+        gpu_plan, "fitted", lambda *x: fit.fitted(*x).replace("*at += term", "*at -= term")
     )
     with pytest.raises(AssertionError, match=r"GPU form of \('vjp',\)"):
         tape.grad(lambda x: kernel("y[i] = x[i] * x[i];")(x).sum())(np.ones(4))

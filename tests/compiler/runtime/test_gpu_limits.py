@@ -8,7 +8,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 import adbridge
-from cuda_ops import op_from, ptxas
+from cuda_ops import cubins, op_from
 from frameworks import assert_close
 from small_kernels import kernel
 
@@ -39,10 +39,9 @@ def crowded(block, bounds=""):
 
 
 @pytest.mark.slow
-def test_registers_are_limited_for_the_block(tmp_path):
+def test_registers_are_limited_for_the_block():
     for block, is_limited in (1024, True), (128, False):
-        cubin, *derivatives = adbridge.compiler.warm(crowded(block), np.ones(block), arch="sm_90")
-        for code in cubin, *(ptxas(ptx, tmp_path) for ptx in derivatives):
+        for code in cubins(crowded(block), np.ones(block)):
             assert (attribute(code, REGISTER_COUNT)[1] <= 64) == is_limited
 
 
@@ -102,11 +101,10 @@ class TestWhatNvrtcRefuses:
     def op(self, name):
         return kernel(REFUSED_BY_NVRTC[name][0], dtype="float32", block=4)
 
-    def test_runs_on_the_cpu_and_compiles_for_a_gpu(self, name, op, tmp_path):
+    def test_runs_on_the_cpu_and_compiles_for_a_gpu(self, name, op):
         x = np.float32([1, 2, 3, 4])
         assert op(x).tolist() == REFUSED_BY_NVRTC[name][1]
-        (code,) = adbridge.compiler.warm(op, x, arch="sm_90", order=0)
-        cubin = code if code.startswith(b"\x7fELF") else ptxas(code, tmp_path)
+        (cubin,) = cubins(op, x, order=0)
         assert (b"__assertfail" in cubin) == (name == "assert")
 
     def test_runs_on_a_gpu(self, name, op, cupy):

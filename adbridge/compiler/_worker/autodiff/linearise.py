@@ -44,6 +44,9 @@ def linearise(
     """
     lineariser = _Lineariser(kernel, active, rules, size_of, clears_storage, is_reverse)
     kernel.body = lineariser.region(kernel.body)
+    for name, label in [*kernel.labels.items()]:
+        if derivative := lineariser.derivatives.get(name):
+            kernel.labels.setdefault(derivative, f"d_{label}")
     kernel.parameter_names = [*kernel.parameter_names, *lineariser.shadow_parameters]
     return lineariser.linear
 
@@ -68,13 +71,13 @@ class _Lineariser:
         self._with_floats = with_floats
         self.shadow_parameters = [kernel.fresh() for _ in kernel.parameter_names]
         pairs = zip(kernel.parameter_names, self.shadow_parameters, strict=True)
-        self._derivatives = {name: shadow for name, shadow in pairs if name in self._shadowed}
+        self.derivatives = {name: shadow for name, shadow in pairs if name in self._shadowed}
         """Tangents and shadows. A float that is not here has the tangent 0."""
         self.linear: set[Instruction] = set()
 
     def _derivative(self, x: Value) -> str:
         """A pointer with no shadow stands for itself."""
-        return self._derivatives.get(x.name) or (zero(x.type) if float_in(x.type) else x.name)
+        return self.derivatives.get(x.name) or (zero(x.type) if float_in(x.type) else x.name)
 
     def _has_derivative(self, x: Instruction) -> bool:
         if x.type == "ptr" or x.opcode == "alloca":
@@ -86,7 +89,7 @@ class _Lineariser:
         operands = tuple(Value(v.type, self._derivative(v)) for v in x.operands)
         twin = x.but(name=name or (x.name and self._kernel.fresh()), operands=operands)
         if x.name:
-            self._derivatives[x.name] = twin.name
+            self.derivatives[x.name] = twin.name
         if float_in(x.type) and x.opcode != "alloca":
             self.linear.add(twin)
         return twin
@@ -103,7 +106,7 @@ class _Lineariser:
                 continue
             if isinstance(node, Loop):
                 carried = {x: self._kernel.fresh() for x in node.carried if self._has_derivative(x)}
-                self._derivatives |= {x.name: name for x, name in carried.items()}
+                self.derivatives |= {x.name: name for x, name in carried.items()}
                 node.body = self.region(node.body)
                 node.carried += [self._twin(x, name) for x, name in carried.items()]
             else:
@@ -128,16 +131,16 @@ class _Lineariser:
             # A shuffle of zeros too: the lane that reads them may be at another call.
             build.region.append(self._twin(x))
         elif x.opcode in ("fadd", "fsub"):
-            left, right = (self._derivatives.get(v.name) for v in x.operands)
+            left, right = (self.derivatives.get(v.name) for v in x.operands)
             if left and right:
                 build.region.append(self._twin(x))
             elif right and x.opcode == "fsub":
-                self._derivatives[x.name] = self._linear(build, f"fneg {x.type} {right}")
+                self.derivatives[x.name] = self._linear(build, f"fneg {x.type} {right}")
             elif one := left or right:
-                self._derivatives[x.name] = one
+                self.derivatives[x.name] = one
         elif name := primitive_of(x):
             self._primitive(x, name, build)
-        elif not self._derivatives.keys().isdisjoint(x.uses):
+        elif not self.derivatives.keys().isdisjoint(x.uses):
             raise NoDerivative(f"{x.intrinsic or x.callee or x.opcode} has no derivative here")
         return None
 
@@ -148,7 +151,7 @@ class _Lineariser:
         slopes = partials(formula, *(Term(name, formula) for name in names))
         for operand, slope in zip(x.operands, slopes, strict=True):
             factors: tuple[Any, ...] = slope if isinstance(slope, tuple) else (slope,)
-            if not (term := self._derivatives.get(operand.name)) or 0 in factors:
+            if not (term := self.derivatives.get(operand.name)) or 0 in factors:
                 continue
             for factor in (f for f in factors if f != 1):
                 given = Value(x.type, term), Value(x.type, formula.operand(factor))
@@ -157,7 +160,7 @@ class _Lineariser:
                 self._linear(build, f"fadd contract {x.type} {total}, {term}") if total else term
             )
         if total:
-            self._derivatives[x.name] = total
+            self.derivatives[x.name] = total
 
     def _allocation(self, x: Instruction, build: Builder) -> None:
         build.region.append(shadow := self._twin(x))
@@ -175,7 +178,7 @@ class _Lineariser:
         if self._objects(pointer) <= self._shadowed:
             build.region.append(twin)
             return twin.name
-        has_shadow = build.value(f"icmp ne ptr {self._derivatives[pointer]}, {pointer}")
+        has_shadow = build.value(f"icmp ne ptr {self.derivatives[pointer]}, {pointer}")
         build.region.append(branch := If(has_shadow, [twin], []))
         if not twin.name:
             return ""
@@ -185,22 +188,22 @@ class _Lineariser:
 
     def _access(self, x: Instruction, build: Builder) -> None:
         assert x.address
-        if x.address not in self._derivatives:
+        if x.address not in self.derivatives:
             return
         if x.type == "ptr":
             if x.stored or self._has_derivative(x):
                 build.region.append(self._twin(x))
-        elif x.operation in ("fmax", "fmin") and x.operands[1].name not in self._derivatives:
+        elif x.operation in ("fmax", "fmin") and x.operands[1].name not in self.derivatives:
             return  # the winner stores its float again later
         elif x.opcode == "atomicrmw" and x.operation not in ("fadd", "fsub", "xchg"):
             raise NoDerivative(f"the atomic operation '{x.operation}' has no derivative")
         elif found := self._where_shadowed(x.address, self._twin(x), build):
-            self._derivatives[x.name] = found
+            self.derivatives[x.name] = found
 
     def _block_move(self, x: Instruction, build: Builder) -> None:
         """What is left of these moves a tape, pointers, or the arguments of a rule."""
         into, source, size, _ = x.operands
-        if into.name not in self._derivatives:
+        if into.name not in self.derivatives:
             return
         sources = self._objects(source.name) if source.type == "ptr" else set()
         if sources & self._shadowed or self._objects.holds_pointers(sources):

@@ -88,6 +88,8 @@ class _Supplier:
         names = scopes[depth].names
         if name not in names:
             names[name] = self._fetched(name, scopes[: depth + 1])
+            if label := self._kernel.labels.get(name):
+                self._kernel.labels.setdefault(names[name], label)
         return names[name]
 
     def _fetched(self, name: str, scopes: list[_Scope]) -> str:

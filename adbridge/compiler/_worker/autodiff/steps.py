@@ -18,7 +18,7 @@ from .residuals import supply_residuals
 from .transpose import transpose
 
 
-def differentiate(thread: Thread, numbers: range) -> None:
+def differentiate(thread: Thread, numbers: range) -> Kernel:
     """By these of the instance's steps. Each doubles the function's pointers: first all that it
     had, then their shadows."""
     stages, size_of = thread.stages, cache(partial(optimiser.allocation_size, thread.module))
@@ -66,6 +66,7 @@ def differentiate(thread: Thread, numbers: range) -> None:
     stages.begin("lower")
     _lower(kernel, thread)
     thread.finish_stage()
+    return kernel
 
 
 def _lower(kernel: Kernel, thread: Thread) -> None:

@@ -110,7 +110,13 @@ class Tapes:
         """Gives the array inside the loop, and after it."""
         loop, fresh = layout.outermost, self._kernel.fresh
         before, path = self._before[loop], self._forward.places[loop]
-        wanted = self._value(before, path, f"mul i64 {layout.length or _FIRST_CAPACITY}, {size}")
+        length = layout.length or str(_FIRST_CAPACITY)
+        is_known = length.isdigit()
+        wanted = (
+            int(length) * size
+            if is_known
+            else self._value(before, path, f"mul i64 {length}, {size}")
+        )
         first = self._value(before, path, f"call ptr @malloc(i64 {wanted})")
         if loop.count:
             return first, first

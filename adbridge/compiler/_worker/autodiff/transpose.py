@@ -66,8 +66,13 @@ class _Transposer:
         self._cotangents[tangent.name] = term
 
     def _take(self, build: Builder, x: Instruction) -> Value | None:
-        found = self._cotangents.pop(x.name, None)
+        if found := self._cotangents.pop(x.name, None):
+            self._label(found.name, x.name)
         return found and _converted(build, found, x.type)
+
+    def _label(self, cotangent: str, tangent: str) -> None:
+        if label := self._kernel.labels.get(tangent):
+            self._kernel.labels.setdefault(cotangent, label)
 
     def region(self, region: Region, reverse: Region) -> None:
         build = Builder(self._kernel, reverse)
@@ -176,11 +181,13 @@ class _Transposer:
             if is_long and start.type == "float":
                 widened[name], start = self._cotangents.get(name), Value("double", "0.0")
             totals[name] = start, build.fresh()
+            self._label(totals[name][1], name)
             self._cotangents[name] = Value(start.type, totals[name][1])
         carried = []
         for x in (x for x in loop.carried if x in self._linear):
             start = last.pop(x.operands[1].name, Value(x.type, zero(x.type)))
             carried.append((x, start, own := build.fresh()))
+            self._label(own, x.name)
             self._add(inner, x.operands[1], Value(x.type, own))
         for name, seed in last.items():  # only the first reversed iteration has it
             reverse.carried.append(

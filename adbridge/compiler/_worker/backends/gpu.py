@@ -1,167 +1,146 @@
-"""A thread's function, as a PTX kernel."""
+"""A thread's function as the CUDA C++ kernel that a launch runs. Its arguments come in slots."""
 
 from __future__ import annotations
 
-import llvmlite.binding as llvm
+from collections.abc import Iterator, Sequence
 
-from ..._abi.pins import NEWEST_TARGET
+from ..._abi.checks import Alarm
+from ..._abi.dtypes import DTYPES, WIDER
 from ..._abi.refusals import NoDerivative
-from ..intrinsics.threads import BARRIER, THREAD_ID, VOTES, WARP_TABLE_BYTES
-from ..ir import optimiser
+from ..analysis.objects import UNKNOWN, is_block_move
+from ..intrinsics.guards import ALARM
+from ..intrinsics.threads import COLLECTIVES, JOIN
 from ..ir.nodes import Instruction
-from ..passes import gpu_atomics, gpu_storage
-from ..passes.checks import assertions
-from ..passes.lowering import lower_for_gpu, use_libdevice
+from ..ir.types import is_scalar, is_vector, size_of
+from ..kernel.structurise import structurise
+from ..passes.legalise import control
+from ..passes.sums import is_sum, simple_atomics
+from ..printer import memory
+from ..printer.statements import Printer, indented, unit
+from ..printer.syntax import Expression, call, cast, integer_type, unary
 from ..thread import Thread
-from ..toolchain import nvidia
-from . import gpu_headers
-from .entry import call_thread, lift_limits
+from ..toolchain import cpp, nvidia
 
-_ENTRY = "adbridge_kernel"
-_KERNEL = """
-@adbridge_shared = external addrspace(3) global [0 x i8], align 16
-
-define ptx_kernel void @adbridge_kernel(ptr byval([{slots} x i64]) align 8 %slots{wave}) \
-convergent {{
-start:
-  %votes = alloca i32
-  %storage = alloca [9 x i64]
-  store i32 0, ptr %votes
-  %shared = addrspacecast ptr addrspace(3) @adbridge_shared to ptr
-{prologue}
-{call}
-  ret void
-}}
-"""
-_WAVE_SLOTS = 6
-_WAVE = f", ptr byval([{_WAVE_SLOTS} x i64]) align 8 %wave"
-"""This and `%storage` are the structs of include/gpu_storage.h."""
-_VARIABLES = f"""
-@adbridge_warps = internal addrspace(3) global [{WARP_TABLE_BYTES} x i8] undef, align 4
-@adbridge_stop = internal addrspace(3) global i32 undef, align 4
-"""
-_COUNTING_BARRIER = """
-define internal i32 @adbridge_count(i32 %vote) noinline noduplicate convergent nounwind {
-start:
-  %count = call i32 asm sideeffect "{ .reg .pred p; setp.ne.u32 p, $1, 0; \
-barrier.red.popc.u32 $0, 0, p; }", "=r,r,~{memory}"(i32 %vote) convergent
-  ret i32 %count
-}
-"""
-_ZERO_SHARED = """
-  {ids}
-  %row = mul i32 %id2, %id7
-  %row.y = add i32 %row, %id1
-  %row.start = mul i32 %row.y, %id6
-  %thread = add i32 %row.start, %id0
-  %plane = mul i32 %id6, %id7
-  %threads = mul i32 %plane, %id8
-  %size.at = getelementptr i64, ptr %slots, i64 {size}
-  %size = load i64, ptr %size.at
-  %size32 = trunc i64 %size to i32
-  %words = lshr i32 %size32, 2
-  br label %zero.test
-zero.test:
-  %word = phi i32 [ %thread, %start ], [ %next, %zero.store ]
-  %more = icmp ult i32 %word, %words
-  br i1 %more, label %zero.store, label %zeroed
-zero.store:
-  %word.at = getelementptr i32, ptr %shared, i32 %word
-  store i32 0, ptr %word.at
-  %next = add i32 %word, %threads
-  br label %zero.test
-zeroed:
-"""
+_WAVE_BYTES, _WORD = 48, 4
+_UNITS = {1: "char", 2: "short", 4: "int"}
 
 
-def emit(thread: Thread, capability: int) -> bytes:
-    parameter_bytes = 8 * (thread.instance.slots.total + thread.guard_slots.total + _WAVE_SLOTS)
-    if parameter_bytes > nvidia.MOST_PARAMETER_BYTES:
+def array_type(thread: Thread, printer: Printer, argument: int) -> str:
+    """The type of an argument's numbers, in every set."""
+    scalar = DTYPES[thread.instance.args[argument].dtype]
+    if scalar.name.startswith("uint"):
+        return integer_type(8 * scalar.bytes, False)
+    is_widened = argument in thread.activity.widened
+    return printer.types(WIDER.get(scalar.llvm, scalar.llvm) if is_widened else scalar.llvm)
+
+
+def emit(thread: Thread) -> str:
+    """The launch puts the definitions of _runtime/fit.py before it."""
+    slots = thread.instance.slots.total + thread.guard_slots.total
+    if (parameter_bytes := 8 * slots + _WAVE_BYTES) > nvidia.MOST_PARAMETER_BYTES:
         raise NoDerivative(
             f"its derivative has {parameter_bytes} bytes of parameters, and a GPU takes "
             f"{nvidia.MOST_PARAMETER_BYTES}. Pass its largest struct as an array"
         )
-    if thread.footprint.allocations:
-        thread.run(gpu_storage.interleave_storage)
-    thread.run(gpu_atomics.mark_atomics, gpu_headers.define_reverse_operations)
-    if thread.footprint.allocations:
-        thread.run(gpu_storage.stop_with_the_block, gpu_headers.define_storage)
-    thread.run(
-        gpu_headers.define_warp_sums,
-        inline_into_gpu_entry,
-        gpu_atomics.use_device_scope,
-        assertions.assert_on_device,
-        count_votes_in_one_place,
-        lower_for_gpu,
-        use_libdevice,
-    )
-    thread.stages.begin("generate_ptx")
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    cpu = f"sm_{min(capability, NEWEST_TARGET)}"
-    machine = llvm.Target.from_triple(nvidia.GPU_TRIPLE).create_target_machine(
-        cpu, nvidia.ptx_features(parameter_bytes), opt=3
-    )
-    module, library = (
-        llvm.parse_assembly(str(thread.module)),
-        llvm.parse_bitcode(nvidia.libdevice()),
-    )
-    for part in module, library:
-        part.triple, part.data_layout = nvidia.GPU_TRIPLE, str(machine.target_data)
-    module.link_in(library)
-    for function in module.functions:
-        if not function.is_declaration and function.name != _ENTRY:
-            function.linkage = "internal"
-    optimiser.run_passes(module, machine, "global_dead_code_eliminate", "O3")
-    ptx = nvidia.without_truncating_stores(machine.emit_assembly(module))
-    thread.stages.dump(ptx, "ptx")
-    for unknown in nvidia.ptx_externals(ptx) - {assertions.DEVICE_ASSERT}:
-        raise NoDerivative(f"its derivative needs '{unknown}', which a GPU does not have")
-    return ptx.encode()
+    thread.run(control.lower_switches, control.drop_hints, control.give_loops_one_entry)
+    thread.stages.begin("print")
+    printer = _Printer(thread, structurise(thread.function))
+    text = unit(printer, [f"struct Slots {{ char* at[{slots}]; }};", *printer.kernel_text()])
+    thread.stages.dump(text, "cu")
+    return text
 
 
-def count_votes_in_one_place(thread: Thread) -> None:
-    """Where a warp's lanes come to different `barrier.red` instructions, ptxas has them all run one
-    of those, and its result goes to the wrong register in the other lanes. So they call one."""
-    if VOTES not in thread.function.callees():
-        return
+class _Printer(Printer):
+    barrier = "__barrier_sync(0)"
+    """Unlike `__syncthreads`, it lets threads come from different places in the code."""
 
-    def counting(x: Instruction) -> list[str] | None:
-        if x.callee != BARRIER:
-            return None
-        t = thread.function.fresh()
-        return [f"{t} = call i32 @adbridge_count({x.operands[0]})", f"store i32 {t}, ptr %votes"]
+    def kernel_text(self) -> Iterator[str]:
+        thread, layout = self.thread, self.thread.instance.slots
+        self._slots = {x.name: slot for x, slot in simple_atomics(thread).items()}
+        self._stored = {x.name for x in self.kernel if x.callee == "malloc"}
+        self._has_waves = bool(thread.footprint.allocations)
+        declared, given = ["const Slots& slots"], ["slots"]
+        for slot, (_, name, attributes) in enumerate(thread.function.parameters):
+            if slot >= layout.count:
+                kind = "char*"
+                given.append(
+                    f"shared_memory + shared_bytes / {layout.sets} * {slot - layout.count}"
+                )
+            elif layout.arguments and thread.instance.arg_at(slot).is_array:
+                kind = f"{array_type(thread, self, layout.argument_of(slot))}*"
+                given.append(f"({kind})slots.at[{slot}]")
+            else:
+                kind = array_type(thread, self, layout.argument_of(slot))
+                given.append(f"reinterpret<{kind}>(slots.at[{slot}])")
+            own = self.parameter(name, f"slot{slot}", kind)
+            is_alone = "noalias" in attributes and kind.endswith("*")
+            declared.append(own.replace("* ", "* __restrict__ ") if is_alone else own)
+        if self._has_waves:  # these hide the wave's own
+            declared += ["Storage& storage", "uint3 blockIdx", "uint3 gridDim"]
+            index = ", ".join(f"blockIdx.{axis} + wave.first.{axis}" for axis in "xyz")
+            given += ["storage", f"{{{index}}}", "wave.grid"]
+        yield f"\nstatic __device__ __forceinline__ void run_thread({', '.join(declared)}) {{"
+        yield from (*indented(self.body()), "}")
+        yield '\nextern "C" __global__ void __launch_bounds__(THREADS)'
+        yield f"adbridge_kernel(const Slots slots{', const Wave wave' * self._has_waves}) {{"
+        yield from indented(self._start())
+        yield from (f"  run_thread({', '.join(given)});", "}")
 
-    thread.function.rewrite(counting)
-    thread.module.add(_COUNTING_BARRIER)
+    def _start(self) -> Iterator[str]:
+        """It zeroes the block's shared memory, since the shadows in it are sums."""
+        thread = self.thread
+        yield "extern __shared__ __align__(16) char shared_memory[];"
+        yield f"unsigned shared_bytes = (size_t)slots.at[{thread.instance.slots.shared_bytes}];"
+        yield from ["Storage storage(wave);"] * self._has_waves
+        first = ["clear((int*)shared_memory, shared_bytes);"] * bool(thread.shared)
+        first += ["*storage.stop = 0;"] * (self._has_waves and thread.has_barriers)
+        yield from [*first, f"{self.barrier};"] if first else ()
 
+    def _may_be_stored(self, pointer: str) -> bool:
+        found = self.objects(pointer) or {UNKNOWN}
+        return bool(self._stored) and pointer[0] == "%" and bool(found & {*self._stored, UNKNOWN})
 
-def _add_entry(thread: Thread) -> None:
-    """It zeroes the block's shared memory first, since the shadows in it are sums."""
-    slots, allocates = thread.instance.slots, bool(thread.footprint.allocations)
-    ids = "\n  ".join(f"%id{i} = call i32 @{THREAD_ID}(i32 {i})" for i in range(9))
-    meeting = [_ZERO_SHARED.format(ids=ids, size=slots.shared_bytes)] * bool(thread.shared)
-    if allocates and thread.has_barriers:
-        meeting.append("store volatile i32 0, ptr addrspace(3) @adbridge_stop")
-    prologue = [*meeting, f"call void @{BARRIER}(i32 1)"] if meeting else []
-    prologue += ["call void @adbridge_begin_wave(ptr %wave)"] * allocates
-    lift_limits(thread.module)
-    thread.module.add(
-        _KERNEL.format(
-            slots=slots.total + thread.guard_slots.total,
-            wave=_WAVE * allocates,
-            prologue="\n".join(f"  {line}" for line in prologue),
-            call=call_thread(thread),
+    def access(self, x: Instruction, given: Sequence[Expression]) -> Expression:
+        assert x.address
+        kind = self.types(x.type)
+        if (slot := self._slots.get(x.name)) is not None:
+            pointer, value = cast(given[0], f"{kind}*"), given[1]
+            name = "add_to_adjoint" if is_sum(x) else "exchange_adjoint"
+            return call(
+                f"{name}<{slot}>",
+                kind,
+                pointer,
+                unary("-", value) if x.operation == "fsub" else value,
+            )
+        if x.opcode not in ("load", "store") or not self._may_be_stored(x.address):
+            return super().access(x, given)
+        size = (
+            size_of(x.type) if is_scalar(x.type) or is_vector(x.type) else self.types.size(x.type)
         )
-    )
-    thread.entry = _ENTRY
+        piece = _UNITS[min(_WORD, size & -size, x.alignment or _WORD)]
+        is_certain = set() < self.objects(x.address) <= self._stored
+        layout = f"<{kind}, {piece}, {size}, {is_certain:d}>"
+        if x.opcode == "load":
+            return call(f"storage.read{layout}", kind, given[0])
+        return call(f"storage.write{layout}", "void", given[1], memory.fitted(given[0], kind))
 
-
-def inline_into_gpu_entry(thread: Thread) -> None:
-    _add_entry(thread)
-    thread.module.add(_VARIABLES)
-    thread.inline([_ENTRY, "adbridge_copy"])
-    thread.function.attributes.remove("noinline")
-    if thread.instance.source.flushes_subnormals:
-        thread.function.attributes.append('"denormal-fp-math-f32"="preserve-sign"')
-    thread.module.add(_VARIABLES)  # those that nothing names yet have been dropped
+    def call(self, x: Instruction, given: Sequence[Expression]) -> Expression:
+        if x.callee == "malloc":
+            return call("storage.allocate", "char*", given[0])
+        if x.callee == ALARM:  # the driver prints the text, as it does for CUDA's `assert`
+            text = self.thread.assertions[int(x.operands[0].name) - Alarm.ASSERTION]
+            texts = map(cpp.string_literal, (text, "adbridge", self.thread.instance.source.name))
+            return Expression("__assertfail({}, {}, 0, {}, 1)".format(*texts), "void")
+        if is_block_move(x) and any(
+            self._may_be_stored(v.name) for v in x.operands if v.type == "ptr"
+        ):
+            source = (given[1], 0) if x.operands[1].type == "ptr" else ("nullptr", given[1])
+            return call("Storage::copy", "void", "storage.own", given[0], *source, given[2])
+        found = super().call(x, given)
+        if x.callee not in COLLECTIVES or not self._has_waves:
+            return found
+        if x.callee == JOIN and found.text.startswith("barriers"):
+            found = found._replace(text=f"{found.text[:-1]}, storage.stop)")
+        if x.name:
+            return call("storage.unless_stopped", found.type, found)
+        return found._replace(text=f"{found}, storage.unless_stopped(0)")

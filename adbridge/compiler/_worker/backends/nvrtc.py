@@ -1,11 +1,11 @@
-"""An `NvrtcJob`: the kernel itself for a GPU, by NVIDIA's compiler, which knows all of CUDA."""
+"""NVIDIA's compiler: for the kernel itself, as it knows all of CUDA; and for what we print."""
 
 from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path
 
-from ..._abi.jobs import SMALL_BLOCK, Code, Instance, NvrtcJob
+from ..._abi.jobs import SMALL_BLOCK, Code, CubinJob, Instance, NvrtcJob
 from ..._abi.refusals import GRID_SYNC, Refusal
 from ..frontends.cuda import libraries
 from ..frontends.cuda.wrapper import call_kernel, kernel_by_name, user_source, without_rules
@@ -27,6 +27,22 @@ def compile_kernel(job: NvrtcJob, stages: Stages) -> Code:
     arrays = frozenset(slot for slot, arg in enumerate(args) if arg.is_array)
     used = frozenset(range(len(args)))
     return Code(nvrtc.getCUBIN(program), used=used, written=written, aligned=arrays)
+
+
+def compile_printed(job: CubinJob, stages: Stages) -> Code:
+    from cupy.cuda import nvrtc
+
+    stages.begin("nvrtc")
+    options = ["--std=c++17", f"--gpu-architecture={job.architecture}", "--device-int128", "-w"]
+    program = nvrtc.createProgram(job.source, "derivative.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, options + ["--ftz=true"] * job.flushes_subnormals)
+    except nvrtc.NVRTCError:
+        raise Refusal(
+            f"NVRTC cannot compile what adbridge made of it:\n{nvrtc.getProgramLog(program)}"
+        ) from None
+    stages.dump((ptx := nvrtc.getPTX(program).rstrip(b"\0")).decode(), "ptx")
+    return Code(nvrtc.getCUBIN(program) if job.architecture.startswith("sm_") else b"", ptx=ptx)
 
 
 def _compiled(job: NvrtcJob, unit: str, stages: Stages, name: str = "") -> int:

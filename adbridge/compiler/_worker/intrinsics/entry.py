@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ..._abi.dtypes import FLOATS
@@ -38,15 +38,12 @@ class Intrinsic:
     """C has it, under the same name."""
     takes_order: bool = False
     """C's function has an integer first."""
-    in_libdevice: bool = False
-    """A GPU takes it from libdevice."""
-    on_gpu: Mapping[str, str] = field(default_factory=dict)
-    """For a primitive, by float type: a function of libdevice that is faster than its `code`."""
     simd: Simd | None = None
     cpu: Form | None = None
-    gpu: Form | None = None
-    """These two are for what differs between targets. They use names that the back ends' entry
-    functions define."""
+    """For what differs between targets. It uses names that the back end's entry defines."""
+    cuda: str | tuple[str, str] = ""
+    """Its CUDA C++, or that for floats and that for doubles. {0} is the first operand, {all} lists
+    them, {T} is their type, and {F} its suffix in C. For floats the default is C's function."""
     declaration: str = ""
     """For one that has a single type."""
 

@@ -52,21 +52,6 @@ def _claim_on_cpu(x: Instruction, t: str) -> list[str]:
     ]
 
 
-def _ticket_on_gpu(x: Instruction, t: str) -> list[str]:
-    table, index, extent, offset = x.operands
-    return [
-        f"{t}.table.at = getelementptr i64, ptr %slots, {table}",
-        f"{t}.table = load ptr, ptr {t}.table.at",
-        f"{t}.extent.at = getelementptr i64, ptr %slots, {extent}",
-        f"{t}.extent = load i64, ptr {t}.extent.at",
-        f"{t}.is_inside = icmp ult {offset}, {t}.extent",
-        f"{t}.index = select i1 {t}.is_inside, {index}, i64 0",
-        f"{t}.at = getelementptr i64, ptr {t}.table, i64 {t}.index",
-        f"{t}.found = load i64, ptr {t}.at",
-        f"{x.name} = select i1 {t}.is_inside, i64 {t}.found, i64 0",
-    ]
-
-
 def _within(x: Instruction, t: str) -> list[str]:
     base, index, step, limit = x.operands
     return [
@@ -79,41 +64,32 @@ def _within(x: Instruction, t: str) -> list[str]:
 
 _CLAIM = Intrinsic(
     cpu=_claim_on_cpu,
-    gpu=lines_form(
-        "{t}.has_table = icmp ne i64 {a}, 0",
-        "br i1 {t}.has_table, label {t}.enter, label {t}.done",
-        "{t}.enter:",
-        "{t}.table = inttoptr i64 {a} to ptr",
-        "{t}.at = getelementptr i64, ptr {t}.table, i64 {b}",
-        "{t} = atomicrmw umax ptr {t}.at, i64 {c} monotonic",
-        "br label {t}.done",
-        "{t}.done:",
-    ),
+    cuda="claim({0}, {1}, {2})",
     declaration=f"declare void @{CLAIM}(i64, i64, i64) {_HIDDEN} willreturn",
 )
 CLAIM_IN_LANES = f"{CLAIM}_in_lanes"
 
 GUARDS = {
     SLOT: Intrinsic(
-        cpu=(_slot := lines_form(_LOAD_SLOT, "{y} = load i64, ptr {t}.slot")),
-        gpu=_slot,
+        cpu=lines_form(_LOAD_SLOT, "{y} = load i64, ptr {t}.slot"),
+        cuda="(long long)slots.at[{0}]",
         declaration=f"declare i64 @{SLOT}(i32) {PURE}",
     ),
     DISTANCE: Intrinsic(
         cpu=(
-            _distance := lines_form(
+            lines_form(
                 "{t}.to = ptrtoint ptr {a} to i64",
                 "{t}.from = ptrtoint ptr {b} to i64",
                 "{y} = sub i64 {t}.to, {t}.from",
             )
         ),
-        gpu=_distance,
+        cuda="distance({0}, {1})",
         declaration=f"declare i64 @{DISTANCE}(ptr, ptr) {PURE}",
     ),
     **{
         name: Intrinsic(
             cpu=_within,
-            gpu=_within,
+            cuda="is_within({0}, {1}, {2}, {3})",
             declaration=f"declare i1 @{name}(i64, {kind}, i64, i64) {PURE}",
         )
         for kind, name in WITHIN.items()
@@ -128,7 +104,7 @@ GUARDS = {
     CLAIM: _CLAIM,
     CLAIM_IN_LANES: Intrinsic(cpu=_claim_on_cpu),
     TICKET_AT: Intrinsic(
-        gpu=_ticket_on_gpu,
+        cuda="ticket_at(slots.at[{0}], {1}, slots.at[{2}], {3})",
         declaration=f"declare i64 @{TICKET_AT}(i32, i64, i32, i64) {PURE}",
     ),
 }

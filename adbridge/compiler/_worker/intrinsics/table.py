@@ -36,7 +36,7 @@ def _instruction(name: str, arity: int = 1, partials: Partials | None = None) ->
     return Intrinsic(arity, code, partials, in_libm=True, simd=Simd.INSTRUCTION)
 
 
-_LIBRARY = Intrinsic(in_libm=True, in_libdevice=True, simd=Simd.LIBRARY)
+_LIBRARY = Intrinsic(in_libm=True, simd=Simd.LIBRARY)
 
 
 def _library(callee: str, arity: int, partials: Partials) -> Intrinsic:
@@ -138,7 +138,7 @@ _MATHEMATICS = {
     **{name: _library(f"llvm.{name}.{{S}}", 1, rule) for name, rule in _IN_LLVM.items()},
     **{name: _library(f"{name}{{F}}", 1, rule) for name, rule in _ONLY_IN_LIBM.items()},
     **{name: _instruction(name) for name in "floor ceil trunc rint nearbyint".split()},
-    "round": replace(_instruction("round"), in_libdevice=True),
+    "round": _instruction("round"),
     "fabs": _instruction("fabs", 1, lambda f, y, x: [f.sign(x)]),
     "sqrt": _instruction("sqrt", 1, lambda f, y, x: [0.5 / y]),
     "fma": _instruction("fma", 3, lambda f, y, a, b, c: [b, a, 1]),
@@ -150,7 +150,6 @@ _MATHEMATICS = {
     "fmod": replace(
         _binary("frem", lambda f, y, a, b: [1, f.rint((y - a) / b)]),
         in_libm=True,
-        in_libdevice=True,
         simd=Simd.LIBRARY,
     ),
     "pow": _library(
@@ -165,7 +164,6 @@ _MATHEMATICS = {
         1,
         lines_form("{t} = call {T} @llvm.sqrt.{S}({T} {a})", "{y} = fdiv {T} 1.0, {t}"),
         lambda f, y, x: [-0.5 * y * y * y],
-        on_gpu={"float": "__nv_rsqrtf", "double": "__nv_rsqrt"},
     ),
     **{name: _bessel(name) for name in ("jn", "yn")},
     "detach": replace(_IDENTITY, partials=None),
@@ -236,14 +234,14 @@ _MATHEMATICS |= {
         _MATHEMATICS[exact].arity,
         _MATHEMATICS[exact].code,
         partials,
-        on_gpu={"float": f"__nv_fast_{name}f"},
+        cuda=(f"__{name}f({{all}})", "({0} / {1})" if exact == "div" else f"{exact}({{all}})"),
     )
     for name, (exact, partials) in _FAST.items()
 }
 _NO_DERIVATIVE = {
     **dict.fromkeys("ldexp sincos".split(), _LIBRARY),
     # The optimiser brings these in.
-    "powi": Intrinsic(in_libdevice=True, simd=Simd.LIBRARY),
+    "powi": Intrinsic(simd=Simd.LIBRARY),
     **dict.fromkeys(
         "roundeven fmuladd abs minimum maximum minimumnum maximumnum smin smax umin umax "
         "is.fpclass arithmetic.fence".split(),
@@ -258,6 +256,18 @@ _NO_DERIVATIVE = {
 
 _BY_TARGET = THREADS | GUARDS
 INTRINSICS: dict[str, Intrinsic] = _MATHEMATICS | _NO_DERIVATIVE | _BY_TARGET
+_IN_CUDA: dict[str, str | tuple[str, str]] = {
+    **dict.fromkeys(["identity", "detach", "carry"], "{0}"),
+    **{n: f"{n}({{all}})" for n in "product sign is_zero larger smaller maximum minimum".split()},
+    **{f"{n}{kind}num": f"f{n}{{F}}({{all}})" for n in ("max", "min") for kind in ("", "imum")},
+    **{f"{n}_rn": (f"__f{n}_rn({{all}})", f"__d{n}_rn({{all}})") for n in ("mul", "add")},
+    **{n: f"{n}{{F}}(int({{0}}), {{1}})" for n in ("jn", "yn")},
+    **{f"round_to_{narrow}": f"{{T}}({narrow.title()}({{0}}))" for narrow in WIDER},
+    **{"roundeven": "rint{F}({0})", "fmuladd": "fma{F}({all})", "powi": "pow{F}({0}, {T}({1}))"},
+    **{"is.fpclass": "is_in_class({all})", "arithmetic.fence": "opaque({0})"},
+}
+"""Where that is not C's function of the same name. include/printed.h has our own."""
+INTRINSICS |= {name: replace(INTRINSICS[name], cuda=form) for name, form in _IN_CUDA.items()}
 
 _PRIMITIVE_SYMBOLS = {
     f"adbridge_{name}_{scalar.suffix}": (name, kind)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from graphlib import TopologicalSorter
+from typing import TypeVar
 
 from .function import Function
 
+T = TypeVar("T")
 Edge = tuple[str, str]
 LATCH = "latch:"
 """Before the name of a loop's header, it names the latch that goes back there."""
@@ -16,9 +18,9 @@ class Irreducible(Exception):
     """A loop has two entries."""
 
 
-def closure(start: Iterable[str], following: Callable[[str], Iterable[str]]) -> set[str]:
+def closure(start: Iterable[T], following: Callable[[T], Iterable[T]]) -> set[T]:
     """All that can be reached from `start`, which is included."""
-    seen: set[str] = set()
+    seen: set[T] = set()
     due = list(start)
     while due:
         if (name := due.pop()) not in seen:

@@ -8,7 +8,10 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from ..._abi.dtypes import FLOATS
 from .module import Module
+from .syntax import sequence_parts
+from .types import size_of
 
 _KEEP_ALIVE = "@llvm.used", "@llvm.compiler.used"
 
@@ -34,17 +37,26 @@ def _allow_duplication(allowed: bool) -> None:
     llvm.set_option("adbridge", f"-disable-vector-combine={not allowed:d}")
 
 
+@lru_cache(1)
+def _allow_new_counters(allowed: bool) -> None:
+    """Whether LLVM may widen a loop's counter, and rewrite its test."""
+    llvm.set_option("adbridge", f"-indvars-widen-indvars={allowed:d}")
+    llvm.set_option("adbridge", f"-disable-lftr={not allowed:d}")
+
+
 def run_passes(module: Any, machine: Any, *passes: str) -> None:
     """A name is one of llvmlite's passes; "O3" is the whole pipeline; and "simplify" is that with
     no vectorisation and no duplicated code, for code that has more stages to go through. "O0" does
-    only what must be done, such as splitting a coroutine into its functions."""
+    only what must be done, such as splitting a coroutine into its functions. "simplify_gently" also
+    leaves the loops' counters as they are."""
     for name in passes:
         options = llvm.create_pipeline_tuning_options(speed_level=0 if name == "O0" else 3)
         options.loop_vectorization = options.slp_vectorization = name == "O3"
         options.loop_unrolling = options.loop_interleaving = name == "O3"
         builder = llvm.create_pass_builder(machine, options)
-        _allow_duplication(name != "simplify")
-        if name in ("O0", "O3", "simplify"):
+        _allow_duplication(name not in ("simplify", "simplify_gently"))
+        _allow_new_counters(name != "simplify_gently")
+        if name in ("O0", "O3", "simplify", "simplify_gently"):
             manager = builder.getModulePassManager()
         else:
             manager = llvm.create_new_module_pass_manager()
@@ -107,9 +119,22 @@ def inlined(module: Module, roots: Collection[str], *passes: str) -> Module:
     return _after_passes(loaded, *before, *passes, "strip_dead_prototype")
 
 
+def _type_in(module: Module, kind: str) -> Any:
+    types = "".join(f"{name} = type {fields}\n" for name, fields in module.types.items())
+    return _load(f"{types}@it = external global {kind}").get_global_variable("it").global_value_type
+
+
+def field_offset(module: Module, struct: str, field: int) -> int:
+    offset: int = host_machine().target_data.get_element_offset(_type_in(module, struct), field)
+    return offset
+
+
 def allocation_size(module: Module, kind: str) -> int:
     """The bytes that any type of this module takes, with its padding."""
-    types = "".join(f"{name} = type {fields}\n" for name, fields in module.types.items())
-    variable = _load(f"{types}@it = external global {kind}").get_global_variable("it")
-    size: int = host_machine().target_data.get_abi_size(variable.global_value_type)
+    parts = sequence_parts(kind)
+    if parts and kind[0] == "[":
+        return parts[0] * allocation_size(module, parts[1])
+    if kind in ("i8", "i16", "i32", "i64", "ptr", *FLOATS):
+        return size_of(kind)
+    size: int = host_machine().target_data.get_abi_size(_type_in(module, kind))
     return size

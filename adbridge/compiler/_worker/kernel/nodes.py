@@ -19,6 +19,8 @@ from ..ir import parser
 from ..ir.nodes import BINARY, CASTS, COMPARISONS, Instruction, Value
 from ..ir.types import is_integer, is_scalar
 
+LABEL = ".var"
+"""In a value's name, it follows that of the source's variable."""
 _PURE = BINARY | CASTS | COMPARISONS
 _PURE |= {"fneg", "select", "freeze", "getelementptr", "extractvalue", "insertvalue"}
 _PURE |= {"extractelement", "insertelement", "shufflevector"}
@@ -79,6 +81,8 @@ class Kernel:
     body: Region
     fresh: Callable[[], str]
     """Gives a new name."""
+    labels: dict[str, str] = field(default_factory=dict)
+    """What a person would call some of the values: the source's name, or "d_" and that."""
 
     def __iter__(self) -> Iterator[Instruction]:
         return instructions(self.body)

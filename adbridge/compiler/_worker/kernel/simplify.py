@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Collection
 
 from ..analysis.objects import Objects, accesses
@@ -140,6 +141,26 @@ def _fold_branch(branch: If, region: Region, values: dict[str, str]) -> None:
             chosen = f"select i1 {branch.condition}, {x.operands[0]}, {x.operands[1]}"
             region.append(parser.instruction(f"{x.name} = {chosen}"))
     region.append(branch)
+
+
+def share_values(kernel: Kernel) -> None:
+    """Common subexpression elimination, for what only computes."""
+
+    def visit(region: Region, seen: ChainMap[str, str], values: dict[str, str]) -> None:
+        nodes, region[:] = [*region], []
+        for node in nodes:
+            if not isinstance(node, Instruction):
+                for inner in node.regions:
+                    visit(inner, seen.new_child(), values)
+                substitute_own(node, values)
+            elif is_pure(node := node.renamed(values)):
+                first = seen.setdefault(str(node).partition(" = ")[2], node.name)
+                if first != node.name:
+                    values[node.name] = first
+                    continue
+            region.append(node)
+
+    visit(kernel.body, ChainMap(), {})
 
 
 def fuse_branches(region: Region) -> None:

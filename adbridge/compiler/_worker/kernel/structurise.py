@@ -17,7 +17,7 @@ from ..ir import cfg
 from ..ir.function import Function
 from ..ir.nodes import Instruction, Value
 from . import simplify
-from .nodes import If, Kernel, Loop, Region, phi
+from .nodes import LABEL, If, Kernel, Loop, Region, phi
 
 _Variables: TypeAlias = "ChainMap[str | _Flag | _Next, Value]"
 _RETURN = "return"
@@ -38,6 +38,8 @@ class _Next(NamedTuple):
 
 def structurise(function: Function) -> Kernel:
     kernel = Kernel(function.parameter_names, [], function.fresh)
+    named = (x.name.partition(LABEL) for x in function if LABEL in x.name)
+    kernel.labels = {"".join(parts): parts[0][1:] for parts in named}
     entry = next(iter(function.blocks))
     graph = _Graph(_Source(function), cfg.reached_from(function, [entry]), entry)
     graph.place(entry, kernel.body, ChainMap())

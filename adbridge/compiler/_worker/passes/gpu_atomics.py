@@ -4,21 +4,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ..._abi import marks
 from ..analysis.objects import UNKNOWN, Objects, is_block_move
+from ..intrinsics.guards import DISTANCE
 from ..intrinsics.threads import THREAD_ID, WARP_SUMS
+from ..ir import optimiser
 from ..ir.cfg import closure
 from ..ir.function import Line
 from ..ir.nodes import Instruction
 from ..ir.types import integer_of
 from ..thread import Thread
-from .sums import is_sum, is_sum_or_exchange, simple_atomics, without_atomic
+from .sums import is_sum, is_sum_or_exchange, without_atomic
 
-_PTX_TYPES = {"float": ("32", "f"), "double": ("64", "d")}
-"""The bits, and the constraint for inline assembly."""
-_EFFECTS = "nounwind memory(argmem: readwrite)"
 _MADE_UP_BIT = 62
-"""It marks an address in the storage; see include/gpu_storage.h."""
+"""It marks an address in the storage; see `Storage` in include/printed.h."""
 _FEWEST_LANES = 8
 """It pays to reduce if this many neighbours may add to one address."""
 
@@ -38,13 +36,23 @@ def guard_private_atomics(thread: Thread) -> None:
             return [*without_atomic(x, t)]
         if not private or reached.isdisjoint({*private, UNKNOWN}):
             return None
-        return [
-            f"{t}.local = call i1 @llvm.nvvm.isspacep.local({pointer})",
+        tests = [
             f"{t}.address = ptrtoint {pointer} to i64",
             f"{t}.high = lshr i64 {t}.address, {_MADE_UP_BIT}",
-            f"{t}.stored = trunc i64 {t}.high to i1",
-            f"{t} = or i1 {t}.local, {t}.stored",
-            f"br i1 {t}, label {t}.own, label {t}.shared",
+            f"{t}.0 = trunc i64 {t}.high to i1",
+        ]
+        arrays = [y for y in function if y.opcode == "alloca" and reached & {y.name, UNKNOWN}]
+        for n, y in enumerate(arrays, 1):
+            size = optimiser.allocation_size(thread.module, y.type)
+            size *= int(y.operands[0].name) if y.operands else 1
+            tests += [
+                f"{t}.offset{n} = call i64 @{DISTANCE}({pointer}, ptr {y.name})",
+                f"{t}.within{n} = icmp ult i64 {t}.offset{n}, {size}",
+                f"{t}.{n} = or i1 {t}.{n - 1}, {t}.within{n}",
+            ]
+        return [
+            *tests,
+            f"br i1 {t}.{len(arrays)}, label {t}.own, label {t}.shared",
             f"{t}.own:",
             *without_atomic(x.but(name=f"{t}.old"), f"{t}.new"),
             f"br label {t}.done",
@@ -85,7 +93,7 @@ def _differing_by_lane(objects: Objects) -> set[str]:
 
 def reduce_in_warps(thread: Thread) -> None:
     """Where lanes are likely to add to one address, those that do send one of them with the total.
-    include/gpu_sums.h compares the addresses, so a wrong guess here only costs time."""
+    They compare the addresses, so a wrong guess here only costs time."""
     function, objects = thread.function, Objects(thread.function)
     by_lane, users, arrays = (
         _differing_by_lane(objects),
@@ -116,36 +124,3 @@ def reduce_in_warps(thread: Thread) -> None:
         ]
 
     function.rewrite(reduced)
-
-
-def mark_atomics(thread: Thread) -> None:
-    """As lines of PTX that name their slot, so that a launch can put plain accesses there."""
-    function, slots = thread.function, simple_atomics(thread)
-
-    def marked(x: Instruction) -> list[str] | None:
-        if x not in slots:
-            return None
-        (pointer, term), t = x.operands, function.fresh()
-        (bits, register), mark = _PTX_TYPES[x.type], f"{marks.SLOT}{slots[x]}"
-        if is_sum(x):
-            call = (
-                f'call void asm sideeffect "red.relaxed.gpu.global.add.f{bits} [$0], $1; {mark}", "'
-            )
-        else:
-            line = f"atom.relaxed.gpu.global.exch.b{bits} $0, [$1], $2; {mark}"
-            call = f'{x.name} = call {x.type} asm sideeffect "{line}", "={register},'
-        return [
-            f"{t} = addrspacecast {pointer} to ptr addrspace(1)",
-            f"{t}.term = {'fneg' if x.operation == 'fsub' else 'freeze'} {term}",
-            f'{call}l,{register}"(ptr addrspace(1) {t}, {x.type} {t}.term) {_EFFECTS}',
-        ]
-
-    function.rewrite(marked)
-
-
-def use_device_scope(thread: Thread) -> None:
-    """The threads of one GPU need no more, and it has a native instruction."""
-    ordering = 'syncscope("device") monotonic'
-    thread.function.rewrite(
-        lambda x: [x.but(ordering=ordering)] if x.opcode == "atomicrmw" else None
-    )

@@ -41,7 +41,8 @@ def inline_and_simplify(thread: Thread) -> None:
     thread.note_collectives()
     thread.has_barriers |= " volatile " in str(thread.module)  # which may come to mean a barrier
     thread.function.reset_attributes(KEEP_SIMPLE, ["noalias" * on for on in thread.noalias()])
-    thread.inline([thread.entry, *thread.rule_functions], "simplify", "always_inliner")
+    simplify = "simplify_gently" if thread.is_for_people else "simplify"
+    thread.inline([thread.entry, *thread.rule_functions], simplify, "always_inliner")
     thread.note_collectives()
 
 

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from operator import attrgetter
+from collections.abc import Sequence
 
-from ..._abi.dtypes import FLOATS
 from ..intrinsics import table
-from ..intrinsics.entry import PURE, Form, Intrinsic
 from ..intrinsics.table import INTRINSICS, primitive_of
 from ..ir.function import Function, Line
 from ..ir.nodes import Instruction, Value
@@ -28,37 +25,12 @@ def lower_primitives(thread: Thread) -> None:
         function.rewrite(lowered)
 
 
-def use_fast_forms(thread: Thread) -> None:
-    """On a GPU, before `lower_primitives`."""
-
-    def faster(x: Instruction) -> list[Line] | None:
-        symbol = INTRINSICS[name].on_gpu.get(x.type) if (name := primitive_of(x)) else None
-        return [_in_libdevice(thread, x, symbol)] if symbol else None
-
-    for function in thread.module.definitions():
-        function.rewrite(faster)
-
-
-def _in_libdevice(thread: Thread, x: Instruction, symbol: str) -> Instruction:
-    types = ", ".join(operand.type for operand in x.operands)
-    thread.module.declare(f"declare {x.type} @{symbol}({types}) {PURE}")
-    return x.but(callee=symbol)
-
-
 def lower_for_cpu(thread: Thread) -> None:
-    _lower(thread.function, attrgetter("cpu"))
-
-
-def lower_for_gpu(thread: Thread) -> None:
-    _lower(thread.function, attrgetter("gpu"))
-
-
-def _lower(function: Function, form_of: Callable[[Intrinsic], Form | None]) -> None:
     def lowered(x: Instruction) -> Sequence[Line] | None:
-        form = form_of(INTRINSICS[x.callee]) if table.is_thread_intrinsic(x.callee) else None
-        return form(x, function.fresh()) if form else None
+        form = INTRINSICS[x.callee].cpu if table.is_thread_intrinsic(x.callee) else None
+        return form(x, thread.function.fresh()) if form else None
 
-    function.rewrite(lowered)
+    thread.function.rewrite(lowered)
 
 
 _ROUNDING = "fptrunc", "fadd", "fsub", "fmul", "fdiv"
@@ -121,7 +93,7 @@ def round_to_bfloat(thread: Thread) -> None:
 
 def split_sincos(thread: Thread) -> None:
     """The optimiser may join a sine and a cosine in one call whose result is a pair, which neither
-    SIMD lanes nor libdevice have."""
+    SIMD lanes nor CUDA have."""
     pairs = {x.name: x for x in thread.function if x.intrinsic == "sincos"}
 
     def split(x: Instruction) -> list[str] | None:
@@ -133,15 +105,3 @@ def split_sincos(thread: Thread) -> None:
     if pairs:
         thread.function.rewrite(split)
         thread.optimise("dead_code_elimination")
-
-
-def use_libdevice(thread: Thread) -> None:
-    """For the mathematics that a GPU has no instruction for."""
-
-    def redirected(x: Instruction) -> list[Line] | None:
-        name, scalar = table.mathematical(x.callee), FLOATS.get(x.type)
-        if not (name and INTRINSICS[name].in_libdevice and scalar) or scalar.libm_suffix is None:
-            return None
-        return [_in_libdevice(thread, x, f"__nv_{name}{scalar.libm_suffix}")]
-
-    thread.function.rewrite(redirected)

@@ -189,8 +189,8 @@ def _in_float32(x: Instruction) -> list[Line]:
     y = x.with_words(lambda word: "float" if word == "double" else word)
     if y is not x and y.opcode in ("fpext", "fptrunc") and y.operands[0].type == y.type:
         return [y.but(opcode="bitcast", flags=())]
-    if y is not x and y.intrinsic:
-        return [y.but(callee=y.callee.replace(".f64", ".f32"))]
+    if y is not x and y.callee:
+        return [y.but(callee=y.callee.replace("f64", "f32"))]
     return [y]
 
 

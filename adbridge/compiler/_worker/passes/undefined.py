@@ -27,6 +27,8 @@ def define_arithmetic_as_on_a_gpu(thread: Thread) -> None:
 
 
 def _defined(function: Function, x: Instruction) -> list[Line] | None:
+    if x.intrinsic == "assume" and any('"align"' in word for word in x.attributes):
+        return []  # see `assume_only_natural_alignment`
     if x.opcode in ("fptosi", "fptoui") and x.operands[0].type in FLOATS:
         return _saturated(x, function.fresh())
     if x.opcode in ("sdiv", "srem", "udiv", "urem") and (integer_of(x.operands[1].name) or 0) <= 0:

@@ -2,6 +2,6 @@
 
 wheels  finds a tool's file
 clang   runs clang
-nvidia  libcu++, libdevice, and PTX
+nvidia  libcu++, and PTX
 cpp     our headers, and mangled names
 """

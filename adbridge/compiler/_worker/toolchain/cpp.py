@@ -21,6 +21,18 @@ def macros(**values: int | str) -> str:
     return "".join(f"#define ADBRIDGE_{name} {value}\n" for name, value in values.items())
 
 
+def identifiers(code: str) -> set[str]:
+    return set(re.findall(r"[A-Za-z_]\w*", code, re.ASCII))
+
+
+def string_literal(text: str) -> str:
+    """Whatever is in it stays text."""
+    plain = (
+        chr(b) if chr(b) not in '"\\?' and 32 <= b < 127 else f"\\{b:03o}" for b in text.encode()
+    )
+    return f'"{"".join(plain)}"'
+
+
 def function_name(symbol: str) -> str:
     """The qualified name in a mangled one, without template arguments."""
     demangle = ctypes.CDLL(_CXX_RUNTIME).__cxa_demangle

@@ -102,23 +102,12 @@ def test_a_folded_value_may_stand_for_one_in_a_later_block():
     assert "store float %given, ptr %y" in after(body, fast_path.fold_constant_factors)
 
 
-def test_each_target_has_its_form_of_an_intrinsic():
+def test_the_cpu_has_its_own_form_of_an_intrinsic():
     body = "%i = call i32 @adbridge_id(i32 4)"
     assert after(body, lowering.lower_for_cpu, parameters="ptr %ids") == [
         "%ssa.1 = getelementptr i32, ptr %ids, i32 4",
         "%i = load i32, ptr %ssa.1",
     ]
-    assert after(body, lowering.lower_for_gpu) == [
-        "%i = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.y()"
-    ]
-
-
-def test_libdevice_gets_what_a_gpu_has_no_instruction_for():
-    body = """%a = call float @llvm.sqrt.f32(float 2.0)
-    %b = call float @llvm.exp.f32(float %a)
-    %c = call double @erf(double 1.0)"""
-    found = thread_after(body, lowering.use_libdevice).function
-    assert [x.callee for x in found][:-1] == ["llvm.sqrt.f32", "__nv_expf", "__nv_erf"]
 
 
 def test_a_joined_sine_and_cosine_are_split():

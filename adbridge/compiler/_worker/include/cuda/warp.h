@@ -59,6 +59,10 @@ template <class T> struct Shuffled<T, enable<__is_integral(T) || __is_enum(T)>> 
 }  // namespace adbridge
 
 inline void __syncthreads() { adbridge_barrier(1); }
+ADBRIDGE_INLINE void __barrier_sync(unsigned id) {
+  if (id) adbridge_gpu_only("other", "__barrier_sync with a barrier other than 0");
+  __syncthreads();
+}
 // The first barrier shows the threads that have ended that the block is still at work.
 inline int __syncthreads_count(int vote) {
   __syncthreads(), adbridge_barrier(vote != 0);

@@ -11,7 +11,6 @@ from ...thread import Thread
 
 _FAILED = "adbridge_assertion_failed"
 """It takes the text of what failed."""
-DEVICE_ASSERT = "__assertfail"
 GPU_ONLY = "adbridge_gpu_only"
 """Our headers call it, with a kind and a name, in place of what only a GPU has."""
 _PTX = "it reaches inline PTX that is more than one plain instruction. Write that in CUDA C++"
@@ -50,25 +49,3 @@ def lower_assertions(thread: Thread) -> None:
     for function in module.definitions():
         if not function.callees().isdisjoint([_FAILED, GPU_ONLY, "llvm.trap"]):
             function.rewrite(lowered)
-
-
-def assert_on_device(thread: Thread) -> None:
-    """The driver prints the text with the block and the thread, as it does for CUDA's `assert`."""
-
-    def lowered(x: Instruction) -> list[str] | None:
-        if x.callee != ALARM:
-            return None
-        number = int(x.operands[0].name) - Alarm.ASSERTION
-        text = string(f"text{number}", thread.assertions[number])
-        file, kernel = string("file", "adbridge"), string("kernel", thread.instance.source.name)
-        return [f"call void @{DEVICE_ASSERT}({text}, {file}, i32 0, {kernel}, i64 1)"]
-
-    def string(name: str, text: str) -> str:
-        content = text.encode() + b"\0"
-        escaped = "".join(f"\\{byte:02X}" for byte in content)
-        thread.module.add(f'@assert.{name} = private constant [{len(content)} x i8] c"{escaped}"')
-        return f"ptr @assert.{name}"
-
-    if ALARM in thread.function.callees():
-        thread.function.rewrite(lowered)
-        thread.module.declare(f"declare void @{DEVICE_ASSERT}(ptr, ptr, i32, ptr, i64) noreturn")

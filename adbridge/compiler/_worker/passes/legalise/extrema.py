@@ -289,6 +289,7 @@ def store_winners_in_shared_memory(thread: Thread) -> None:
 
     def settled(x: Instruction) -> list[Line] | None:
         if x in lists:
+            (array,) = objects.touched(x)
             value, bits, lines = _bits(x, t := function.fresh())
             return [
                 *lines,
@@ -297,14 +298,14 @@ def store_winners_in_shared_memory(thread: Thread) -> None:
                 f"{t} = call ptr @malloc(i64 32)",
                 *_fields(t, t),
                 f"store ptr {t}.last, ptr {t}",
-                f"{t}.offset = call i64 @{DISTANCE}(ptr {x.address}, ptr {min(objects.touched(x))})",
+                f"{t}.offset = call i64 @{DISTANCE}(ptr {x.address}, ptr {array})",
                 f"store i64 {t}.offset, ptr {t}.offset.at",
                 f"store {value}, ptr {t}.value.at",
                 f"store ptr {t}, ptr {lists[x]}",
             ]
         if x.callee != BARRIER and x.opcode != "ret":
             return None
-        lines: list[Line] = []
+        lines = []
         for stores in False, True:
             lines.append(f"call void @{BARRIER}(i32 1)")
             for site, head in lists.items():

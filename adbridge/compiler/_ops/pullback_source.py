@@ -1,0 +1,111 @@
+"""A derived pullback as text, with a comment on how to launch it."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from ..._base.errors import ArgumentError
+from ..._base.masks import spread
+from ..._ops.op import Op, bind, definition_of
+from .._abi.checks import NO_GUARDS
+from .._abi.jobs import Instance, Pullback, PullbackJob
+from .._driver.cache import printed
+from .._runtime.affine import ENDLESS
+from .._runtime.plan import scope_of
+from .._runtime.program import Program, Types
+from .._runtime.storage import most_stored
+from .compiled_kernel import CompiledKernel
+from .invocation import Invocation
+from .modes import PULLBACK
+
+
+def pullback_source(op: Op, /, *args: Any, **keywords: Any) -> str:
+    """The CUDA C++ of the pullback that is derived for a call like this. See docs/cuda.md.
+
+    It stands alone, and serves all arguments of these dtypes. Nothing is launched.
+    """
+    is_forward = isinstance(op, Op) and not definition_of(op).parent
+    kernel = definition_of(op).implementation if is_forward else None
+    if not isinstance(kernel, CompiledKernel):
+        raise ArgumentError(
+            f"pullback_source takes an op from a kernel's source, such as cuda_kernel gives; "
+            f"not {op!r}."
+        )
+    adapter, call, arrays = bind(op, args, keywords)
+    specs = spread([adapter.spec(x) for x in arrays], call.layout.present)
+    invocation = kernel.invocation(specs, call.static)
+    return source_for(invocation.program, invocation.types, invocation)
+
+
+def source_for(program: Program, types: Types, invocation: Invocation | None = None) -> str:
+    """With an `invocation`, the comment has that launch's own numbers."""
+    instance, guards = program.instance(types, PULLBACK.steps), NO_GUARDS
+    if invocation and (checker := invocation.checker()):
+        invocation.sample_on_zeros()
+        guards = guards._replace(lock_step=checker.guards(PULLBACK.steps).lock_step)
+    found = printed(program.owner, PullbackJob(instance, guards))
+    paragraphs = [*_launch(found, invocation), *_parameters(found, instance, invocation)]
+    lines = (
+        line
+        for text in paragraphs
+        for line in textwrap.wrap(text, 100, initial_indent="// ", subsequent_indent="//     ")
+    )
+    return "\n".join([*lines, "", found.text])
+
+
+def _launch(found: Pullback, invocation: Invocation | None) -> Iterator[str]:
+    code, launch = found.code, invocation and invocation.launch
+    sizes = f", here {launch.grid} and {launch.block}" if launch else ""
+    yield f"Launch {found.name} with the kernel's grid and block{sizes}."
+    if found.has_dynamic_shared:
+        factor = "twice " * (code.dynamic_shared_factor == 2)
+        here = f", here {_rounded(launch.shared * code.dynamic_shared_factor)}" if launch else ""
+        yield (
+            f"shared_bytes: {factor}the kernel's dynamic shared memory, rounded up to a multiple "
+            f"of 16{here}. Launch with twice that."
+        )
+    if code.footprint.allocations:
+        most = ENDLESS
+        if invocation:
+            root = scope_of(code, invocation.launch, invocation.all_bindings(PULLBACK))
+            most = most_stored(root, code.footprint.allocations)
+        enough = (
+            f"Here {most} is enough" if most < ENDLESS else "Its loops decide how many it needs"
+        )
+        yield f"scratch: scratch_bytes for each thread of the grid, or it traps. {enough}."
+
+
+def _rounded(size: int) -> int:
+    return -(-size // 16) * 16
+
+
+def _parameters(
+    found: Pullback, instance: Instance, invocation: Invocation | None
+) -> Iterator[str]:
+    code, roles = found.code, dict[str, list[str]]()
+    for slot, name in found.parameters.items():
+        arg, at = instance.arg_at(slot), instance.slots.argument_of(slot)
+        if not arg.is_array:
+            continue
+        if slot not in code.used and (arg.is_output or slot != at):
+            role = "not used"
+        elif slot == at and at in code.extrema:
+            role = "a copy of the kernel's result, which is overwritten"
+        elif slot == at and arg.is_output:
+            role = f"{'a copy of the input' if arg.is_input else 'zeros'}, which may be overwritten"
+        elif slot == at:
+            role = "as for the kernel"
+        elif not arg.is_active:
+            role = "zeros, which are overwritten"
+        elif arg.is_output:
+            fate = "becomes the gradient" if arg.is_input else "is overwritten"
+            role = f"the cotangent, which {fate}"
+        else:
+            role = "the gradient is added to it"
+        roles.setdefault(role + "; in float32" * (at in code.widened), []).append(name)
+    yield from (f"{', '.join(names)}: {role}." for role, names in roles.items())
+    numbers = invocation.numbers if invocation else []
+    if given := [f"{found.parameters[at]} = {x}" for at, x in enumerate(numbers) if x is not None]:
+        yield f"Here {', '.join(given)}."

@@ -1,0 +1,41 @@
+"""Fits a derivative's CUDA C++ to one launch, by the definitions that go before it.
+
+That needs only NVRTC, so one entry of our own compiler's serves launches of every size.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+from .._abi.jobs import Code
+
+
+class Form(enum.Enum):
+    """Of the sums and exchanges on an adjoint."""
+
+    ATOMIC = enum.auto()
+    PLAIN = enum.auto()
+    """No two threads come to one element."""
+    READ_ONLY = enum.auto()
+    """Each element of this cotangent is taken once, so it need not be zeroed behind that."""
+    ABSENT = enum.auto()
+    """A gradient that nobody wants, or a cotangent of zeros."""
+
+
+class Fit(NamedTuple):
+    threads: int
+    """The most in a block. The registers are limited to suit."""
+    forms: frozenset[tuple[int, Form]] = frozenset()
+    is_tagged: bool = False
+    storage_is_known: bool = False
+
+
+def fitted(code: Code, fit: Fit) -> str:
+    choices = "".join(f"slot == {slot} ? {form.name} : " for slot, form in sorted(fit.forms))
+    return (
+        f"enum Form {{ {', '.join(form.name for form in Form)} }};\n"
+        f"constexpr __device__ Form form_of(int slot) {{ return {choices}ATOMIC; }}\n"
+        f"constexpr int THREADS = {fit.threads}, MAY_RUN_OUT = {not fit.storage_is_known:d};\n\n"
+        f"{code.tagged_source if fit.is_tagged else code.source}"
+    )

@@ -1,0 +1,43 @@
+"""Launches a printed pullback as its opening comment says, through `adbridge.kernel`."""
+
+import re
+
+import numpy as np
+
+import adbridge
+
+
+def printed_pullback(op, arrays, cotangents, *args, xp=np, checked=None, **keywords):
+    """`arrays` has the kernel's arrays, and `cotangents` those of its outputs, by their printed
+    names. Gives each `d_` array afterwards, by the name of its primal."""
+    text = adbridge.compiler.pullback_source(op, *args, **keywords)
+    comment = " ".join(text.partition("\n\n")[0].replace("//", "").split())
+    name, *sizes = re.search(r"Launch (\w+) .*? here \((.*?)\) and \((.*?)\)", comment).groups()
+    grid, block = (tuple(map(int, size.split(","))) for size in sizes)
+    given = {n: float(x) for n, x in re.findall(r"(\w+) = ([-\w.+]*\w)", comment)}
+    if found := re.search(r"shared_bytes: .*? here (\d+)", comment):
+        given["shared_bytes"] = int(found[1])
+    if "scratch:" in comment:
+        each = given["scratch_bytes"] = int(
+            (re.search(r"(\d+) is enough", comment) or [0, 1 << 16])[1]
+        )
+        given["scratch"] = xp.full(each * np.prod(grid + block), -1, np.int8)
+    given |= {name: xp.array(x) for name, x in arrays.items()}
+    listed = re.search(rf"void {name}\((.*?)\) {{", text, re.S)[1]
+    parameters = [one.strip().rpartition(" ")[::2] for one in listed.split(",")]
+    shadows = {
+        n[2:]: xp.array(cotangents.get(n[2:], np.zeros_like(arrays[n[2:]])))
+        for _, n in parameters
+        if n not in given
+    }
+    values = (
+        shadows[n[2:]]
+        if n not in given
+        else given[n]
+        if "*" in kind or kind in ("float", "double")
+        else int(given[n])
+        for kind, n in parameters
+    )
+    launch = adbridge.kernel(text, name, checked=checked)
+    launch(*values, grid=grid, block=block, shared=2 * given.get("shared_bytes", 0))
+    return shadows
