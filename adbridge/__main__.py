@@ -2,9 +2,44 @@
 
 import argparse
 import sys
+from pathlib import Path
 
 from ._base.errors import Error
 from ._commands import check, doctor
+from .compiler._ops.pullback_source import derive
+
+
+def _setting(text: str) -> tuple[str, str]:
+    name, has_value, value = text.partition("=")
+    return name, value if has_value else "1"
+
+
+def _describe_derive(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, help="CUDA C++")
+    parser.add_argument("entry", help="the name of a __global__ function in it")
+    for flag, destination, kind, form, meaning in [
+        ("-D", "defines", _setting, "NAME[=VALUE]", "a macro"),
+        ("-I", "include_dirs", str, "FOLDER", "where headers are"),
+        (
+            "--template",
+            "template",
+            _setting,
+            "NAME=VALUE",
+            "an argument; a type is float by default",
+        ),
+        ("--output", "outputs", str, "ARRAY", "by default, each pointer that is not const"),
+        ("--inout", "inout", str, "ARRAY", "one that is read and written"),
+        ("--nondiff", "nondiff", str, "ARRAY", "one that has no derivative"),
+    ]:
+        parser.add_argument(
+            flag,
+            dest=destination,
+            type=kind,
+            action="append",
+            default=[],
+            metavar=form,
+            help=meaning,
+        )
 
 
 def main() -> None:
@@ -14,11 +49,16 @@ def main() -> None:
         "module"
     )
     commands.add_parser("doctor", help="show what works on this machine")
+    _describe_derive(commands.add_parser("derive", help="print a kernel's pullback as CUDA C++"))
     options = parser.parse_args()
     try:
         if options.command == "check":
             sys.exit(0 if check(options.module) else 1)
-        doctor()
+        if options.command == "derive":
+            settings = dict(options.defines), dict(options.template), options.include_dirs
+            print(derive(options.file, options.entry, *settings, vars(options)), end="")
+        else:
+            doctor()
     except (Error, ModuleNotFoundError) as error:
         sys.exit(f"adbridge: {error}")
 

@@ -73,5 +73,5 @@ class Footprint(NamedTuple):
     accesses: tuple[Access, ...] = ()
     """For each argument that is among them, all of its accesses."""
     allocations: tuple[Allocation, ...] = ()
-    loops: tuple[Path, ...] = ()
-    """Those of the kernel that a pullback can run in segments."""
+    nests: tuple[tuple[Path, ...], ...] = ()
+    """The loops that a pullback can run in segments: each outermost one, and then those in it."""

@@ -136,6 +136,8 @@ class Instance:
     """The dtype of each open type parameter."""
     args: tuple[BoundArg, ...]
     steps: Steps
+    has_whole_warps: bool = False
+    """It is only for launches as `Multiples` describes them, with a warp as their unit."""
 
     @property
     def slots(self) -> SlotLayout:
@@ -178,11 +180,20 @@ class Multiples(NamedTuple):
     arguments: tuple[int, ...]
 
 
+class Segments(NamedTuple):
+    nest: int
+    """Its place among the footprint's `nests`."""
+    inner: tuple[int, ...]
+    """The places in that nest of the loops whose iterations count too."""
+    length: int
+    """The iterations in one."""
+    segments: int
+
+
 class Checkpoints(NamedTuple):
     """How a pullback runs its long loops in segments. passes/checkpoints has the method."""
 
-    loops: tuple[tuple[int, int, int], ...]
-    """For each: its place in the footprint's `loops`, the passes in a segment, and the segments."""
+    loops: tuple[Segments, ...]
     threads: int
     shared: int
     """A block's threads, and its bytes of dynamic shared memory."""

@@ -151,7 +151,7 @@ def _storage(choice: Choice) -> str:
     if not most:
         return "none"
     size = f"at most {most:,} bytes for each thread that is running"
-    lengths = " and ".join(str(passes) for _, passes, _ in checkpoints.loops) if checkpoints else ""
+    lengths = " and ".join(str(x.length) for x in checkpoints.loops) if checkpoints else ""
     return ("it depends on data" if most >= ENDLESS else size) + (
         lengths and f", with a checkpoint every {lengths} passes"
     )

@@ -47,7 +47,7 @@ def cuda_kernel(
     `options` are those of `adbridge.op`.
     """
     parsed = read_source(source, entry, defines, template, include_dirs, rules)
-    roles = _roles(
+    roles = roles_of(
         parsed,
         None if outputs is None else as_names(outputs),
         as_names(inout),
@@ -85,7 +85,7 @@ class CudaKernel(LaunchedKernel):
         return Invocation(self.program, types, launch, inputs, results, numbers)
 
 
-def _roles(
+def roles_of(
     source: Source,
     outputs: tuple[str, ...] | None,
     inout: tuple[str, ...],

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ..._base.errors import ArgumentError
 from ..._base.masks import spread
 from ..._ops.op import Op, bind, definition_of
 from .._abi.checks import NO_GUARDS
-from .._abi.jobs import Instance, Pullback, PullbackJob
+from .._abi.jobs import WARP, Instance, Pullback, PullbackJob
 from .._driver.cache import printed
+from .._driver.source import read_source
 from .._runtime.affine import ENDLESS
+from .._runtime.launch import Launch
 from .._runtime.plan import scope_of
 from .._runtime.program import Program, Types
 from .._runtime.storage import most_stored
 from .compiled_kernel import CompiledKernel
+from .cuda_kernel import roles_of
 from .invocation import Invocation
 from .modes import PULLBACK
 
@@ -36,17 +40,42 @@ def pullback_source(op: Op, /, *args: Any, **keywords: Any) -> str:
     adapter, call, arrays = bind(op, args, keywords)
     specs = spread([adapter.spec(x) for x in arrays], call.layout.present)
     invocation = kernel.invocation(specs, call.static)
-    return source_for(invocation.program, invocation.types, invocation)
+    return _source_for(
+        invocation.program,
+        invocation.program.for_warps(invocation.types, invocation.launch),
+        invocation,
+    )
 
 
-def source_for(program: Program, types: Types, invocation: Invocation | None = None) -> str:
+def derive(
+    path: Path,
+    entry: str,
+    defines: Mapping[str, str],
+    template: Mapping[str, str],
+    include_dirs: Sequence[str],
+    names: Mapping[str, Sequence[str]],
+) -> str:
+    """For the command line, where there is no call. `names` has `outputs`, `inout` and `nondiff`."""
+    source = read_source(path, entry, defines, template, include_dirs)
+    if floats := dict.fromkeys(source.parsed.open_types, "float"):
+        source = read_source(path, entry, defines, {**template, **floats}, include_dirs)
+    outputs, inout, nondiff = (tuple(names[option]) for option in ("outputs", "inout", "nondiff"))
+    program = Program(source, entry, roles_of(source, outputs or None, inout, nondiff, ()), False)
+    return _source_for(program, program.for_warps(program.types({}), Launch.of(entry, 1, WARP, 0)))
+
+
+def _source_for(program: Program, types: Types, invocation: Invocation | None = None) -> str:
     """With an `invocation`, the comment has that launch's own numbers."""
     instance, guards = program.instance(types, PULLBACK.steps), NO_GUARDS
     if invocation and (checker := invocation.checker()):
         invocation.sample_on_zeros()
         guards = guards._replace(lock_step=checker.guards(PULLBACK.steps).lock_step)
     found = printed(program.owner, PullbackJob(instance, guards))
-    paragraphs = [*_launch(found, invocation), *_parameters(found, instance, invocation)]
+    paragraphs = [
+        *_launch(found, invocation),
+        *["blockDim.x must be a multiple of 32."] * types.has_whole_warps,
+        *_parameters(found, instance, invocation),
+    ]
     lines = (
         line
         for text in paragraphs

@@ -12,9 +12,11 @@ from ..._calls.rule import KINDS
 from ..._ops.op import Op, bind, definition_of
 from .._abi import pins
 from .._abi.checks import NO_GUARDS, Guards
-from .._abi.jobs import CpuForm
+from .._abi.jobs import SMALL_BLOCK, CpuForm, CubinJob
 from .._abi.slots import Steps
+from .._driver.cache import compiled
 from .._runtime.checks.proofs import for_any_launch, for_steps
+from .._runtime.fit import Fit, fitted
 from .._runtime.host import launcher_code
 from .._runtime.lanes import WIDTHS
 from .._runtime.program import Program, Types
@@ -47,7 +49,8 @@ def warm(
         if program.checks:
             program.checks.summary(program.instance(types, ()))
         code = program.compile_for_gpu(types, (), capability, 0)
-        return [code.binary or code.source.encode()]
+        job = CubinJob(fitted(code, Fit(SMALL_BLOCK)), arch, False)
+        return [compiled(program.owner, job).ptx if code.source else code.binary]
     is_forward = isinstance(target, Op) and not definition_of(target).parent
     kernel = definition_of(target).implementation if is_forward else None
     if not isinstance(kernel, CompiledKernel):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from .._abi.indices import Footprint
-from .._abi.jobs import Checkpoints
+from .._abi.indices import Footprint, Loop, Path
+from .._abi.jobs import Checkpoints, Segments
 from .affine import Scope
 from .launch import Launch
 
@@ -16,12 +16,32 @@ _UNBOUNDED = 1 << 26
 
 def checkpoints_for(root: Scope, footprint: Footprint, launch: Launch) -> Checkpoints | None:
     loops = []
-    for number, path in enumerate(footprint.loops):
-        if (scope := root.at(path)).is_reached:
-            passes = 1 + [*scope.counters.values()][-1].range[1]
-            if _FEWEST_PASSES <= passes < _UNBOUNDED:
-                loops.append((number, *_split(passes)))
+    for number, nest in enumerate(footprint.nests):
+        counts = [_trip_counts(root, path) for path in nest]
+        # A long inner loop joins the outermost one, and so do the loops between them.
+        long = [p for p, n in zip(nest, counts, strict=True) if n[1:] and _is_long(n)]
+        around = {step for path in long for step in path if isinstance(step, Loop)}
+        inner = tuple(at for at, path in enumerate(nest) if at and path[-1] in around)
+        passes = sum(math.prod(counts[at]) for at in (0, *inner))
+        if counts[0] and _FEWEST_PASSES <= passes < _UNBOUNDED:
+            loops.append(Segments(number, inner, *_split(passes)))
     return Checkpoints(tuple(loops), math.prod(launch.block), launch.shared) if loops else None
+
+
+def _trip_counts(root: Scope, path: Path) -> list[int]:
+    """The most for each loop on the path; none if no thread comes there."""
+    scope = root.at(path)
+    return [1 + counter.range[1] for counter in scope.counters.values()] * scope.is_reached
+
+
+def _is_long(counts: list[int]) -> bool:
+    """Whether a loop's own iterations, and not those of the loops around it, decide the storage."""
+    total = math.prod(counts)
+    return (
+        total // counts[0] >= _FEWEST_PASSES
+        and counts[0] < total // counts[0]
+        and total < _UNBOUNDED
+    )
 
 
 def _split(passes: int) -> tuple[int, int]:

@@ -18,6 +18,7 @@ from .._abi.dtypes import DTYPES, FLOAT_DTYPES, WIDER_INDEX
 from .._abi.jobs import (
     ANY_DTYPE,
     SMALL_BLOCK,
+    WARP,
     BoundArg,
     Checkpoints,
     Code,
@@ -42,6 +43,7 @@ from .cpu_plan import Choice, choose_code, plan_for_cpu
 from .gpu import current_capability
 from .gpu_plan import GpuPlan, plan_for_gpu
 from .host import host, loading_launcher
+from .lanes import multiples_in
 from .launch import Launch
 from .plan import Binding, scope_of
 from .storage import budget, lanes_per_block
@@ -66,6 +68,8 @@ class Types(NamedTuple):
     args: tuple[str, ...]
     capability: int = 0
     """The GPU's, for a source that tests `__CUDA_ARCH__`."""
+    has_whole_warps: bool = False
+    """As in `Instance`."""
 
 
 class Program:
@@ -175,13 +179,20 @@ class Program:
             if types.capability:  # the user's own `defines=` come later, and so win
                 arch = f"#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ {10 * types.capability}\n"
                 source = replace(source, text=arch + source.text)
-            self._instances[types, steps] = Instance(source, types.template, args, steps)
+            self._instances[types, steps] = Instance(
+                source, types.template, args, steps, types.has_whole_warps
+            )
         return self._instances[types, steps]
 
     def on_gpu(self, types: Types, capability: int) -> Types:
         """So that the checks and the derivatives see the branches that the kernel takes there."""
         tests_arch = "__CUDA_ARCH__" in self.source.parsed.source.text
         return types._replace(capability=capability) if tests_arch else types
+
+    def for_warps(self, types: Types, launch: Launch) -> Types:
+        """For a derivative. In whole warps, its shuffles can be raised to reductions."""
+        multiples = multiples_in(launch, []) if self.source.parsed.source.seems_to_meet else None
+        return types._replace(has_whole_warps=bool(multiples and multiples.unit == WARP))
 
     def unread_variables(self, types: Types) -> set[str]:
         """The numbers in `__constant__` and `__device__` variables that this instance ignores."""
@@ -325,22 +336,23 @@ class Program:
     ) -> GpuPlan:
         """By default for the current device. The results' buffers are not zeroed."""
         types = self.on_gpu(types, capability := capability or current_capability())
-        kernel, checks, given = self.instance(types, ()), self.checks, (types, launch, capability)
+        kernel, checks = self.instance(types, ()), self.checks
 
-        def planned(guards: GpuGuards) -> GpuPlan:
-            found = self._gpu_plan(*given, steps, bindings, guards.own)
+        def planned(guards: GpuGuards, own_types: Types) -> GpuPlan:
+            found = self._gpu_plan(own_types, launch, capability, steps, bindings, guards.own)
             if not guards.claiming:
                 return found
             own = [x._replace(result=None) for x in bindings[: len(self.args)]]
-            return found._replace(claiming=self._gpu_plan(*given, (), own, guards.claiming))
+            claiming = self._gpu_plan(types, launch, capability, (), own, guards.claiming)
+            return found._replace(claiming=claiming)
 
-        if not checks:
-            return planned(GpuGuards())
-        guards = checks.for_gpu(kernel, steps, launch, bindings)
+        guards = checks.for_gpu(kernel, steps, launch, bindings) if checks else GpuGuards()
         if not for_any_sizes:
             with suppress(MissingDependencyError):  # a cache that was warmed for other sizes
-                return planned(guards)
-        return planned(checks.for_any_gpu_launch(kernel, steps, guards))
+                return planned(guards, self.for_warps(types, launch) if steps else types)
+        return planned(
+            checks.for_any_gpu_launch(kernel, steps, guards) if checks else guards, types
+        )
 
     def _gpu_plan(
         self,

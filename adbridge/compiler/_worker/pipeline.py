@@ -87,6 +87,7 @@ def summarise(job: SummaryJob, stages: Stages) -> Summary:
 
 def print_pullback(job: PullbackJob, stages: Stages) -> Pullback:
     thread = simplified(job.instance, stages, True, job.guards, keeps_names=True)
+    thread.has_whole_warps = job.instance.has_whole_warps
     _check(thread)
     _legalise(thread, None)
     _refuse_counters(thread)
@@ -96,7 +97,7 @@ def print_pullback(job: PullbackJob, stages: Stages) -> Pullback:
     pullback.place_small_tapes(kernel.body)
     lower(kernel, thread.function)
     before = str(thread.function)
-    thread.run(gpu_atomics.guard_private_atomics)
+    thread.run(control.drop_hints, gpu_atomics.guard_private_atomics)
     if str(thread.function) != before:
         kernel = structurise(thread.function)
     thread.run(footprint.record_allocations)
@@ -139,6 +140,10 @@ def build(job: CpuJob | GpuJob, stages: Stages) -> Code:
     is_checked = isinstance(job, CpuJob) and job.form.variant is Variant.CHECKED
     guards = job.form.guards if isinstance(job, CpuJob) else job.guards
     thread = simplified(job.instance, stages, isinstance(job, GpuJob), guards)
+    multiples = job.form.multiples if isinstance(job, CpuJob) else None
+    thread.has_whole_warps = job.instance.has_whole_warps or bool(
+        multiples and multiples.unit == WARP
+    )
     _check(thread)
     watched = checked_mode.watched_regions(thread) if is_checked else ()
     takes_slots = bool(atomics.counters(thread))
@@ -154,7 +159,7 @@ def build(job: CpuJob | GpuJob, stages: Stages) -> Code:
     thread.run(inlining.drop_positions)
     if steps:
         _differentiate(thread, rounds)
-        thread.run(arithmetic.reveal_comparisons)
+        thread.run(synchronisation.expand_reductions, arithmetic.reveal_comparisons)
     code = replace(_facts(thread), watched=watched, aligned=aligned, takes_slots=takes_slots)
     thread.run(slots.number_by_slots)
     if steps:
@@ -224,6 +229,7 @@ def _legalise(thread: Thread, rounds: Rounds | None) -> None:
         activity.analyse_activity,
         *[rule_halves.widen_halves_in_rules] * bool(thread.rules),
         halves.widen_halves,
+        synchronisation.raise_reductions,
     )
     if steps[0] == "vjp" and steps.count("vjp") == 1 and cfg.looping_blocks(thread.function):
         thread.run(control.close_loops, footprint.record_loops)
@@ -231,13 +237,11 @@ def _legalise(thread: Thread, rounds: Rounds | None) -> None:
         thread.run_on(rounds, split_into_rounds)
     thread.run(control.give_loops_one_entry, control.zero_undefined_values, sums.note_doubles)
     if "vjp" in steps:
-        thread.run(synchronisation.pad_barriers)
+        thread.run(synchronisation.prepare_for_reverse_mode)
 
 
 def _differentiate(thread: Thread, rounds: Rounds | None) -> Kernel:
     """Gives what the last step made."""
-    if "vjp" in thread.instance.steps:
-        thread.run(synchronisation.mirror_warp_operations)
     steps, done = thread.instance.steps, 0
     while done < len(steps):
         if done and not rounds:

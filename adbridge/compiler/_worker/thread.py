@@ -64,6 +64,8 @@ class Thread:
     instance: Instance
     stages: Stages
     guards: Guards = NO_GUARDS
+    has_whole_warps: bool = False
+    """Whether the launch is known to be as `Multiples` describes, with a warp as its unit."""
     is_for_people: bool = False
     """Whether it is to stay as like its source as may be."""
     shared: list[Shared] = field(default_factory=list)

@@ -34,8 +34,8 @@ def test_template_follows_the_dtype(fw, dtype):
 @pytest.mark.slow
 def test_integer_instance_and_half_for_a_gpu(tmp_path):
     assert_close(scale()(np.arange(8), s=2), 2 * np.arange(8) ** 2)
-    compiles_for_a_gpu(scale(), tmp_path, X.astype("e"), s=3)
-    compiles_for_a_gpu(cuda_warp(), tmp_path, np.ones((1, 2, 2), "f"), np.ones((2, 3), "f"))
+    assemble(scale(), X.astype("e"), s=3)
+    assemble(cuda_warp(), np.ones((1, 2, 2), "f"), np.ones((2, 3), "f"))
 
 
 def test_any_size_and_scalar_with_one_compilation():

@@ -53,6 +53,16 @@ def until_large(x):
     return sums.sin() * (sums - x * x < 6)
 
 
+def twice(x):
+    h, rows = torch.full_like(x[0], 0.5), []
+    for _ in range(2):
+        gain = h.cos()
+        for row in x:
+            h = (h * row).sin() + gain
+        rows.append(h := h * gain)
+    return torch.cat([torch.stack(rows), 0 * x[2:]])
+
+
 LOOP = "for (int s = 0; s < steps; s++)"
 CASES = {
     "a number": (
@@ -86,6 +96,26 @@ CASES = {
         {LOOP} y[s * B + t] = h = tanh(h + total * x[s * B + t]);""",
         two_loops,
     ),
+    "a short loop around a long one": (
+        f"""double h = 0.5;
+        for (int again = 0; again < B / 16; again++) {{
+          const double gain = cos(h);
+          {LOOP} h = sin(h * x[s * B + t]) + gain;
+          y[again * B + t] = h *= gain;
+        }}""",
+        twice,
+    ),
+    "a nest of three, with barriers": (
+        f"""__shared__ double h[32]; h[t] = 0.5;
+        for (int a = 0; a < B / 32; a++)
+          for (int b = 0; b < B / 16; b++)
+            {LOOP} {{
+              __syncthreads(); const double next = sin(h[(t + 1) % B] * x[s * B + t]) + 1;
+              __syncthreads(); h[t] = next;
+              if (b) y[s * B + t] = next;
+            }}""",
+        lambda x: scan(lambda h, row: (h.roll(-1) * row).sin() + 1)(x.repeat(2, 1))[len(x) :],
+    ),
     "an early exit": (
         f"""double sum = 0;
         {LOOP} {{
@@ -106,7 +136,9 @@ def test_state_that_outlives_a_segment(case):
     assert with_checkpoints(op) == (True, True)
 
 
-@pytest.mark.parametrize("case", ["a local array", "shared memory", "two loops"])
+@pytest.mark.parametrize(
+    "case", ["a local array", "shared memory", "two loops", "a short loop around a long one"]
+)
 def test_a_second_derivative_takes_them_too(case):
     body, reference = CASES[case]
     op, x, w, v = scan_kernel(body), *(random(STEPS, WIDTH, seed=seed) for seed in range(3))
@@ -165,8 +197,9 @@ def test_a_loop_that_reads_back_its_output_is_taped_whole():
 
 
 @pytest.mark.not_mirrored("too long for the interpreter")
-def test_storage_grows_as_the_root_of_the_steps():
-    body = f"double h = 0.5; {LOOP} h = h * cos(h) / 4 + x[s]; y[t] = h;"
+@pytest.mark.parametrize("outer", ["", "for (int again = 0; again < B / 32; again++)"])
+def test_storage_grows_as_the_root_of_the_steps(outer):
+    body = f"double h = 0.5; {outer} {LOOP} h = h * cos(h) / 4 + x[s]; y[t] = h;"
     op = scan_kernel(body, out=lambda x: Spec(WIDTH, x.dtype))
 
     def stored(steps):

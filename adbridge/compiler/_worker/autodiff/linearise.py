@@ -13,7 +13,7 @@ from ..._abi.refusals import NoDerivative
 from ..analysis.objects import Objects, is_block_move
 from ..intrinsics.formulas import Formula, Term
 from ..intrinsics.table import INTRINSICS, call, primitive_of
-from ..intrinsics.threads import FLOAT_SHUFFLES
+from ..intrinsics.threads import FLOAT_SHUFFLES, REDUCTIONS, reduction
 from ..ir import parser
 from ..ir.cfg import closure
 from ..ir.nodes import Instruction, Value
@@ -138,6 +138,8 @@ class _Lineariser:
                 self.derivatives[x.name] = self._linear(build, f"fneg {x.type} {right}")
             elif one := left or right:
                 self.derivatives[x.name] = one
+        elif x.callee in REDUCTIONS:
+            self._reduction(x, build)
         elif name := primitive_of(x):
             self._primitive(x, name, build)
         elif not self.derivatives.keys().isdisjoint(x.uses):
@@ -161,6 +163,21 @@ class _Lineariser:
             )
         if total:
             self.derivatives[x.name] = total
+
+    def _reduction(self, x: Instruction, build: Builder) -> None:
+        """The lanes that tie for a maximum or a minimum share its slope evenly."""
+        (value, width), f = x.operands, Formula(x.type, build.value)
+        if not (term := self.derivatives.get(value.name)):
+            return
+        if REDUCTIONS[x.callee] != "fadd":
+            compare = f.larger if REDUCTIONS[x.callee] == "maxnum" else f.smaller
+            ties = compare(Term(value.name, f), Term(x.name, f))
+            total = f.emit(reduction("fadd", Value(x.type, ties.name), width.name))
+            share = Value(x.type, f.product(ties, 1 / total).name)
+            term = self._linear(build, call("product", [Value(x.type, term), share]))
+        self.derivatives[x.name] = self._linear(
+            build, reduction("fadd", Value(x.type, term), width.name)
+        )
 
     def _allocation(self, x: Instruction, build: Builder) -> None:
         build.region.append(shadow := self._twin(x))

@@ -69,6 +69,8 @@ class Tapes:
             forward, kind = self._forward, self._type(name)
             layout = self._layout(loop := forward.loops(name)[-1])
             writing, array = self._allocate(layout, self._size_of(kind))
+            if label := self._kernel.labels.get(name):
+                self._kernel.labels |= dict.fromkeys((writing, array), f"{label}_tape")
             x, owner = forward.definitions[name], forward.owners.get(name)
             code = self._first[loop] if owner is loop else self._after[owner or x]
             build = Builder(self._kernel, code)

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator
 from ..._abi.refusals import NoDerivative
 from ..analysis.objects import Objects
 from ..intrinsics.table import call, primitive_of
-from ..intrinsics.threads import BARRIER, SHUFFLES, SYNCWARP, UNSHUFFLES
+from ..intrinsics.threads import BARRIER, REDUCTIONS, SHUFFLES, SYNCWARP, UNSHUFFLES
 from ..ir.nodes import Instruction, Value
 from ..ir.syntax import sequence_parts, split
 from ..ir.types import integer_of
@@ -100,6 +100,8 @@ class _Transposer:
             other = UNSHUFFLES[kind] if x.callee == SHUFFLES[kind] else SHUFFLES[kind]
             moved = x.but(callee=other, flags=(), operand_attributes=())
             yield operands[1], build.copy(moved.with_operand(1, (seed or nothing).name))
+        elif x.callee in REDUCTIONS:  # a sum that all lanes get is its own transpose
+            yield operands[0], build.copy(x.with_operand(0, (seed or nothing).name))
         elif not seed:
             return
         elif primitive_of(x):
@@ -153,7 +155,7 @@ class _Transposer:
             one, other = (arm.get(name, Value(kind, zero(kind))).name for arm in arms)
             if one != other:
                 reverse.results.append(merged := phi(build.fresh(), kind, one, other))
-                one = merged.name
+                self._label(one := merged.name, name)
             before[name] = Value(kind, one)
         build.region.append(reverse)
 
@@ -254,7 +256,7 @@ class _Transposer:
         return build.value(f"add i64 {index}, 1")
 
 
-_SYNCHRONISING = {BARRIER, SYNCWARP, *SHUFFLES.values(), *UNSHUFFLES.values()}
+_SYNCHRONISING = {BARRIER, SYNCWARP, *REDUCTIONS, *SHUFFLES.values(), *UNSHUFFLES.values()}
 
 
 def _trip_count(kernel: Kernel, loop: Loop) -> str:

@@ -139,7 +139,7 @@ class _Printer(Printer):
         found = super().call(x, given)
         if x.callee not in COLLECTIVES or not self._has_waves:
             return found
-        if x.callee == JOIN and found.text.startswith("barriers"):
+        if x.callee == JOIN:
             found = found._replace(text=f"{found.text[:-1]}, storage.stop)")
         if x.name:
             return call("storage.unless_stopped", found.type, found)

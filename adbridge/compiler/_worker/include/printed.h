@@ -178,6 +178,21 @@ template <class T> __device__ void clear(T* array, int bytes) {
   for (int i = thread_rank(); i < bytes / (int)sizeof(T); i += block_size()) array[i] = T();
 }
 
+template <int WIDTH, class T> __device__ T warp_sum(T x) {
+  for (int by = WIDTH / 2; by; by /= 2) x += __shfl_xor_sync(~0u, x, by);
+  return x;
+}
+
+template <int WIDTH, class T> __device__ T warp_max(T x) {
+  for (int by = WIDTH / 2; by; by /= 2) x = fmax(x, __shfl_xor_sync(~0u, x, by));
+  return x;
+}
+
+template <int WIDTH, class T> __device__ T warp_min(T x) {
+  for (int by = WIDTH / 2; by; by /= 2) x = fmin(x, __shfl_xor_sync(~0u, x, by));
+  return x;
+}
+
 // The transpose of a shuffle: each lane gets the sum of the `seed`s of the lanes that read from it.
 // If all lanes shift by one amount, `reader` is that lane, and the loop has nothing left to collect.
 template <class T> __device__ T unshuffle(unsigned mask, T seed, int source, int reader) {

@@ -7,8 +7,10 @@ include/scheduler.h, pauses, and finds the result there.
 from __future__ import annotations
 
 import enum
+from itertools import cycle
 
 from ..._abi.dtypes import FLOATS
+from ..ir.nodes import Value
 from ..ir.types import suffix_of
 from .entry import Form, Intrinsic, lines_form
 
@@ -48,6 +50,13 @@ SHUFFLES = {
 UNSHUFFLES = {kind: f"adbridge_unshuffle_{suffix_of(kind)}" for kind in ("float", "double")}
 """The transpose of a shuffle: each lane gets the sum of the values of those that name it."""
 FLOAT_SHUFFLES = {*UNSHUFFLES.values(), *(SHUFFLES[kind] for kind in UNSHUFFLES)}
+REDUCTIONS = {
+    f"adbridge_reduce_{operation}_{suffix_of(kind)}": operation
+    for operation in ("fadd", "maxnum", "minnum")
+    for kind in UNSHUFFLES
+}
+"""The operands are a float and a width. All lanes of a warp come together, and each gets the result
+for its group of that many neighbours."""
 MASKED = {SYNCWARP, BALLOT, *SHUFFLES.values()}
 """A source's operations whose first operand is a mask of lanes."""
 WARP_SUMS = {kind: f"adbridge_warp_sum_{suffix_of(kind)}" for kind in UNSHUFFLES}
@@ -57,7 +66,13 @@ SET_MARK, FREE_TO_MARK = "adbridge_mark_storage", "adbridge_reuse_storage"
 storage, so barriers must stand around it."""
 OVERRUN = "adbridge_overrun"
 """Fails the launch: a loop has made more passes than the launch worked out."""
-COLLECTIVES = {BARRIER, ACTIVEMASK, JOIN, *MASKED, *UNSHUFFLES.values()}
+COLLECTIVES = {BARRIER, ACTIVEMASK, JOIN, *MASKED, *UNSHUFFLES.values(), *REDUCTIONS}
+
+
+def reduction(operation: str, value: Value, width: int | str) -> str:
+    """The text of a call."""
+    name = f"adbridge_reduce_{operation}_{suffix_of(value.type)}"
+    return f"call {value.type} @{name}({value}, i32 {width})"
 
 
 class Request(enum.IntEnum):
@@ -173,6 +188,13 @@ THREADS = {
         _asking(Request.BALLOT, "i32", mask="i32 {a}", source="i32 1"),
         "barriers.join({0})",
     ),
+    **{
+        name: Intrinsic(
+            cuda=f"warp_{operation.removesuffix('num').replace('fadd', 'sum')}<{{1}}>({{0}})",
+            declaration=f"declare {kind} @{name}({kind}, i32) nounwind convergent nomerge",
+        )
+        for (name, operation), kind in zip(REDUCTIONS.items(), cycle(UNSHUFFLES))
+    },
     **_shuffles(SHUFFLES),
     **_shuffles(UNSHUFFLES),
     SITE: Intrinsic(

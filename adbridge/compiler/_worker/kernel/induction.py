@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from ..ir.nodes import BINARY, Instruction, Value
 from ..ir.types import integer_of, is_integer, is_scalar
+from .constants import constant_of, folded, is_on_integers
 from .nodes import Builder, Kernel, Loop, Region, defined_in
 
 _NEGATED = {"eq": "ne", "lt": "ge", "le": "gt"}
 _NEGATED |= {b: a for a, b in _NEGATED.items()}
+_LONGEST_RUN = 66
 _VAST = 2**61
 _SWAPPED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 
@@ -144,43 +145,26 @@ def _as_induction(
     return (found, offset) if found and is_affine else None
 
 
-def _count_of_shifts(loop: Loop) -> int | None:
-    """For a loop like `for (int step = 16; step; step >>= 1)`, by running its constants."""
-    known, variables = _top_level(loop), inductions(loop)
+def _count_by_running(loop: Loop) -> int | None:
+    """For a short loop on constants, like `for (int step = 16; step; step /= 2)`."""
+    values = {x.name: constant_of(x.operands[0].name) for x in loop.carried}
+    code = [x for x in _top_level(loop).values() if is_on_integers(x) and not x.address]
 
-    def value(name: str, index: int) -> int | None:
-        if (found := variables.get(name)) and (x := found.update) and x.opcode in ("shl", "lshr"):
-            start, by = value(found.start.name, index), int(found.step.name) * index
-            return None if start is None else _computed(x, start, by)
-        if not (x := known.get(name)):
-            return int(name == "true") if name in ("true", "false") else integer_of(name)
-        if x.opcode not in ("shl", "lshr", "xor", "icmp") or not is_scalar(x.operands[0].type):
-            return None
-        a, b = (value(operand.name, index) for operand in x.operands)
-        return None if a is None or b is None else _computed(x, a, b)
+    def value(name: str) -> int | None:
+        return values.get(name, constant_of(name))
 
-    outcomes = (value(loop.again, index) for index in range(64))
-    count, last = next(((n, more) for n, more in enumerate(outcomes, 1) if more != 1), (0, None))
-    return count if last == 0 else None
-
-
-def _computed(x: Instruction, a: int, b: int) -> int:
-    modulus = 1 << int(x.operands[0].type[1:])
-    if x.opcode == "icmp":
-        offset = modulus // 2 * x.operation.startswith("s")
-        return int(
-            getattr(operator, x.operation[-2:])((a + offset) % modulus, (b + offset) % modulus)
-        )
-    a, by = a % modulus, min(abs(b), 64)
-    return (a ^ b if x.opcode == "xor" else a << by if x.opcode == "shl" else a >> by) % modulus
+    for count in range(1, _LONGEST_RUN):
+        for x in code:
+            values[x.name] = folded(x, [value(v.name) for v in x.operands])
+        if (again := value(loop.again)) != 1:
+            return count if again == 0 else None
+        values = {x.name: value(x.operands[1].name) for x in loop.carried}
+    return None
 
 
 def _trip_count(loop: Loop, build: Builder) -> str:
     """Empty unless it is exact. A counter that may wrap around has to take steps of 1."""
-    flag = inductions(loop).get(loop.again)
-    if flag and (flag.start.name, flag.step.name) == ("true", "false"):
-        return "2"
-    if count := _count_of_shifts(loop):
+    if count := _count_by_running(loop):
         return str(count)
     if not (test := _exit_test(loop)) or test.relation == "eq":
         return ""

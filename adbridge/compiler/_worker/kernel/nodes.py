@@ -88,6 +88,17 @@ class Kernel:
         return instructions(self.body)
 
 
+def label_in(name: str) -> str:
+    """The source's name for a value, if it has one."""
+    return name.partition(LABEL)[0].rpartition(".")[2].lstrip("%") * (LABEL in name)
+
+
+def named_after(fresh: str, other: object) -> str:
+    """A `fresh` name, with any label that the other has."""
+    label = label_in(other) if isinstance(other, str) else ""
+    return f"{fresh}.{label}{LABEL}" if label else fresh
+
+
 def phi(name: str, kind: str, *values: str) -> Instruction:
     return Instruction(name, "phi", kind, tuple(Value(kind, value) for value in values))
 

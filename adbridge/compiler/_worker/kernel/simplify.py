@@ -31,8 +31,8 @@ def _has_effect(x: Instruction) -> bool:
     return not (is_passive or is_pure(x))
 
 
-def remove_dead_code(kernel: Kernel) -> None:
-    """A loop with no effect is taken to end, as C++ takes it."""
+def remove_dead_code(kernel: Kernel, passive: Collection[str] = ()) -> None:
+    """A loop with no effect is taken to end, as C++ takes it. The `passive` values have none."""
     definitions: dict[str, Node] = {}
     parents: dict[Node, If | Loop | None] = {}
 
@@ -51,7 +51,8 @@ def remove_dead_code(kernel: Kernel) -> None:
 
     note(kernel.body, None)
     live: set[Node] = set()
-    due: list[Node | None] = [x for x in parents if isinstance(x, Instruction) and _has_effect(x)]
+    code = (x for x in parents if isinstance(x, Instruction) and x.name not in passive)
+    due: list[Node | None] = [*filter(_has_effect, code)]
     while due:
         if (found := due.pop()) and found not in live:
             live.add(found)

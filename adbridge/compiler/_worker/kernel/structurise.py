@@ -17,7 +17,7 @@ from ..ir import cfg
 from ..ir.function import Function
 from ..ir.nodes import Instruction, Value
 from . import simplify
-from .nodes import LABEL, If, Kernel, Loop, Region, phi
+from .nodes import LABEL, If, Kernel, Loop, Region, label_in, named_after, phi
 
 _Variables: TypeAlias = "ChainMap[str | _Flag | _Next, Value]"
 _RETURN = "return"
@@ -38,14 +38,13 @@ class _Next(NamedTuple):
 
 def structurise(function: Function) -> Kernel:
     kernel = Kernel(function.parameter_names, [], function.fresh)
-    named = (x.name.partition(LABEL) for x in function if LABEL in x.name)
-    kernel.labels = {"".join(parts): parts[0][1:] for parts in named}
     entry = next(iter(function.blocks))
     graph = _Graph(_Source(function), cfg.reached_from(function, [entry]), entry)
     graph.place(entry, kernel.body, ChainMap())
     simplify.remove_dead_code(kernel)
     simplify.fold_results(kernel)
     simplify.remove_dead_code(kernel)
+    kernel.labels = {x.name: label_in(x.name) for x in kernel if LABEL in x.name}
     return kernel
 
 
@@ -159,7 +158,9 @@ class _Graph:
         for key, kind in changed.items():
             unset = Value(kind, "false" if isinstance(key, _Flag) else "undef")
             values = (arm.get(key, unset).name for arm in arms)
-            branch.results.append(merged := phi(self._source.fresh(), kind, *values))
+            branch.results.append(
+                merged := phi(named_after(self._source.fresh(), key), kind, *values)
+            )
             variables[key] = Value(kind, merged.name)
         region.append(branch)
 
@@ -174,7 +175,7 @@ class _Graph:
             later = inner.pop(_Next(x.name)).name
             loop.carried.append(phi(x.name, x.type, variables[x.name].name, later))
         for key, (kind, name) in inner.maps[0].items():
-            loop.results.append(last := phi(source.fresh(), kind, name))
+            loop.results.append(last := phi(named_after(source.fresh(), key), kind, name))
             variables[key] = Value(kind, last.name)
         region.append(loop)
         return pending

@@ -45,8 +45,8 @@ def _bytes_moved(x: Instruction) -> int | None:
 def record_loops(thread: Thread) -> None:
     function = thread.function
     if (loops := eligible_loops(thread)) and (slicer := _slicer(thread)).is_reducible:
-        paths = tuple(slicer.path(function.blocks[cfg.entries(function, x)[0]][0]) for x in loops)
-        thread.footprint = thread.footprint._replace(nodes=tuple(slicer.nodes), loops=paths)
+        paths = tuple(tuple(slicer.path(function.blocks[head][0]) for head in x) for x in loops)
+        thread.footprint = thread.footprint._replace(nodes=tuple(slicer.nodes), nests=paths)
 
 
 def record_allocations(thread: Thread) -> None:

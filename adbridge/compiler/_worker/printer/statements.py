@@ -229,8 +229,6 @@ class Printer:
             return Expression(
                 f"barriers.wait({given[0]})" if self._barriers else self.barrier, kind
             )
-        if x.callee == JOIN and not self._barriers:  # no lane can have returned
-            return given[0]
         if is_block_move(x):
             name = (
                 "move_bytes" if x.intrinsic == "memmove" else (x.intrinsic or "").partition(".")[0]

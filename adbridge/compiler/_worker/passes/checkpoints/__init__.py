@@ -7,6 +7,7 @@ tape, and keeps a copy of those before each. Then it restores the copies from th
 and runs the derivative of that one round.
 
     eligible   the loops that can be split so
+    nests      makes a nest of long loops into one
     pointers   leaves no pointer that would have to be in the state
     rounds     the function that runs one round
     schedule   the function that calls it, and its derivative

@@ -13,7 +13,8 @@ from .pointers import can_flatten
 
 
 def eligible_loops(thread: Thread) -> list[list[str]]:
-    """Outermost ones, in the order in which a thread may come to them."""
+    """For each outermost one, its header and then those of the eligible loops in it. They are in
+    the order in which a thread may come to them."""
     function = thread.function
     loops = [x for x in cfg.cycles(function, function.blocks) if len(cfg.entries(function, x)) == 1]
     if not loops or thread.rules or thread.counters or "malloc" in function.callees():
@@ -23,10 +24,18 @@ def eligible_loops(thread: Thread) -> list[list[str]]:
         return []
     if thread.instance.steps[1:] and objects.read() & _outputs(thread):
         return []  # the rounds then write the outputs, before the first is run again
-    if thread.has_barriers:
-        alike = _alike_in_a_block(thread, objects)
-        loops = [loop for loop in loops if _stop_together(function, loop, alike)]
-    return sorted(loops, key=lambda loop: -len(cfg.reached_from(function, loop)))
+    alike = _alike_in_a_block(thread, objects) if thread.has_barriers else None
+
+    def heads(loop: list[str]) -> list[str]:
+        own = cfg.entries(function, loop)
+        if len(own) != 1 or (alike is not None and not _stop_together(function, loop, alike)):
+            return []
+        return own + [
+            head for inner in cfg.cycles(function, {*loop} - {*own}) for head in heads(inner)
+        ]
+
+    loops.sort(key=lambda loop: -len(cfg.reached_from(function, loop)))
+    return [*filter(None, map(heads, loops))]
 
 
 def _outputs(thread: Thread) -> set[str]:

@@ -15,6 +15,7 @@ from ...ir.nodes import Instruction, Parameter, Value
 from ...ir.types import integer_of, is_integer
 from ...thread import Thread
 from .eligible import eligible_loops
+from .nests import join_nest
 from .pointers import flatten_pointers
 
 _DIVISIONS = "udiv", "sdiv", "urem", "srem"
@@ -49,22 +50,30 @@ class Rounds:
 
 def split_into_rounds(rounds: Rounds) -> None:
     """It needs LLVM's simplified and closed loops."""
-    thread, function = rounds.thread, rounds.thread.function
-    eligible = eligible_loops(thread)
+    thread, eligible = rounds.thread, eligible_loops(rounds.thread)
+    nests = [[eligible[x.nest][at] for at in (0, *x.inner)] for x in rounds.checkpoints.loops]
     flatten_pointers(thread)
+    heads = [nest[0] for nest in nests]
+    if any(nest[1:] for nest in nests):
+        thread.optimise("register_to_memory")
+        heads = [join_nest(thread.function, nest) if nest[1:] else nest[0] for nest in nests]
+        thread.optimise("sroa", "dead_code_elimination", "loop_simplify", "lcssa")
+    function = thread.function
+    outermost = [*cfg.cycles(function, function.blocks)]
+    loops = [next(loop for loop in outermost if head in loop) for head in heads]
     active, start = thread.active(), next(iter(function.blocks))
     number, place = rounds.add("i64"), rounds.add("i32")
     for x in [x for x in function.entry if x.opcode == "alloca"]:
         rounds.add(x.type, x.name in active, x.name)
         function.entry.remove(x)
-    splitter = _Splitter(rounds, active, place, [eligible[n] for n, *_ in rounds.checkpoints.loops])
+    splitter = _Splitter(rounds, active, place, loops)
     t, first = function.fresh(), 1
     blocks = {t: [f"{t}.round = load i64, ptr {number}", f"{t}.place = load i32, ptr {place}"]}
     blocks[t] += [
         f"{t}.starts = icmp eq i64 {t}.round, 0",
         f"br i1 {t}.starts, label {start}, label {t}.1",
     ]
-    for n, (_, passes, segments) in enumerate(rounds.checkpoints.loops, 1):
+    for n, (*_, passes, segments) in enumerate(rounds.checkpoints.loops, 1):
         s, resume = f"{t}.{n}", splitter.split(n, f"{t}.{n}.before", passes)
         blocks[s] = [
             f"{s}.segment = sub i64 {t}.round, {first}",

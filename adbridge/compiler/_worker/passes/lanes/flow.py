@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 
+from ...analysis.patterns import INTEGERS, UNIFORM, Pattern, Patterns, is_uniform, merged
 from ...intrinsics.threads import (
     ACTIVEMASK,
     ALLOCATE,
@@ -27,7 +28,6 @@ from ...ir.syntax import derived_name
 from ...ir.types import integer_of
 from . import NotVectorizable
 from .offsets import addresses, is_private
-from .patterns import INTEGERS, UNIFORM, Pattern, Patterns, is_uniform, merged
 
 
 def first_lane(name: str) -> str:

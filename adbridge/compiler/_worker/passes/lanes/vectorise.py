@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ...._abi.jobs import CpuJob, Variant
+from ...analysis.patterns import INTEGERS
 from ...intrinsics.threads import COLLECTIVES
 from ...ir.cfg import LATCH
 from ...ir.nodes import Instruction
@@ -21,7 +22,6 @@ from .helpers import Helpers
 from .mathematics import Mathematics
 from .memory import SUMS, Write
 from .offsets import Address, addresses, is_private
-from .patterns import INTEGERS
 from .widen import Widener
 
 _ENTRY = "adbridge_lanes"

@@ -11,11 +11,11 @@ import itertools
 from collections.abc import Callable, Collection
 from typing import NamedTuple, TypeAlias
 
-from ...._abi.jobs import LARGEST_GRID
-from ...intrinsics.threads import THREAD_ID
-from ...ir.function import Function
-from ...ir.nodes import Instruction, Value
-from ...ir.types import integer_of
+from ..._abi.jobs import LARGEST_GRID
+from ..intrinsics.threads import THREAD_ID
+from ..ir.function import Function
+from ..ir.nodes import Instruction, Value
+from ..ir.types import integer_of
 
 INTEGERS = "i32", "i64"
 _MOST_CASES = 3
