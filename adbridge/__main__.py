@@ -17,24 +17,23 @@ def _setting(text: str) -> tuple[str, str]:
 def _describe_derive(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="CUDA C++")
     parser.add_argument("entry", help="the name of a __global__ function in it")
-    for flag, destination, kind, form, meaning in [
-        ("-D", "defines", _setting, "NAME[=VALUE]", "a macro"),
-        ("-I", "include_dirs", str, "FOLDER", "where headers are"),
+    for flag, destination, form, meaning in [
+        ("-D", "defines", "NAME[=VALUE]", "a macro"),
+        ("-I", "include_dirs", "FOLDER", "where headers are"),
         (
             "--template",
             "template",
-            _setting,
             "NAME=VALUE",
             "an argument; a type is float by default",
         ),
-        ("--output", "outputs", str, "ARRAY", "by default, each pointer that is not const"),
-        ("--inout", "inout", str, "ARRAY", "one that is read and written"),
-        ("--nondiff", "nondiff", str, "ARRAY", "one that has no derivative"),
+        ("--output", "outputs", "ARRAY", "by default, each pointer that is not const"),
+        ("--inout", "inout", "ARRAY", "one that is read and written"),
+        ("--nondiff", "nondiff", "ARRAY", "one that has no derivative"),
     ]:
         parser.add_argument(
             flag,
             dest=destination,
-            type=kind,
+            type=_setting if "=" in form else str,
             action="append",
             default=[],
             metavar=form,

@@ -28,9 +28,9 @@ from adbridge.compiler._abi.refusals import Refusal
 from adbridge.compiler._driver import worker
 from adbridge.compiler._runtime import host
 from adbridge.compiler._worker import pipeline, serve
-from adbridge.compiler._worker.backends import cpu
+from adbridge.compiler._worker.cpu import backend as cpu
 from adbridge.compiler._worker.ir import optimiser
-from adbridge.compiler._worker.passes import zero_seeds
+from adbridge.compiler._worker.optimise import zero_seeds
 from adbridge.compiler._worker.toolchain import clang
 
 from . import compare, faults, grammar, oracle

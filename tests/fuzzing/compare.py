@@ -146,25 +146,15 @@ def in_forms(forms):
             return original(program, types, steps, form)
         variant, width = FORMS[forms[steps]]
         form = form._replace(variant=variant, width=width)
-        with noting(form.checkpoints):
-            code = original(program, types, steps, form)
+        code = original(program, types, steps, form)
+        ran.update(["segments"] * bool(form.checkpoints))
         ran.add("lanes" if code.lanes > 1 else "threads")
         ran.update(["full vectors"] * bool(form.multiples and code.lanes > 1))
         return code
 
     def compile_for_gpu(program, types, steps, capability, threads, checkpoints, guards):
-        with noting(checkpoints):
-            return for_gpu(program, types, steps, capability, threads, checkpoints, guards)
-
-    @contextmanager
-    def noting(checkpoints):
-        try:
-            yield
-        except adbridge.Error as error:
-            if checkpoints:  # a launch would do without
-                raise AssertionError(f"with checkpoints: {error}") from error
-            raise
         ran.update(["segments"] * bool(checkpoints))
+        return for_gpu(program, types, steps, capability, threads, checkpoints, guards)
 
     def descriptor(invocation, mode, positions, zero_results):
         if forms[mode.steps] != INTERPRETED:

@@ -21,7 +21,7 @@ C_SOURCES = {
 
 
 class WarpSteps:
-    def meet(self, mask, value):
+    def synchronise(self, mask, value):
         self.program.append(("meet", mask, value))
 
     def warp_step(self):
@@ -36,10 +36,10 @@ class WarpSteps:
             f"const unsigned mask = __ballot_sync({FULL}, takes);\nif (takes) {{"
         )
         self.program += [f"left = {rounds}", ("label", top)]
-        self.meet(FULL, "left > 0")
+        self.synchronise(FULL, "left > 0")
         self.jump(end, "not any(met.values())")
         self.program.append(f"takes = left > 0 and bool({test.python})")
-        self.meet(FULL, "takes")
+        self.synchronise(FULL, "takes")
         self.program.append("mask = sum(vote << at for at, vote in met.items())")
         self.jump(again, "not takes")
         getattr(self, self.pick(*["shuffle"] * 4, "vote", "tiles", "partition"))()
@@ -60,14 +60,14 @@ class WarpSteps:
             f"auto e = {name}(mask, {value.c}, {sizes['by']}, {sizes['width']});\n"
             f"if (mask >> ({C_SOURCES[name].format(**sizes)}) & 1) {use};"
         )
-        self.meet("mask", value.python)
+        self.synchronise("mask", value.python)
         self.program.append(
             f"e = met.get({SOURCES[name].format(**sizes)})\nif e is not None: {use}"
         )
 
     def vote(self):
         self.c.append("m = __popc(__match_any_sync(mask, k % 3)) + __all_sync(mask, k % 2);")
-        self.meet("mask", "k")
+        self.synchronise("mask", "k")
         self.program.append(
             "m = [e % 3 for e in met.values()].count(k % 3) + all(e % 2 for e in met.values())"
         )
@@ -84,7 +84,7 @@ class WarpSteps:
         )
         self.c.append(f"namespace cg = cooperative_groups; auto g = {group};")
         self.c.append(f"a = a * cos({call.format(g='g', v=value.c)} / 4);")
-        self.meet(members, value.python)
+        self.synchronise(members, value.python)
         self.program.append(
             f"own, rank = [*met.values()], [*met].index(lane)\na = a * cos(T({python}) / 4)"
         )
@@ -103,7 +103,7 @@ class WarpSteps:
         skip, tile = self.label(), "15 << (lane & -4)"
         self.c.append("if (!(~mask & 15u << (lane & -4))) {")
         self.jump(skip, f"~mask & {tile}")
-        self.meet(tile, "k % 2")
+        self.synchronise(tile, "k % 2")
         self.program.append("side = sum((e == k % 2) << at for at, e in met.items())")
         parent = "cg::tiled_partition<4>(cg::this_thread_block())"
         self.collective(f"cg::binary_partition({parent}, k % 2)", "side")

@@ -203,7 +203,7 @@ def _trap(r):
     raise Fault("a trap")
 
 
-def _meeting(x, position, program):
+def _collective(x, position, program):
     """A barrier, or a warp operation."""
     name, operands, opcode = x.words[0], x.operands, ".".join(x.words)
 
@@ -271,7 +271,7 @@ _MAKERS = {
     **dict.fromkeys(["ld", "st"], _access),
     **dict.fromkeys(["atom", "red"], _atomic),
     **dict.fromkeys(["cvta", "isspacep"], _between_spaces),
-    **dict.fromkeys(["bar", "barrier", "shfl", "vote", "match", "activemask"], _meeting),
+    **dict.fromkeys(["bar", "barrier", "shfl", "vote", "match", "activemask"], _collective),
     **dict.fromkeys(["fence", "membar"], lambda *_: lambda r: None),
     "bra": _jump,
     "brx": _jump_by_table,

@@ -74,7 +74,7 @@ def _complete(threads):
 
 class Warp:
     def __init__(self, block):
-        self.block, self.lanes, self.meetings, self.turns = block, {}, 0, 0
+        self.block, self.lanes, self.collectives, self.turns = block, {}, 0, 0
 
     def advance(self, kernel, rng):
         """Whether anything could happen."""
@@ -95,7 +95,7 @@ class Warp:
             for (_, mask), group in synced.items()
             if all(lane in group for lane in self.lanes if mask >> lane & 1)
         ]
-        self.meetings += bool(due)
+        self.collectives += bool(due)
         if asking and not due:
             due = [self._converged(asking, kernel.diverges, rng)]
         for group in due:

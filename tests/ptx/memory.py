@@ -21,7 +21,7 @@ class Change(NamedTuple):
     block: object
     barriers: int
     warp: object
-    meetings: int
+    collectives: int
     writers: set
     """With the threads that stored the same value since."""
     access: str
@@ -81,7 +81,7 @@ class Memory:
             last is None
             or thread in last.writers
             or (last.block is block and last.barriers < block.barriers)
-            or (last.warp is warp and last.meetings < warp.meetings)
+            or (last.warp is warp and last.collectives < warp.collectives)
         )
         if not is_ordered:
             kinds = {access, last.access}
@@ -90,7 +90,9 @@ class Memory:
             elif not (kinds <= {"atomic", "cas"} or kinds == {"load", "cas"}):
                 raise Fault(f"a race: {min(map(str, last.writers))} changed what it uses")
         if changes:
-            self.changes[key] = Change(block, block.barriers, warp, warp.meetings, {thread}, access)
+            self.changes[key] = Change(
+                block, block.barriers, warp, warp.collectives, {thread}, access
+            )
 
 
 class Heap(dict):

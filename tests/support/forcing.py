@@ -28,7 +28,7 @@ def in_segments(passes):
     """A pullback takes a checkpoint after so many passes of any loop that allows it."""
     with (
         mock.patch.multiple(
-            checkpoints, _FEWEST_PASSES=2, _split=lambda count: (passes, -(-count // passes))
+            checkpoints, _FEWEST_ITERATIONS=2, _split=lambda count: (passes, -(-count // passes))
         ),
         mock.patch.object(cpu_plan, "_MOST_TAPED", -1),
         mock.patch.object(program, "budget", return_value=-1),

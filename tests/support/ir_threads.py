@@ -11,7 +11,7 @@ from adbridge.compiler._abi.jobs import BoundArg, DeviceSource, GpuJob, Instance
 from adbridge.compiler._worker.ir import optimiser
 from adbridge.compiler._worker.ir.module import Module
 from adbridge.compiler._worker.kernel.lower import lower
-from adbridge.compiler._worker.passes import lowering
+from adbridge.compiler._worker.optimise import lowering
 from adbridge.compiler._worker.stages import Stages
 from adbridge.compiler._worker.thread import Thread
 

@@ -17,7 +17,7 @@ class Node(NamedTuple):
     constant   `number`
     id         the `number`th of threadIdx, blockIdx, blockDim and gridDim, each as x, y and z
     scalar     the C scalar that is argument `number`
-    counter    how many passes of a loop have gone before
+    counter    how many iterations of a loop have gone before
     shrinking  its operand, divided again in each pass
     unknown    anything, such as a number from an array
     """
@@ -39,9 +39,9 @@ class Comparison(NamedTuple):
 class Loop(NamedTuple):
     counter: int
     tests: tuple[Comparison, ...]
-    """They hold in every pass but the last."""
+    """They hold in every iteration but the last."""
     geometric: int | None = None
-    """A node that each pass doubles or divides, if that alone decides when the loop ends."""
+    """A node that each iteration doubles or divides, if that alone decides when the loop ends."""
 
 
 Path: TypeAlias = tuple[Comparison | Loop, ...]
@@ -65,7 +65,7 @@ class Allocation(NamedTuple):
     doubles: bool
     """In its innermost loop it happens only now and then, and each time for twice as much."""
     is_reused: bool = False
-    """Each pass of its outermost loop takes the same memory again."""
+    """Each iteration of its outermost loop takes the same memory again."""
 
 
 class Footprint(NamedTuple):

@@ -96,7 +96,7 @@ class DeviceSource:
         return f"#define {FLUSH_SUBNORMALS}" in self.text
 
     @property
-    def seems_to_meet(self) -> bool:
+    def may_synchronise(self) -> bool:
         """Whether it mentions barriers or warp operations. Only speed depends on this guess."""
         words = "__sync", "_sync(", "__shfl", "WARP_SHFL", "cooperative_groups", "cub::"
         return any(word in self.text for word in words)
@@ -180,8 +180,8 @@ class Multiples(NamedTuple):
     arguments: tuple[int, ...]
 
 
-class Segments(NamedTuple):
-    nest: int
+class Nest(NamedTuple):
+    number: int
     """Its place among the footprint's `nests`."""
     inner: tuple[int, ...]
     """The places in that nest of the loops whose iterations count too."""
@@ -191,9 +191,9 @@ class Segments(NamedTuple):
 
 
 class Checkpoints(NamedTuple):
-    """How a pullback runs its long loops in segments. passes/checkpoints has the method."""
+    """How a pullback runs its long loops in segments. checkpoints/ has the method."""
 
-    loops: tuple[Segments, ...]
+    loops: tuple[Nest, ...]
     threads: int
     shared: int
     """A block's threads, and its bytes of dynamic shared memory."""

@@ -153,7 +153,7 @@ def _storage(choice: Choice) -> str:
     size = f"at most {most:,} bytes for each thread that is running"
     lengths = " and ".join(str(x.length) for x in checkpoints.loops) if checkpoints else ""
     return ("it depends on data" if most >= ENDLESS else size) + (
-        lengths and f", with a checkpoint every {lengths} passes"
+        lengths and f", with a checkpoint every {lengths} iterations"
     )
 
 

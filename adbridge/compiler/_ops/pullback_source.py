@@ -55,7 +55,8 @@ def derive(
     include_dirs: Sequence[str],
     names: Mapping[str, Sequence[str]],
 ) -> str:
-    """For the command line, where there is no call. `names` has `outputs`, `inout` and `nondiff`."""
+    """For the command line, where there is no call. `names` has `outputs`, `inout` and
+    `nondiff`."""
     source = read_source(path, entry, defines, template, include_dirs)
     if floats := dict.fromkeys(source.parsed.open_types, "float"):
         source = read_source(path, entry, defines, {**template, **floats}, include_dirs)

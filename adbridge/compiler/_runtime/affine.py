@@ -343,7 +343,8 @@ class Scope:
         return scope
 
     def _limit(self, loop: Loop, test: Comparison) -> tuple[int, Affine | None] | None:
-        """The counter's last value; and a form that is at least 0 in every pass, if one follows."""
+        """The counter's last value; and a form that is at least 0 in every iteration, if one
+        follows."""
         first = self._counting(loop, 0)
         gap, counter = first._gap(test), first.counters[loop.counter]
         step = -dict(gap.terms).get(counter, 0)
@@ -358,12 +359,13 @@ class Scope:
                 return None
             start = start.plus(_number(step), -1)
         last = max(first.range(start)[1] // step + 1, 0)
-        # That counted on no overflow, and on the first pass's ranges. Both must hold to the end.
+        # That counted on no overflow, and on the first iteration's ranges. Both must hold to the
+        # end.
         whole = self._counting(loop, last)
         if (again := whole._gap(test)) != gap:
             return None
         if whole.range(again.plus(_alone(counter), sign * step)) != first.range(gap):
             return None
-        before = start.plus(_number(step))  # the gap in the pass before, where the test held
+        before = start.plus(_number(step))  # the gap in the iteration before, where the test held
         holds = is_steady and first.range(before)[0] >= 0
         return last, before.plus(_alone(whole.counters[loop.counter]), -step) if holds else None

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 
 from .._abi.indices import Footprint, Loop, Path
-from .._abi.jobs import Checkpoints, Segments
+from .._abi.jobs import Checkpoints, Nest
 from .affine import Scope
 from .launch import Launch
 
-_FEWEST_PASSES = 256
+_FEWEST_ITERATIONS = 256
 _UNBOUNDED = 1 << 26
-"""So many passes are the range of some number from an array, and no real bound."""
+"""So many iterations are the range of some number from an array, and no real bound."""
 
 
 def checkpoints_for(root: Scope, footprint: Footprint, launch: Launch) -> Checkpoints | None:
@@ -22,9 +22,9 @@ def checkpoints_for(root: Scope, footprint: Footprint, launch: Launch) -> Checkp
         long = [p for p, n in zip(nest, counts, strict=True) if n[1:] and _is_long(n)]
         around = {step for path in long for step in path if isinstance(step, Loop)}
         inner = tuple(at for at, path in enumerate(nest) if at and path[-1] in around)
-        passes = sum(math.prod(counts[at]) for at in (0, *inner))
-        if counts[0] and _FEWEST_PASSES <= passes < _UNBOUNDED:
-            loops.append(Segments(number, inner, *_split(passes)))
+        iterations = sum(math.prod(counts[at]) for at in (0, *inner))
+        if counts[0] and _FEWEST_ITERATIONS <= iterations < _UNBOUNDED:
+            loops.append(Nest(number, inner, *_split(iterations)))
     return Checkpoints(tuple(loops), math.prod(launch.block), launch.shared) if loops else None
 
 
@@ -38,15 +38,15 @@ def _is_long(counts: list[int]) -> bool:
     """Whether a loop's own iterations, and not those of the loops around it, decide the storage."""
     total = math.prod(counts)
     return (
-        total // counts[0] >= _FEWEST_PASSES
+        total // counts[0] >= _FEWEST_ITERATIONS
         and counts[0] < total // counts[0]
         and total < _UNBOUNDED
     )
 
 
-def _split(passes: int) -> tuple[int, int]:
-    """The passes in a segment, and the segments. Both are powers of two, so that launches of about
-    one length share their code. A segment is shorter than the root, as its passes each store more
-    than a checkpoint does."""
-    bits = (passes - 1).bit_length()
+def _split(iterations: int) -> tuple[int, int]:
+    """The iterations in a segment, and the segments. Both are powers of two, so that launches of
+    about one length share their code. A segment is shorter than the root, as its iterations each
+    store more than a checkpoint does."""
+    bits = (iterations - 1).bit_length()
     return 1 << (bits - 1) // 2, 1 << bits - (bits - 1) // 2

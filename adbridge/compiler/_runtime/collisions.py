@@ -58,7 +58,7 @@ def sharing(root: Scope, accesses: Sequence[Access], sizes: Sequence[int]) -> Sh
         (scope, scope.read(x.offset, True), x.bytes) for scope, x in scopes if scope.is_reached
     ]
     thread = {Variable("id", axis, (0, 0)) for axis, size in enumerate(sizes) if size > 1}
-    passes = {x for scope, *_ in sites for x in scope.counters.values() if x.range[1]}
+    iterations = {x for scope, *_ in sites for x in scope.counters.values() if x.range[1]}
 
     def determines(*wanted: Hashable) -> bool:
         return any({*wanted} <= _determined(sites, {*wanted}, groups) for groups in (True, False))
@@ -66,7 +66,7 @@ def sharing(root: Scope, accesses: Sequence[Access], sizes: Sequence[int]) -> Sh
     if sites and not determines(*thread):
         return Sharing.ANY
     are_apart = len({offset.constant for _, offset, _ in sites}) == len(sites)
-    is_once = not sites or (are_apart and determines(*thread, *passes, _CONSTANT))
+    is_once = not sites or (are_apart and determines(*thread, *iterations, _CONSTANT))
     return Sharing.ONE_ACCESS if is_once else Sharing.ONE_THREAD
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..._base.errors import Error, MissingDependencyError
+from ..._base.errors import MissingDependencyError
 from .._abi.jobs import Code, CpuForm, Instance
 from .checkpoints import checkpoints_for
 from .collisions import Sharing, sharing_of_arguments, without_single_terms
@@ -55,7 +55,7 @@ def choose_code(
     if found.most_stored * at_once > _MOST_TAPED:
         root = scope_of(found.code, launch, bindings)
         if checkpoints := checkpoints_for(root, found.code.footprint, launch):
-            with suppress(Error):  # it only saves memory
+            with suppress(MissingDependencyError):  # as above
                 found = choice(found.form._replace(checkpoints=checkpoints), reason)
     if unsuited := why_unsuited(found.code, launch, found.most_stored):
         found = choice(CpuForm(checkpoints=found.form.checkpoints), unsuited)

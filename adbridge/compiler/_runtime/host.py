@@ -158,5 +158,7 @@ def load_kernel(code: Code) -> HostKernel:
 
 
 def out_of_memory(owner: str, instance: Instance) -> MemoryError:
-    cure = ", or shorter loops: a pullback stores the values of every pass" * bool(instance.steps)
+    cure = ", or shorter loops: a pullback stores the values of every iteration" * bool(
+        instance.steps
+    )
     return MemoryError(f"{owner}: the launch ran out of memory. Use smaller arrays{cure}.")

@@ -20,7 +20,7 @@ _MOST_STORED = 64 << 20
 """By a vector of threads that could take turns instead."""
 _LEAST_WORK = 1 << 14
 """With this many threads, or elements in an array, a launch repays more compiling: code for its own
-`Multiples`, and lanes for threads that meet, which take three times as long."""
+`Multiples`, and lanes for threads that synchronise, which take three times as long."""
 
 
 def is_large(launch: Launch, specs: Sequence[Spec]) -> bool:
@@ -41,8 +41,8 @@ def lane_width(instance: Instance, launch: Launch, specs: Sequence[Spec]) -> tup
     least = 4 if instance.steps else 1  # a derivative holds halves in float32
     if any(x.size * max(x.dtype.itemsize, least) >= _LANE_REACH for x in specs):
         return 1, "an array has 2 GiB or more"
-    if not is_large(launch, specs) and instance.source.seems_to_meet:
-        return 1, "its threads meet, and the launch is small"
+    if not is_large(launch, specs) and instance.source.may_synchronise:
+        return 1, "its threads synchronise, and the launch is small"
     most = 16 if any(DTYPES[arg.dtype].llvm == "double" for arg in instance.args) else 32
     *fitting, one = (n for n in WIDTHS if n <= min(most, launch.block[0]))
     if not fitting:

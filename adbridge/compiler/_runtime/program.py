@@ -191,7 +191,7 @@ class Program:
 
     def for_warps(self, types: Types, launch: Launch) -> Types:
         """For a derivative. In whole warps, its shuffles can be raised to reductions."""
-        multiples = multiples_in(launch, []) if self.source.parsed.source.seems_to_meet else None
+        multiples = multiples_in(launch, []) if self.source.parsed.source.may_synchronise else None
         return types._replace(has_whole_warps=bool(multiples and multiples.unit == WARP))
 
     def unread_variables(self, types: Types) -> set[str]:
@@ -379,6 +379,6 @@ class Program:
             if checkpoints := checkpoints_for(
                 scope_of(code, launch, bindings), code.footprint, launch
             ):
-                with suppress(Error):  # it only saves memory, and the compiler may not be here
+                with suppress(MissingDependencyError):  # a cache that was warmed for other sizes
                     found = planned(checkpoints)
         return found

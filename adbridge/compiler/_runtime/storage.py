@@ -49,10 +49,10 @@ def most_stored(root: Scope, allocations: Sequence[Allocation]) -> int:
         if not (scope := root.at(path)).is_reached:
             continue
         most = scope.range(scope.read(size, signed=False))[1]
-        passes = [counter.range[1] + 1 for counter in scope.counters.values()][is_reused:]
+        iterations = [counter.range[1] + 1 for counter in scope.counters.values()][is_reused:]
         if doubles:  # the sizes add up to less than twice the last, and only four can be uneven
-            most, passes = 2 * most + 4 * ALIGNMENT, passes[:-1]
-        total += aligned(most) * math.prod(passes) if most < _VAST else ENDLESS
+            most, iterations = 2 * most + 4 * ALIGNMENT, iterations[:-1]
+        total += aligned(most) * math.prod(iterations) if most < _VAST else ENDLESS
     return total
 
 

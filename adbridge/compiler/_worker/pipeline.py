@@ -17,53 +17,40 @@ from .._abi.jobs import (
     Variant,
 )
 from .._abi.refusals import NoDerivative
+from . import footprint
 from .analysis.objects import Objects, accesses
+from .autodiff import synchronisation
 from .autodiff.steps import differentiate
-from .backends import cpu, gpu, pullback
+from .checkpoints.schedule import keep_primal, schedule_segments
+from .checkpoints.segments import Segments, split_into_segments
+from .checks import bounds, checked_mode, claims, lock_step, summary
+from .cpu import backend as cpu
+from .cpu.lanes import NotVectorizable, offsets
+from .cpu.lanes.moves import expand_moves
+from .cpu.lanes.private import split_into_words
+from .cpu.lanes.vectorise import Lanes, note_positive_scalars, vectorise
 from .frontends.cuda.translate import translate
+from .gpu import atomics as gpu_atomics
+from .gpu import backend as gpu
+from .gpu import pullback
 from .ir import cfg
 from .kernel import simplify
 from .kernel.lower import lower
 from .kernel.nodes import Kernel
 from .kernel.structurise import structurise
-from .passes import (
+from .legalise import activity, atomics, control, halves, moves, pieces, rule_halves, signs, swaps
+from .optimise import fast_path, llvm, lowering, slots, sums, unswitch, zero_seeds
+from .prepare import (
     alignment,
     arithmetic,
-    fast_path,
-    footprint,
-    gpu_atomics,
+    assertions,
     inlining,
     labels,
-    lowering,
-    optimise,
     refusals,
     shared_memory,
-    slots,
-    sums,
-    synchronisation,
     undefined,
-    unswitch,
     variables,
     warps,
-    zero_seeds,
-)
-from .passes.checkpoints.rounds import Rounds, split_into_rounds
-from .passes.checkpoints.schedule import keep_primal, schedule_rounds
-from .passes.checks import assertions, bounds, checked_mode, claims, lock_step, summary
-from .passes.lanes import NotVectorizable, offsets
-from .passes.lanes.moves import expand_moves
-from .passes.lanes.private import split_into_words
-from .passes.lanes.vectorise import Lanes, note_positive_scalars, vectorise
-from .passes.legalise import (
-    activity,
-    atomics,
-    control,
-    halves,
-    moves,
-    pieces,
-    rule_halves,
-    signs,
-    swaps,
 )
 from .stages import Stages
 from .thread import Thread
@@ -151,20 +138,20 @@ def build(job: CpuJob | GpuJob, stages: Stages) -> Code:
     thread.run(*[checked_mode.check_accesses] * is_checked)
     thread.run(*[claims.store_only_as_owner] * bool(guards.owners))
     checkpoints = job.form.checkpoints if isinstance(job, CpuJob) else job.checkpoints
-    rounds = Rounds(thread, checkpoints) if checkpoints else None
+    segments = Segments(thread, checkpoints) if checkpoints else None
     if steps:
-        _legalise(thread, rounds)
+        _legalise(thread, segments)
     if isinstance(job, GpuJob):
         _refuse_counters(thread)
     thread.run(inlining.drop_positions)
     if steps:
-        _differentiate(thread, rounds)
+        _differentiate(thread, segments)
         thread.run(synchronisation.expand_reductions, arithmetic.reveal_comparisons)
     code = replace(_facts(thread), watched=watched, aligned=aligned, takes_slots=takes_slots)
     thread.run(slots.number_by_slots)
     if steps:
         fold = fast_path.fold_constant_factors
-        thread.run(fold, optimise.simplify)
+        thread.run(fold, llvm.simplify)
         thread.run(fold, sums.find_long_sums)
     thread.run(footprint.record_allocations)
     code = replace(code, long_sums=thread.long_sums, footprint=thread.footprint)
@@ -212,7 +199,7 @@ def simplified(
     return thread
 
 
-def _legalise(thread: Thread, rounds: Rounds | None) -> None:
+def _legalise(thread: Thread, segments: Segments | None) -> None:
     steps = thread.instance.steps
     thread.run(
         control.lower_switches,
@@ -233,26 +220,26 @@ def _legalise(thread: Thread, rounds: Rounds | None) -> None:
     )
     if steps[0] == "vjp" and steps.count("vjp") == 1 and cfg.looping_blocks(thread.function):
         thread.run(control.close_loops, footprint.record_loops)
-    if rounds:
-        thread.run_on(rounds, split_into_rounds)
+    if segments:
+        thread.run_on(segments, split_into_segments)
     thread.run(control.give_loops_one_entry, control.zero_undefined_values, sums.note_doubles)
     if "vjp" in steps:
         thread.run(synchronisation.prepare_for_reverse_mode)
 
 
-def _differentiate(thread: Thread, rounds: Rounds | None) -> Kernel:
+def _differentiate(thread: Thread, segments: Segments | None) -> Kernel:
     """Gives what the last step made."""
     steps, done = thread.instance.steps, 0
     while done < len(steps):
-        if done and not rounds:
+        if done and not segments:
             _legalise_derivative(thread, steps[done] == "vjp")
-        is_alone = not done and (rounds or thread.rules)  # both end with the first step
+        is_alone = not done and (segments or thread.rules)  # both end with the first step
         later = (n for n in range(done + 1, len(steps)) if is_alone or steps[n] == "vjp")
         numbers = range(done, done := next(later, len(steps)))
-        if rounds and not numbers.start:  # a later step takes the schedule as it takes any loop
-            thread.run_on(rounds, keep_primal)
+        if segments and not numbers.start:  # a later step takes the schedule as it takes any loop
+            thread.run_on(segments, keep_primal)
             kernel = differentiate(thread, numbers)
-            thread.run_on(rounds, schedule_rounds)
+            thread.run_on(segments, schedule_segments)
         else:
             kernel = differentiate(thread, numbers)
     return kernel
@@ -275,11 +262,6 @@ def _for_cpu(thread: Thread, job: CpuJob, code: Code) -> Code:
             return _in_lanes(thread.copy(), job, code)
         except NotVectorizable as reason:
             code = replace(code, why_not_lanes=str(reason))
-        except RuntimeError as error:  # LLVM refused the wide code, which only costs speed
-            if job.form.variant is Variant.LANES:
-                raise
-            reason_text = f"the pass {thread.stages.current} failed: {error}"
-            code = replace(code, why_not_lanes=reason_text)
     code = _with_slot_uses(thread, code)
     if thread.instance.steps:
         if not thread.has_barriers:
@@ -291,7 +273,7 @@ def _for_cpu(thread: Thread, job: CpuJob, code: Code) -> Code:
     if thread.instance.steps:
         if "vjp" in thread.instance.steps:
             thread.run(sums.spare_tagged_cotangents)
-        thread.run(fast_path.add_fast_paths, lowering.lower_primitives, optimise.clean_up)
+        thread.run(fast_path.add_fast_paths, lowering.lower_primitives, llvm.clean_up)
         # A coroutine is slow anyway.
         thread.run(sums.check_tags_in_place if thread.has_barriers else sums.check_tags_once)
     thread.run(sums.drop_private_atomics)
@@ -312,7 +294,7 @@ def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
     if "vjp" in thread.instance.steps:
         thread.run(zero_seeds.skip_zero_seeds_in_lanes)
     if thread.instance.steps:
-        thread.run(fast_path.add_fast_paths_for_lanes, lowering.lower_primitives, optimise.clean_up)
+        thread.run(fast_path.add_fast_paths_for_lanes, lowering.lower_primitives, llvm.clean_up)
     _guard_on_cpu(thread)
     thread.run(
         lowering.split_sincos,
@@ -341,7 +323,7 @@ def _for_gpu(thread: Thread, code: Code) -> Code:
         thread.run(zero_seeds.skip_zero_seeds)
     thread.run(
         fast_path.add_fast_paths,
-        optimise.clean_up,
+        llvm.clean_up,
         lowering.split_sincos,
         bounds.assert_bounds,
         claims.claim_on_gpu,

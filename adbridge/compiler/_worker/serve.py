@@ -44,7 +44,7 @@ def _dispatch(job: Job, stages: Stages) -> Answer:
 
         return parse(job, stages)
     if isinstance(job, NvrtcJob | CubinJob):
-        from .backends.nvrtc import compile_kernel, compile_printed
+        from .gpu.nvrtc import compile_kernel, compile_printed
 
         return (
             compile_kernel(job, stages)
@@ -52,7 +52,7 @@ def _dispatch(job: Job, stages: Stages) -> Answer:
             else compile_printed(job, stages)
         )
     if isinstance(job, LauncherJob):
-        from .backends.launcher import compile_launcher
+        from .cpu.launcher import compile_launcher
 
         return compile_launcher(job, stages)
     from .pipeline import build, print_pullback, summarise
@@ -67,7 +67,7 @@ def _load_tools(job: Job) -> None:
     if isinstance(job, ParseJob):
         import_module(".frontends.cuda.parse", __package__)
     elif job.needs == "cupy":
-        import_module(".backends.nvrtc", __package__)
+        import_module(".gpu.nvrtc", __package__)
         import_module("cupy.cuda.nvrtc").getVersion()
     else:
         import_module(".pipeline", __package__)

@@ -72,7 +72,7 @@ class Thread:
     rules: list[tuple[str, ...]] = field(default_factory=list)
     """For each function in `rules=`, its own symbol and those of the rule's parts."""
     has_barriers: bool = False
-    """Whether threads meet, in a block or in a warp."""
+    """Whether threads synchronise, in a block or in a warp."""
     has_warp_barriers: bool = False
     """Whether the kernel itself orders the accesses of a warp's lanes."""
     lines: tuple[str, ...] = ()

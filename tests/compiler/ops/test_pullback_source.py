@@ -39,13 +39,17 @@ BODIES = {
     "a table and a local array": """static const T table[3] = {0.1, -2, 1e-3};
         T own[4]; for (int j = 0; j < 4; j++) own[j] = x[(i + j) % n] * table[j % 3];
         y[i] = own[i % 4] * own[n % 3];""",
-    "a pointer to either": "T own[2] = {x[i] * x[i], 1}; const T* p = i % 2 ? own : x; y[i] = p[i / 4] * p[0];",
-    "dynamic shared memory": "extern __shared__ T s[]; s[i] = sin(x[i]); __syncthreads(); y[i] = s[7 - i] * s[i];",
+    "a pointer to either": """T own[2] = {x[i] * x[i], 1}; const T* p = i % 2 ? own : x;
+        y[i] = p[i / 4] * p[0];""",
+    "dynamic shared memory": """extern __shared__ T s[]; s[i] = sin(x[i]);
+        __syncthreads(); y[i] = s[7 - i] * s[i];""",
     "threads that return early": """__shared__ T s[8]; s[i] = x[i] * x[i];
         if (i > 5) return;
         __syncthreads(); T v = __shfl_xor_sync(~0u, s[5 - i], 1); y[i] = v * v;""",
-    "integers that wrap": """unsigned h = i * 2654435761u; short low = h >> 7; long wide = (long)low * n;
-        y[i] = x[__builtin_bswap32(h) % n] * (wide % 5) * __popc(h) + x[abs(low) % 7] / max(1u, h >> 29);""",
+    "integers that wrap": """unsigned h = i * 2654435761u; short low = h >> 7;
+        long wide = (long)low * n;
+        y[i] = x[__builtin_bswap32(h) % n] * (wide % 5) * __popc(h)
+            + x[abs(low) % 7] / max(1u, h >> 29);""",
 }
 
 
@@ -61,7 +65,7 @@ def test_it_gives_the_gradient_when_launched_as_it_says(name):
 def test_a_rule_and_halves_carry_over():
     x, w = np.float32([1, 2]), np.float32([3, 5])
     op = functor(slope=7)
-    assert_close(printed_pullback(op, {"x": x, "y": 0 * x}, {"y": w}, x)["x"], 7 * x * w)
+    assert_close(printed_pullback(op, {"f_a": x, "f_b": 0 * x}, {"f_b": w}, x)["f_a"], 7 * x * w)
     op, third = kernel("y[i] = x[i] / T(3) * x[i];", dtype="float16"), np.float32(x.astype("e") / 3)
     assert "in float32" in pullback_source(op, x.astype("e"))
     found = printed_pullback(op, {"x": x, "y": 0 * x}, {"y": w}, x.astype("e"))["x"]
@@ -69,7 +73,9 @@ def test_a_rule_and_halves_carry_over():
 
 
 def test_a_maximum_by_atomics_takes_the_kernels_result():
-    source = "__global__ void k(const float* x, float* y) { atomicMax((int*)y, __float_as_int(x[threadIdx.x])); }"
+    source = """__global__ void k(const float* x, float* y) {
+      atomicMax((int*)y, __float_as_int(x[threadIdx.x]));
+    }"""
     op, x = op_from(source, out=lambda x: Spec(1, x.dtype)), np.float32([1, 2, 9, 3, 4, 5, 6, 7])
     assert "y: a copy of the kernel's result" in pullback_source(op, x)
     found = printed_pullback(op, {"x": x, "y": op(x)}, {"y": np.float32([5])}, x)

@@ -35,7 +35,7 @@ def test_an_error_names_the_pass(fault, tmp_path, monkeypatch, request):
     op = scale()
     op(X, s=1)
     copy = shutil.copytree(ROOT / "adbridge/compiler", tmp_path / "adbridge/compiler")
-    with open(copy / "_worker/passes/legalise/control.py", "a") as file:
+    with open(copy / "_worker/legalise/control.py", "a") as file:
         file.write(f"\ndef drop_hints(thread):\n    {fault}\n")
     monkeypatch.setattr(server, "MAIN", copy / "_worker/main.py")
     server.close_all()
@@ -53,7 +53,12 @@ def test_an_error_names_the_pass(fault, tmp_path, monkeypatch, request):
     [
         ("y[i] = x[i] * x[i];", 32, "16 threads at a time", "16 threads at a time"),
         ("y[i] = x[i];", 4, "no, as its block is narrower than 8", "no, as its block is narrower"),
-        ("y[i] = x[i]; __syncthreads();", 32, "no, as its threads meet", "no, as its threads meet"),
+        (
+            "y[i] = x[i]; __syncthreads();",
+            32,
+            "no, as its threads synchronise",
+            "no, as its threads synchronise",
+        ),
         ("y[i] = __builtin_ldexp(x[i], n);", 32, "", "it cannot be compiled. .*ldexp"),
     ],
     ids=["plain", "narrow", "barrier", "no derivative"],

@@ -233,8 +233,8 @@ class _Translator:
         return results.read()
 
     def _for(self, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
-        """A tensor that only gains a scalar in each pass, as pointers do, stays lazy. The loop then
-        carries the sum of those."""
+        """A tensor that only gains a scalar in each iteration, as pointers do, stays lazy. The loop
+        then carries the sum of those."""
         block, ((body,),), starts = self.block, x.regions, given[3:]
         (first, end, step), counter, element = (
             map(block.get, given[:3]),
@@ -266,7 +266,8 @@ class _Translator:
 
 
 def _step(body: BasicBlock, at: int) -> str | None:
-    """The tensor of like elements that each pass adds to this carried one, if it does only that."""
+    """The tensor of like elements that each iteration adds to this carried one, if it does only
+    that."""
     new = body.operations[-1].definitions[at]
     if not new or new.name not in ("tt.addptr", "arith.addi") or not new.types[0].shape:
         return None

@@ -145,7 +145,7 @@ class Objects:
     def _flows(self, x: Instruction) -> Iterator[tuple[set[str], set[str]]]:
         if x in self._rules:
             yield self.in_rules, self.in_rules
-        elif x.callee in FLOAT_SHUFFLES:  # lanes may meet from different calls
+        elif x.callee in FLOAT_SHUFFLES:  # lanes may come together from different calls
             yield {x.operands[1].name}, {f"shuffled {x.type}"}
             yield {f"shuffled {x.type}"}, {x.name}
         elif is_block_move(x):

@@ -6,4 +6,6 @@ residuals  partial evaluation: gives that code the primal values, by the policy,
 policy     which values are saved, and which are computed again
 tapes      where a loop's saved values are kept
 steps      the order of those, and the way from LLVM's form and back
+
+synchronisation readies barriers and warp operations for them.
 """

@@ -72,8 +72,8 @@ struct Checks {
   }
   void enter(long number) { thread = number; }
 
-  // The lanes in `group` have met. Their warp starts at thread `first`.
-  __attribute__((noinline)) void meet(long first, unsigned group, unsigned mask, unsigned absent, int line) {
+  // The lanes in `group` have converged. Their warp starts at thread `first`.
+  __attribute__((noinline)) void synchronise(long first, unsigned group, unsigned mask, unsigned absent, int line) {
     if (const unsigned wrong = group & ~mask ?: absent; wrong && is_strict)
       thread = first + __builtin_ctz(wrong), offset = mask, fail(group & ~mask ? NOT_IN_MASK : ABSENT_LANE, line);
     if (fuel -= 32; fuel < 0) storage->stop();

@@ -1,4 +1,4 @@
-// Notices two threads that store different values to one element. passes/checks/claims.py has the
+// Notices two threads that store different values to one element. checks/claims.py has the
 // layout of a ticket.
 //
 // Nothing here is atomic. Two cores that claim an element at the same moment both count it as new,

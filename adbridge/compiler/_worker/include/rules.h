@@ -2,7 +2,7 @@
 // travel in one struct, so that it does not matter how the ABI would pass each type.
 extern "C" __attribute__((nothrow)) void adbridge_register(void* primal, void* first, void* second);
 
-// passes/legalise/rule_halves.py finds the pointers to halves by these.
+// legalise/rule_halves.py finds the pointers to halves by these.
 extern "C" __attribute__((nothrow, const)) void *adbridge_half_values(const void*), *adbridge_half_derivatives(const void*);
 
 namespace adbridge {

@@ -1,4 +1,4 @@
-// Runs a block whose threads meet. Each is a coroutine, which pauses with a request. One warp at a
+// Runs a block whose threads synchronise. Each is a coroutine, which pauses with a request. One warp at a
 // time runs on, until all its lanes have ended or are at a block barrier.
 #ifndef ADBRIDGE_CHECKS  // checks.h follows the threads
 #define ADBRIDGE_CHECKS(call)
@@ -57,7 +57,7 @@ struct Block {
     }
   }
 
-  // Lanes with one request and one mask meet, once no other lane of that mask can still come.
+  // Lanes with one request and one mask converge, once no other lane of that mask can still come.
   static unsigned choose(const Lane* lanes, unsigned waiting) {
     unsigned earliest = 0, stuck = 0;
     for (unsigned unseen = waiting; unseen;) {
@@ -80,7 +80,7 @@ struct Block {
     unsigned result = request == ACTIVEMASK ? group : 0;
     if (request != ACTIVEMASK) {
       const unsigned mask = own[__builtin_ctz(group)].mask, absent = mask & alive[warp] & ~group;
-      ADBRIDGE_CHECKS(meet(32 * warp, group, mask, absent, own[__builtin_ctz(group)].site));
+      ADBRIDGE_CHECKS(synchronise(32 * warp, group, mask, absent, own[__builtin_ctz(group)].site));
     }
     if (request == BALLOT) ADBRIDGE_EACH(lane, group) result |= unsigned(own[lane].source != 0) << lane;
     ADBRIDGE_EACH(lane, group) own[lane].result.integer = result;

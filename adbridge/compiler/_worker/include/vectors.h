@@ -1,7 +1,7 @@
-// Runs a block whose threads meet, in SIMD lanes. Each vector of threads is one coroutine. If the
+// Runs a block whose threads synchronise, in SIMD lanes. Each vector of threads is one coroutine. If the
 // kernel has warp operations, a vector is a warp, and most of those need no pause.
 //
-// Where only some of a vector's lanes come to a meeting that has to wait, the coroutine is copied,
+// Where only some of a vector's lanes come to a collective that has to wait, the coroutine is copied,
 // and each copy goes on with its own lanes. So any kernel means what it does in scheduler.h.
 typedef int Words __attribute__((ext_vector_type(32)));
 typedef float Floats __attribute__((ext_vector_type(32)));
@@ -18,13 +18,13 @@ struct Part {
 };
 
 struct Vectors : Block {
-  // The operands of the running part's warp operation, in the order of passes/lanes/meetings.py.
+  // The operands of the running part's warp operation, in the order of cpu/lanes/collectives.py.
   // Its result replaces the value.
   Words named, source, reader;
   union { Words words; Floats floats; long wide[32]; };
   unsigned own;          // the running part's lanes
   unsigned present;      // those of its vector that have not ended, and are not at a barrier
-  unsigned here, ahead;  // when it pauses: its lanes at the meeting, and those elsewhere
+  unsigned here, ahead;  // when it pauses: its lanes at the collective, and those elsewhere
   unsigned waiting;      // the lanes whose requests are in `lanes`
   bool is_wide[32];
   Part parts[1024];  // first one for each vector, then the copies
@@ -49,7 +49,7 @@ struct Vectors : Block {
 
   // Until all its lanes have ended or are at a block barrier. Gives whether any is at one.
   bool run(Part* vector, Storage* storage) {
-    if (ADBRIDGE_IN_STEP) {  // all its lanes come to each meeting together
+    if (ADBRIDGE_IN_STEP) {  // all its lanes come to each collective together
       if (here = 0; vector->own) adbridge_resume(vector->coroutine);
       return vector->own = here;
     }
@@ -89,10 +89,10 @@ namespace {
 constexpr Words LANE = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
                         16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
 
-// Each lane gets the word of the lane that it names. backends/permutes.py defines it.
+// Each lane gets the word of the lane that it names. cpu/permutes.py defines it.
 extern "C" void adbridge_permute(Words& found, const Words& given, const Words& named);
 
-// As in gpu_warps.h. `target` is -1 in the lanes that send nothing.
+// As in printed.h. `target` is -1 in the lanes that send nothing.
 __attribute__((always_inline)) void unshuffle(Vectors& warp, const Words& target) {
   Words theirs, their_target, served;
   adbridge_permute(theirs, warp.words, warp.reader), adbridge_permute(their_target, target, warp.reader);
@@ -115,7 +115,7 @@ __attribute__((always_inline)) void unshuffle(Vectors& warp, const Words& target
 
 // Carries a warp operation out for the lanes in `mask`; or gives false if they have to wait.
 ADBRIDGE_DEFINE __attribute__((noinline))
-bool adbridge_meet(Vectors& warp, Request request, unsigned mask, int has_wide_values) {
+bool adbridge_collective(Vectors& warp, Request request, unsigned mask, int has_wide_values) {
   Words group = 0;  // for each lane, those that name the same lanes as it does
   unsigned missing = request == ACTIVEMASK ? warp.present & ~warp.own : 0;
   for (unsigned left = request == ACTIVEMASK ? 0 : mask; left;) {

@@ -44,7 +44,7 @@ extern "C" __attribute__((used)) void* adbridge_handle(xla::Frame* frame, Kernel
   const char* message = nullptr;
   if (adbridge_launch(kernel, descriptor, buffers, &message)) return nullptr;
   xla::Failure failure{{sizeof failure}, "adbridge: a kernel's launch ran out of memory. Use smaller "
-                       "arrays, or shorter loops: a pullback stores the values of every pass.",
+                       "arrays, or shorter loops: a pullback stores the values of every iteration.",
                        xla::RESOURCE_EXHAUSTED};
   if (message) failure.message = message, failure.code = xla::INVALID_ARGUMENT;
   return frame->api->new_error(&failure);

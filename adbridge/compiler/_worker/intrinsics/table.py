@@ -5,8 +5,8 @@ call of one until it has been differentiated. The optimiser cannot look inside, 
 `x` by 1 where `x == 1`, and lose the slope. A rule is written in primitives too, which gives the
 higher derivatives.
 
-A rule multiplies by `product`, in which a zero wins over an infinity or a NaN. So a branch that is
-computed and not chosen adds exactly 0, and a saturated sigmoid has slope 0.
+A rule multiplies by `product`, which has a *strong zero*: 0 times an infinity or a NaN is 0. So a
+branch that is computed and not chosen adds exactly 0, and a saturated sigmoid has slope 0.
 """
 
 from __future__ import annotations

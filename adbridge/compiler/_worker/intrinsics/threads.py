@@ -1,6 +1,6 @@
-"""The intrinsics through which a thread learns who it is, meets other threads, and allocates.
+"""The intrinsics through which a thread learns who it is, synchronises with others, and allocates.
 
-On the CPU a thread that meets others is a coroutine. It writes what it wants into its `Lane` of
+On the CPU a thread that synchronises is a coroutine. It writes what it wants into its `Lane` of
 include/scheduler.h, pauses, and finds the result there.
 """
 
@@ -65,7 +65,7 @@ SET_MARK, FREE_TO_MARK = "adbridge_mark_storage", "adbridge_reuse_storage"
 """The second frees all that was allocated after the first. On the CPU a block's threads share their
 storage, so barriers must stand around it."""
 OVERRUN = "adbridge_overrun"
-"""Fails the launch: a loop has made more passes than the launch worked out."""
+"""Fails the launch: a loop has made more iterations than the launch worked out."""
 COLLECTIVES = {BARRIER, ACTIVEMASK, JOIN, *MASKED, *UNSHUFFLES.values(), *REDUCTIONS}
 
 

@@ -2,6 +2,8 @@
 
 nodes        the IR itself
 text         its printer and parser
+constants    constant folding for integers
+collectives  raises ladders of shuffles to reductions
 verify       what every pass may assume of it
 structurise  from LLVM's control-flow graph
 simplify     dead code, and branches that need not be

@@ -1,8 +1,9 @@
 """Raises a ladder of shuffles to the reduction that it computes, and expands that again later.
 
 No spelling is matched. The integer arithmetic is run for each of a warp's 32 lanes, which shows
-whose terms each lane has gathered. So loops and unrolled code, `xor` and `down`, cub and cooperative
-groups all give the same operation. What is not raised is differentiated shuffle by shuffle.
+whose terms each lane has gathered. So loops and unrolled code, `xor` and `down`, cub and
+cooperative groups all give the same operation. What is not raised is differentiated shuffle by
+shuffle.
 """
 
 from __future__ import annotations
@@ -54,7 +55,8 @@ class _Terms(NamedTuple):
     """For each lane, whose values it has. Empty where a sum has one of them twice."""
 
     def width(self, active: frozenset[int]) -> int:
-        """If each of these lanes has all the terms of its group of neighbours, that group's size."""
+        """If each of these lanes has all the terms of its group of neighbours, that group's
+        size."""
         size = len(self.lanes[min(active)]) if active and self.operation else 0
         groups = ((self.lanes[i], range(i & -size, (i & -size) + size)) for i in active)
         is_whole = size.bit_count() == 1 and all(own == {*group} for own, group in groups)
@@ -270,5 +272,6 @@ def expanded(x: Instruction, t: str) -> Iterator[str]:
         given = f"i32 -1, {value}, i32 {s}.partner, i32 {s}.partner"
         yield f"{s}.other = call {x.type} @{SHUFFLES[x.type]}({given})"
         pair = value, Value(x.type, f"{s}.other")
-        yield f"{name} = {f'fadd {value}, {s}.other' if operation == 'fadd' else call(operation, pair)}"
+        combined = f"fadd {value}, {s}.other" if operation == "fadd" else call(operation, pair)
+        yield f"{name} = {combined}"
         value = Value(x.type, name)

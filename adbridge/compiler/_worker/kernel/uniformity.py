@@ -66,8 +66,8 @@ def divergence(kernel: Kernel, constant: Collection[str]) -> Dependence:
 
 
 class WarpUniformity:
-    """For a launch whose blocks are whole warps, as `Multiples` describes it. There, the lanes agree
-    on `threadIdx.x / 32`."""
+    """For a launch whose blocks are whole warps, as `Multiples` describes it. There, the lanes
+    agree on `threadIdx.x / 32`."""
 
     def __init__(self, kernel: Kernel, function: Function, constant: Collection[str]) -> None:
         """The kernel was made from the `function`."""

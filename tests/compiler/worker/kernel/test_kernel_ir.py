@@ -14,7 +14,7 @@ from adbridge.compiler._worker.kernel.nodes import If, Loop, walk
 from adbridge.compiler._worker.kernel.structurise import structurise
 from adbridge.compiler._worker.kernel.text import parsed, printed
 from adbridge.compiler._worker.kernel.verify import InvalidKernel, verify
-from adbridge.compiler._worker.passes.legalise import control
+from adbridge.compiler._worker.legalise import control
 from ir_threads import execute, thread_after, thread_of
 
 SUM = """kernel %x, %y {

@@ -5,14 +5,8 @@ import pytest
 
 from adbridge.compiler._abi.refusals import NoDerivative
 from adbridge.compiler._worker.ir import cfg
-from adbridge.compiler._worker.passes import lowering
-from adbridge.compiler._worker.passes.legalise import (
-    activity,
-    control,
-    halves,
-    moves,
-    pieces,
-)
+from adbridge.compiler._worker.legalise import activity, control, halves, moves, pieces
+from adbridge.compiler._worker.optimise import lowering
 from ir_threads import after, execute, thread_after
 
 

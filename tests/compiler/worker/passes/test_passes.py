@@ -5,20 +5,16 @@ import pytest
 
 from adbridge.compiler._abi.jobs import LongSum
 from adbridge.compiler._abi.refusals import NoDerivative, Refusal
-from adbridge.compiler._worker.passes import (
+from adbridge.compiler._worker.checks import checked_mode
+from adbridge.compiler._worker.cpu.lanes import NotVectorizable, offsets
+from adbridge.compiler._worker.optimise import fast_path, lowering, slots, sums, unswitch
+from adbridge.compiler._worker.prepare import (
     arithmetic,
-    fast_path,
     inlining,
-    lowering,
     refusals,
     shared_memory,
-    slots,
-    sums,
     undefined,
-    unswitch,
 )
-from adbridge.compiler._worker.passes.checks import checked_mode
-from adbridge.compiler._worker.passes.lanes import NotVectorizable, offsets
 from ir_threads import after, execute, lines, thread_after
 
 PULLBACK = {"parameters": "ptr %x, ptr %y, ptr %dx, ptr %dy", "steps": ("vjp",)}

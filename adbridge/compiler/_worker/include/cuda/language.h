@@ -46,7 +46,7 @@
 #define __shared__ __attribute__((used)) thread_local
 #endif
 #define __managed__ __device__
-// A variable that has become a parameter. passes/variables.py knows it by the tag.
+// A variable that has become a parameter. prepare/variables.py knows it by the tag.
 #define ADBRIDGE_VARIABLE \
   extern __attribute__((require_constant_initialization, abi_tag("adbridge"))) thread_local const
 
@@ -126,7 +126,7 @@ extern "C" __attribute__((nothrow)) int adbridge_gpu_only(const char* kind, cons
   template <class... A> R name(A&&...) { return (R)adbridge_gpu_only(kind, #name); }
 #define ADBRIDGE_FETCH(name) \
   template <class T, class... A> T name(A...) { return adbridge_gpu_only("texture", #name), T(); }
-// passes/checks/assertions.py decides what becomes of it.
+// checks/assertions.py decides what becomes of it.
 extern "C" __attribute__((nothrow)) void adbridge_assertion_failed(const char* text);
 #define __trap() adbridge_assertion_failed("it calls __trap()")
 #define ADBRIDGE_ASSERT(text, ...) \

@@ -6,7 +6,7 @@ extern "C" __attribute__((nothrow)) int adbridge_votes();
 ADBRIDGE_COLLECTIVE void adbridge_syncwarp(unsigned mask);
 ADBRIDGE_COLLECTIVE unsigned adbridge_ballot(unsigned mask, int vote);
 ADBRIDGE_COLLECTIVE unsigned adbridge_activemask(int site);
-// `reader` is a guess at the lane that reads from this one, which speeds up a GPU's reverse pass.
+// `reader` is a guess at the lane that reads from this one, which speeds up a GPU's reverse sweep.
 ADBRIDGE_COLLECTIVE int adbridge_shuffle_i32(unsigned mask, int value, int source, int reader);
 ADBRIDGE_COLLECTIVE long adbridge_shuffle_i64(unsigned mask, long value, int source, int reader);
 ADBRIDGE_COLLECTIVE float adbridge_shuffle_f32(unsigned mask, float value, int source, int reader);
@@ -17,7 +17,7 @@ inline unsigned block_rank() { return (threadIdx.z * blockDim.y + threadIdx.y) *
 inline unsigned block_size() { return blockDim.x * blockDim.y * blockDim.z; }
 inline int lane() { return block_rank() % 32; }
 
-// Unrolled, so that passes/legalise/pieces.py can tell which words are floats.
+// Unrolled, so that legalise/pieces.py can tell which words are floats.
 template <size_t START, class T> void shuffle_words(unsigned mask, T& value, int source, int reader) {
   constexpr size_t left = sizeof(T) - START, bytes = alignof(T) >= 8 ? 8 : left < 4 ? left : 4;
   long word = 0;

@@ -1,0 +1,83 @@
+"""Brings the lanes of a reversed loop into step.
+
+A pullback counts each loop down from its last iteration. Where lanes made different numbers of
+iterations, each would be at another row of its tape and of the arrays, all the way down. So they
+share one counter, which starts at the highest, and each lane waits until that has come down to its
+own start.
+"""
+
+from __future__ import annotations
+
+from ...intrinsics.threads import COLLECTIVES, MOST_IN_LANES
+from ...ir import cfg, parser
+from ...ir.function import Function
+from ...ir.nodes import Instruction, Value
+from .flow import Flow
+
+
+def align_countdowns(function: Function, flow: Flow) -> bool:
+    """Gives whether there were any. The loops must be in LLVM's simplified and closed form."""
+    found = [(loop, _counter(function, loop, flow)) for loop in cfg.loops(function)]
+    for loop, counter in reversed(found):
+        if counter:
+            _align(function, loop, counter)
+    return any(counter for _, counter in found)
+
+
+def _counter(function: Function, loop: list[str], flow: Flow) -> Instruction | None:
+    """A phi that falls by 1 until it reaches a constant."""
+    (head,), leaving = cfg.entries(function, loop), cfg.exits(function, loop)
+    inside = {x.name: x for block in loop for x in function.blocks[block]}
+    if len(leaving) != 1 or any(x.callee in COLLECTIVES for b in loop for x in function.blocks[b]):
+        return None
+    test = inside.get(function.blocks[leaving[0][0]][-1].operands[0].name)
+    if not test or test.operation not in ("eq", "ne") or test.operands[1].name not in ("0", "1"):
+        return None
+    for x in function.blocks[head]:
+        if (
+            x.opcode == "phi"
+            and x.type == "i64"
+            and x.name in flow.divergent
+            and len(x.labels) == 2
+        ):
+            step = inside.get(next(v for v, block in x.incoming if block in loop))
+            falls = (
+                step and step.opcode == "add" and [v.name for v in step.operands] == [x.name, "-1"]
+            )
+            if step and falls and test.operands[0].name in (x.name, step.name):
+                return x
+    return None
+
+
+def _align(function: Function, loop: list[str], counter: Instruction) -> None:
+    blocks, t = function.blocks, function.fresh()
+    head = next(block for block in loop if counter in blocks[block])
+    ((start, before),) = [(v, block) for v, block in counter.incoming if block not in loop]
+    phis = [x for x in blocks[head] if x.opcode == "phi" and x is not counter]
+    latch = next(block for block in counter.labels if block != before)
+    carried = [f"{t}.carried{n}" for n in range(len(phis))]
+
+    def other_phi(x: Instruction, again: str) -> Instruction:
+        first = x.operands[x.labels.index(before)]
+        return x.but(operands=(first, Value(x.type, again)), labels=(before, f"{t}.latch"))
+
+    blocks[before][-1:] = map(
+        parser.instruction, [f"{t}.top = call i64 @{MOST_IN_LANES}(i64 {start})", f"br label {t}"]
+    )
+    blocks[head] = [x for x in blocks[head] if x.opcode != "phi"]
+    blocks[latch][-1] = blocks[latch][-1].renamed({head: f"{t}.latch"})
+    header = f"""{counter.name} = phi i64 [ {t}.top, {before} ], [ {t}.next, {t}.latch ]
+        {t}.began = phi i1 [ false, {before} ], [ {t}.runs, {t}.latch ]
+        {t}.next = add i64 {counter.name}, -1
+        {t}.begins = icmp eq i64 {counter.name}, {start}
+        {t}.runs = or i1 {t}.began, {t}.begins
+        br i1 {t}.runs, label {head}, label {t}.latch"""
+    ends = [
+        f"{name} = phi {x.type} [ {x.name}, {t} ], [ {again}, {latch} ]"
+        for name, x in zip(carried, phis, strict=True)
+        for again, block in x.incoming
+        if block == latch
+    ]
+    own = (parser.instruction(line.strip()) for line in header.splitlines())
+    blocks[t] = [*map(other_phi, phis, carried), *own]
+    blocks[f"{t}.latch"] = [*map(parser.instruction, [*ends, f"br label {t}"])]

@@ -1,0 +1,64 @@
+"""The tests of checks/bounds.py for all lanes. Each gives the lanes that iteration."""
+
+from __future__ import annotations
+
+from .helpers import LIKELY, Helpers
+
+
+def within(ir: Helpers, base: str, index: str) -> str:
+    """For operands of these types. Where the lanes have one base, 32 bits do for a narrow index."""
+    wide, count = ir.wide("i64"), ir.wide("i32")
+    name = f"lanes.within.{base == wide:d}.{index == wide:d}"
+    parameters = f"{base} %base, {index} %index, i64 %step, i64 %limit"
+    general = f"""{ir.splat("%steps", "i64", "%step")}
+        {ir.splat("%limits", "i64", "%limit")}
+        {f"%bases = freeze {wide} %base" if base == wide else ir.splat("%bases", "i64", "%base")}
+        %wide = {"bitcast" if index == wide else "sext"} {index} %index to {wide}
+        %bytes = mul {wide} %wide, %steps
+        %offsets = add {wide} %bytes, %bases
+        %inside = icmp ult {wide} %offsets, %limits
+        ret {ir.masks} %inside"""
+    if base == wide or index == wide:
+        return ir.define(name, ir.masks, parameters, True, general)
+    # Lanes serve only arrays whose limit fits in 31 bits.
+    body = f"""%starts_inside = icmp ult i64 %base, %limit
+        br i1 %starts_inside, label %narrow, label %general, {LIKELY}
+        narrow:
+        %before = udiv i64 %base, %step
+        %room = sub i64 %limit, %base
+        %last = sub i64 %room, 1
+        %after = udiv i64 %last, %step
+        %span = add i64 %before, %after
+        %before32 = trunc i64 %before to i32
+        %span32 = trunc i64 %span to i32
+        {ir.splat("%befores", "i32", "%before32")}
+        {ir.splat("%spans", "i32", "%span32")}
+        %shifted = add {count} %index, %befores
+        %fits = icmp ule {count} %shifted, %spans
+        ret {ir.masks} %fits
+        general:
+        {general}"""
+    return ir.define(name, ir.masks, parameters, True, body)
+
+
+def row_within(ir: Helpers, kind: str, stride: int) -> str:
+    """For one base, and an index that rises by `stride` from the first lane's. If the first and the
+    last lane iteration, so do all."""
+    each, indices = within(ir, "i64", ir.wide(kind)), ir.wide(kind)
+    body = f"""%wide = {"bitcast" if kind == "i64" else "sext"} {kind} %first to i64
+        %bytes = mul i64 %wide, %step
+        %low = add i64 %bytes, %base
+        %span = mul i64 %step, {stride * (ir.width - 1)}
+        %end = add i64 %low, %span
+        %farthest = call i64 @llvm.umax.i64(i64 %low, i64 %end)
+        %all = icmp ult i64 %farthest, %limit
+        br i1 %all, label %whole, label %part, {LIKELY}
+        whole:
+        ret {ir.masks} splat (i1 true)
+        part:
+        {ir.splat("%firsts", kind, "%first")}
+        %index = add {indices} %firsts, {ir.ramp(stride, kind=kind)}
+        %inside = call {ir.masks} @{each}(i64 %base, {indices} %index, i64 %step, i64 %limit)
+        ret {ir.masks} %inside"""
+    parameters = f"i64 %base, {kind} %first, i64 %step, i64 %limit"
+    return ir.define(f"lanes.row.within.{kind}.{stride}", ir.masks, parameters, True, body)

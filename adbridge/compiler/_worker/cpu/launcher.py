@@ -1,0 +1,23 @@
+"""A `LauncherJob`: the host code that all CPU kernels share."""
+
+from __future__ import annotations
+
+from ..._abi.dtypes import FLOAT_CODES, FLOAT_DTYPES, INDEX_CODES
+from ..._abi.jobs import Code, LauncherJob
+from ..stages import Stages
+from ..toolchain.cpp import header, macros
+from .backend import compile_headers, link
+from .lanes.memory import PAGE_BITS, PAGE_MARKS
+
+_HEADERS = "outcome.h", "system.h", "launcher.h", "python.h", "xla.h"
+_ENTRIES = ["adbridge_python_launcher", "adbridge_forked", "adbridge_handle", "adbridge_inspect_by"]
+
+
+def compile_launcher(job: LauncherJob, stages: Stages) -> Code:
+    stages.begin("clang")
+    floats = (f"X({code}, {FLOAT_DTYPES[name].builtins[0]})" for name, code in FLOAT_CODES.items())
+    settings = macros(PAGE_BITS=PAGE_BITS, PAGE_MARKS=PAGE_MARKS)
+    settings += macros(INDEX_CODES=", ".join(f"{n.upper()} = {c}" for n, c in INDEX_CODES.items()))
+    settings += f"#define ADBRIDGE_FLOATS(X) {' '.join(floats)}\n"
+    text = compile_headers(settings + "".join(map(header, _HEADERS)), stages, job.host.triple)
+    return Code(link([text], _ENTRIES, job.host, stages))

@@ -1,0 +1,68 @@
+"""Records where a thread accesses its arguments, and what it allocates, for a launch to judge."""
+
+from __future__ import annotations
+
+from .._abi.indices import Access, Allocation
+from .analysis.indices import Slicer
+from .analysis.objects import accesses
+from .checkpoints.eligible import eligible_loops
+from .intrinsics.threads import DOUBLING, FREE_TO_MARK
+from .ir import cfg
+from .ir.nodes import Instruction, Value
+from .ir.types import element_of, integer_of, is_scalar, size_of
+from .thread import Thread
+
+
+def _slicer(thread: Thread) -> Slicer:
+    return Slicer(thread.module, thread.function, thread.scalar_parameters, thread.footprint.nodes)
+
+
+def record_accesses(thread: Thread) -> None:
+    """In the kernel itself. A pullback comes to an adjoint just where that came to the array."""
+    slicer, objects = _slicer(thread), thread.objects()
+    if not (slicer.is_reducible and objects.is_complete()):
+        return
+    names, unclear = thread.function.parameter_names, set(objects.in_rules)
+    arguments = {names[i]: i for i, arg in enumerate(thread.instance.args) if arg.is_active}
+    found = []
+    for x, access in [(y, a) for y in thread.function for a in accesses(y)]:
+        reached, size = objects(access.pointer), _bytes_moved(x)
+        if len(reached) > 1 or not size:
+            unclear |= reached
+        elif reached & arguments.keys():
+            offset = slicer.node(Value("ptr", access.pointer))
+            found.append(Access(slicer.path(x), arguments[min(reached)], offset, size))
+    clear = (access for access in found if names[access.argument] not in unclear)
+    thread.footprint = thread.footprint._replace(nodes=tuple(slicer.nodes), accesses=tuple(clear))
+
+
+def _bytes_moved(x: Instruction) -> int | None:
+    if x.callee:
+        return integer_of(x.operands[2].name)
+    return size_of(x.type) if is_scalar(element_of(x.type) or x.type) else None
+
+
+def record_loops(thread: Thread) -> None:
+    function = thread.function
+    if (loops := eligible_loops(thread)) and (slicer := _slicer(thread)).is_reducible:
+        paths = tuple(tuple(slicer.path(function.blocks[head][0]) for head in x) for x in loops)
+        thread.footprint = thread.footprint._replace(nodes=tuple(slicer.nodes), nests=paths)
+
+
+def record_allocations(thread: Thread) -> None:
+    if not (calls := [x for x in thread.function if x.callee == "malloc"]):
+        return
+    slicer = _slicer(thread)
+    sizes = (x.operands[0] if slicer.is_reducible else Value("i64", "poison") for x in calls)
+    frees = {slicer.home[x] for x in thread.function if x.callee == FREE_TO_MARK}
+    reused = {block for blocks in slicer.loops.values() if blocks & frees for block in blocks}
+
+    def doubles(call: Instruction) -> bool:
+        return DOUBLING in thread.module.attributes_of(call) and slicer.home[call] in looping
+
+    looping = cfg.looping_blocks(thread.function)
+    found = tuple(
+        Allocation(slicer.path(x), slicer.node(size), doubles(x), slicer.home[x] in reused)
+        for x, size in zip(calls, sizes, strict=True)
+    )
+    thread.footprint = thread.footprint._replace(nodes=tuple(slicer.nodes), allocations=found)

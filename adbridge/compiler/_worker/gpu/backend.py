@@ -1,0 +1,146 @@
+"""A thread's function as the CUDA C++ kernel that a launch runs. Its arguments come in slots."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ..._abi.checks import Alarm
+from ..._abi.dtypes import DTYPES, WIDER
+from ..._abi.refusals import NoDerivative
+from ..analysis.objects import UNKNOWN, is_block_move
+from ..intrinsics.guards import ALARM
+from ..intrinsics.threads import COLLECTIVES, JOIN
+from ..ir.nodes import Instruction
+from ..ir.types import is_scalar, is_vector, size_of
+from ..kernel.structurise import structurise
+from ..legalise import control
+from ..optimise.sums import is_sum, simple_atomics
+from ..thread import Thread
+from ..toolchain import cpp, nvidia
+from .printer import memory
+from .printer.statements import Printer, indented, unit
+from .printer.syntax import Expression, call, cast, integer_type, unary
+
+_WAVE_BYTES, _WORD = 48, 4
+_UNITS = {1: "char", 2: "short", 4: "int"}
+
+
+def array_type(thread: Thread, printer: Printer, argument: int) -> str:
+    """The type of an argument's numbers, in every set."""
+    scalar = DTYPES[thread.instance.args[argument].dtype]
+    if scalar.name.startswith("uint"):
+        return integer_type(8 * scalar.bytes, False)
+    is_widened = argument in thread.activity.widened
+    return printer.types(WIDER.get(scalar.llvm, scalar.llvm) if is_widened else scalar.llvm)
+
+
+def emit(thread: Thread) -> str:
+    """The launch puts the definitions of _runtime/fit.py before it."""
+    slots = thread.instance.slots.total + thread.guard_slots.total
+    if (parameter_bytes := 8 * slots + _WAVE_BYTES) > nvidia.MOST_PARAMETER_BYTES:
+        raise NoDerivative(
+            f"its derivative has {parameter_bytes} bytes of parameters, and a GPU takes "
+            f"{nvidia.MOST_PARAMETER_BYTES}. Pass its largest struct as an array"
+        )
+    thread.run(control.lower_switches, control.drop_hints, control.give_loops_one_entry)
+    thread.stages.begin("print")
+    printer = _Printer(thread, structurise(thread.function))
+    text = unit(printer, [f"struct Slots {{ char* at[{slots}]; }};", *printer.kernel_text()])
+    thread.stages.dump(text, "cu")
+    return text
+
+
+class _Printer(Printer):
+    barrier = "__barrier_sync(0)"
+    """Unlike `__syncthreads`, it lets threads come from different places in the code."""
+
+    def kernel_text(self) -> Iterator[str]:
+        thread, layout = self.thread, self.thread.instance.slots
+        self._slots = {x.name: slot for x, slot in simple_atomics(thread).items()}
+        self._stored = {x.name for x in self.kernel if x.callee == "malloc"}
+        self._has_waves = bool(thread.footprint.allocations)
+        declared, given = ["const Slots& slots"], ["slots"]
+        for slot, (_, name, attributes) in enumerate(thread.function.parameters):
+            if slot >= layout.count:
+                kind = "char*"
+                given.append(
+                    f"shared_memory + shared_bytes / {layout.sets} * {slot - layout.count}"
+                )
+            elif layout.arguments and thread.instance.arg_at(slot).is_array:
+                kind = f"{array_type(thread, self, layout.argument_of(slot))}*"
+                given.append(f"({kind})slots.at[{slot}]")
+            else:
+                kind = array_type(thread, self, layout.argument_of(slot))
+                given.append(f"reinterpret<{kind}>(slots.at[{slot}])")
+            own = self.parameter(name, f"slot{slot}", kind)
+            is_alone = "noalias" in attributes and kind.endswith("*")
+            declared.append(own.replace("* ", "* __restrict__ ") if is_alone else own)
+        if self._has_waves:  # these hide the wave's own
+            declared += ["Storage& storage", "uint3 blockIdx", "uint3 gridDim"]
+            index = ", ".join(f"blockIdx.{axis} + wave.first.{axis}" for axis in "xyz")
+            given += ["storage", f"{{{index}}}", "wave.grid"]
+        yield f"\nstatic __device__ __forceinline__ void run_thread({', '.join(declared)}) {{"
+        yield from (*indented(self.body()), "}")
+        yield '\nextern "C" __global__ void __launch_bounds__(THREADS)'
+        yield f"adbridge_kernel(const Slots slots{', const Wave wave' * self._has_waves}) {{"
+        yield from indented(self._start())
+        yield from (f"  run_thread({', '.join(given)});", "}")
+
+    def _start(self) -> Iterator[str]:
+        """It zeroes the block's shared memory, since the shadows in it are sums."""
+        thread = self.thread
+        yield "extern __shared__ __align__(16) char shared_memory[];"
+        yield f"unsigned shared_bytes = (size_t)slots.at[{thread.instance.slots.shared_bytes}];"
+        yield from ["Storage storage(wave);"] * self._has_waves
+        first = ["clear((int*)shared_memory, shared_bytes);"] * bool(thread.shared)
+        first += ["*storage.stop = 0;"] * (self._has_waves and thread.has_barriers)
+        yield from [*first, f"{self.barrier};"] if first else ()
+
+    def _may_be_stored(self, pointer: str) -> bool:
+        found = self.objects(pointer) or {UNKNOWN}
+        return bool(self._stored) and pointer[0] == "%" and bool(found & {*self._stored, UNKNOWN})
+
+    def access(self, x: Instruction, given: Sequence[Expression]) -> Expression:
+        assert x.address
+        kind = self.types(x.type)
+        if (slot := self._slots.get(x.name)) is not None:
+            pointer, value = cast(given[0], f"{kind}*"), given[1]
+            name = "add_to_adjoint" if is_sum(x) else "exchange_adjoint"
+            return call(
+                f"{name}<{slot}>",
+                kind,
+                pointer,
+                unary("-", value) if x.operation == "fsub" else value,
+            )
+        if x.opcode not in ("load", "store") or not self._may_be_stored(x.address):
+            return super().access(x, given)
+        size = (
+            size_of(x.type) if is_scalar(x.type) or is_vector(x.type) else self.types.size(x.type)
+        )
+        piece = _UNITS[min(_WORD, size & -size, x.alignment or _WORD)]
+        is_certain = set() < self.objects(x.address) <= self._stored
+        layout = f"<{kind}, {piece}, {size}, {is_certain:d}>"
+        if x.opcode == "load":
+            return call(f"storage.read{layout}", kind, given[0])
+        return call(f"storage.write{layout}", "void", given[1], memory.fitted(given[0], kind))
+
+    def call(self, x: Instruction, given: Sequence[Expression]) -> Expression:
+        if x.callee == "malloc":
+            return call("storage.allocate", "char*", given[0])
+        if x.callee == ALARM:  # the driver prints the text, as it does for CUDA's `assert`
+            text = self.thread.assertions[int(x.operands[0].name) - Alarm.ASSERTION]
+            texts = map(cpp.string_literal, (text, "adbridge", self.thread.instance.source.name))
+            return Expression("__assertfail({}, {}, 0, {}, 1)".format(*texts), "void")
+        if is_block_move(x) and any(
+            self._may_be_stored(v.name) for v in x.operands if v.type == "ptr"
+        ):
+            source = (given[1], 0) if x.operands[1].type == "ptr" else ("nullptr", given[1])
+            return call("Storage::copy", "void", "storage.own", given[0], *source, given[2])
+        found = super().call(x, given)
+        if x.callee not in COLLECTIVES or not self._has_waves:
+            return found
+        if x.callee == JOIN:
+            found = found._replace(text=f"{found.text[:-1]}, storage.stop)")
+        if x.name:
+            return call("storage.unless_stopped", found.type, found)
+        return found._replace(text=f"{found}, storage.unless_stopped(0)")
