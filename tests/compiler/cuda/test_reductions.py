@@ -1,5 +1,7 @@
 """Ladders of shuffles that are raised to reductions, and some that must not be."""
 
+from random import Random
+
 import pytest
 import torch
 
@@ -72,3 +74,49 @@ def test_all_lanes_that_tie_share_evenly(device):
     x[[0, 1, 16]] = 1
     with as_if_large():
         torch.testing.assert_close(op.vjp_op(x, torch.ones_like(x)[None]), x * 32 / 3)
+
+
+def random_ladder(rng):
+    """Its code and its reference. Most come near to a reduction, and miss it in one way."""
+    name, combine = rng.choice([("add", torch.add), ("fmax", torch.fmax), ("fmin", torch.fmin)])
+    width, kind = rng.choice([2, 4, 8, 32]), rng.choice(["xor", "down", "up"])
+    offsets = rng.sample([by for by in (1, 2, 4, 8, 16) if by < width], width.bit_length() - 1)
+    offsets = rng.choice([offsets, offsets, offsets[1:], [*offsets, offsets[0]], [*offsets, 3]])
+    reader = rng.choice([None, 0, width - 1, 1])
+    is_guarded, place = rng.random() < 0.4, LANE % width
+    code = [f"T other = 0; const int at = lane % {width}"]
+    for by in offsets:
+        test = f"if (at {f'>= {by}' if kind == 'up' else f'+ {by} < {width}'})" * is_guarded
+        code.append(
+            f"other = __shfl_{kind}_sync(~0u, r, {by}, {width}); {test} r = {name}(r, other)"
+        )
+    code += [f"r = __shfl_sync(~0u, r, {reader}, {width})"] * (reader is not None)
+
+    def reference(x):
+        for by in offsets:
+            fits = place >= by if kind == "up" else place + by < width
+            moved = {"up": -by * fits, "down": by * fits, "xor": (LANE ^ by) - LANE}[kind]
+            moved = moved * (place + moved < width)
+            x = torch.where(fits | (not is_guarded), combine(x, x[torch.arange(64) + moved]), x)
+        return x if reader is None else x[torch.arange(64) - place + reader]
+
+    return "; ".join(code), reference
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+def test_random_ladders(seed):
+    rng, x = Random(seed), random(64)
+    ladders = [random_ladder(rng) for _ in range(24)]
+    add = "__device__ double add(double a, double b) { return a + b; }"
+    op = rows_kernel(
+        [f"r = v * {n + 1}; {code}" for n, (code, _) in enumerate(ladders)], add, block=64
+    )
+
+    def reference(x):
+        return torch.stack([f(x * (n + 1)) for n, (_, f) in enumerate(ladders)])
+
+    with as_if_large():
+        agrees(op, reference, x, only=["pullback"])
+    text = adbridge.compiler.pullback_source(op, x).partition("__global__")[2]
+    assert all(word in text for word in ("warp_sum<", "warp_m", "unshuffle("))

@@ -12,7 +12,7 @@ from adbridge import Spec
 from adbridge.compiler import pullback_source
 from cuda_ops import SCALE, X, op_from, scale
 from cuda_sources import functor
-from frameworks import assert_close
+from frameworks import ROOT, assert_close
 from nvidia import nvrtc_ptx
 from printed import printed_pullback
 from small_kernels import by_differences, kernel
@@ -118,3 +118,12 @@ def test_the_command(tmp_path):
         assert (done.returncode, done.stdout) == (1, "")
         assert cause in done.stderr
         assert "Traceback" not in done.stderr
+
+
+@pytest.mark.slow
+def test_the_manual_shows_the_real_text(capsys):
+    page = (ROOT / "docs/derive.md").read_text()
+    code, shown = re.findall(r"^```(?:python|cpp)\n(.*?)^```", page, re.M | re.S)
+    exec(code, {})
+    assert capsys.readouterr().out.strip() == shown.strip()
+    assert shown.count("\n") <= 60
