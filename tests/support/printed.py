@@ -7,7 +7,9 @@ import numpy as np
 import adbridge
 
 
-def printed_pullback(op, arrays, cotangents, *args, xp=np, checked=None, **keywords):
+def printed_pullback(
+    op, arrays, cotangents, *args, xp=np, checked=None, is_first_launch=True, **keywords
+):
     """`arrays` has the kernel's arrays, and `cotangents` those of its outputs, by their printed
     names. Gives each `d_` array afterwards, by the name of its primal."""
     text = adbridge.compiler.pullback_source(op, *args, **keywords)
@@ -25,6 +27,8 @@ def printed_pullback(op, arrays, cotangents, *args, xp=np, checked=None, **keywo
     given |= {name: xp.array(x) for name, x in arrays.items()}
     listed = re.search(rf"void {name}\((.*?)\) {{", text, re.S)[1]
     parameters = [one.strip().rpartition(" ")[::2] for one in listed.split(",")]
+    if "Launch it twice" in comment:
+        given["is_first_launch"] = is_first_launch
     shadows = {
         n[2:]: xp.array(cotangents.get(n[2:], np.zeros_like(arrays[n[2:]])))
         for _, n in parameters
@@ -40,4 +44,10 @@ def printed_pullback(op, arrays, cotangents, *args, xp=np, checked=None, **keywo
     )
     launch = adbridge.kernel(text, name, checked=checked)
     launch(*values, grid=grid, block=block, shared=2 * given.get("shared_bytes", 0))
+    if given.get("is_first_launch"):
+        names = re.search(r"minima in (.*?)\. ", comment)[1].split(", ")
+        arrays = arrays | {name: given[name] for name in names}
+        return printed_pullback(
+            op, arrays, cotangents, *args, xp=xp, is_first_launch=False, **keywords
+        )
     return shadows

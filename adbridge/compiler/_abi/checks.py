@@ -135,6 +135,9 @@ class Guards(NamedTuple):
     """On a GPU, a load outside these gives 0, as the kernel may never use its value."""
     allows_ptx: bool = False
     """Inline PTX counts as an assertion that fails. Otherwise it is refused."""
+    runs_twice: bool = False
+    """A derivative's first launch finds its atomic maxima and minima, and its second their winners.
+    The compiler sets this."""
 
 
 NO_GUARDS = Guards()
@@ -142,7 +145,8 @@ NO_GUARDS = Guards()
 
 class GuardSlots(NamedTuple):
     """The positions of the slots that follow the usual ones, in code that has guards: each
-    argument's size in bytes, that of dynamic shared memory, and each argument's tickets."""
+    argument's size in bytes, that of dynamic shared memory, each argument's tickets, and whether
+    this is the first of two launches."""
 
     first: int
     arguments: int
@@ -156,7 +160,13 @@ class GuardSlots(NamedTuple):
         return self.first + self.arguments + 1 + argument
 
     @property
+    def is_first(self) -> int:
+        return self.tickets(self.arguments)
+
+    @property
     def total(self) -> int:
+        if self.guards.runs_twice:
+            return 2 * self.arguments + 2
         if self.guards.claims or self.guards.owners:
             return 2 * self.arguments + 1
         return self.arguments + 1 if self.guards.bounds else 0

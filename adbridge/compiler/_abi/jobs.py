@@ -322,7 +322,8 @@ class Code:
     `nondiff` arrays that a user's rule is given. They have shadows after all, which start as
     zeros and are thrown away."""
     extrema: frozenset[int] = frozenset()
-    """The outputs that hold atomic maxima or minima. A derivative must find their final values."""
+    """The outputs that hold atomic maxima or minima. A derivative's first launch is the one that
+    has them as results, and its second is given those."""
     takes_slots: bool = False
     """It uses what atomic counters return. For an op, its threads must always run in one order."""
     guards: Guards = NO_GUARDS

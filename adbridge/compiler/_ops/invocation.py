@@ -109,19 +109,20 @@ class Invocation:
         key = mode, device_of(buffers[0]), positions
         if key not in self._executors:
             self._executors[key] = self._executor(*key)
-        if (executor := self._executors[key]).plan.code.extrema and _FINAL not in mode.given:
-            return self._run_after_the_forward(mode, groups, executor.plan.code.extrema)
+        executor = self._executors[key]
+        if executor.plan.code.extrema and _FINAL not in mode.given + mode.results:
+            return self._run_twice(mode, groups, executor.plan.code.extrema)
         return executor.run(buffers)
 
-    def _run_after_the_forward(
-        self, mode: Mode, groups: Sequence[Sequence[Array | None]], wanted: Collection[int]
+    def _run_twice(
+        self, mode: Mode, groups: Sequence[Sequence[Array | None]], extrema: Collection[int]
     ) -> None:
-        """The `wanted` outputs start with their final values."""
+        """The launches are alike in all else, so that they run the same machine code."""
         xp, count = namespace(next(x for x in groups[0] if x is not None)), len(mode.given)
-        outputs = [xp.zeros(y.shape, y.dtype) for y in self.outputs]
-        self.run(FORWARD, groups[0], outputs)
-        pairs = zip(self._arguments[OUTPUTS], outputs, strict=True)
-        final = [y if at in wanted else None for at, y in pairs]
+        pairs = zip(self._arguments[OUTPUTS], self.outputs, strict=True)
+        final = [xp.zeros(y.shape, y.dtype) if at in extrema else None for at, y in pairs]
+        unwanted = ([None if x is None else xp.zeros_like(x) for x in g] for g in groups[count:])
+        self.run(mode._replace(results=(*mode.results, _FINAL)), *groups[:count], *unwanted, final)
         self.run(
             mode._replace(given=(*mode.given, _FINAL)), *groups[:count], final, *groups[count:]
         )

@@ -89,6 +89,11 @@ def _launch(found: Pullback, invocation: Invocation | None) -> Iterator[str]:
     code, launch = found.code, invocation and invocation.launch
     sizes = f", here {launch.grid} and {launch.block}" if launch else ""
     yield f"Launch {found.name} with the kernel's grid and block{sizes}."
+    if names := ", ".join(found.parameters[at] for at in sorted(code.extrema)):
+        yield (
+            f"Launch it twice. With is_first_launch, it finds the maxima or minima in {names}. "
+            "Pass those to the second launch, and all else afresh."
+        )
     if found.has_dynamic_shared:
         factor = "twice " * (code.dynamic_shared_factor == 2)
         here = f", here {_rounded(launch.shared * code.dynamic_shared_factor)}" if launch else ""
@@ -121,8 +126,6 @@ def _parameters(
             continue
         if slot not in code.used and (arg.is_output or slot != at):
             role = "not used"
-        elif slot == at and at in code.extrema:
-            role = "a copy of the kernel's result, which is overwritten"
         elif slot == at and arg.is_output:
             role = f"{'a copy of the input' if arg.is_input else 'zeros'}, which may be overwritten"
         elif slot == at:

@@ -150,6 +150,9 @@ def _guard_entries(
             entries.append(Entry(Origin.SCRATCH, 0, table, ZERO, has_tickets=True))
         else:
             entries.append(Entry(Origin.NUMBER))
+    entries.append(
+        Entry(Origin.NUMBER, any(bindings[at].result is not None for at in code.extrema))
+    )
     return entries[: GuardSlots(0, len(extents), guards).total]
 
 

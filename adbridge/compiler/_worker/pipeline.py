@@ -133,7 +133,7 @@ def build(job: CpuJob | GpuJob, stages: Stages) -> Code:
     )
     _check(thread)
     watched = checked_mode.watched_regions(thread) if is_checked else ()
-    takes_slots = bool(atomics.counters(thread))
+    thread.takes_slots = bool(atomics.counters(thread))
     aligned = alignment.observed_arguments(thread)
     thread.run(*[checked_mode.check_accesses] * is_checked)
     thread.run(*[claims.store_only_as_owner] * bool(guards.owners))
@@ -147,7 +147,7 @@ def build(job: CpuJob | GpuJob, stages: Stages) -> Code:
     if steps:
         _differentiate(thread, segments)
         thread.run(synchronisation.expand_reductions, arithmetic.reveal_comparisons)
-    code = replace(_facts(thread), watched=watched, aligned=aligned, takes_slots=takes_slots)
+    code = replace(_facts(thread), watched=watched, aligned=aligned, takes_slots=thread.takes_slots)
     thread.run(slots.number_by_slots)
     if steps:
         fold = fast_path.fold_constant_factors

@@ -82,6 +82,9 @@ class Thread:
     activity: ActivityAnalysis = field(default_factory=ActivityAnalysis)
     extrema: set[str] = field(default_factory=set)
     """The objects in which it takes a maximum or a minimum of floats by atomics."""
+    takes_slots: bool = False
+    """As in `Code`. The kernel and its derivatives must then round alike: if one thread branched
+    differently, all later threads would get other slots."""
     counters: set[str] = field(default_factory=set)
     """The results of its atomic counters, in a derivative."""
     has_doubles: bool = False

@@ -72,13 +72,12 @@ def test_a_rule_and_halves_carry_over():
     np.testing.assert_allclose(found, w * (third + x / 3), 1e-6)
 
 
-def test_a_maximum_by_atomics_takes_the_kernels_result():
+def test_a_maximum_by_atomics_takes_two_launches():
     source = """__global__ void k(const float* x, float* y) {
       atomicMax((int*)y, __float_as_int(x[threadIdx.x]));
     }"""
     op, x = op_from(source, out=lambda x: Spec(1, x.dtype)), np.float32([1, 2, 9, 3, 4, 5, 6, 7])
-    assert "y: a copy of the kernel's result" in pullback_source(op, x)
-    found = printed_pullback(op, {"x": x, "y": op(x)}, {"y": np.float32([5])}, x)
+    found = printed_pullback(op, {"x": x, "y": 0 * x[:1]}, {"y": np.float32([5])}, x)
     assert found["x"].tolist() == [0, 0, 5, 0, 0, 0, 0, 0]
 
 

@@ -11,7 +11,7 @@ from small_kernels import kernel
 
 
 def pullback_code(op, folder):
-    (folder / "kernel.cubin").write_bytes(cubins(op, np.ones(32))[1])
+    (folder / "kernel.cubin").write_bytes(cubins(op, np.ones(32))[1] + b"\0")  # CuPy drops it
     tool = importlib.metadata.distribution("triton").locate_file("triton/backends/nvidia/bin")
     command = [tool / "nvdisasm", "-c", folder / "kernel.cubin"]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout

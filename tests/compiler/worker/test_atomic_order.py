@@ -213,3 +213,36 @@ def test_the_last_block_may_not_read_what_the_others_wrote():
     x = np.ones(128)
     with pytest.raises(adbridge.NoRuleError, match="cannot reverse that order"):
         compaction(code, "y[0] += y[1]").vjp_op(x, x)
+
+
+@pytest.mark.slow
+@pytest.mark.not_mirrored("each target's second launch needs its own first")
+def test_a_winner_is_found_however_the_kernel_itself_rounds(cupy):
+    """The kernel may fuse the product, and take `sinf` from a vector library."""
+    body = "float p = x[i] * x[i]; offer(y + i / 2, sinf(p + x[i]) * p + p);"
+    launch = {"out": lambda x: Spec(512, x.dtype), "grid": 32, "block": 32}
+    op = with_offer(EXTREMA["by the sign"][0], "const float* x, float* y", body, **launch)
+
+    def reference(x):
+        return ((x * x + x).sin() * x * x + x * x).view(-1, 2).amax(1)
+
+    x = random(1024, dtype=torch.float32).abs() / 2 + 0.01
+    agrees(op, reference, x, only=["pullback", "pushforward"])
+    on_a_gpu = op.vjp_op(cupy.array(x.numpy()), cupy.ones(512, "f")).get()
+    np.testing.assert_allclose(
+        on_a_gpu, torch.func.grad(lambda x: reference(x).sum())(x), 1e-3, 1e-4
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.not_mirrored("a GPU refuses it")
+def test_a_test_that_rounding_decides_gives_the_same_slots():
+    """Fused, the difference would be a rounding error of either sign."""
+    code = "double p = v * v; keeps = p - x[i ^ 1] > 0; v = sin(p);" + COMPACTIONS["one counter"]
+    op, x = compaction(code, "y[at] = v, origin[at] = i"), np.random.default_rng(0).normal(size=256)
+    x[1::2] = x[::2] ** 2
+    _, origin, (count,) = op(x)
+    w, expected = np.arange(256.0), np.zeros(256)
+    expected[origin[:count]] = w[:count] * (2 * x * np.cos(x * x))[origin[:count]]
+    assert origin[:count].tolist() == np.flatnonzero(x * x > x[np.arange(256) ^ 1]).tolist()
+    np.testing.assert_allclose(op.vjp_op(x, w), expected)

@@ -25,7 +25,8 @@ from ..thread import Thread
 
 
 def raise_reductions(thread: Thread) -> None:
-    if thread.has_whole_warps and not FLOAT_SHUFFLES.isdisjoint(thread.function.callees()):
+    may_reorder = thread.has_whole_warps and not thread.takes_slots
+    if may_reorder and not FLOAT_SHUFFLES.isdisjoint(thread.function.callees()):
         give_loops_one_entry(thread)
         kernel = structurise(thread.function)
         uniformity = WarpUniformity(kernel, thread.function, thread.constant_parameters)

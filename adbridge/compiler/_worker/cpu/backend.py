@@ -116,7 +116,9 @@ def emit(thread: Thread, job: CpuJob, lanes: int, has_warps: bool, in_step: bool
     has_alarms = ALARM in thread.module.callees() or bool(guards.claims)
     thread.run(inline_into_cpu_entry)
     allocates = any(n == "malloc" or "adbridge_allocate" in n for n in thread.function.callees())
-    thread.run(bind_to_driver, distrust_alignment, round_to_bfloat)
+    thread.run(
+        bind_to_driver, distrust_alignment, round_to_bfloat, *[forbid_fusion] * thread.takes_slots
+    )
     thread.stages.begin("cpu_driver")
     settings = macros(
         BARRIERS=int(thread.has_barriers),
@@ -201,6 +203,13 @@ def distrust_alignment(thread: Thread) -> None:
         return [x.but(operand_attributes=())] if is_block_move(x) else None
 
     thread.function.rewrite(lowered)
+
+
+def forbid_fusion(thread: Thread) -> None:
+    """Whether a product is fused with a sum depends on what else uses it, as a derivative may."""
+    thread.function.rewrite(
+        lambda x: [x.but(flags=tuple(flag for flag in x.flags if flag != "contract"))]
+    )
 
 
 def compile_headers(source: str, stages: Stages, triple: str = DEVICE_TRIPLE) -> str:

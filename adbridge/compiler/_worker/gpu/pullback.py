@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ..._abi.jobs import Code, Pullback
+from ..intrinsics.guards import SLOT
 from ..ir import parser
 from ..ir.nodes import Instruction
 from ..ir.types import integer_of
@@ -38,6 +39,7 @@ def emit(thread: Thread, kernel: Kernel, code: Code) -> Pullback:
     start = [*printer.shared_variables()]
     if has_dynamic_shared := any(variable.bytes is None for variable in thread.shared):
         declared.append("int shared_bytes")
+    declared += ["bool is_first_launch"] * thread.guards.runs_twice
     if code.footprint.allocations:
         declared += ["char* scratch", "size_t scratch_bytes"]
         start.append("Scratch storage(scratch, scratch_bytes);")
@@ -88,6 +90,8 @@ class _Printer(Printer):
         yield from [*cleared, "__syncthreads();"] if cleared else ()
 
     def call(self, x: Instruction, given: Sequence[Expression]) -> Expression:
+        if x.callee == SLOT:
+            return Expression("is_first_launch", "bool")
         if x.callee != "malloc":
             return super().call(x, given)
         self.kernel.labels.setdefault(x.name, "tape")

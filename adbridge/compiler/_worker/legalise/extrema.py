@@ -3,8 +3,9 @@
 Each atomic *offers* a float. Once the result is final, the thread that offered those very bits
 claims the element, by swapping a marker in. So of several that tie, just one takes the derivative.
 
-In an argument's array the result is final only when the launch ends. So the kernel itself runs
-first, and its derivative finds the results in that array. In shared memory it is final at the next
+In an argument's array the result is final only when the launch ends. So the derivative is launched
+twice, and the second time finds the results in that array. The kernel's own results would not do:
+its code may round differently, and then nobody would win. In shared memory it is final at the next
 barrier, until which a thread keeps a list of its offers.
 """
 
@@ -16,7 +17,7 @@ from typing import NamedTuple
 
 from ..._abi.refusals import NoDerivative
 from ..analysis.objects import Objects, accesses
-from ..intrinsics.guards import DISTANCE
+from ..intrinsics.guards import DISTANCE, SLOT
 from ..intrinsics.table import call, primitive_of
 from ..intrinsics.threads import BARRIER
 from ..ir import cfg, parser
@@ -230,6 +231,11 @@ def _bits(x: Instruction, t: str) -> tuple[Value, Value, list[str]]:
     return value, Value(word, f"{t}.bits"), lines
 
 
+def _detached(x: Instruction, t: str) -> Instruction:
+    """The offer itself, after the lines of `_bits`, with no derivative."""
+    return x.with_operand(1, f"{t}.bits" if x.type in _FLOATS else f"{t}.plain")
+
+
 def _claim(t: str, pointer: str, bits: Value) -> list[str]:
     """Defines `{t}.wins`."""
     marker = f"{bits.type} {_MARKERS[bits.type]}"
@@ -246,30 +252,41 @@ def store_winners_in_arguments(thread: Thread) -> None:
     others = [x for x in function if objects.touched(x) & arrays and x.operation not in _EXTREMA]
     has_sums = any(x.operation for x in others)
 
+    if not arrays:
+        return
+    thread.guards = thread.guards._replace(runs_twice=True)
+
+    def by_launch(t: str, first: Instruction, *second: str) -> list[Line]:
+        return [
+            f"{t}.launch = call i64 @{SLOT}(i32 {thread.guard_slots.is_first})",
+            f"{t}.is_first = icmp ne i64 {t}.launch, 0",
+            f"br i1 {t}.is_first, label {t}.first, label {t}.second",
+            *(f"{t}.first:", first, f"br label {t}.done"),
+            *(f"{t}.second:", *second, f"br label {t}.done", f"{t}.done:"),
+        ]
+
     def claimed(x: Instruction) -> list[Line] | None:
-        if x in others and not x.operation:  # the results are there already
+        if x in others and not x.operation:
             is_input = any(named[name].is_input for name in objects.touched(x) & arrays)
             if has_sums or is_input or x.uses != [x.address] or not objects.touched(x) <= arrays:
                 raise NoDerivative(
                     f"{message_prefix(thread.module, x)}it stores to an array in which it takes a "
                     "maximum by atomics. Fill that array beforehand, and name it in inout="
                 )
-            return []
+            return by_launch(function.fresh(), x)
         if x.operation not in _EXTREMA or not objects.touched(x) & arrays:
             return None
         value, bits, lines = _bits(x, t := function.fresh())
         marker = Value(value.type, f"{t}.marker")
-        return [
-            *lines,
+        second = [
             *_claim(t, x.operands[0].name, bits),
             f"br i1 {t}.wins, label {t}.store, label {t}.done",
             f"{t}.store:",
             f"{marker.name} = bitcast {bits.type} {_MARKERS[bits.type]} to {value.type}",
             f"{t}.marked = {call('carry', [marker, value])}",
             f"store {value.type} {t}.marked, ptr {x.address}",
-            f"br label {t}.done",
-            f"{t}.done:",
         ]
+        return [*lines, *by_launch(t, _detached(x, t), *second)]
 
     function.rewrite(claimed)
 
@@ -290,10 +307,10 @@ def store_winners_in_shared_memory(thread: Thread) -> None:
     def settled(x: Instruction) -> list[Line] | None:
         if x in lists:
             (array,) = objects.touched(x)
-            value, bits, lines = _bits(x, t := function.fresh())
+            value, _, lines = _bits(x, t := function.fresh())
             return [
                 *lines,
-                x.with_operand(1, bits.name if x.type == bits.type else f"{t}.plain"),
+                _detached(x, t),
                 f"{t}.last = load ptr, ptr {lists[x]}",
                 f"{t} = call ptr @malloc(i64 32)",
                 *_fields(t, t),

@@ -43,6 +43,7 @@ def _reserved() -> frozenset[str]:
     """What the printed code may mention beside its variables."""
     functions = [*INTRINSICS, "fmax", "fmin"]
     words = "min max memcpy memset printf size_t barriers storage scratch slots shared_memory"
+    words += " scratch_bytes shared_bytes is_first_launch"
     return frozenset([*_helpers(), *functions, *(f"{f}f" for f in functions), *words.split()])
 
 
