@@ -91,5 +91,5 @@ def test_an_adapter_needs_only_its_own_framework(mine, other):
 @pytest.mark.parametrize("extra", ["cuda12", "cuda13"])
 def test_cupy_comes_with_cudas_libraries(extra):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    (cupy,) = map(Requirement, project["optional-dependencies"][extra])
+    cupy, *_ = map(Requirement, project["optional-dependencies"][extra])
     assert cupy.extras == {"ctk"}

@@ -73,6 +73,8 @@ class Module:
     diverges = True
     """Tests whose results depend on which lanes are active together turn it off."""
     most_jumps = math.inf
+    architecture = "compute_90"
+    """With "sm_90", NVRTC assembles the PTX too, which a later `warm` then finds in the cache."""
 
     def load(self, binary):
         self.text = binary.decode()
@@ -110,7 +112,7 @@ def _set_attribute(attribute, function, value):
 
 
 def _as_ptx(plan, storage_is_known, built=GpuPlan.built):
-    code = built(plan._replace(architecture="compute_90"), storage_is_known)
+    code = built(plan._replace(architecture=Module.architecture), storage_is_known)
     return dataclasses.replace(code, binary=code.ptx)
 
 

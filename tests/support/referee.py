@@ -8,6 +8,7 @@ import adbridge
 from adbridge.compiler._runtime.checks.program_checks import ProgramChecks
 from cuda_ops import assemble
 from frameworks import as_tuple, assert_close
+from interpreted_gpu import Module
 
 C_TYPES = {
     torch.float64: "double",
@@ -98,7 +99,8 @@ def agrees(op, reference, *args, device="cpu", tol=None, only=None, **static):
                     rows = ((a.cpu() - b).abs() / scale > tol).nonzero()[:5].tolist()
                     raise AssertionError(f"the {name} differs, as at {rows}") from error
 
-    compare(*only or expected)
+    with mock.patch.object(Module, "architecture", "compute_90" if only else "sm_90"):
+        compare(*only or expected)
     if device == "cpu" and not only:
         # `warm` would also compile a form for launches of other sizes, which takes as long again.
         only_these = mock.patch.object(ProgramChecks, "for_any_gpu_launch", lambda *args: args[-1])

@@ -201,6 +201,7 @@ def test_a_softmax_of_equal_numbers(larger, device):
     rows_agree({row: lambda x: x.softmax(0)}, random(32).round().clamp(max=0), device)
 
 
+@pytest.mark.converged
 def test_volatile(device):
     before = """__device__ void finish(volatile double* s, int t) {
       for (int by = 32; by; by /= 2) s[t] += s[t + by];

@@ -15,7 +15,7 @@ import pytest
 import adbridge
 from adbridge._ops.op import definition_of
 from adbridge.compiler._abi import files, pins
-from adbridge.compiler._abi.jobs import CpuJob
+from adbridge.compiler._abi.jobs import CpuJob, CubinJob
 from adbridge.compiler._driver import server, worker
 from adbridge.compiler._driver.cache import compiler_files
 from adbridge.compiler._runtime.host import host
@@ -39,7 +39,12 @@ def compile_with(monkeypatch):
 
 
 def forbid_the_compiler(monkeypatch):
-    monkeypatch.setattr(worker, "run", lambda *_: pytest.fail("the compiler ran"))
+    """But for NVRTC, which a machine with a GPU has."""
+
+    def run(owner, job, run=worker.run):
+        return run(owner, job) if isinstance(job, CubinJob) else pytest.fail("the compiler ran")
+
+    monkeypatch.setattr(worker, "run", run)
 
 
 @pytest.mark.slow

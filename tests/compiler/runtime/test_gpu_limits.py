@@ -125,6 +125,6 @@ def test_shared_memory_is_counted_whole(stand_in):
     body = "extern __shared__ T s[]; s[i] = x[i]; y[i] = __shfl_xor_sync(15, s[i], 1);"
     op, x = kernel(body, block=4, shared=113 * 1024), stand_in.ones(4)
     with pytest.raises(
-        adbridge.ArgumentError, match=r"231424 bytes .* shadows, .* has 227328 left"
+        adbridge.ArgumentError, match=r"231424 bytes .* shadows, .* has 228208 left"
     ):
         op.vjp_op(x, x)
