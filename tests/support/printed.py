@@ -16,7 +16,10 @@ def printed_pullback(
     comment = " ".join(text.partition("\n\n")[0].replace("//", "").split())
     name, *sizes = re.search(r"Launch (\w+) .*? here \((.*?)\) and \((.*?)\)", comment).groups()
     grid, block = (tuple(map(int, size.split(","))) for size in sizes)
-    given = {n: float(x) for n, x in re.findall(r"(\w+) = ([-\w.+]*\w)", comment)}
+    given = {
+        n: float({"True": 1, "False": 0}.get(x, x))
+        for n, x in re.findall(r"(\w+) = ([-\w.+]*\w)", comment)
+    }
     if found := re.search(r"shared_bytes: .*? here (\d+)", comment):
         given["shared_bytes"] = int(found[1])
     if "scratch:" in comment:

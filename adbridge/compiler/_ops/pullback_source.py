@@ -136,7 +136,7 @@ def _parameters(
             fate = "becomes the gradient" if arg.is_input else "is overwritten"
             role = f"the cotangent, which {fate}"
         else:
-            role = "the gradient is added to it"
+            role = "the gradient, which is added to what is there"
         roles.setdefault(role + "; in float32" * (at in code.widened), []).append(name)
     yield from (f"{', '.join(names)}: {role}." for role, names in roles.items())
     numbers = invocation.numbers if invocation else []

@@ -19,7 +19,7 @@ _MARK = "adbridge_label"
 def label_variables(thread: Thread) -> None:
     """clang names only a variable's memory. So each value that is stored there is marked, until
     the variables have become values."""
-    written, labels = cpp.identifiers(thread.instance.source.text), list[str]()
+    written, labels = cpp.identifiers(thread.instance.source.text) - {"this"}, list[str]()
     for function in thread.module.definitions():
         if any(position_of(thread.module, x) for x in function):
             _mark(function, written, labels)
