@@ -36,7 +36,8 @@ BODIES = {
     "names that the text uses too": """T max = x[i], product = exp(max), t1 = max * product, k = 2;
         for (int storage = 0; storage < i; ++storage) k = fmax(k * max / 5, log(t1 + k));
         y[i] = k * t1;""",
-    "a method": """struct P { T v; __device__ void grow(T by) { this->v = this->v * by + 1; } } p[3];
+    "a method": """struct P { T v; __device__ void grow(T by) { this->v = this->v * by + 1; } };
+        P p[3];
         for (int j = 0; j < 3; j++) p[j].v = x[j];
         p[i % 3].grow(x[i]), y[i] = p[n % 3].v;""",
     "a table and a local array": """static const T table[3] = {0.1, -2, 1e-3};
