@@ -10,7 +10,14 @@ import ptx
 def nvrtc_ptx(source, *options):
     folders = filter(None, map(find_nvidia_header_directory, ("cudart", "nvcc")))
     program = nvrtc.createProgram(source, "kernel.cu", (), ())
-    options = ["--std=c++17", "-arch=compute_90", "-w", *options, *(f"-I{x}" for x in folders)]
+    options = [
+        "--std=c++17",
+        "-arch=compute_90",
+        "--device-int128",
+        "-w",
+        *options,
+        *(f"-I{x}" for x in folders),
+    ]
     try:
         nvrtc.compileProgram(program, options)
     except nvrtc.NVRTCError:

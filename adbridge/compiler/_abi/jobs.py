@@ -274,6 +274,8 @@ class PullbackJob:
     needs: ClassVar[str] = "llvmlite"
     instance: Instance
     guards: Guards
+    name: str
+    """What the user calls the kernel."""
 
 
 CodeJob: TypeAlias = CpuJob | GpuJob | CubinJob | NvrtcJob | LauncherJob

@@ -71,7 +71,9 @@ def _source_for(program: Program, types: Types, invocation: Invocation | None = 
     if invocation and (checker := invocation.checker()):
         invocation.sample_on_zeros()
         guards = guards._replace(lock_step=checker.guards(PULLBACK.steps).lock_step)
-    found = printed(program.owner, PullbackJob(instance, guards))
+    is_generated = instance.source.name.startswith("adbridge_")  # from strings, or from Triton
+    name = program.owner.rpartition(".")[2] if is_generated else instance.source.name
+    found = printed(program.owner, PullbackJob(instance, guards, name.rpartition("::")[2]))
     paragraphs = [
         *_launch(found, invocation),
         *["blockDim.x must be a multiple of 32."] * types.has_whole_warps,
@@ -87,8 +89,8 @@ def _source_for(program: Program, types: Types, invocation: Invocation | None = 
 
 def _launch(found: Pullback, invocation: Invocation | None) -> Iterator[str]:
     code, launch = found.code, invocation and invocation.launch
-    sizes = f", here {launch.grid} and {launch.block}" if launch else ""
-    yield f"Launch {found.name} with the kernel's grid and block{sizes}."
+    yield f"Launch {found.name} with the kernel's grid and block."
+    yield from [f"Those are here {launch.grid} and {launch.block}."] if launch else ()
     if names := ", ".join(found.parameters[at] for at in sorted(code.extrema)):
         yield (
             f"Launch it twice. With is_first_launch, it finds the maxima or minima in {names}. "

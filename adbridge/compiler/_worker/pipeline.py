@@ -88,16 +88,12 @@ def print_pullback(job: PullbackJob, stages: Stages) -> Pullback:
     if str(thread.function) != before:
         kernel = structurise(thread.function)
     thread.run(footprint.record_allocations)
-    names, users, count = (
-        thread.function.parameter_names,
-        thread.function.users(),
-        len(job.instance.args),
-    )
+    names, users = thread.function.parameter_names, thread.function.users()
+    count = len(job.instance.args)
     slots = [*names[:count], *names[len(names) // 2 :][:count]]
     used = frozenset(slot for slot, name in enumerate(slots) if name in users)
-    return pullback.emit(
-        thread, kernel, replace(_facts(thread), used=used, footprint=thread.footprint)
-    )
+    code = replace(_facts(thread), used=used, footprint=thread.footprint)
+    return pullback.emit(thread, kernel, code, job.name)
 
 
 def _check(thread: Thread) -> None:

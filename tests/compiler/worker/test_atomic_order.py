@@ -4,6 +4,8 @@ import jax
 import numpy as np
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 import adbridge
 from adbridge import Spec, tape
@@ -246,3 +248,29 @@ def test_a_test_that_rounding_decides_gives_the_same_slots():
     expected[origin[:count]] = w[:count] * (2 * x * np.cos(x * x))[origin[:count]]
     assert origin[:count].tolist() == np.flatnonzero(x * x > x[np.arange(256) ^ 1]).tolist()
     np.testing.assert_allclose(op.vjp_op(x, w), expected)
+
+
+@triton.jit
+def scatter_max(x, bins, y, B: tl.constexpr):
+    at = tl.program_id(0) * B + tl.arange(0, B)
+    tl.atomic_max(y + tl.load(bins + at), tl.load(x + at) * 3)
+
+
+@pytest.mark.slow
+def test_tritons_atomic_max(device):
+    op = adbridge.triton_kernel(
+        scatter_max,
+        inputs=("x", "bins", "y"),
+        outputs=("y",),
+        inout="y",
+        out=lambda x, bins, y: y,
+        values={"B": 32},
+        grid=2,
+    )
+    x, bins, y = random(64, dtype=torch.float32) - 1, torch.arange(64) % 16, torch.full((16,), -4.0)
+
+    def reference(x, bins, y):
+        return (3 * x).view(4, 16).amax(0).maximum(y)
+
+    agrees(op, reference, x, bins, y, device=device, only=["value", "pullback", "pushforward"])
+    assert "is_first_launch" in adbridge.compiler.pullback_source(op, x, bins, y)

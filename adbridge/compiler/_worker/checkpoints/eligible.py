@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from ..analysis.objects import Objects, accesses
-from ..intrinsics.threads import BARRIER, COLLECTIVES, THREAD_ID, VOTES
+from ..intrinsics.threads import BARRIER, COLLECTIVES
 from ..ir import cfg
 from ..ir.function import Function
+from ..kernel.structurise import structurise
+from ..kernel.uniformity import divergence
 from ..thread import Thread
 from .pointers import can_flatten
 
@@ -16,19 +18,21 @@ def eligible_loops(thread: Thread) -> list[list[str]]:
     """For each outermost one, its header and then those of the eligible loops in it. They are in
     the order in which a thread may come to them."""
     function = thread.function
-    loops = [x for x in cfg.cycles(function, function.blocks) if len(cfg.entries(function, x)) == 1]
+    loops = [*cfg.cycles(function, function.blocks)]
     if not loops or thread.rules or thread.counters or "malloc" in function.callees():
+        return []
+    if any(len(cfg.entries(function, loop)) != 1 for loop in cfg.loops(function)):
         return []
     objects = Objects(function)
     if not can_flatten(function, objects) or _reads_what_it_wrote(thread, objects):
         return []
     if thread.instance.steps[1:] and objects.read() & _outputs(thread):
         return []  # the segments then write the outputs, before the first is run again
-    alike = _alike_in_a_block(thread, objects) if thread.has_barriers else None
+    alike = _uniform_values(thread) if thread.has_barriers else None
 
     def heads(loop: list[str]) -> list[str]:
         own = cfg.entries(function, loop)
-        if len(own) != 1 or (alike is not None and not _stop_together(function, loop, alike)):
+        if alike is not None and not _stop_together(function, loop, alike):
             return []
         return own + [
             head for inner in cfg.cycles(function, {*loop} - {*own}) for head in heads(inner)
@@ -65,26 +69,10 @@ def _reads_what_it_wrote(thread: Thread, objects: Objects) -> bool:
     )
 
 
-def _alike_in_a_block(thread: Thread, objects: Objects) -> set[str]:
-    """The values that all threads of a block have in common, if they take the same branches."""
-    function = thread.function
-    heads = {head for loop in cfg.loops(function) for head in cfg.entries(function, loop)}
-    constant = {*function.parameter_names[: len(thread.instance.args)]} - _outputs(thread)
-    varying = [
-        x.name
-        for block, code in function.blocks.items()
-        for x in code
-        if (x.callee == THREAD_ID and x.operands[0].name not in map(str, range(3, 12)))
-        or (x.callee in COLLECTIVES and x.callee != VOTES)
-        or (x.opcode == "phi" and block not in heads)
-        or x.opcode == "alloca"
-        or not objects.touched(x) <= constant
-    ]
-    users = function.users()
-    reached = cfg.closure(
-        filter(None, varying), lambda name: (x.name for x in users[name] if x.name)
-    )
-    return users.keys() - reached
+def _uniform_values(thread: Thread) -> set[str]:
+    """Those that all threads of a block have in common."""
+    kernel = structurise(thread.function)
+    return {x.name for x in kernel} - divergence(kernel, thread.constant_parameters).values
 
 
 def _stop_together(function: Function, loop: Collection[str], alike: Collection[str]) -> bool:

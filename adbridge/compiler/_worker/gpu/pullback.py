@@ -31,10 +31,10 @@ def place_small_tapes(region: Region) -> None:
                 region[at] = parser.instruction(f"{node.name} = alloca [{size} x i8], align 16")
 
 
-def emit(thread: Thread, kernel: Kernel, code: Code) -> Pullback:
+def emit(thread: Thread, kernel: Kernel, code: Code, name: str) -> Pullback:
     thread.stages.begin("print")
     printer = _Printer(thread, kernel)
-    name = printer.name(f"{thread.instance.source.name.rpartition('::')[2]}_pullback")
+    name = printer.name(f"{name}_pullback")
     names, declared = printer.arguments()
     start = [*printer.shared_variables()]
     if has_dynamic_shared := any(variable.bytes is None for variable in thread.shared):

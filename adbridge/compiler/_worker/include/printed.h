@@ -100,6 +100,10 @@ template <class Pair, class T, int BITS, class Wide> __device__ Pair with_overfl
   return {(decltype(Pair::at0))x, (Wide)saturate<T, BITS>(x) != x};
 }
 
+template <class T> __device__ T min_of(T a, T b) { return a < b ? a : b; }
+
+template <class T> __device__ T max_of(T a, T b) { return a > b ? a : b; }
+
 template <class T> __device__ int compare(T a, T b) { return (a > b) - (a < b); }
 
 template <class T> __device__ T subtract_or_zero(T a, T b) { return a > b ? a - b : 0; }

@@ -36,10 +36,9 @@ _OPERATORS = dict(
 )
 _LOGICAL = {"and": "&&", "or": "||", "xor": "!=", "add": "!=", "sub": "!=", "mul": "&&"}
 _OPPOSITE = {"ult": "oge", "ule": "ogt", "ugt": "ole", "uge": "olt", "une": "oeq", "ueq": "one"}
-_COMPARE = "({0} > {1}) - ({0} < {1})"
 _OF_INTEGERS = {
-    **{f"{sign}{name}": f"{name}<>" for sign in "su" for name in ("min", "max")},
-    **{f"{sign}cmp": "compare<>" for sign in "su"},
+    **{f"{s}{name}": f"{name}_of<{{T}}>({{0}}, {{1}})" for s in "su" for name in ("min", "max")},
+    **{f"{sign}cmp": "compare<{T}>({0}, {1})" for sign in "su"},
     **{"abs": "magnitude({0})", "ctpop": "__popcll({0})", "ctlz": "(__clzll({0}) + {N} - 64)"},
     **{"cttz": "trailing_zeros({0}, {N})", "bitreverse": "(__brevll({0}) >> (64 - {N}))"},
     **{"bswap": "swap_bytes({0}, {N})", "usub.sat": "subtract_or_zero<{T}>({0}, {1})"},
@@ -135,11 +134,11 @@ def _of_integers(x: Instruction, given: Sequence[Expression]) -> Expression:
         needs_values = is_signed
     elif name in ("and", "or", "xor", "eq", "ne"):
         is_signed = integer_type(width, False) not in (left.type, right.type)
-        needs_values = bool(x.operation) and bits not in (32, 64)
+        needs_values = bool(x.operation) and bits not in (1, 32, 64, 128)
     else:
         name, is_signed, needs_values = name[1:], name[0] in "sa", True
     if needs_values:
-        left, right = (exact(e, bits, is_signed and bits > 1) for e in (left, right))
+        left, right = (exact(e, bits, is_signed) for e in (left, right))
     kind = integer_type(width, is_signed)
     if name in ("shl", "shr"):
         return binary(cast(left, kind), _OPERATORS[name], exact(right, bits, bits == width))
@@ -156,18 +155,12 @@ def _integer_call(x: Instruction, given: Sequence[Expression], types: Types) -> 
     given = [
         exact(e, bits, is_signed) for e in given[: 1 if name in ("abs", "ctlz", "cttz") else 3]
     ]
-    if (form := _OF_INTEGERS.get(name, "")).endswith("<>"):
-        typed = (
-            cast(e, kind) if value_of(e) is None else promoted(number(0), e, kind)[1] for e in given
-        )
-        return call(
-            form[:-2], kind if name[1:] != "cmp" else "int", *(cast(e, kind) for e in typed)
-        )
-    if form and bits <= 64:
+    if name[1:] in ("min", "max") and kind in ("int", "unsigned", "long long"):  # CUDA has these
+        return call(name[1:], kind, *(cast(e, kind) for e in given))
+    if (form := _OF_INTEGERS.get(name)) and (bits <= 64 or "{T}" in form):
+        own = "int" if name.startswith("ct") or name.endswith("cmp") else "size_t"
         text = form.format(*(e.within(1) for e in given), N=bits, T=kind)
-        return Expression(
-            text, kind if name == "usub.sat" else "int" if name[:2] == "ct" else "size_t"
-        )
+        return Expression(text, kind if "{T}" in form and own != "int" else own)
     operation, _, variant = name[1:].partition(".")
     if variant not in ("sat", "with.overflow") or bits > 64:
         raise unprintable(x)

@@ -82,6 +82,7 @@ class Printer:
     def name(self, label: str) -> str:
         """A new one, which is as like the label as may be."""
         label = re.sub(r"\W+", "_", label, flags=re.ASCII).rstrip("_") or f"t{next(self._numbers)}"
+        label = "_" * label[0].isdigit() + label
         joint = "_" * label[-1].isdigit()
         names = (f"{label}{joint}{n}" if n > 1 else label for n in count(1))
         self._taken[name := next(x for x in names if x not in self._taken)] = None

@@ -63,7 +63,11 @@ def cast(x: Expression, kind: str) -> Expression:
         is_inner_needless = x.type in INTEGERS and x.operand.type in INTEGERS
         if is_inner_needless and 1 < INTEGERS[kind][0] <= INTEGERS[x.type][0]:
             return cast(x.operand, kind)
-    if (suffix := _SUFFIXES.get(kind)) and 0 <= (value := value_of(x) or -1) < 2**32:
+    if (
+        (suffix := _SUFFIXES.get(kind))
+        and (value := value_of(x)) is not None
+        and 0 <= value < 2**32
+    ):
         return Expression(f"{value}{suffix}", kind)
     return unary(f"({kind})", x, kind)
 
