@@ -75,3 +75,4 @@ class Footprint(NamedTuple):
     allocations: tuple[Allocation, ...] = ()
     nests: tuple[tuple[Path, ...], ...] = ()
     """The loops that a pullback can run in segments: each outermost one, and then those in it."""
+    why_no_checkpoints: str = ""

@@ -152,8 +152,11 @@ def _storage(choice: Choice) -> str:
         return "none"
     size = f"at most {most:,} bytes for each thread that is running"
     lengths = " and ".join(str(x.length) for x in checkpoints.loops) if checkpoints else ""
-    return ("it depends on data" if most >= ENDLESS else size) + (
-        lengths and f", with a checkpoint every {lengths} iterations"
+    reason = choice.code.footprint.why_no_checkpoints
+    return (
+        ("it depends on data" if most >= ENDLESS else size)
+        + (lengths and f", with a checkpoint every {lengths} iterations")
+        + (reason and f"; it cannot take checkpoints, as {reason}")
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from .._abi.indices import Access, Allocation
 from .analysis.indices import Slicer
 from .analysis.objects import accesses
-from .checkpoints.eligible import eligible_loops
+from .checkpoints.eligible import eligible_loops, obstacle
 from .intrinsics.threads import DOUBLING, FREE_TO_MARK
 from .ir import cfg
 from .ir.nodes import Instruction, Value
@@ -43,10 +43,14 @@ def _bytes_moved(x: Instruction) -> int | None:
 
 
 def record_loops(thread: Thread) -> None:
-    function = thread.function
-    if (loops := eligible_loops(thread)) and (slicer := _slicer(thread)).is_reducible:
-        paths = tuple(tuple(slicer.path(function.blocks[head][0]) for head in x) for x in loops)
-        thread.footprint = thread.footprint._replace(nodes=tuple(slicer.nodes), nests=paths)
+    function, reason = thread.function, obstacle(thread)
+    if reason or not (nests := eligible_loops(thread)):
+        reason = reason or "a block's threads may not stop together"
+        thread.footprint = thread.footprint._replace(why_no_checkpoints=reason)
+        return
+    slicer = _slicer(thread)
+    paths = tuple(tuple(slicer.path(function.blocks[head][0]) for head in x) for x in nests)
+    thread.footprint = thread.footprint._replace(nodes=tuple(slicer.nodes), nests=paths)
 
 
 def record_allocations(thread: Thread) -> None:

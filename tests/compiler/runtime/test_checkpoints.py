@@ -194,6 +194,8 @@ def test_a_loop_that_reads_back_its_output_is_taped_whole():
     with in_segments(4):
         agrees(op, scan(lambda h, x: (h + x).sin()), random(STEPS, WIDTH), only=["pullback"])
     assert with_checkpoints(op) == (False, False)
+    text = str(adbridge.explain(op, random(STEPS, WIDTH)))
+    assert "cannot take checkpoints, as it reads an array that it writes" in text
 
 
 @pytest.mark.not_mirrored("too long for the interpreter")

@@ -14,20 +14,31 @@ from ..thread import Thread
 from .pointers import can_flatten
 
 
+def obstacle(thread: Thread) -> str:
+    """Why no loop can be run in segments, if that is so."""
+    function = thread.function
+    if thread.rules:
+        return "it has rules="
+    if thread.counters:
+        return "it takes slots from an atomic counter"
+    if "malloc" in function.callees():
+        return "it has a local array of variable length, or an atomic maximum in shared memory"
+    if any(len(cfg.entries(function, loop)) != 1 for loop in cfg.loops(function)):
+        return "a loop has two entries"
+    if not can_flatten(function, objects := Objects(function)):
+        return "a pointer is chosen between arrays, or is stored"
+    # A higher derivative writes the outputs before it runs the first segment again.
+    is_overwritten = thread.instance.steps[1:] and objects.read() & _outputs(thread)
+    if is_overwritten or _reads_what_it_wrote(thread, objects):
+        return "it reads an array that it writes"
+    return ""
+
+
 def eligible_loops(thread: Thread) -> list[list[str]]:
     """For each outermost one, its header and then those of the eligible loops in it. They are in
-    the order in which a thread may come to them."""
+    the order in which a thread may come to them. There must be no `obstacle`."""
     function = thread.function
     loops = [*cfg.cycles(function, function.blocks)]
-    if not loops or thread.rules or thread.counters or "malloc" in function.callees():
-        return []
-    if any(len(cfg.entries(function, loop)) != 1 for loop in cfg.loops(function)):
-        return []
-    objects = Objects(function)
-    if not can_flatten(function, objects) or _reads_what_it_wrote(thread, objects):
-        return []
-    if thread.instance.steps[1:] and objects.read() & _outputs(thread):
-        return []  # the segments then write the outputs, before the first is run again
     alike = _uniform_values(thread) if thread.has_barriers else None
 
     def heads(loop: list[str]) -> list[str]:
