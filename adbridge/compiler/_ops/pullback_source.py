@@ -18,7 +18,7 @@ from .._runtime.affine import ENDLESS
 from .._runtime.launch import Launch
 from .._runtime.plan import scope_of
 from .._runtime.program import Program, Types
-from .._runtime.storage import most_stored
+from .._runtime.storage import aligned, most_stored
 from .compiled_kernel import CompiledKernel
 from .cuda_kernel import roles_of
 from .invocation import Invocation
@@ -26,7 +26,7 @@ from .modes import PULLBACK
 
 
 def pullback_source(op: Op, /, *args: Any, **keywords: Any) -> str:
-    """The CUDA C++ of the pullback that is derived for a call like this. See docs/cuda.md.
+    """The CUDA C++ of the pullback that is derived for a call like this. See docs/derive.md.
 
     It stands alone, and serves all arguments of these dtypes. Nothing is launched.
     """
@@ -98,7 +98,7 @@ def _launch(found: Pullback, invocation: Invocation | None) -> Iterator[str]:
         )
     if found.has_dynamic_shared:
         factor = "twice " * (code.dynamic_shared_factor == 2)
-        here = f", here {_rounded(launch.shared * code.dynamic_shared_factor)}" if launch else ""
+        here = f", here {aligned(launch.shared * code.dynamic_shared_factor)}" if launch else ""
         yield (
             f"shared_bytes: {factor}the kernel's dynamic shared memory, rounded up to a multiple "
             f"of 16{here}. Launch with twice that."
@@ -112,10 +112,6 @@ def _launch(found: Pullback, invocation: Invocation | None) -> Iterator[str]:
             f"Here {most} is enough" if most < ENDLESS else "Its loops decide how many it needs"
         )
         yield f"scratch: scratch_bytes for each thread of the grid, or it traps. {enough}."
-
-
-def _rounded(size: int) -> int:
-    return -(-size // 16) * 16
 
 
 def _parameters(

@@ -184,7 +184,7 @@ class _Lineariser:
         if x.callee:
             size = x.operands[0].name if self._clears_storage else "0"
         else:
-            size = str(self._size_of(x.type) * (int(x.operands[0].name) if x.operands else 1))
+            size = str(self._size_of(x.type) * x.array_size)
         if size != "0":
             pointer = f"ptr align {x.alignment or 16} {shadow.name}"
             build.region.append(_clearing(pointer, Value("i64", size)))

@@ -46,8 +46,7 @@ def local_regions(thread: Thread) -> dict[str, Region]:
 
     for x in thread.function:
         if x.opcode == "alloca":
-            count = int(x.operands[0].name) if x.operands else 1
-            found[x.name] = region(plain_name(x.name).partition(".")[0], x.type, count)
+            found[x.name] = region(plain_name(x.name).partition(".")[0], x.type, x.array_size)
         elif x.callee == "malloc" and not thread.instance.steps:  # and so it is no tape
             found[x.name] = Region(Space.LOCAL, plain_name(x.name).partition(".")[0], None, 1)
     used = {name for x in thread.function for name in x.uses}

@@ -43,8 +43,7 @@ def guard_private_atomics(thread: Thread) -> None:
         ]
         arrays = [y for y in function if y.opcode == "alloca" and reached & {y.name, UNKNOWN}]
         for n, y in enumerate(arrays, 1):
-            size = optimiser.allocation_size(thread.module, y.type)
-            size *= int(y.operands[0].name) if y.operands else 1
+            size = optimiser.allocation_size(thread.module, y.type) * y.array_size
             tests += [
                 f"{t}.offset{n} = call i64 @{DISTANCE}({pointer}, ptr {y.name})",
                 f"{t}.within{n} = icmp ult i64 {t}.offset{n}, {size}",

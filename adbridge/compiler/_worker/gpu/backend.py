@@ -11,7 +11,6 @@ from ..analysis.objects import UNKNOWN, is_block_move
 from ..intrinsics.guards import ALARM
 from ..intrinsics.threads import COLLECTIVES, JOIN
 from ..ir.nodes import Instruction
-from ..ir.types import is_scalar, is_vector, size_of
 from ..kernel.structurise import structurise
 from ..legalise import control
 from ..optimise.sums import is_sum, simple_atomics
@@ -114,9 +113,7 @@ class _Printer(Printer):
             )
         if x.opcode not in ("load", "store") or not self._may_be_stored(x.address):
             return super().access(x, given)
-        size = (
-            size_of(x.type) if is_scalar(x.type) or is_vector(x.type) else self.types.size(x.type)
-        )
+        size = memory.access_size(x, self.types)
         piece = _UNITS[min(_WORD, size & -size, x.alignment or _WORD)]
         is_certain = set() < self.objects(x.address) <= self._stored
         layout = f"<{kind}, {piece}, {size}, {is_certain:d}>"

@@ -111,6 +111,11 @@ class Instruction:
         return "ptr" if self.opcode == "alloca" else self.type
 
     @property
+    def array_size(self) -> int:
+        """How many of its type an alloca holds. The number must be a constant."""
+        return int(self.operands[0].name) if self.operands else 1
+
+    @property
     def intrinsic(self) -> str | None:
         """The intrinsic of LLVM's that it calls, without `llvm.` and the types."""
         return llvm_intrinsic(self.callee) if self.callee else None

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
-from urllib.parse import unquote
+from urllib.parse import unquote_to_bytes
 
 from ..._abi.dtypes import FLOATS
 from .nodes import (
@@ -331,9 +331,14 @@ def node_fields(text: str) -> dict[str, str]:
     return {name: value.strip('"') for name, value in _FIELD.findall(text)}
 
 
+def c_bytes(constant: str) -> bytes:
+    """All the bytes of `c"text\\00"`."""
+    escaped = constant[2:-1].replace("\\\\", "\\5C").replace("%", "\\25").replace("\\", "%")
+    return unquote_to_bytes(escaped)
+
+
 def c_string(constant: str) -> str | None:
     """The text of `c"text\\00"`."""
     if not constant.startswith('c"'):
         return None
-    escaped = constant[2:-1].replace("\\\\", "\\5C").replace("%", "\\25").replace("\\", "%")
-    return unquote(escaped).partition("\0")[0]
+    return c_bytes(constant).decode(errors="replace").partition("\0")[0]

@@ -249,11 +249,10 @@ def store_winners_in_arguments(thread: Thread) -> None:
     function, objects = thread.function, thread.objects()
     named = dict(zip(function.parameter_names, thread.instance.args, strict=False))
     arrays = thread.extrema & named.keys()
-    others = [x for x in function if objects.touched(x) & arrays and x.operation not in _EXTREMA]
-    has_sums = any(x.operation for x in others)
-
     if not arrays:
         return
+    others = [x for x in function if objects.touched(x) & arrays and x.operation not in _EXTREMA]
+    has_sums = any(x.operation for x in others)
     thread.guards = thread.guards._replace(runs_twice=True)
 
     def by_launch(t: str, first: Instruction, *second: str) -> list[Line]:

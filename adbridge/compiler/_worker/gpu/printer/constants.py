@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Iterator
-from urllib.parse import unquote_to_bytes
 
 from ...._abi.dtypes import FLOATS, WIDER
 from ...._abi.refusals import Refusal
 from ...ir import optimiser
 from ...ir.module import Module
 from ...ir.nodes import UNDEFINED, Value
+from ...ir.parser import c_bytes
 from ...ir.syntax import sequence_parts, split
 from ...ir.types import integer_of, is_integer, is_scalar, number_of, size_of
 from .syntax import Expression, call, cast, integer_type, number, unary
@@ -69,8 +69,7 @@ class Types:
         if text in _ZEROS:
             return [Value(field, "zeroinitializer") for field in fields]
         if text.startswith('c"'):
-            escaped = text[2:-1].replace("\\\\", "\\5C").replace("%", "\\25").replace("\\", "%")
-            return [Value("i8", str(byte)) for byte in unquote_to_bytes(escaped)]
+            return [Value("i8", str(byte)) for byte in c_bytes(text)]
         if text.startswith("splat"):
             listed = [text.partition("(")[2][:-1]] * len(fields)
         else:

@@ -81,10 +81,15 @@ def _as_declared(x: Instruction, pointer: Expression, types: Types) -> Expressio
     return _element(pointer) if (kind == own or is_alike) and _layout(x, types) == kind else None
 
 
+def access_size(x: Instruction, types: Types) -> int:
+    """The bytes that a load or a store moves."""
+    return size_of(x.type) if is_scalar(x.type) or is_vector(x.type) else types.size(x.type)
+
+
 def _layout(x: Instruction, types: Types) -> str:
     """The template arguments of `load` and `store`."""
     kind = types(x.type)
-    size = size_of(x.type) if is_scalar(x.type) or is_vector(x.type) else types.size(x.type)
+    size = access_size(x, types)
     alignment = x.alignment or (size & -size if is_scalar(x.type) else 1)
     is_usual = _BYTES.get(kind) == size <= alignment
     return kind if is_usual else f"{kind}, {alignment}, {size}"

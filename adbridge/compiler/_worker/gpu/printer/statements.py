@@ -114,7 +114,7 @@ class Printer:
         self._variables = Variables(self.kernel, self._scalars)
         lines = [f"{self._barriers} barriers;"] * bool(self._barriers)
         for x in (x for x in self.kernel if x.opcode == "alloca"):
-            size = self.types.size(x.type) * (int(x.operands[0].name) if x.operands else 1)
+            size = self.types.size(x.type) * x.array_size
             label = self.kernel.labels.get(x.name, "")
             lines.append(self.array(x.name, label, self.element_type(x.name), size))
         return [*lines, *self._region(self.kernel.body)]
@@ -250,7 +250,7 @@ class Printer:
             raise constants.unprintable(x)
         return Expression(str(found.cuda).format(*given), kind)
 
-    def _type_of(self, name: str, kind: str, members: Iterable[str]) -> str:
+    def _type_of(self, kind: str, members: Iterable[str]) -> str:
         """A pointer has its arrays' own type, if they have one."""
         if kind != "ptr":
             return self.types(kind)
@@ -270,7 +270,7 @@ class Printer:
             return [f"{memory.assignment(found, value)};"] if value and is_needed else []
         members = self._variables.groups.get(x.name, [x.name])
         label = next(filter(None, map(self.kernel.labels.get, members)), "")
-        kind = self._type_of(x.name, x.result_type, members)
+        kind = self._type_of(x.result_type, members)
         self.values |= dict.fromkeys(members, Expression(name := self.name(label), kind))
         return [f"{kind} {name} = {memory.fitted(value, kind)};" if value else f"{kind} {name};"]
 
