@@ -12,6 +12,7 @@ from typing import ClassVar, NamedTuple, TypeAlias
 from .checks import NO_GUARDS, Guards, Region, Summary
 from .indices import Footprint
 from .slots import SlotLayout, Steps
+from .ttir import TritonProgram
 
 ANY_DTYPE = "void"
 FLUSH_SUBNORMALS = "ADBRIDGE_FLUSH_SUBNORMALS"
@@ -86,6 +87,8 @@ class DeviceSource:
     """The `__constant__` and `__device__` variables that have become parameters."""
     omitted: tuple[tuple[str, str], ...] = ()
     """The names whose definitions did not compile and were left out, each with the errors."""
+    triton: TritonProgram | None = None
+    """In place of a text."""
 
     @property
     def may_limit_registers(self) -> bool:
@@ -98,6 +101,9 @@ class DeviceSource:
     @property
     def may_synchronise(self) -> bool:
         """Whether it mentions barriers or warp operations. Only speed depends on this guess."""
+        if self.triton:
+            kinds = "reduce", "scan", "dot", "barrier"
+            return any(x.name.endswith(kinds) for x in self.triton.operations())
         words = "__sync", "_sync(", "__shfl", "WARP_SHFL", "cooperative_groups", "cub::"
         return any(word in self.text for word in words)
 
@@ -110,6 +116,14 @@ class ParsedKernel:
     """The template's type parameters that the arrays' dtypes will settle."""
     line: int
     includes: tuple[Include, ...] = ()
+
+
+@dataclass(frozen=True)
+class TritonJob:
+    """Find the arrays that a Triton kernel writes. In the answer, all the others are const."""
+
+    needs: ClassVar[str] = "llvmlite"
+    kernel: ParsedKernel
 
 
 @dataclass(frozen=True)
@@ -279,7 +293,7 @@ class PullbackJob:
 
 
 CodeJob: TypeAlias = CpuJob | GpuJob | CubinJob | NvrtcJob | LauncherJob
-Job: TypeAlias = ParseJob | SummaryJob | PullbackJob | CodeJob
+Job: TypeAlias = ParseJob | TritonJob | SummaryJob | PullbackJob | CodeJob
 
 
 class LongSum(NamedTuple):
@@ -345,6 +359,8 @@ class Code:
     footprint: Footprint = field(default_factory=Footprint)
     lanes: int = 1
     why_not_lanes: str = ""
+    why_not_as_tiles: str = ""
+    """For a derivative of a Triton kernel that was taken thread by thread."""
     has_barriers: bool = False
     has_warps: bool = False
     """Only for code in lanes, whose vector must then be a warp."""

@@ -24,6 +24,7 @@ from .._abi.jobs import (
     Pullback,
     PullbackJob,
     SummaryJob,
+    TritonJob,
 )
 from . import worker
 from .folders import cache_folder
@@ -57,6 +58,11 @@ def summarised(owner: str, job: SummaryJob) -> Summary:
 def printed(owner: str, job: PullbackJob) -> Pullback:
     pullback: Pullback = _cached(owner, job, repr(job), lambda _: True)
     return pullback
+
+
+def with_outputs(owner: str, job: TritonJob) -> ParsedKernel:
+    kernel: ParsedKernel = _cached(owner, job, repr(job), lambda _: True)
+    return kernel
 
 
 def parsed(

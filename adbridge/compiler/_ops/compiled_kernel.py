@@ -115,7 +115,12 @@ class CompiledKernel(Implementation):
                 yield f"  {role}: it cannot be compiled. {str(error).splitlines()[0]}"
         with suppress(Error):
             if "pullback" in modes:
-                yield f"the pullback's loop storage: {_storage(invocation.cpu_choice(PULLBACK))}"
+                choice = invocation.cpu_choice(PULLBACK)
+                yield f"the pullback's loop storage: {_storage(choice)}"
+                if invocation.program.source.parsed.source.triton:
+                    reason = choice.code.why_not_as_tiles
+                    level = f"thread by thread, as {reason}" if reason else "on whole tiles"
+                    yield f"the pullback is derived {level}"
 
     def copies(self, call: RuleCall) -> Iterator[str]:
         if call.rules.is_default("pullback"):

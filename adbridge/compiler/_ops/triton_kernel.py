@@ -54,7 +54,7 @@ def triton_kernel(
     signature = replace(signature, static={**signature.static, **own})
     given = declaration.result_specs, signature, sizes, checked
     made = TritonKernel(declaration.name, jit.place, roles, *given)
-    made.function, made.sources = jit, TritonSources(declaration.name, jit, roles.outputs)
+    made.function, made.sources = jit, TritonSources(declaration.name, jit)
     made.programs = {}
     return declaration.make(made, made.derived_rules)
 

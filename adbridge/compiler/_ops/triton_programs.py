@@ -1,34 +1,37 @@
-"""The CUDA sources of one Triton function: one for each set of dtypes and constants."""
+"""The sources of one Triton function: one for each set of dtypes and constants."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable
-from dataclasses import replace
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from ..._base.errors import ArgumentError
 from ..._base.static import static_key
 from .._abi.checks import Place, Space
-from .._driver.source import Source, read_source
+from .._abi.dtypes import DTYPES
+from .._abi.jobs import WARP, DeviceSource, KernelArg, ParsedKernel, TritonJob
+from .._abi.ttir import TritonProgram
+from .._driver.cache import with_outputs
+from .._driver.source import Source
 from .._languages.triton.function import Completed, Function
-from .._languages.triton.translate import ENTRY, translate
+
+_ENTRY = "adbridge_triton"
 
 
 class Specialised(NamedTuple):
     source: Source
-    """Its arguments have their Python names."""
     threads: int
     written: frozenset[str]
 
 
 def is_shared(place: Place) -> bool:
-    """All shared memory is the translator's, which orders the accesses to it by barriers."""
+    """All shared memory is the compiler's own, which orders the accesses to it by barriers."""
     return place.space is Space.SHARED
 
 
 class TritonSources:
-    def __init__(self, owner: str, function: Function, outputs: Collection[str] = ()) -> None:
-        self._owner, self._function, self._outputs = owner, function, outputs
+    def __init__(self, owner: str, function: Function) -> None:
+        self._owner, self._function = owner, function
         self._known: dict[Hashable, Specialised] = {}
 
     def find(self, completed: Completed, num_warps: Any, may_overlap: bool = False) -> Specialised:
@@ -40,11 +43,18 @@ class TritonSources:
         key = *types.items(), static_key(owner, constants), num_warps, may_overlap
         if key not in self._known:
             functions = function.lowered(owner, types, constants, int(num_warps))
-            text, threads, written = translate(
-                owner, functions, types, int(num_warps), self._outputs, may_overlap
-            )
-            parsed = read_source(text, ENTRY, None, None, (), owner=owner).parsed
-            args = (replace(arg, name=name) for arg, name in zip(parsed.args, types, strict=True))
-            source = Source(owner, function.place, replace(parsed, args=tuple(args)))
-            self._known[key] = Specialised(source, threads, written)
+            sizes = (kind.size for f in functions for x in f.walk() for kind in x.types)
+            threads = min(WARP * int(num_warps), max([WARP, *sizes]))
+            program = TritonProgram(functions, threads, may_overlap)
+            args = tuple(map(_argument, range(len(types)), types, types.values()))
+            device = DeviceSource("", _ENTRY, (), len(args), (), triton=program)
+            parsed = with_outputs(owner, TritonJob(ParsedKernel(device, args, (), 0)))
+            written = frozenset(arg.name for arg in parsed.args if not arg.const)
+            self._known[key] = Specialised(Source(owner, function.place, parsed), threads, written)
         return self._known[key]
+
+
+def _argument(position: int, name: str, kind: str) -> KernelArg:
+    """`kind` is as `Function.split` gives it."""
+    dtype = DTYPES[kind.lstrip("*")]
+    return KernelArg(name, position, "", dtype.name, False, dtype.bytes, int(kind[0] == "*"))

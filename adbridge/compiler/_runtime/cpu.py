@@ -110,7 +110,7 @@ class LaunchDescriptor:
         if checked:
             checker, bindings, again = checked
             # By content, as the `target` is.
-            digests = _digest(code.binary), _digest(plan.instance.source.text.encode())
+            digests = _digest(code.binary), _digest(repr(plan.instance.source).encode())
             content = repr((plan.owner, digests, checker.may_race, head, rest))
             key = int.from_bytes(hashlib.sha256(content.encode()).digest()[:7]) | 1 << 56
             replanned = lambda: again().mapped(buffers, depth).by_addresses  # noqa: E731

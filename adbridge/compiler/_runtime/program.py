@@ -226,6 +226,8 @@ class Program:
         instance = self.instance(types, steps)
         if steps or guards != NO_GUARDS:
             return compiled(self.owner, GpuJob(instance, checkpoints, guards))
+        if instance.source.triton:
+            return compiled(self.owner, GpuJob(instance, None, _AS_IN_CUDA))
         if not instance.source.may_limit_registers:
             threads = max(threads, SMALL_BLOCK)
         try:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from .._abi.indices import Access, Allocation
 from .analysis.indices import Slicer
 from .analysis.objects import accesses
@@ -19,12 +21,24 @@ def _slicer(thread: Thread) -> Slicer:
 
 def record_accesses(thread: Thread) -> None:
     """In the kernel itself. A pullback comes to an adjoint just where that came to the array."""
+    names, args = thread.function.parameter_names, enumerate(thread.instance.args)
+    _record(thread, {names[i]: i for i, arg in args if arg.is_active})
+
+
+def record_accesses_to_adjoints(thread: Thread) -> None:
+    """In a derivative that is numbered by slots. If it was taken on tiles, other threads may come
+    to an adjoint than came to the array."""
+    names, slots = thread.function.parameter_names, thread.instance.slots
+    adjoints = filter(slots.is_adjoint, range(slots.count))
+    _record(thread, {names[slot]: slots.argument_of(slot) for slot in adjoints})
+
+
+def _record(thread: Thread, arguments: Mapping[str, int]) -> None:
+    """`arguments` has the position that each of some parameters counts for."""
     slicer, objects = _slicer(thread), thread.objects()
     if not (slicer.is_reducible and objects.is_complete()):
         return
-    names, unclear = thread.function.parameter_names, set(objects.in_rules)
-    arguments = {names[i]: i for i, arg in enumerate(thread.instance.args) if arg.is_active}
-    found = []
+    unclear, found = set(objects.in_rules), []
     for x, access in [(y, a) for y in thread.function for a in accesses(y)]:
         reached, size = objects(access.pointer), _bytes_moved(x)
         if len(reached) > 1 or not size:
@@ -32,7 +46,8 @@ def record_accesses(thread: Thread) -> None:
         elif reached & arguments.keys():
             offset = slicer.node(Value("ptr", access.pointer))
             found.append(Access(slicer.path(x), arguments[min(reached)], offset, size))
-    clear = (access for access in found if names[access.argument] not in unclear)
+    left_out = {at for name, at in arguments.items() if name in unclear}
+    clear = (access for access in found if access.argument not in left_out)
     thread.footprint = thread.footprint._replace(nodes=tuple(slicer.nodes), accesses=tuple(clear))
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from .._abi.checks import NO_GUARDS, Guards, Summary
 from .._abi.jobs import (
     WARP,
+    Checkpoints,
     Code,
     CpuJob,
     GpuJob,
@@ -16,29 +17,25 @@ from .._abi.jobs import (
     SummaryJob,
     Variant,
 )
-from .._abi.refusals import NoDerivative
 from . import footprint
 from .analysis.objects import Objects, accesses
 from .autodiff import synchronisation
-from .autodiff.steps import differentiate
-from .checkpoints.schedule import keep_primal, schedule_segments
-from .checkpoints.segments import Segments, split_into_segments
 from .checks import bounds, checked_mode, claims, lock_step, summary
 from .cpu import backend as cpu
 from .cpu.lanes import NotVectorizable, offsets
 from .cpu.lanes.moves import expand_moves
 from .cpu.lanes.private import split_into_words
 from .cpu.lanes.vectorise import Lanes, note_positive_scalars, vectorise
-from .frontends.cuda.translate import translate
+from .derivatives import NotOnTiles, differentiate_thread, differentiate_tiles
+from .frontends.cuda import translate as cuda
+from .frontends.triton import translate as triton
 from .gpu import atomics as gpu_atomics
 from .gpu import backend as gpu
 from .gpu import pullback
-from .ir import cfg
 from .kernel import simplify
 from .kernel.lower import lower
-from .kernel.nodes import Kernel
 from .kernel.structurise import structurise
-from .legalise import activity, atomics, control, halves, moves, pieces, rule_halves, signs, swaps
+from .legalise import atomics, control, swaps
 from .optimise import fast_path, llvm, lowering, slots, sums, unswitch, zero_seeds
 from .prepare import (
     alignment,
@@ -54,6 +51,7 @@ from .prepare import (
 )
 from .stages import Stages
 from .thread import Thread
+from .tiles.distribute import distribute_tiles
 
 
 def summarise(job: SummaryJob, stages: Stages) -> Summary:
@@ -73,13 +71,15 @@ def summarise(job: SummaryJob, stages: Stages) -> Summary:
 
 
 def print_pullback(job: PullbackJob, stages: Stages) -> Pullback:
-    thread = simplified(job.instance, stages, True, job.guards, keeps_names=True)
-    thread.has_whole_warps = job.instance.has_whole_warps
-    _check(thread)
-    _legalise(thread, None)
-    _refuse_counters(thread)
-    thread.run(inlining.drop_positions)
-    kernel = _differentiate(thread, None)
+    if thread := _from_tiles(job.instance, stages, job.guards, None)[0]:
+        thread.optimise("simplify_gently", "lower_switch")
+        thread.run(control.drop_hints)
+        kernel = structurise(thread.function)
+    else:
+        thread = simplified(job.instance, stages, True, job.guards, keeps_names=True)
+        thread.has_whole_warps = job.instance.has_whole_warps
+        _check(thread)
+        kernel = differentiate_thread(thread, None, True)
     simplify.share_values(kernel)
     pullback.place_small_tapes(kernel.body)
     lower(kernel, thread.function)
@@ -110,18 +110,22 @@ def _check(thread: Thread) -> None:
     )
 
 
-def _refuse_counters(thread: Thread) -> None:
-    if thread.counters:
-        raise NoDerivative(
-            "it takes slots from an atomic counter, and a GPU hands those out in another order "
-            "each time. Keep the slots in saved= for a pullback of your own"
-        )
+def _from_tiles(
+    instance: Instance, stages: Stages, guards: Guards, checkpoints: Checkpoints | None
+) -> tuple[Thread | None, str]:
+    """A Triton kernel's derivative; or else why it must be taken thread by thread."""
+    if not (instance.source.triton and instance.steps):
+        return None, ""
+    try:
+        return differentiate_tiles(instance, stages, guards, checkpoints), ""
+    except NotOnTiles as reason:
+        return None, str(reason)
 
 
-def build(job: CpuJob | GpuJob, stages: Stages) -> Code:
-    steps = job.instance.steps
+def _from_threads(
+    job: CpuJob | GpuJob, stages: Stages, guards: Guards, checkpoints: Checkpoints | None
+) -> tuple[Thread, Code]:
     is_checked = isinstance(job, CpuJob) and job.form.variant is Variant.CHECKED
-    guards = job.form.guards if isinstance(job, CpuJob) else job.guards
     thread = simplified(job.instance, stages, isinstance(job, GpuJob), guards)
     multiples = job.form.multiples if isinstance(job, CpuJob) else None
     thread.has_whole_warps = job.instance.has_whole_warps or bool(
@@ -133,24 +137,33 @@ def build(job: CpuJob | GpuJob, stages: Stages) -> Code:
     aligned = alignment.observed_arguments(thread)
     thread.run(*[checked_mode.check_accesses] * is_checked)
     thread.run(*[claims.store_only_as_owner] * bool(guards.owners))
-    checkpoints = job.form.checkpoints if isinstance(job, CpuJob) else job.checkpoints
-    segments = Segments(thread, checkpoints) if checkpoints else None
-    if steps:
-        _legalise(thread, segments)
-    if isinstance(job, GpuJob):
-        _refuse_counters(thread)
-    thread.run(inlining.drop_positions)
-    if steps:
-        _differentiate(thread, segments)
+    if job.instance.steps:
+        differentiate_thread(thread, checkpoints, isinstance(job, GpuJob))
         thread.run(synchronisation.expand_reductions, arithmetic.reveal_comparisons)
-    code = replace(_facts(thread), watched=watched, aligned=aligned, takes_slots=thread.takes_slots)
+    else:
+        thread.run(inlining.drop_positions)
+    return thread, replace(_facts(thread), watched=watched, aligned=aligned)
+
+
+def build(job: CpuJob | GpuJob, stages: Stages) -> Code:
+    steps, form = job.instance.steps, job.form if isinstance(job, CpuJob) else job
+    tiled, why_not = _from_tiles(job.instance, stages, form.guards, form.checkpoints)
+    thread, code = (
+        (tiled, _facts(tiled))
+        if tiled
+        else _from_threads(job, stages, form.guards, form.checkpoints)
+    )
     thread.run(slots.number_by_slots)
     if steps:
         fold = fast_path.fold_constant_factors
         thread.run(fold, llvm.simplify)
         thread.run(fold, sums.find_long_sums)
+    if tiled and "vjp" in steps:
+        thread.run(footprint.record_accesses_to_adjoints)
     thread.run(footprint.record_allocations)
-    code = replace(code, long_sums=thread.long_sums, footprint=thread.footprint)
+    code = replace(
+        code, long_sums=thread.long_sums, footprint=thread.footprint, why_not_as_tiles=why_not
+    )
     if isinstance(job, CpuJob) and "vjp" in steps:
         code = replace(code, only_exchanged=sums.slots_by_use(thread)[1])
     return _for_cpu(thread, job, code) if isinstance(job, CpuJob) else _for_gpu(thread, code)
@@ -159,8 +172,9 @@ def build(job: CpuJob | GpuJob, stages: Stages) -> Code:
 def _translated(
     instance: Instance, stages: Stages, guards: Guards, keeps_names: bool = False
 ) -> Thread:
-    thread = translate(instance, stages)
+    thread = (triton if instance.source.triton else cuda).translate(instance, stages)
     thread.guards, thread.is_for_people = guards, keeps_names
+    thread.run(*[distribute_tiles] * bool(instance.source.triton))
     thread.run(
         inlining.collect_rules,
         assertions.lower_assertions,
@@ -193,63 +207,6 @@ def simplified(
     thread.run(variables.find_constants, *[lock_step.run_in_lock_step] * bool(guards.lock_step))
     thread.run(inlining.inline_and_simplify)
     return thread
-
-
-def _legalise(thread: Thread, segments: Segments | None) -> None:
-    steps = thread.instance.steps
-    thread.run(
-        control.lower_switches,
-        control.drop_hints,
-        control.drop_endless_loops,
-        moves.restore_pointers,
-        atomics.settle_atomics,
-        *[moves.copy_constants_for_rules] * bool(thread.rules),
-        *[footprint.record_accesses] * ("vjp" in steps),
-        moves.move_floats_as_floats,
-        signs.raise_sign_masks,
-        pieces.find_floats_in_integers,
-        warps.share_ties_between_lanes,
-        activity.analyse_activity,
-        *[rule_halves.widen_halves_in_rules] * bool(thread.rules),
-        halves.widen_halves,
-        synchronisation.raise_reductions,
-    )
-    if steps[0] == "vjp" and steps.count("vjp") == 1 and cfg.looping_blocks(thread.function):
-        thread.run(control.close_loops, footprint.record_loops)
-    if segments:
-        thread.run_on(segments, split_into_segments)
-    thread.run(control.give_loops_one_entry, control.zero_undefined_values, sums.note_doubles)
-    if "vjp" in steps:
-        thread.run(synchronisation.prepare_for_reverse_mode)
-
-
-def _differentiate(thread: Thread, segments: Segments | None) -> Kernel:
-    """Gives what the last step made."""
-    steps, done = thread.instance.steps, 0
-    while done < len(steps):
-        if done and not segments:
-            _legalise_derivative(thread, steps[done] == "vjp")
-        is_alone = not done and (segments or thread.rules)  # both end with the first step
-        later = (n for n in range(done + 1, len(steps)) if is_alone or steps[n] == "vjp")
-        numbers = range(done, done := next(later, len(steps)))
-        if segments and not numbers.start:  # a later step takes the schedule as it takes any loop
-            thread.run_on(segments, keep_primal)
-            kernel = differentiate(thread, numbers)
-            thread.run_on(segments, schedule_segments)
-        else:
-            kernel = differentiate(thread, numbers)
-    return kernel
-
-
-def _legalise_derivative(thread: Thread, for_reverse: bool) -> None:
-    """For its next step. It has new code: the user's rules, and the copying of tapes that grow."""
-    thread.run(
-        control.drop_hints,
-        moves.move_floats_as_floats,
-        pieces.find_floats_in_integers,
-        activity.verify_inlined_rules,
-        *[activity.refuse_copies_of_floats] * for_reverse,
-    )
 
 
 def _for_cpu(thread: Thread, job: CpuJob, code: Code) -> Code:
@@ -343,15 +300,18 @@ def _facts(thread: Thread) -> Code:
     found, count = thread.activity, len(thread.instance.args)
     names = thread.function.parameter_names
     dynamic = {count + i for i, variable in enumerate(thread.shared) if variable.bytes is None}
+    # With no shadows in shared memory, the first set has the room of all.
+    sharers = thread.instance.slots.sets if thread.was_derived_as_tiles else 1
     return Code(
         b"",
+        takes_slots=thread.takes_slots,
         widened=frozenset(at for at in found.widened if at < count),
         needs_runtime_activity=found.needs_runtime_activity,
         workspaces=found.workspaces,
         extrema=frozenset(at for at in range(count) if names[at] in thread.extrema),
         guards=thread.guards,
         has_barriers=thread.has_barriers,
-        static_shared=shared_memory.shared_layout(thread.shared)[1],
+        static_shared=-(-shared_memory.shared_layout(thread.shared)[1] // sharers),
         dynamic_shared_factor=2 if dynamic & found.widened else 1,
         lines=thread.lines,
         assertions=thread.assertions,

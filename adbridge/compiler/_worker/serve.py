@@ -22,6 +22,7 @@ from .._abi.jobs import (
     ParseJob,
     PullbackJob,
     SummaryJob,
+    TritonJob,
 )
 from .._abi.refusals import MissingTool, Refusal
 from . import memo
@@ -55,6 +56,10 @@ def _dispatch(job: Job, stages: Stages) -> Answer:
         from .cpu.launcher import compile_launcher
 
         return compile_launcher(job, stages)
+    if isinstance(job, TritonJob):
+        from .frontends.triton.translate import find_outputs
+
+        return find_outputs(job.kernel)
     from .pipeline import build, print_pullback, summarise
 
     if isinstance(job, PullbackJob):

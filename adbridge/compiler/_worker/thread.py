@@ -20,6 +20,8 @@ from .ir.module import Module
 from .stages import Stages
 
 T = TypeVar("T")
+ASSERTION_FAILED = "adbridge_assertion_failed"
+"""A front end's name for a failed assertion. It takes the text of what failed."""
 KEEP_SIMPLE = "nounwind", "noimplicitfloat", "optsize", '"no-builtins"'
 """Until a target is known: no vector instructions, no unrolling, and no new library calls."""
 
@@ -68,6 +70,9 @@ class Thread:
     """Whether the launch is known to be as `Multiples` describes, with a warp as its unit."""
     is_for_people: bool = False
     """Whether it is to stay as like its source as may be."""
+    helpers: str = ""
+    """A module with the functions that its operations on tiles call."""
+    was_derived_as_tiles: bool = False
     shared: list[Shared] = field(default_factory=list)
     rules: list[tuple[str, ...]] = field(default_factory=list)
     """For each function in `rules=`, its own symbol and those of the rule's parts."""

@@ -14,6 +14,7 @@ from ...._base.errors import ArgumentError, CompileError, RuleError
 from ...._base.memory import require
 from ...._base.signature import place_of
 from ...._base.spec import Spec
+from ..._abi.ttir import Operation
 from . import ttir
 from .tensors import as_tensors
 
@@ -120,8 +121,8 @@ class Function:
 
     def lowered(
         self, owner: str, types: Mapping[str, str], constants: Mapping[str, Any], num_warps: int
-    ) -> dict[str, ttir.Operation]:
-        """The functions of its IR by name, the kernel first."""
+    ) -> tuple[Operation, ...]:
+        """The functions of its IR, the kernel first."""
         import triton
         from triton._C.libtriton import ir
         from triton.backends.compiler import GPUTarget

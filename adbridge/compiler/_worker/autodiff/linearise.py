@@ -7,6 +7,7 @@ primal values. So transposition needs rules for those few operations alone.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ..._abi.refusals import NoDerivative
@@ -14,12 +15,14 @@ from ..analysis.objects import Objects, is_block_move
 from ..intrinsics.formulas import Formula, Term
 from ..intrinsics.table import INTRINSICS, call, primitive_of
 from ..intrinsics.threads import FLOAT_SHUFFLES, REDUCTIONS, reduction
+from ..intrinsics.tiles import tile_operation
 from ..ir import parser
 from ..ir.cfg import closure
 from ..ir.nodes import Instruction, Value
 from ..ir.syntax import symbol
 from ..ir.types import float_in
 from ..kernel.nodes import Builder, If, Kernel, Loop, Region, phi, zero
+from . import tile_rules
 
 _MOVES = frozenset(
     "fneg fpext fptrunc select freeze extractelement insertelement shufflevector".split()
@@ -140,6 +143,10 @@ class _Lineariser:
                 self.derivatives[x.name] = one
         elif x.callee in REDUCTIONS:
             self._reduction(x, build)
+        elif operation := tile_operation(x):
+            linear = partial(self._linear, build)
+            if found := tile_rules.tangent(x, operation, self.derivatives, build, linear):
+                self.derivatives[x.name] = found
         elif name := primitive_of(x):
             self._primitive(x, name, build)
         elif not self.derivatives.keys().isdisjoint(x.uses):

@@ -18,6 +18,7 @@ from ..ir.nodes import Instruction
 from ..ir.types import float_in, is_scalar, size_of
 from ..kernel.induction import Induction, inductions
 from ..kernel.nodes import If, Kernel, Loop, Node, Region, is_pure
+from ..kernel.tiles import TileSizes, has_tiles
 
 Path: TypeAlias = tuple[tuple[If | Loop, int], ...]
 """The branches and loops around a value, the outermost first, each with which of its regions."""
@@ -47,6 +48,7 @@ class Forward:
                 written |= objects.in_rules
             for name in written.difference(constant):
                 self._writes[name].append(x)
+        self.sizes = TileSizes(kernel, objects) if has_tiles(kernel) else None
         self._barriers = [x for x in code if x.callee == BARRIER]
         self._synchronises = any(x.callee in COLLECTIVES for x in code)
 
@@ -133,6 +135,7 @@ def _cost(forward: Forward, name: str) -> float:
         return math.inf
     # A taped address hides its array and its stride from later passes.
     size = 32 if x.type == "ptr" or not is_scalar(x.type) else max(size_of(x.type), 4)
+    size *= forward.sizes[name] if forward.sizes else 1
     return float(size * _ITERATIONS ** len(forward.loops(name)))
 
 

@@ -14,6 +14,7 @@ from ..._abi.refusals import NoDerivative
 from ..analysis.objects import Objects
 from ..intrinsics.table import call, primitive_of
 from ..intrinsics.threads import BARRIER, REDUCTIONS, SHUFFLES, SYNCWARP, UNSHUFFLES
+from ..intrinsics.tiles import tile_operation
 from ..ir.nodes import Instruction, Value
 from ..ir.syntax import sequence_parts, split
 from ..ir.types import integer_of
@@ -30,6 +31,8 @@ from ..kernel.nodes import (
     walk,
     zero,
 )
+from ..kernel.tiles import has_tiles
+from . import tile_rules
 
 _SHORT = 256
 """So many float32 terms can be summed in float32."""
@@ -50,7 +53,7 @@ def transpose(
 class _Transposer:
     def __init__(self, kernel: Kernel, linear: set[Instruction], objects: Objects) -> None:
         self._kernel, self._linear, self._objects = kernel, linear, objects
-        self._private = objects.private()
+        self._private, self._has_tiles = objects.private(), has_tiles(kernel)
         self._types = {x.name: x.type for x in linear if x.name}
         """Of the tangents."""
         self._cotangents: dict[str, Value] = {}
@@ -104,6 +107,8 @@ class _Transposer:
             yield operands[0], build.copy(x.with_operand(0, (seed or nothing).name))
         elif not seed:
             return
+        elif operation := tile_operation(x):
+            yield tile_rules.transposed(operation, seed, self._types, build)
         elif primitive_of(x):
             yield operands[0], build.value(call("product", [seed, operands[1]]))
         elif x.opcode in ("fadd", "fsub", "fneg", "freeze"):
@@ -250,7 +255,8 @@ class _Transposer:
             (x in self._linear and (x.stored or not x.name)) or x.callee in _SYNCHRONISING
             for x in instructions(loop.body)
         )
-        if len(choices) != 1 or len(chosen) < len(carried) or results - chosen or has_effects:
+        is_all = len(choices) == 1 and len(chosen) == len(carried) and results <= chosen
+        if not is_all or has_effects or self._has_tiles:  # whose elements each have their own
             return ""
         index = build.value(f"call i64 @llvm.smax.i64(i64 {found}, i64 0)")
         return build.value(f"add i64 {index}, 1")

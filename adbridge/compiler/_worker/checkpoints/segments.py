@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..._abi.jobs import Checkpoints
 from ..analysis.indices import OPERATIONS
 from ..intrinsics.threads import THREAD_ID
+from ..intrinsics.tiles import is_tile_operation
 from ..ir import cfg, optimiser, parser
 from ..ir.function import Function, Line
 from ..ir.nodes import Instruction, Parameter, Value
@@ -139,9 +140,8 @@ class _Splitter:
         if name not in self.is_hoisted:
             x = self.known[name]
             operation = x.intrinsic or x.opcode
-            is_safe = (
-                operation in (*OPERATIONS, "icmp", "bitcast", "freeze") or x.callee == THREAD_ID
-            )
+            is_safe = operation in (*OPERATIONS, "icmp", "bitcast", "freeze")
+            is_safe |= x.callee == THREAD_ID or is_tile_operation(x)
             if operation in _DIVISIONS:
                 is_safe = x in self.unconditional or (integer_of(x.operands[1].name) or 0) > 0
             self.is_hoisted[name] = is_integer(x.type) and (

@@ -20,6 +20,7 @@ from typing import Any
 from ..._abi.dtypes import FLOATS, WIDER
 from ..ir.nodes import Instruction, Value
 from ..ir.syntax import llvm_intrinsic
+from . import tiles
 from .entry import PURE, Form, Intrinsic, Partials, Simd, lines_form
 from .guards import GUARDS
 from .threads import THREADS
@@ -325,4 +326,4 @@ def declaration(symbol: str) -> str | None:
         kinds = [kind] * INTRINSICS[name].arity
         kinds[0] = "i32" if INTRINSICS[name].takes_order and symbol in _C_SYMBOLS else kind
         return f"declare {kind} @{symbol}({', '.join(kinds)}) {PURE}"
-    return _BY_TARGET[symbol].declaration if symbol in _BY_TARGET else None
+    return _BY_TARGET[symbol].declaration if symbol in _BY_TARGET else tiles.declaration(symbol)

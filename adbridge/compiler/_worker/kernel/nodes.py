@@ -7,6 +7,7 @@ the branch or the loop. Results and carried values are `phi` instructions with n
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -187,9 +188,17 @@ class Builder:
 
     def __init__(self, kernel: Kernel, region: Region) -> None:
         self.fresh, self.region = kernel.fresh, region
+        self.metadata: Mapping[str, str] = {}
+        """The source position of what it writes."""
+
+    @contextmanager
+    def inside(self, region: Region) -> Iterator[None]:
+        outer, self.region = self.region, region
+        yield
+        self.region = outer
 
     def effect(self, text: str) -> Instruction:
-        self.region.append(x := parser.instruction(text))
+        self.region.append(x := parser.instruction(text, self.metadata))
         return x
 
     def add(self, text: str) -> Instruction:
@@ -198,6 +207,9 @@ class Builder:
 
     def value(self, text: str) -> str:
         return self.add(text).name
+
+    def thread_id(self, which: int) -> str:
+        return self.value(f"call i32 @{THREAD_ID}(i32 {which})")
 
     def copy(self, x: Instruction) -> str:
         """With a new name, if it has one."""

@@ -11,6 +11,7 @@ from ..analysis.provenance import Provenance
 from ..intrinsics import table
 from ..intrinsics.opaque import is_opaque
 from ..intrinsics.table import primitive_of
+from ..intrinsics.tiles import is_tile_operation
 from ..ir.cfg import closure
 from ..ir.nodes import Instruction
 from ..ir.types import float_in, is_integer
@@ -18,8 +19,8 @@ from ..ir.types import float_in, is_integer
 Problem = tuple[Instruction, str]
 _ALLOWED = frozenset(
     "br ret phi select freeze alloca getelementptr icmp add sub mul shl lshr ashr and or xor udiv "
-    "sdiv urem srem trunc zext sext fadd fsub fneg fpext fptrunc sitofp uitofp extractelement "
-    "insertelement shufflevector".split()
+    "sdiv urem srem trunc zext sext fadd fsub fneg fpext fptrunc sitofp uitofp fptosi fptoui "
+    "extractelement insertelement shufflevector".split()
 )
 _AS_INTEGER = (
     "a float passes through an integer here, and its derivative would be lost. Keep it a float"
@@ -69,7 +70,7 @@ class Verifier:
 
     def _is_known_call(self, x: Instruction) -> bool:
         known = table.is_thread_intrinsic(x.callee) or x.callee in self.rules or is_opaque(x)
-        return known or primitive_of(x) is not None
+        return known or is_tile_operation(x) or primitive_of(x) is not None
 
     def problems(self, provenance: Provenance) -> Iterator[Problem]:
         for x in self.function:

@@ -7,10 +7,8 @@ from ..intrinsics.guards import ALARM
 from ..ir import parser
 from ..ir.nodes import Instruction
 from ..ir.positions import message_prefix
-from ..thread import Thread
+from ..thread import ASSERTION_FAILED, Thread
 
-_FAILED = "adbridge_assertion_failed"
-"""It takes the text of what failed."""
 GPU_ONLY = "adbridge_gpu_only"
 """Our headers call it, with a kind and a name, in place of what only a GPU has."""
 _PTX = "it reaches inline PTX that is more than one plain instruction. Write that in CUDA C++"
@@ -34,7 +32,7 @@ def lower_assertions(thread: Thread) -> None:
     module = thread.module
 
     def lowered(x: Instruction) -> list[str] | None:
-        if x.callee not in (_FAILED, GPU_ONLY) and x.intrinsic != "trap":
+        if x.callee not in (ASSERTION_FAILED, GPU_ONLY) and x.intrinsic != "trap":
             return None
         texts = (module.globals[name].initialiser for name in x.uses if name in module.globals)
         text = parser.c_string(next(texts, "")) or "it traps"
@@ -47,5 +45,5 @@ def lower_assertions(thread: Thread) -> None:
         return [failing(thread, message_prefix(module, x) + text)]
 
     for function in module.definitions():
-        if not function.callees().isdisjoint([_FAILED, GPU_ONLY, "llvm.trap"]):
+        if not function.callees().isdisjoint([ASSERTION_FAILED, GPU_ONLY, "llvm.trap"]):
             function.rewrite(lowered)

@@ -114,6 +114,19 @@ def pass_shared_as_parameters(thread: Thread) -> None:
         raise NoDerivative("a function with a rule names __shared__ memory; pass it a pointer")
 
 
+def pass_shared_without_shadows(thread: Thread) -> None:
+    """For a derivative whose shared memory came after it was taken. Each set gets the parameters
+    that it would have had, but only the first set uses them."""
+    function, count = thread.function, len(thread.instance.args)
+    given = [*function.parameters]
+    pass_shared_as_parameters(thread)
+    shared, function.parameters = function.parameters[len(given) :], []
+    for start in range(0, len(given), count):
+        unused = [Parameter("ptr", function.fresh()) for _ in shared]
+        function.parameters += given[start : start + count] + (unused if start else shared)
+    thread.activity.is_active += [False] * len(shared)
+
+
 def shared_layout(shared: Sequence[Shared]) -> tuple[list[int], int]:
     """Each variable's offset in one block, and the size of the static ones, which come first."""
     sizes = [-(-(variable.bytes or 0) // _ALIGNMENT) * _ALIGNMENT for variable in shared]

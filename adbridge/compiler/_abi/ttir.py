@@ -1,0 +1,88 @@
+"""A kernel in Triton's IR, TTIR, with no trace of the machine that it was made on."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+STRING = r'"(?:\\.|[^"\\])*"'
+NAME = r"%[\w.$-]+(?:#\d+)?"
+
+
+class Type(NamedTuple):
+    shape: tuple[int, ...]
+    element: str
+    """Such as "f32", "i1" or "!tt.ptr<f16>"."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def pointee(self) -> str:
+        """Empty unless its elements are pointers."""
+        return self.element[8:-1] if self.element.startswith("!tt.ptr<") else ""
+
+
+@dataclass
+class BasicBlock:
+    label: str = ""
+    arguments: list[str] = field(default_factory=list)
+    operations: list[Operation] = field(default_factory=list)
+
+
+@dataclass
+class Operation:
+    name: str
+    text: str
+    """The rest of its first line."""
+    results: list[str]
+    operands: list[str]
+    makers: list[str]
+    """For each operand, the name of the operation that defines it; empty for a block's argument."""
+    regions: list[list[BasicBlock]] = field(default_factory=list)
+    types: list[Type] = field(default_factory=list)
+    place: tuple[str, int] | None = None
+    """The file and line of the user's Python."""
+
+    def attribute(self, name: str, default: str = "") -> str:
+        found = re.search(rf'\b{name} = (?:"([^"]*)"|array<\w+: ([^>]*)>|([\w-]+))', self.text)
+        return next(filter(None, found.groups()), "") if found else default
+
+    @property
+    def keyword(self) -> str:
+        """The first word, such as a comparison's predicate."""
+        return re.findall(r"\w+", self.text)[0]
+
+    @property
+    def symbol(self) -> str:
+        """The name of the function that it defines or calls."""
+        name: str = re.findall(rf"@({STRING}|[^(]+)", self.text)[0]
+        return name
+
+    def walk(self) -> Iterator[Operation]:
+        """Those inside it, and then itself."""
+        for block in (block for region in self.regions for block in region):
+            for x in block.operations:
+                yield from x.walk()
+        yield self
+
+
+@dataclass(frozen=True)
+class TritonProgram:
+    functions: tuple[Operation, ...] = field(hash=False)
+    """The kernel comes first."""
+    threads: int
+    """In the block that runs one program."""
+    may_overlap: bool
+    """Two arguments may be one array."""
+
+    def operations(self) -> Iterator[Operation]:
+        return (x for function in self.functions for x in function.walk())
+
+
+def names_in(text: str) -> list[str]:
+    return re.findall(NAME, re.sub(STRING, "", text))

@@ -1,0 +1,80 @@
+"""The tangents of the operations on tiles, and the transposes of the linear ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Mapping
+
+from ..intrinsics import table
+from ..intrinsics.formulas import Formula, Term
+from ..intrinsics.tiles import DOTS, Kind, TileOperation, call
+from ..ir.nodes import Instruction, Value
+from ..kernel.nodes import Builder
+
+_OPPOSITES = {Kind.REPEAT: Kind.SUM, Kind.GATHER: Kind.SCATTER}
+_OPPOSITES |= {b: a for a, b in _OPPOSITES.items()}
+
+
+def tangent(
+    x: Instruction,
+    operation: TileOperation,
+    tangents: Mapping[str, str],
+    build: Builder,
+    linear: Callable[[str], str],
+) -> str:
+    """Empty if it is 0. `linear` writes an instruction that is linear in the tangents."""
+    (kind, operands, numbers), element = operation, x.type
+    if kind in DOTS:
+        terms = [
+            linear(call(Kind.STRONG_DOT, element, _with(operands, at, tangents[v.name]), *numbers))
+            for at, v in enumerate(operands)
+            if v.name in tangents
+        ]
+        total = f"fadd contract {element} {', '.join(terms)}"
+        return linear(total) if terms[1:] else "".join(terms)
+    if not (term := tangents.get(operands[0].name)):
+        return ""
+    if kind not in (Kind.MAX, Kind.MIN):
+        return linear(call(kind, element, _with(operands, 0, term), *numbers))
+    # The elements that tie for a maximum or a minimum share its slope evenly.
+    f = Formula(element, build.value)
+
+    def along(kind: Kind, name: str) -> str:
+        return call(kind, element, [Value(element, name)], *numbers)
+
+    def scaled(term: str, factor: Term) -> str:
+        return linear(table.call("product", [Value(element, term), Value(element, factor.name)]))
+
+    compare = f.larger if kind is Kind.MAX else f.smaller
+    ties = compare(Term(operands[0].name, f), f.emit(along(Kind.REPEAT, x.name)))
+    share = 1 / f.emit(along(Kind.SUM, ties.name))
+    return scaled(linear(along(Kind.SUM, scaled(term, ties))), share)
+
+
+def transposed(
+    operation: TileOperation, seed: Value, tangents: Container[str], build: Builder
+) -> tuple[Value, str]:
+    """The operand that is a tangent, and what its cotangent gains."""
+    kind, operands, numbers = operation
+
+    def swapped(x: Value, batch: int, rows: int, columns: int) -> Value:
+        return Value(x.type, build.value(call(Kind.SWAP, x.type, [x], batch, rows, columns, 1)))
+
+    if kind in DOTS:
+        (left, right), (batch, rows, length, columns) = operands, numbers
+        if left.name in tangents:
+            given = seed, swapped(right, batch, length, columns)
+            return left, build.value(call(kind, seed.type, given, batch, rows, columns, length))
+        given = swapped(left, batch, rows, length), seed
+        return right, build.value(call(kind, seed.type, given, batch, length, rows, columns))
+    if kind is Kind.SWAP:
+        numbers = numbers[0], numbers[2], numbers[1], numbers[3]
+    elif kind is Kind.CUMSUM:
+        numbers = *numbers[:3], not numbers[3]
+    elif kind in (Kind.GATHER, Kind.SCATTER):
+        numbers = numbers[::-1]
+    opposite = _OPPOSITES.get(kind, kind)
+    return operands[0], build.value(call(opposite, seed.type, [seed, *operands[1:]], *numbers))
+
+
+def _with(operands: tuple[Value, ...], at: int, name: str) -> list[Value]:
+    return [v._replace(name=name) if i == at else v for i, v in enumerate(operands)]

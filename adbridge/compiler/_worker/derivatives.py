@@ -1,0 +1,149 @@
+"""The passes that differentiate a kernel, in their order: on its tiles, or on one thread's code."""
+
+from __future__ import annotations
+
+from .._abi.checks import Guards
+from .._abi.jobs import Checkpoints, Instance
+from .._abi.refusals import NoDerivative
+from . import footprint
+from .autodiff import synchronisation
+from .autodiff.steps import differentiate
+from .checkpoints.schedule import keep_primal, schedule_segments
+from .checkpoints.segments import Segments, split_into_segments
+from .frontends.triton.translate import translate
+from .intrinsics.tiles import WITH_HELPERS, Kind, tile_operation
+from .ir import cfg
+from .ir.positions import message_prefix
+from .kernel.nodes import Kernel
+from .legalise import activity, atomics, control, halves, moves, pieces, rule_halves, signs
+from .optimise import sums
+from .prepare import arithmetic, assertions, inlining, refusals, shared_memory, undefined, warps
+from .stages import Stages
+from .thread import Thread
+from .tiles.distribute import distribute_tiles
+
+
+class NotOnTiles(Exception):
+    """The tiles must be shared out first. The message is the reason, for `explain`."""
+
+
+def differentiate_tiles(
+    instance: Instance, stages: Stages, guards: Guards, checkpoints: Checkpoints | None
+) -> Thread:
+    """One thread's part of a Triton kernel's derivative."""
+    if guards.owners or guards.lock_step:
+        raise NotOnTiles("its threads may store to one element")
+    if instance.steps.count("vjp") > 1:
+        raise NotOnTiles("it takes two steps in reverse mode")
+    thread = translate(instance, stages)
+    thread.guards, thread.was_derived_as_tiles = guards, True
+    thread.run(
+        assertions.lower_assertions,
+        refusals.refuse_writes_to_inputs,
+        arithmetic.introduce_primitives,
+        _analyse_tiles,
+        halves.widen_halves,
+    )
+    thread.has_barriers = bool(checkpoints)  # a block's threads share their storage
+    _prepare_loops(thread, segments := checkpoints and Segments(thread, checkpoints))
+    thread.run(inlining.drop_positions)
+    _take_steps(thread, segments)
+    thread.run(
+        distribute_tiles,
+        undefined.define_arithmetic_as_on_a_gpu,
+        arithmetic.reveal_comparisons,
+        arithmetic.wrap_sums_of_data,
+        shared_memory.pass_shared_without_shadows,
+        inlining.place_local_arrays,
+        sums.note_doubles,
+    )
+    thread.note_collectives()
+    return thread
+
+
+def _analyse_tiles(thread: Thread) -> None:
+    """What only the passes on threads can differentiate is theirs, and so are all refusals."""
+    try:
+        activity.analyse_activity(thread)
+    except NoDerivative:
+        raise NotOnTiles("it uses the bits of floats, or an atomic other than a sum") from None
+    active = thread.active()
+    for x in thread.function:
+        if (found := tile_operation(x)) and found.kind in WITH_HELPERS and x.name in active:
+            what = "of libdevice's" if found.kind is Kind.MAP else "that combines elements"
+            place = message_prefix(thread.module, x).rstrip(": ")
+            raise NotOnTiles(f"the function {what} at {place} has no rule for tiles")
+
+
+def differentiate_thread(thread: Thread, checkpoints: Checkpoints | None, on_gpu: bool) -> Kernel:
+    """Gives what the last step made."""
+    _legalise(thread)
+    _prepare_loops(thread, segments := checkpoints and Segments(thread, checkpoints))
+    thread.run(control.give_loops_one_entry, control.zero_undefined_values, sums.note_doubles)
+    if "vjp" in thread.instance.steps:
+        thread.run(synchronisation.prepare_for_reverse_mode)
+    if on_gpu and thread.counters:
+        raise NoDerivative(
+            "it takes slots from an atomic counter, and a GPU hands those out in another order "
+            "each time. Keep the slots in saved= for a pullback of your own"
+        )
+    thread.run(inlining.drop_positions)
+    return _take_steps(thread, segments)
+
+
+def _legalise(thread: Thread) -> None:
+    steps = thread.instance.steps
+    thread.run(
+        control.lower_switches,
+        control.drop_hints,
+        control.drop_endless_loops,
+        moves.restore_pointers,
+        atomics.settle_atomics,
+        *[moves.copy_constants_for_rules] * bool(thread.rules),
+        *[footprint.record_accesses] * ("vjp" in steps),
+        moves.move_floats_as_floats,
+        signs.raise_sign_masks,
+        pieces.find_floats_in_integers,
+        warps.share_ties_between_lanes,
+        activity.analyse_activity,
+        *[rule_halves.widen_halves_in_rules] * bool(thread.rules),
+        halves.widen_halves,
+        synchronisation.raise_reductions,
+    )
+
+
+def _prepare_loops(thread: Thread, segments: Segments | None) -> None:
+    steps = thread.instance.steps
+    if steps[0] == "vjp" and steps.count("vjp") == 1 and cfg.looping_blocks(thread.function):
+        thread.run(control.close_loops, footprint.record_loops)
+    if segments:
+        thread.run_on(segments, split_into_segments)
+
+
+def _take_steps(thread: Thread, segments: Segments | None) -> Kernel:
+    """Gives what the last step made."""
+    steps, done = thread.instance.steps, 0
+    while done < len(steps):
+        if done and not segments:
+            _legalise_derivative(thread, steps[done] == "vjp")
+        is_alone = not done and (segments or thread.rules)  # both end with the first step
+        later = (n for n in range(done + 1, len(steps)) if is_alone or steps[n] == "vjp")
+        numbers = range(done, done := next(later, len(steps)))
+        if segments and not numbers.start:  # a later step takes the schedule as it takes any loop
+            thread.run_on(segments, keep_primal)
+            kernel = differentiate(thread, numbers)
+            thread.run_on(segments, schedule_segments)
+        else:
+            kernel = differentiate(thread, numbers)
+    return kernel
+
+
+def _legalise_derivative(thread: Thread, for_reverse: bool) -> None:
+    """For its next step. It has new code: the user's rules, and the copying of tapes that grow."""
+    thread.run(
+        control.drop_hints,
+        moves.move_floats_as_floats,
+        pieces.find_floats_in_integers,
+        activity.verify_inlined_rules,
+        *[activity.refuse_copies_of_floats] * for_reverse,
+    )

@@ -1,0 +1,256 @@
+"""Triton's control flow, and a whole kernel."""
+
+from __future__ import annotations
+
+import re
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TypeAlias
+
+from ...._abi.dtypes import DTYPES
+from ...._abi.jobs import DeviceSource, Instance, KernelArg, ParsedKernel
+from ...._abi.refusals import Refusal
+from ...._abi.ttir import BasicBlock, Operation, Type, names_in
+from ...analysis.objects import Objects, accesses
+from ...intrinsics.threads import BARRIER
+from ...ir.module import Module
+from ...kernel import simplify
+from ...kernel.lower import lower
+from ...kernel.nodes import Kernel, zero
+from ...stages import Stages
+from ...thread import ASSERTION_FAILED, Thread
+from . import arithmetic, memory, shapes
+from .library import Helpers, is_in_libdevice
+from .writer import Positions, Tensor, Unsupported, Writer, escaped, held_as
+
+_ENTRY = "adbridge_body"
+_HINTS = ("llvm.intr.assume",)
+_BARRIERS = "gpu.barrier", "ttg.barrier"
+_NAMES = {"tt.elementwise_inline_asm": "inline assembly", "tt.print": "tl.device_print"}
+_NAMES |= dict.fromkeys(["tt.int_to_ptr", "tt.ptr_to_int"], "a cast between pointers and integers")
+_NAMES |= {f"tt.{name}": f"tl.{name}" for name in ("histogram", "dot_scaled", "map_elementwise")}
+_REGISTERS = {"tt.get_program_id": 3, "tt.get_num_programs": 9}
+"""The operands of `THREAD_ID` for their x axes."""
+_Handler: TypeAlias = Callable[[Writer, Operation, Sequence[Tensor]], Sequence[Tensor]]
+_HANDLERS: dict[str, _Handler] = {**shapes.OPERATIONS}
+_HANDLERS |= {f"tt.{f.__name__}": f for f in (memory.addptr, memory.load, memory.store)}
+
+
+def translate(instance: Instance, stages: Stages) -> Thread:
+    """The thread's function has tiles in it, until they are shared out among the threads."""
+    stages.begin("translate")
+    translator = _Translator(instance.source, fences=not instance.steps)
+    kernel = translator.kernel([arg.declared for arg in instance.args])
+    thread = Thread(translator.module, _ENTRY, instance, stages)
+    lower(kernel, thread.function)
+    thread.helpers = translator.helpers.module(stages)
+    thread.finish_stage()
+    return thread
+
+
+def find_outputs(parsed: ParsedKernel) -> ParsedKernel:
+    """The arrays that it never writes become const."""
+    objects = Objects(kernel := _Translator(parsed.source, False).kernel(parsed.args))
+    written = {o for x in kernel for a in accesses(x) if a.writes for o in objects(a.pointer)}
+    named = zip(parsed.args, kernel.parameter_names, strict=True)
+    args = (replace(arg, const=name not in written) for arg, name in named)
+    return replace(parsed, args=tuple(args))
+
+
+class _Translator:
+    def __init__(self, source: DeviceSource, fences: bool) -> None:
+        """A derivative has no `fences`, as it refuses the atomics through which programs talk."""
+        assert source.triton
+        self.module = Module(f"define void @{_ENTRY}() {{\nstart:\n  ret void\n}}")
+        self.helpers, self._positions = Helpers(), Positions(self.module, _ENTRY)
+        self._functions = {x.symbol: x for x in source.triton.functions}
+        self._kernel = Kernel([], [], self.module.functions[_ENTRY].fresh)
+        self._build = self._main = Writer(self._kernel, self._kernel.body)
+        self._values: ChainMap[str, Tensor] = ChainMap()
+        self._place: tuple[str, int] | None = None
+        self._handlers = _HANDLERS | dict.fromkeys(["tt.reduce", "tt.scan"], self._combined)
+        self._handlers |= {"scf.if": self._if, "scf.for": self._for, "scf.while": self._while}
+        self._handlers |= {"tt.call": self._call, "tt.assert": self._assert}
+        atomic = partial(memory.atomic, fences=fences)
+        self._handlers |= {"tt.atomic_rmw": atomic, "tt.atomic_cas": atomic}
+
+    def kernel(self, args: Sequence[KernelArg]) -> Kernel:
+        def argument(arg: KernelArg, name: str) -> Tensor:
+            scalar = DTYPES[arg.type]
+            element = getattr(scalar, "suffix", "i1" if scalar.name == "bool" else scalar.llvm)
+            if arg.width:
+                return Tensor(Type((), f"!tt.ptr<{element}>"), "0", name)
+            number = self._build.typed(scalar.llvm, f"load {scalar.llvm}, ptr {name}")
+            return memory.from_memory(self._build, number, Type((), element))
+
+        names = self._kernel.parameter_names = [f"%adbridge_p{i}" for i in range(len(args))]
+        self._function(next(iter(self._functions.values())), [*map(argument, args, names)])
+        simplify.remove_dead_code(self._kernel)
+        return self._kernel
+
+    def _run(self, code: BasicBlock, arguments: Sequence[Tensor] = ()) -> list[Tensor]:
+        """All but its terminator. Gives that one's operands."""
+        self._values.update(zip(code.arguments, arguments, strict=True))
+        for x in code.operations:
+            given = [self._values[name] for name in x.operands]
+            if x.name.endswith((".yield", ".return", ".condition", ".br", ".cond_br")):
+                return given
+            self._place = x.place or self._place
+            if self._place and self._build is self._main:
+                self._build.metadata = self._positions.of(*self._place)
+            try:
+                self._values.update(zip(x.results, self._results(x, given), strict=True))
+            except Unsupported as refusal:
+                place = "{}:{}: ".format(*self._place) if self._place else ""
+                raise Refusal(
+                    f"{place}{_NAMES.get(str(refusal), refusal)} is not supported. "
+                    "docs/triton.md lists what is."
+                ) from None
+        return []
+
+    def _results(self, x: Operation, given: Sequence[Tensor]) -> Sequence[Tensor]:
+        build, held = self._build, [*map(held_as, x.types)]
+        if x.name in self._handlers:
+            return self._handlers[x.name](build, x, given)
+        if x.name in _BARRIERS:
+            build.effect(f"call void @{BARRIER}(i32 1)")
+        if x.name in (*_HINTS, *_BARRIERS):
+            return []
+        if x.name in _NAMES or len(x.results) != 1:
+            raise Unsupported(x.name)
+        (kind,) = x.types
+        if x.name == "arith.constant":
+            return [Tensor(kind, arithmetic.constant(x))]
+        if x.name == "ub.poison":
+            return [Tensor(kind, zero(held[0]), kind.pointee and "null")]
+        if x.name in _REGISTERS:
+            return [Tensor(kind, build.thread_id(_REGISTERS[x.name] + "xyz".index(x.keyword)))]
+        if x.name == "tt.bitcast" and kind.pointee:
+            return [memory.cast(build, x, given[0])]
+        if is_in_libdevice(x):
+            return [Tensor(kind, self.helpers.call(build, x, given))]
+        if not given:
+            raise Unsupported(x.name)
+        return [Tensor(kind, arithmetic.elementwise(build, x, given), self._chosen_base(given))]
+
+    def _chosen_base(self, given: Sequence[Tensor]) -> str:
+        """For a `select` between pointers."""
+        one, other = given[-2:][0].base, given[-1].base
+        if not (one and other) or one == other:
+            return one and other
+        if given[0].type.shape:
+            raise Unsupported("tl.where between tensors of pointers into different arrays")
+        return self._build.value(f"select {given[0].value}, ptr {one}, ptr {other}")
+
+    def _combined(self, build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
+        def body(inner: Writer, operands: list[Tensor]) -> list[Tensor]:
+            self._build, self._values = inner, self._values.new_child()
+            outer = {name: y for name, y in self._values.items() if y.name[0] == "%"}
+            own = {n for y in x.walk() for n in y.results}
+            own |= {n for y in x.walk() for r in y.regions for b in r for n in b.arguments}
+            if any(n in outer.keys() - own for y in x.walk() if y is not x for n in y.operands):
+                raise Unsupported("a combining function that uses a value from outside itself")
+            found = self._function(x, operands)
+            self._build, self._values = build, self._values.parents
+            return found
+
+        kinds = [Type((), y.type.element) for y in given]
+        return shapes.combined(build, x, given, partial(self.helpers.define, kinds, body))
+
+    def _assert(self, build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
+        if build is not self._main:
+            raise Unsupported("tl.device_assert in a combining function")
+        message = re.search(r'"(.*?)(?<!\\)"', x.text)
+        text = re.sub(r"[^\w ,.:;<>=!+*/()-]", "_", message[1] if message else "", flags=re.ASCII)
+        text = f"the assertion `{text or 'tl.device_assert'}` fails\0"
+        name = f"@assertion{len(self.module.globals)}"
+        self.module.add(f'{name} = private constant [{len(text)} x i8] c"{escaped(text)}"')
+        self.module.declare(f"declare void @{ASSERTION_FAILED}(ptr) nounwind")
+
+        def fails() -> list[Tensor]:
+            build.effect(f"call void @{ASSERTION_FAILED}(ptr {name})")
+            return []
+
+        return build.branch(given[0].name, list, fails)
+
+    def _call(self, build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
+        outside, self._values = self._values, ChainMap()
+        found = self._function(self._functions[x.symbol], given)
+        self._values = outside
+        return found
+
+    def _function(self, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
+        """An early return makes several basic blocks, with no cycle. Each path is written out."""
+        first, *others = x.regions[0]
+        labelled = {code.label: code for code in others}
+
+        def follow(code: BasicBlock, arguments: Sequence[Tensor]) -> list[Tensor]:
+            passed = self._run(code, arguments)
+            arms = [
+                partial(follow, labelled[label], [self._values[n] for n in names_in(names)])
+                for label, names in re.findall(r"(\^\w+)(\([^)]*\))?", code.operations[-1].text)
+            ]
+            if len(arms) == 2:
+                return self._build.branch(passed[0].name, *arms)
+            return arms[0]() if arms else passed
+
+        return follow(first, given)
+
+    def _if(self, build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
+        arms = [partial(self._run, code) for (code,) in x.regions]
+        return build.branch(given[0].name, arms[0], arms[1] if arms[1:] else list)
+
+    def _while(self, build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
+        (test,), (body,) = x.regions
+
+        def iteration(carried: list[Tensor]) -> tuple[str, list[Tensor], list[Tensor]]:
+            goes_on, *passed = self._run(test, carried)
+            later = build.branch(goes_on.name, partial(self._run, body, passed), lambda: carried)
+            return goes_on.name, later, passed
+
+        return build.loop(given, iteration)
+
+    def _for(self, build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
+        """Where a tensor only gains a scalar in each iteration, as pointers do, the loop carries
+        the sum of those scalars instead."""
+        ((body,),), (first, end, step), starts = x.regions, given[:3], given[3:]
+        steps = {at: name for at in range(len(starts)) if (name := _step(body, at))}
+        sums = {at: Type((), "i64" if starts[at].base else starts[at].type.element) for at in steps}
+        initial = [Tensor(sums[at], "0") if at in sums else y for at, y in enumerate(starts)]
+        sign = "u" if x.text.startswith(" unsigned") else "s"
+
+        def is_due(counter: Tensor) -> str:
+            return build.value(f"icmp {sign}lt {counter.value}, {end.name}")
+
+        def whole(carried: Sequence[Tensor]) -> list[Tensor]:
+            return [
+                start._replace(name=build.value(f"add {start.value}, {y.name}"))
+                if at in sums
+                else y
+                for at, (start, y) in enumerate(zip(starts, carried, strict=True))
+            ]
+
+        def iteration(carried: list[Tensor]) -> tuple[str, list[Tensor], list[Tensor]]:
+            counter, *others = carried
+            passed = self._run(body, [counter, *whole(others)])
+            for at, name in steps.items():
+                gain = build.cast("sext", self._values[name].value, sums[at].element)
+                passed[at] = Tensor(sums[at], build.value(f"add {others[at].value}, {gain.name}"))
+            later = build.value(f"add n{sign}w {counter.value}, {step.name}")
+            return is_due(counter := counter._replace(name=later)), [counter, *passed], passed
+
+        loop = partial(build.loop, [first, *initial], iteration)
+        return whole(build.branch(is_due(first), loop, lambda: initial))
+
+
+def _step(body: BasicBlock, at: int) -> str | None:
+    """The tensor of like elements that each iteration adds to this carried one, if it does only
+    that."""
+    later = body.operations[-1].operands[at]
+    x = next((x for x in body.operations if later in x.results), None)
+    if not x or x.name not in ("tt.addptr", "arith.addi") or not x.types[0].shape:
+        return None
+    is_uniform = x.makers[1] in ("tt.splat", "arith.constant")
+    return x.operands[1] if is_uniform and x.operands[0] == body.arguments[1 + at] else None
