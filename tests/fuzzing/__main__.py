@@ -38,7 +38,7 @@ from . import compare, faults, grammar, oracle
 BATCH = 25
 PRINTED_SEEDS = 100
 """The tests run seeds below this, and those launch the printed pullback too."""
-FAULTY, ON_A_GPU = "faulty", "GPU"
+FAULTY, ON_A_GPU, TRITON = "faulty", "GPU", "Triton"
 _one_job = threading.Lock()
 """A launch may ask for two at once, and LLVM's settings are the whole process's."""
 
@@ -105,6 +105,11 @@ def optimising_lightly():
         yield
 
 
+def tile_kernels():
+    """Only these need PyTorch, which takes long to import."""
+    return importlib.import_module("fuzzing.tiles")
+
+
 def outcome(seed, only):
     try:
         with (
@@ -113,6 +118,8 @@ def outcome(seed, only):
         ):
             if only == ON_A_GPU:
                 found = compare.check(seed, cupy)
+            elif only == TRITON:
+                found = tile_kernels().check(seed)
             else:
                 found = (
                     faults.check(seed)
@@ -164,14 +171,20 @@ def main():
     parser.add_argument(
         "--gpu", action="store_const", const=ON_A_GPU, dest="only", help="launch on a real GPU"
     )
+    parser.add_argument(
+        "--triton", action="store_const", const=TRITON, dest="only", help="kernels on tiles"
+    )
     options = parser.parse_args()
+    makers = {FAULTY: lambda seed: faults.planted(seed)[1]}
+    if options.only == TRITON:
+        makers[TRITON] = tile_kernels().Kernel
     seeds, counts, start = (
         range(options.first, options.first + options.count),
         Counter(),
         time.time(),
     )
     if options.show:
-        make = (lambda seed: faults.planted(seed)[1]) if options.only == FAULTY else grammar.Kernel
+        make = makers.get(options.only, grammar.Kernel)
         return print(*(make(seed).source for seed in seeds), sep="\n")
     with tempfile.TemporaryDirectory() as os.environ["ADBRIDGE_CACHE"]:
         compile_in_process()

@@ -115,5 +115,7 @@ __global__ void back(int n, double* dy, double* y, double* dx, float boost) {
 
 def loaded_codes(op):
     """The CPU code that the op has run so far, each with its steps of differentiation."""
-    codes = definition_of(op).implementation.program._cpu_codes
-    return [(steps, code) for (_, steps, _), code in codes.items() if not code.watched]
+    kernel = definition_of(op).implementation
+    programs = kernel.programs.values() if hasattr(kernel, "programs") else [kernel.program]
+    codes = (pair for program in programs for pair in program._cpu_codes.items())
+    return [(steps, code) for (_, steps, _), code in codes if not code.watched]

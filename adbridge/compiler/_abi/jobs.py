@@ -152,6 +152,8 @@ class Instance:
     steps: Steps
     has_whole_warps: bool = False
     """It is only for launches as `Multiples` describes them, with a warp as their unit."""
+    block: int = 0
+    """If it is only for blocks that are one row of so many threads, which are whole warps too."""
 
     @property
     def slots(self) -> SlotLayout:
@@ -378,6 +380,8 @@ class Pullback(NamedTuple):
     parameters: dict[int, str]
     """Their names, by slot."""
     has_dynamic_shared: bool
+    needs_its_block: bool
+    """It is only for the instance's `block`."""
     code: Code
 
 

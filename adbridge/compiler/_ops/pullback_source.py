@@ -62,7 +62,8 @@ def derive(
         source = read_source(path, entry, defines, {**template, **floats}, include_dirs)
     outputs, inout, nondiff = (tuple(names[option]) for option in ("outputs", "inout", "nondiff"))
     program = Program(source, entry, roles_of(source, outputs or None, inout, nondiff, ()), False)
-    return _source_for(program, program.for_warps(program.types({}), Launch.of(entry, 1, WARP, 0)))
+    types = program.for_warps(program.types({}), Launch.of(entry, 1, WARP, 0))
+    return _source_for(program, types._replace(block=0))
 
 
 def _source_for(program: Program, types: Types, invocation: Invocation | None = None) -> str:
@@ -76,7 +77,8 @@ def _source_for(program: Program, types: Types, invocation: Invocation | None = 
     found = printed(program.owner, PullbackJob(instance, guards, name.rpartition("::")[2]))
     paragraphs = [
         *_launch(found, invocation),
-        *["blockDim.x must be a multiple of 32."] * types.has_whole_warps,
+        *[f"The block must be one row of {types.block} threads."] * found.needs_its_block,
+        *["blockDim.x must be a multiple of 32."] * (types.has_whole_warps > found.needs_its_block),
         *_parameters(found, instance, invocation),
     ]
     lines = (

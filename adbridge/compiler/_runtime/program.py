@@ -69,7 +69,8 @@ class Types(NamedTuple):
     capability: int = 0
     """The GPU's, for a source that tests `__CUDA_ARCH__`."""
     has_whole_warps: bool = False
-    """As in `Instance`."""
+    block: int = 0
+    """Both are as in `Instance`."""
 
 
 class Program:
@@ -180,7 +181,7 @@ class Program:
                 arch = f"#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ {10 * types.capability}\n"
                 source = replace(source, text=arch + source.text)
             self._instances[types, steps] = Instance(
-                source, types.template, args, steps, types.has_whole_warps
+                source, types.template, args, steps, types.has_whole_warps, types.block
             )
         return self._instances[types, steps]
 
@@ -190,9 +191,14 @@ class Program:
         return types._replace(capability=capability) if tests_arch else types
 
     def for_warps(self, types: Types, launch: Launch) -> Types:
-        """For a derivative. In whole warps, its shuffles can be raised to reductions."""
-        multiples = multiples_in(launch, []) if self.source.parsed.source.may_synchronise else None
-        return types._replace(has_whole_warps=bool(multiples and multiples.unit == WARP))
+        """For a derivative. In whole warps, its shuffles can be raised to reductions; and so can
+        its trees in shared memory, for one size of block."""
+        source = self.source.parsed.source
+        multiples = multiples_in(launch, []) if source.may_synchronise else None
+        if not (multiples and multiples.unit == WARP):
+            return types
+        may_have_trees = "__shared__" in source.text and launch.block[1:] == (1, 1)
+        return types._replace(has_whole_warps=True, block=launch.block[0] * may_have_trees)
 
     def unread_variables(self, types: Types) -> set[str]:
         """The numbers in `__constant__` and `__device__` variables that this instance ignores."""
@@ -281,7 +287,8 @@ class Program:
 
         def chosen(guards: Guards, may_use_lanes: bool) -> Choice:
             def code_of(form: CpuForm) -> Code:
-                return self.cpu_code(types, steps, form._replace(guards=guards))
+                own = self.for_warps(types, launch) if steps and form.multiples else types
+                return self.cpu_code(own, steps, form._replace(guards=guards))
 
             return choose_code(
                 code_of, self.instance(types, steps), launch, bindings, may_use_lanes

@@ -77,7 +77,6 @@ def print_pullback(job: PullbackJob, stages: Stages) -> Pullback:
         kernel = structurise(thread.function)
     else:
         thread = simplified(job.instance, stages, True, job.guards, keeps_names=True)
-        thread.has_whole_warps = job.instance.has_whole_warps
         _check(thread)
         kernel = differentiate_thread(thread, None, True)
     simplify.share_values(kernel)
@@ -127,10 +126,6 @@ def _from_threads(
 ) -> tuple[Thread, Code]:
     is_checked = isinstance(job, CpuJob) and job.form.variant is Variant.CHECKED
     thread = simplified(job.instance, stages, isinstance(job, GpuJob), guards)
-    multiples = job.form.multiples if isinstance(job, CpuJob) else None
-    thread.has_whole_warps = job.instance.has_whole_warps or bool(
-        multiples and multiples.unit == WARP
-    )
     _check(thread)
     watched = checked_mode.watched_regions(thread) if is_checked else ()
     thread.takes_slots = bool(atomics.counters(thread))

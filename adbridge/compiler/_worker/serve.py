@@ -35,8 +35,15 @@ _DEEPEST_RECURSION = 200_000
 
 def run(job: Job, folder: Path) -> Answer:
     sys.setrecursionlimit(_DEEPEST_RECURSION)
-    with closing(Stages(job, folder)) as stages:
-        return _dispatch(job, stages)
+    try:
+        with closing(Stages(job, folder, verifies=False)) as stages:
+            return _dispatch(job, stages)
+    except (Refusal, ModuleNotFoundError):
+        raise
+    except Exception:  # an earlier pass may be to blame, and a second run stops at that one
+        with closing(Stages(job, folder)) as stages:
+            _dispatch(job, stages)
+        raise
 
 
 def _dispatch(job: Job, stages: Stages) -> Answer:

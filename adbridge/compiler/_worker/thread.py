@@ -66,8 +66,6 @@ class Thread:
     instance: Instance
     stages: Stages
     guards: Guards = NO_GUARDS
-    has_whole_warps: bool = False
-    """Whether the launch is known to be as `Multiples` describes, with a warp as its unit."""
     is_for_people: bool = False
     """Whether it is to stay as like its source as may be."""
     helpers: str = ""
@@ -85,6 +83,9 @@ class Thread:
     """`Code` has both, for checked mode."""
     opaque: Opaque = field(default_factory=Opaque)
     activity: ActivityAnalysis = field(default_factory=ActivityAnalysis)
+    scratch: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """For each float type that a block reduces, the shared variable that the raised tree has left
+    free: its position among the parameters, and an offset."""
     extrema: set[str] = field(default_factory=set)
     """The objects in which it takes a maximum or a minimum of floats by atomics."""
     takes_slots: bool = False
@@ -96,12 +97,14 @@ class Thread:
     """Whether the kernel's own arithmetic may use float64."""
     long_sums: tuple[LongSum, ...] = ()
     footprint: Footprint = field(default_factory=Footprint)
-    _verified: str = ""
-    """The module's text when LLVM last verified it."""
 
     @property
     def function(self) -> Function:
         return self.module.functions[self.entry]
+
+    @property
+    def has_whole_warps(self) -> bool:
+        return self.instance.has_whole_warps
 
     @property
     def rule_functions(self) -> list[str]:
@@ -157,12 +160,10 @@ class Thread:
         """By LLVM's own passes."""
         self.declare_callees()
         self.module = optimiser.optimised(self.module, *passes)
-        self._verified = str(self.module)
 
     def inline(self, roots: list[str], *passes: str) -> None:
         self.declare_callees()
         self.module = optimiser.inlined(self.module, roots, *passes)
-        self._verified = str(self.module)
 
     def copy(self) -> Thread:
         """For passes that may give up. Only the module and the entry are the copy's own."""
@@ -178,8 +179,7 @@ class Thread:
         self.run_on(self, *passes)
 
     def run_on(self, state: T, *passes: Callable[[T], None]) -> None:
-        """For passes that share more than the thread. Each goes by its function's name. After
-        each, the module is dumped and verified."""
+        """For passes that share more than the thread. Each goes by its function's name."""
         for one in passes:
             self.stages.begin(one.__name__)
             one(state)
@@ -187,7 +187,6 @@ class Thread:
 
     def finish_stage(self) -> None:
         self.declare_callees()
-        self.stages.dump(text := str(self.module))
-        if text != self._verified:
+        if self.stages.verifies:
+            self.stages.dump(text := str(self.module))
             optimiser.verify(text)
-            self._verified = text

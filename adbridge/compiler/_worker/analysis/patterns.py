@@ -8,11 +8,11 @@ then agree in a comparison with such a multiple, and in a division by one.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, TypeAlias
 
-from ..._abi.jobs import LARGEST_GRID
-from ..intrinsics.threads import THREAD_ID
+from ..._abi.jobs import LARGEST_GRID, WARP
+from ..intrinsics.threads import COLLECTIVES, REDUCTIONS, SHUFFLES, THREAD_ID, UNSHUFFLES
 from ..ir.function import Function
 from ..ir.nodes import Instruction, Value
 from ..ir.types import integer_of
@@ -67,12 +67,14 @@ class Patterns:
         return frozenset([Line(0, number % self._width)])
 
     def computed(self, x: Instruction) -> Pattern:
-        """For arithmetic and comparisons on integers."""
+        """For what its operands alone decide, among the lanes that run it."""
         if x.callee == THREAD_ID:
             which = x.operands[0].name
             is_multiple = which == "0" or (which == _BLOCK_WIDTH and self._is_full)
             return frozenset([Line(int(which == "0"), 0 if is_multiple else None)])
         given = [*map(self._of, x.operands)]
+        if x.callee in COLLECTIVES:
+            return UNIFORM if _is_shared(x, given) else None
         if x.opcode == "select" and is_uniform(given[0]):
             return merged(*given[1:])
         known = [pattern for pattern in given if pattern is not None]
@@ -146,6 +148,14 @@ class Patterns:
         if name in ("udiv", "urem") and b == (0, 0) and self._is_tile(a):
             return a if name == "urem" else Line(0, None)
         return None if a.stride or b.stride else Line(0, None)
+
+
+def _is_shared(collective: Instruction, given: Sequence[Pattern]) -> bool:
+    """Whether all lanes get one result from it."""
+    if collective.callee in REDUCTIONS:
+        return int(collective.operands[1].name) >= WARP
+    deciding = given[::2] if collective.callee in SHUFFLES.values() else given[:1]  # mask, source
+    return collective.callee not in UNSHUFFLES.values() and all(map(is_uniform, deciding))
 
 
 def _never_negative(function: Function, positive: Collection[str]) -> Collection[str]:

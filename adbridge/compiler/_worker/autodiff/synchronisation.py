@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import cache, partial
+
 from ..intrinsics.threads import (
     BARRIER,
     COLLECTIVES,
@@ -13,42 +16,66 @@ from ..intrinsics.threads import (
     SYNCWARP,
     VOTES,
 )
-from ..ir import parser
+from ..ir import optimiser, parser
 from ..ir.function import Function, Line
 from ..ir.nodes import Instruction
-from ..kernel import collectives
+from ..kernel import collectives, trees
 from ..kernel.lower import lower
 from ..kernel.structurise import structurise
-from ..kernel.uniformity import WarpUniformity, divergence
+from ..kernel.uniformity import Uniformity
 from ..legalise.control import give_loops_one_entry
 from ..thread import Thread
 
 
 def raise_reductions(thread: Thread) -> None:
+    function, constant = thread.function, thread.constant_parameters
     may_reorder = thread.has_whole_warps and not thread.takes_slots
-    if may_reorder and not FLOAT_SHUFFLES.isdisjoint(thread.function.callees()):
+    if may_reorder and not FLOAT_SHUFFLES.isdisjoint(function.callees()):
         give_loops_one_entry(thread)
-        kernel = structurise(thread.function)
-        uniformity = WarpUniformity(kernel, thread.function, thread.constant_parameters)
-        if collectives.raise_reductions(kernel, uniformity):
-            lower(kernel, thread.function)
+        kernel = structurise(function := thread.function)
+        if collectives.raise_reductions(kernel, Uniformity(kernel, function, constant, True)):
+            lower(kernel, function)
+    if may_reorder and thread.instance.block and thread.shared:
+        give_loops_one_entry(thread)
+        for position in range(len(thread.instance.args), len(thread.function.parameters)):
+            _raise_trees(thread, position)
+
+
+def _raise_trees(thread: Thread, position: int) -> None:
+    """Those in the shared variable that is this parameter."""
+    function, array = thread.function, thread.function.parameter_names[position]
+    if array not in thread.active() or array in thread.objects().in_rules | thread.extrema:
+        return
+    uniformity = Uniformity(kernel := structurise(function), function, thread.constant_parameters)
+    waits_apart = any(x.callee == BARRIER for x in uniformity.controlled)
+    size = cache(partial(optimiser.allocation_size, thread.module))
+    if room := trees.raise_trees(kernel, array, uniformity, thread.instance.block, size):
+        if not (waits_apart or VOTES in function.callees()):
+            trees.merge_barriers(kernel.body, uniformity)
+        lower(kernel, function)
+        thread.scratch |= {kind: (position, offset) for kind, offset in room.items()}
 
 
 def expand_reductions(thread: Thread) -> None:
     function = thread.function
-    function.rewrite(
-        lambda x: collectives.expanded(x, function.fresh()) if x.callee in REDUCTIONS else None
-    )
+    scratch = {kind: (function.parameter_names[at], n) for kind, (at, n) in thread.scratch.items()}
+
+    def expanded(x: Instruction) -> Iterator[str] | None:
+        return (
+            collectives.expanded(x, function.fresh(), scratch) if x.callee in REDUCTIONS else None
+        )
+
+    function.rewrite(expanded)
 
 
 def _may_diverge(thread: Thread) -> bool:
     """Whether a barrier or a warp operation may be left out by some of the threads that it is
     for."""
-    kernel, constant = structurise(thread.function), thread.constant_parameters
-    doubtful = {x for x in divergence(kernel, constant).controlled if x.callee in COLLECTIVES}
+    given = structurise(thread.function), thread.function, thread.constant_parameters
+    doubtful = {x for x in Uniformity(*given).controlled if x.callee in COLLECTIVES}
     if not (doubtful and thread.has_whole_warps) or any(x.callee == BARRIER for x in doubtful):
         return bool(doubtful)
-    return not doubtful.isdisjoint(WarpUniformity(kernel, thread.function, constant).controlled)
+    return not doubtful.isdisjoint(Uniformity(*given, in_warps=True).controlled)
 
 
 def prepare_for_reverse_mode(thread: Thread) -> None:

@@ -9,7 +9,7 @@ from ..intrinsics.threads import BARRIER, COLLECTIVES
 from ..ir import cfg
 from ..ir.function import Function
 from ..kernel.structurise import structurise
-from ..kernel.uniformity import divergence
+from ..kernel.uniformity import Uniformity
 from ..thread import Thread
 from .pointers import can_flatten
 
@@ -83,7 +83,8 @@ def _reads_what_it_wrote(thread: Thread, objects: Objects) -> bool:
 def _uniform_values(thread: Thread) -> set[str]:
     """Those that all threads of a block have in common."""
     kernel = structurise(thread.function)
-    return {x.name for x in kernel} - divergence(kernel, thread.constant_parameters).values
+    uniformity = Uniformity(kernel, thread.function, thread.constant_parameters)
+    return {x.name for x in kernel if uniformity.is_uniform(x.name)}
 
 
 def _stop_together(function: Function, loop: Collection[str], alike: Collection[str]) -> bool:

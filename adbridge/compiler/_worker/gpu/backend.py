@@ -10,6 +10,7 @@ from ..._abi.refusals import NoDerivative
 from ..analysis.objects import UNKNOWN, is_block_move
 from ..intrinsics.guards import ALARM
 from ..intrinsics.threads import COLLECTIVES, JOIN
+from ..ir import optimiser
 from ..ir.nodes import Instruction
 from ..kernel.structurise import structurise
 from ..legalise import control
@@ -42,6 +43,7 @@ def emit(thread: Thread) -> str:
             f"{nvidia.MOST_PARAMETER_BYTES}. Pass its largest struct as an array"
         )
     thread.run(control.lower_switches, control.drop_hints, control.give_loops_one_entry)
+    optimiser.verify(str(thread.module))
     thread.stages.begin("print")
     printer = _Printer(thread, structurise(thread.function))
     text = unit(printer, [f"struct Slots {{ char* at[{slots}]; }};", *printer.kernel_text()])

@@ -9,7 +9,7 @@ from ..intrinsics.guards import SLOT
 from ..ir import parser
 from ..ir.nodes import Instruction
 from ..ir.types import integer_of
-from ..kernel.nodes import If, Kernel, Region
+from ..kernel.nodes import If, Kernel, Region, walk
 from ..thread import Thread
 from .backend import array_type
 from .printer.statements import Printer, indented, unit
@@ -37,7 +37,7 @@ def emit(thread: Thread, kernel: Kernel, code: Code, name: str) -> Pullback:
     name = printer.name(f"{name}_pullback")
     names, declared = printer.arguments()
     start = [*printer.shared_variables()]
-    if has_dynamic_shared := any(variable.bytes is None for variable in thread.shared):
+    if has_dynamic_shared := any(line.startswith("extern") for line in start):
         declared.append("int shared_bytes")
     declared += ["bool is_first_launch"] * thread.guards.runs_twice
     if code.footprint.allocations:
@@ -49,7 +49,7 @@ def emit(thread: Thread, kernel: Kernel, code: Code, name: str) -> Pullback:
         head[-1] += one
     head = [*(line.rstrip() for line in head[:-1]), head[-1][:-2] + ") {"]
     text = unit(printer, [*head, *indented([*start, *printer.body()]), "}"])
-    return Pullback(text, name, names, has_dynamic_shared, code)
+    return Pullback(text, name, names, has_dynamic_shared, bool(thread.scratch), code)
 
 
 class _Printer(Printer):
@@ -72,9 +72,11 @@ class _Printer(Printer):
 
     def shared_variables(self) -> Iterator[str]:
         """A shadow is a sum, so it starts as zeros."""
-        cleared = []
+        cleared, used = [], {name for node in walk(self.kernel.body) for name in node.uses}
         for at, variable in enumerate(self.thread.shared, len(self.thread.instance.args)):
             kind = self.element_type(*(values := self._with_shadow(at)))
+            if used.isdisjoint(values):
+                continue
             if variable.bytes is None:
                 yield "extern __shared__ __align__(16) char shared_memory[];"
             for value, prefix in zip(values, ("", "d_"), strict=False):

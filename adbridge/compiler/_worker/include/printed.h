@@ -197,6 +197,29 @@ template <int WIDTH, class T> __device__ T warp_min(T x) {
   return x;
 }
 
+// Each thread of the block gets `combine` of all its warps' totals.
+template <int THREADS, class T, class F> __device__ T join_warps(T total, F combine) {
+  __shared__ T totals[THREADS / 32];
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) totals[threadIdx.x / 32] = total;
+  __syncthreads();
+  total = totals[0];
+  for (int warp = 1; warp < THREADS / 32; warp++) total = combine(total, totals[warp]);
+  return total;
+}
+
+template <int THREADS, class T> __device__ T block_sum(T x) {
+  return join_warps<THREADS>(warp_sum<32>(x), [](T a, T b) { return a + b; });
+}
+
+template <int THREADS, class T> __device__ T block_max(T x) {
+  return join_warps<THREADS>(warp_max<32>(x), [](T a, T b) { return fmax(a, b); });
+}
+
+template <int THREADS, class T> __device__ T block_min(T x) {
+  return join_warps<THREADS>(warp_min<32>(x), [](T a, T b) { return fmin(a, b); });
+}
+
 // The transpose of a shuffle: each lane gets the sum of the `seed`s of the lanes that read from it.
 // If all lanes shift by one amount, `reader` is that lane, and the loop has nothing left to collect.
 template <class T> __device__ T unshuffle(unsigned mask, T seed, int source, int reader) {

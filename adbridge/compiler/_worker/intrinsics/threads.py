@@ -56,7 +56,7 @@ REDUCTIONS = {
     for kind in UNSHUFFLES
 }
 """The operands are a float and a width. All lanes of a warp come together, and each gets the result
-for its group of that many neighbours."""
+for its group of that many neighbours. A width over a warp's is the whole block's."""
 MASKED = {SYNCWARP, BALLOT, *SHUFFLES.values()}
 """A source's operations whose first operand is a mask of lanes."""
 WARP_SUMS = {kind: f"adbridge_warp_sum_{suffix_of(kind)}" for kind in UNSHUFFLES}

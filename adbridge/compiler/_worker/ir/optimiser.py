@@ -85,8 +85,8 @@ def optimised(module: Module | str, *passes: str) -> Module:
 
 
 def _after_passes(loaded: Any, *passes: str) -> Module:
-    run_passes(loaded, host_machine(), *passes, "instruction_namer")
     loaded.verify()
+    run_passes(loaded, host_machine(), *passes, "instruction_namer")
     return Module(str(loaded))
 
 

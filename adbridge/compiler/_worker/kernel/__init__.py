@@ -4,10 +4,13 @@ nodes        the IR itself
 text         its printer and parser
 constants    constant folding for integers
 collectives  raises ladders of shuffles to reductions
+trees        raises trees in shared memory to reductions
 verify       what every pass may assume of it
 structurise  from LLVM's control-flow graph
 simplify     dead code, and branches that need not be
 induction    induction variables and trip counts
-uniformity   what all threads of a block have in common
+uniformity   what all threads of a block, or of a warp, have in common
+dependence   what depends on some values
+tiles        which values are tiles, and of what size
 lower        back to a control-flow graph
 """

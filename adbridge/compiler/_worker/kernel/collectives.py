@@ -8,12 +8,12 @@ shuffle.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..._abi.jobs import WARP
 from ..intrinsics.table import call, primitive_of
-from ..intrinsics.threads import FLOAT_SHUFFLES, REDUCTIONS, SHUFFLES, THREAD_ID, reduction
+from ..intrinsics.threads import BARRIER, FLOAT_SHUFFLES, REDUCTIONS, SHUFFLES, THREAD_ID, reduction
 from ..ir import parser
 from ..ir.nodes import Instruction, Value
 from . import simplify
@@ -30,7 +30,7 @@ from .nodes import (
     named_after,
     walk,
 )
-from .uniformity import WarpUniformity
+from .uniformity import Uniformity
 
 _LANES = frozenset(range(WARP))
 _LONGEST_LADDER = 8
@@ -63,7 +63,7 @@ class _Terms(NamedTuple):
         return size if is_whole and size > 1 else 0
 
 
-def raise_reductions(kernel: Kernel, uniformity: WarpUniformity) -> bool:
+def raise_reductions(kernel: Kernel, uniformity: Uniformity) -> bool:
     """Gives whether there were any."""
     raiser = _Raiser(kernel, uniformity)
     used = {name for node in walk(kernel.body) for name in node.uses}
@@ -77,7 +77,7 @@ def raise_reductions(kernel: Kernel, uniformity: WarpUniformity) -> bool:
 
 
 class _Raiser:
-    def __init__(self, kernel: Kernel, uniformity: WarpUniformity) -> None:
+    def __init__(self, kernel: Kernel, uniformity: Uniformity) -> None:
         self._kernel, self._uniformity = kernel, uniformity
         self._known = {x.name: x for x in kernel}
         self._numbers: dict[str, _Numbers | None] = {}
@@ -262,16 +262,37 @@ class _Raiser:
         region[:] = [x for node in region for x in with_reductions(node)]
 
 
-def expanded(x: Instruction, t: str) -> Iterator[str]:
-    """A reduction as a butterfly, in which each lane gets the same bits. `t` is a fresh name."""
-    operation, (value, width) = REDUCTIONS[x.callee], x.operands
+def expanded(x: Instruction, t: str, scratch: Mapping[str, tuple[str, int]]) -> Iterator[str]:
+    """A reduction as a butterfly, in which each lane gets the same bits. `t` is a fresh name. For a
+    block's, `scratch` has a shared array and an offset, by the float's type."""
+    operation, (value, width), kind = REDUCTIONS[x.callee], x.operands, x.type
     yield from (f"{t}.thread = call i32 @{THREAD_ID}(i32 0)", f"{t}.lane = and i32 {t}.thread, 31")
-    for by in (1 << n for n in reversed(range(int(width.name).bit_length() - 1))):
-        s, name = f"{t}.{by}", x.name if by == 1 else f"{t}.{by}"
+
+    def combined(name: str, one: Value, other: str) -> str:
+        pair = one, Value(kind, other)
+        return (
+            f"{name} = {f'fadd {one}, {other}' if operation == 'fadd' else call(operation, pair)}"
+        )
+
+    warps = int(width.name) // WARP
+    for by in (1 << n for n in reversed(range(min(int(width.name), WARP).bit_length() - 1))):
+        s, name = f"{t}.{by}", x.name if by == 1 and warps < 2 else f"{t}.{by}"
         yield f"{s}.partner = xor i32 {t}.lane, {by}"
         given = f"i32 -1, {value}, i32 {s}.partner, i32 {s}.partner"
-        yield f"{s}.other = call {x.type} @{SHUFFLES[x.type]}({given})"
-        pair = value, Value(x.type, f"{s}.other")
-        combined = f"fadd {value}, {s}.other" if operation == "fadd" else call(operation, pair)
-        yield f"{name} = {combined}"
-        value = Value(x.type, name)
+        yield f"{s}.other = call {kind} @{SHUFFLES[kind]}({given})"
+        yield combined(name, value, f"{s}.other")
+        value = Value(kind, name)
+    if warps < 2:
+        return
+    # Each thread leaves its warp's total in a place of its own, which needs no branch.
+    (array, offset), barrier = scratch[kind], f"call void @{BARRIER}(i32 1)"
+    yield f"{t}.totals = getelementptr i8, ptr {array}, i64 {offset}"
+    yield f"{t}.own = getelementptr {kind}, ptr {t}.totals, i32 {t}.thread"
+    yield from (barrier, f"store {value}, ptr {t}.own", barrier)
+    for warp in range(warps):
+        s = f"{t}.warp{warp}"
+        yield f"{s}.at = getelementptr {kind}, ptr {t}.totals, i32 {warp * WARP}"
+        yield f"{s} = load {kind}, ptr {s}.at"
+        name = x.name if warp == warps - 1 else f"{s}.total" if warp else s
+        yield from [combined(name, value, s)] * bool(warp)
+        value = Value(kind, name)

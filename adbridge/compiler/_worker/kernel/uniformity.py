@@ -1,16 +1,17 @@
 """Uniformity analysis: which values and which control flow a block's threads, or a warp's, share.
 
-It is an optimistic fixed point: all is uniform until it is found to depend on the thread.
+It is an optimistic fixed point: all is uniform until it is found to depend on the thread. The rule
+for each instruction is in analysis/patterns.py, which the SIMD lanes follow too.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from ..._abi.jobs import WARP
 from ..analysis.objects import Objects
 from ..analysis.patterns import INTEGERS, UNIFORM, Pattern, Patterns, is_uniform, merged
-from ..intrinsics.threads import REDUCTIONS, SHUFFLES, THREAD_ID, VOTES
+from ..intrinsics.threads import ACTIVEMASK, COLLECTIVES, JOIN, REDUCTIONS, THREAD_ID, VOTES
 from ..ir.function import Function
 from ..ir.nodes import Instruction, Value
 from ..ir.types import integer_of
@@ -20,61 +21,21 @@ _OF_THE_BLOCK = {str(which) for which in range(3, 12)}
 """The operands of `THREAD_ID` for blockIdx, blockDim and gridDim."""
 
 
-class Dependence:
-    """What depends on some sources, through operands or through control flow."""
+class Uniformity:
+    def __init__(
+        self, kernel: Kernel, function: Function, constant: Collection[str], in_warps: bool = False
+    ) -> None:
+        """The kernel was made from the `function`, and never writes the `constant` parameters.
 
-    def __init__(self, kernel: Kernel, sources: Iterable[str]) -> None:
-        self.values = {*filter(None, sources)}
+        By default it is about all of a block's threads. `in_warps`, it is about each warp's, in a
+        launch whose blocks are whole warps, as `Multiples` describes it. There, the lanes agree on
+        `threadIdx.x / 32`.
+        """
+        self._objects, self._constant, self._in_warps = Objects(kernel), {*constant}, in_warps
+        self._rules = Patterns(function, WARP, () if in_warps else None, self._of)
+        self._patterns: dict[str, Pattern] = {}
         self.controlled: set[Instruction] = set()
-        """The instructions for which the sources decide whether they run, or how often."""
-        known = -1
-        while known != (known := len(self.values)):
-            self._visit(kernel.body, False)
-
-    def _note(self, x: Instruction, depends: bool = False) -> None:
-        if x.name and (depends or not self.values.isdisjoint(x.uses)):
-            self.values.add(x.name)
-
-    def _visit(self, region: Region, is_controlled: bool) -> None:
-        for node in region:
-            if isinstance(node, Instruction):
-                self._note(node)
-                self.controlled.update([node] * is_controlled)
-                continue
-            depends = not self.values.isdisjoint(node.uses)
-            for x in node.carried if isinstance(node, Loop) else ():
-                self._note(x)
-            for inner in node.regions:
-                self._visit(inner, is_controlled or depends)
-            for x in node.results:
-                self._note(x, depends)
-
-
-def divergence(kernel: Kernel, constant: Collection[str]) -> Dependence:
-    """What may differ between a block's threads. The `constant` parameters are never written."""
-    objects = Objects(kernel)
-
-    def varies(x: Instruction) -> bool:
-        if x.callee == THREAD_ID:
-            return x.operands[0].name not in _OF_THE_BLOCK
-        if x.opcode == "load":
-            reached = objects.touched(x)
-            return not reached or any(name not in constant for name in reached)
-        return not (x.opcode == "phi" or x.callee == VOTES or is_pure(x))
-
-    return Dependence(kernel, (x.name for x in kernel if varies(x)))
-
-
-class WarpUniformity:
-    """For a launch whose blocks are whole warps, as `Multiples` describes it. There, the lanes
-    agree on `threadIdx.x / 32`."""
-
-    def __init__(self, kernel: Kernel, function: Function, constant: Collection[str]) -> None:
-        """The kernel was made from the `function`."""
-        self._objects, self._constant = Objects(kernel), {*constant}
-        self._rules, self._patterns = Patterns(function, WARP, (), self._of), dict[str, Pattern]()
-        self.controlled: set[Instruction] = set()
-        """What only some lanes may run, or some more often than others."""
+        """What only some threads may run, or some more often than others."""
         known = None
         while known != (known := dict(self._patterns)):
             self._visit(kernel.body, False)
@@ -93,21 +54,15 @@ class WarpUniformity:
         return self._patterns.get(value.name, UNIFORM)
 
     def _found(self, x: Instruction) -> Pattern:
-        if x.callee == THREAD_ID and not x.operands[0].name.isdigit():
+        which = x.operands[0].name if x.callee == THREAD_ID else "3"
+        if not (which in _OF_THE_BLOCK or (self._in_warps and which.isdigit())):
             return None
-        if is_pure(x):
+        if is_pure(x) or (self._in_warps and x.callee in COLLECTIVES - {ACTIVEMASK, JOIN}):
             return self._rules.computed(x)
-        if x.opcode == "load":
-            is_shared = set() < self._objects.touched(x) <= self._constant and self.is_uniform(
-                x.operands[0].name
-            )
-        elif x.callee in SHUFFLES.values():
-            is_shared = x.operands[0].name == "-1" and self.is_uniform(x.operands[2].name)
-        else:
-            is_shared = x.callee == VOTES or (
-                x.callee in REDUCTIONS and x.operands[1].name == str(WARP)
-            )
-        return UNIFORM if is_shared else None
+        is_constant = x.opcode == "load" and set() < self._objects.touched(x) <= self._constant
+        is_shared = is_constant and self.is_uniform(x.operands[0].name)
+        is_of_the_block = x.callee in REDUCTIONS and int(x.operands[1].name) > WARP
+        return UNIFORM if is_shared or is_of_the_block or x.callee == VOTES else None
 
     def _note(self, name: str, *found: Pattern) -> None:
         self._patterns[name] = merged(*found, self._patterns.get(name, frozenset()))

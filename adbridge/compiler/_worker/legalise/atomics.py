@@ -13,9 +13,9 @@ from ..ir.nodes import Instruction
 from ..ir.positions import message_prefix
 from ..ir.types import is_integer
 from ..kernel import simplify
+from ..kernel.dependence import Dependence
 from ..kernel.lower import lower
 from ..kernel.structurise import structurise
-from ..kernel.uniformity import Dependence
 from ..thread import Thread
 from . import control, extrema
 

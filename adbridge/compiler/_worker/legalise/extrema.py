@@ -25,8 +25,8 @@ from ..ir.function import Function, Line
 from ..ir.nodes import Instruction, Value
 from ..ir.positions import message_prefix
 from ..kernel import simplify
+from ..kernel.dependence import Dependence
 from ..kernel.nodes import Kernel, Loop, Node, Region, is_pure, walk
-from ..kernel.uniformity import Dependence
 from ..thread import Thread
 from .activity import declared_types
 

@@ -184,17 +184,19 @@ def _reduce_all(block: Block, given: Sequence[Tile], combiner: Combiner) -> list
     t, size, totals = block.t, given[0].size, _Totals(block, given, combiner)
     with block.each(size) as index:
         totals.add(given, index, block.k)
-    if (busy := min(size, block.threads)) <= WARP:
+    if (busy := min(size, block.threads)) <= WARP == block.threads:
         totals.join_lanes(busy)
         return [*map(uniform, (x.type for x in given), totals.from_lane(block.zero))]
     block.exchange()
     partial, results = ([block.buffer(x.type, n) for x in given] for n in (block.threads, WARP))
-    totals.store(partial, t)
-    block.barrier()
+    if busy > WARP:
+        totals.store(partial, t)
+        block.barrier()
     with block.when(t < WARP):
-        with block.counting(WARP, busy, WARP) as j:
-            totals.add([x.tile() for x in partial], j + t)
-        totals.join_lanes(WARP)
+        if busy > WARP:
+            with block.counting(WARP, busy, WARP) as j:
+                totals.add([x.tile() for x in partial], j + t)
+        totals.join_lanes(min(busy, WARP))
         totals.store(results, t)
     block.barrier()
     return [uniform(x.type, x.load(block.zero)) for x in results]

@@ -17,9 +17,7 @@ from ...intrinsics.threads import (
     ANY_LANE,
     COLLECTIVES,
     MOST_IN_LANES,
-    SHUFFLES,
     THREAD_ID,
-    UNSHUFFLES,
 )
 from ...ir.cfg import LATCH, Irreducible, arrange
 from ...ir.function import Function
@@ -162,10 +160,6 @@ class Flow:
             return self._rules.constant(0)
         if x.callee in (ANY_LANE, MOST_IN_LANES, ALLOCATE, ACTIVEMASK):
             varies = False
-        elif x.callee in SHUFFLES.values():  # by its mask and its source
-            varies = self.diverges(x.operands[::2])
-        elif x.callee in COLLECTIVES:
-            varies = x.callee in UNSHUFFLES.values() or self.diverges(x.operands[:1])
         elif x.address:
             array, offset = self._where[x]
             varies = x.opcode != "load" or array in self.by_lane or self.diverges([offset])

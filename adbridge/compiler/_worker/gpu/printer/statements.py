@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import count
 
+from ...._abi.jobs import WARP
 from ...analysis.objects import Objects, is_block_move
 from ...intrinsics import table
 from ...intrinsics.guards import WITHIN
 from ...intrinsics.table import INTRINSICS
-from ...intrinsics.threads import BARRIER, JOIN, SHUFFLES, THREAD_ID, VOTES
+from ...intrinsics.threads import BARRIER, JOIN, REDUCTIONS, SHUFFLES, THREAD_ID, VOTES
 from ...ir import parser
 from ...ir.cfg import closure
 from ...ir.nodes import Instruction, Value
@@ -248,7 +249,10 @@ class Printer:
             return call("__threadfence", kind)
         if not (found := INTRINSICS.get(x.callee)) or not found.cuda:
             raise constants.unprintable(x)
-        return Expression(str(found.cuda).format(*given), kind)
+        text = str(found.cuda).format(*given)
+        if x.callee in REDUCTIONS and int(x.operands[1].name) > WARP:
+            text = "block" + text.removeprefix("warp")
+        return Expression(text, kind)
 
     def _type_of(self, kind: str, members: Iterable[str]) -> str:
         """A pointer has its arrays' own type, if they have one."""
