@@ -1,7 +1,16 @@
+import gc
 import os
+from importlib.metadata import version
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # three libraries share one GPU
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each compile job reads its modules afresh
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # or idle threads spin on other workers' cores
+if version("jaxlib").startswith("0.10."):  # XLA aborts at a flag that it does not know
+    os.environ.setdefault(  # these halve the time that it takes to compile
+        "XLA_FLAGS",
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
+        "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true",
+    )
 
 import hypothesis
 import jax
@@ -51,6 +60,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs CuPy and an NVIDIA GPU"))
+
+
+def pytest_collection_finish():
+    """The frameworks' modules stay, so the garbage collector need not visit them again."""
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):

@@ -5,12 +5,20 @@ import math
 import pytest
 
 from frameworks import python
-from fuzzing import compare, oracle
+from fuzzing import compare, oracle, tiles
 
 
 @pytest.mark.slow
-def test_random_kernels_match_the_oracle():
-    assert "'right': 32" in python("-m", "fuzzing", 0, 32).stdout
+@pytest.mark.parametrize("first", [0, 16])
+def test_random_kernels_match_the_oracle(first):
+    assert "'right': 16" in python("-m", "fuzzing", first, 16).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.not_mirrored("the interpreter would take minutes")
+@pytest.mark.parametrize("seed", [0, 2, 5, 7])
+def test_random_tiles_match_pytorch(seed):
+    assert tiles.check(seed) == {"tiles"}
 
 
 @pytest.mark.slow

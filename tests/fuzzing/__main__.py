@@ -1,9 +1,6 @@
 """Kernels run in forked processes, so that a crash is counted too."""
 
 import argparse
-import copy
-import dataclasses
-import functools
 import gc
 import importlib
 import math
@@ -27,11 +24,10 @@ import adbridge
 from adbridge.compiler._abi.refusals import Refusal
 from adbridge.compiler._driver import worker
 from adbridge.compiler._runtime import host
-from adbridge.compiler._worker import pipeline, serve
+from adbridge.compiler._worker import serve
 from adbridge.compiler._worker.cpu import backend as cpu
 from adbridge.compiler._worker.ir import optimiser
 from adbridge.compiler._worker.optimise import zero_seeds
-from adbridge.compiler._worker.toolchain import clang
 
 from . import compare, faults, grammar, oracle
 
@@ -58,28 +54,6 @@ def compile_in_process():
     host.launcher()
     gc.disable()  # each process is brief
     importlib.import_module("adbridge.compiler._worker.frontends.cuda.parse")
-    folder = Path(os.environ["ADBRIDGE_CACHE"])
-
-    @functools.cache
-    def driver(source, triple):
-        (own := folder / str(os.getpid())).mkdir(exist_ok=True)
-        return clang.clang(source, own, triple=triple)
-
-    cpu.clang = lambda source, _, triple: driver(source, triple)
-    simplified, known = pipeline.simplified, {}
-
-    def once(instance, stages, is_for_gpu, guards, keeps_names=False):
-        """With no rules=, all of a kernel's derivatives start from one function."""
-        if keeps_names:
-            return simplified(instance, stages, is_for_gpu, guards, keeps_names)
-        key = instance.source, bool(instance.steps) or ("forward", is_for_gpu)
-        key += guards.has_assertions, guards.lock_step, guards.allows_ptx
-        known[key] = known.get(key) or simplified(instance, stages, is_for_gpu, guards)
-        shared, opaque = copy.deepcopy((known[key].shared, known[key].opaque))
-        own = {"instance": instance, "stages": stages, "shared": shared, "opaque": opaque}
-        return dataclasses.replace(known[key].copy(), **own, guards=guards)
-
-    pipeline.simplified = once
     worker.run = run_here
 
 

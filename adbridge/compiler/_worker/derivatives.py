@@ -39,6 +39,7 @@ def differentiate_tiles(
     thread.guards, thread.was_derived_as_tiles = guards, True
     thread.run(
         assertions.lower_assertions,
+        inlining.drop_prints_and_fences,
         refusals.refuse_writes_to_inputs,
         arithmetic.introduce_primitives,
         _analyse_tiles,

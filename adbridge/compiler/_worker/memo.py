@@ -1,6 +1,6 @@
 """What a job's process hands back to the one that forked it, for the next few jobs.
 
-A kernel's jobs give clang the same few texts again and again.
+A kernel's jobs give clang the same few texts, and prepare the same function, again and again.
 """
 
 from __future__ import annotations
@@ -9,19 +9,20 @@ import pickle
 from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-_FILE, _MOST_ENTRIES = "memo.pickle", 32
-_known: dict[Hashable, str] = {}
-_used: dict[Hashable, str] = {}
-
-
-def recall(key: Hashable) -> str:
-    """Empty if it is not known."""
-    return _known.get(key, "")
+_FILE, _MOST_ENTRIES = "memo.pickle", 64
+_known: dict[Hashable, Any] = {}
+_used: dict[Hashable, Any] = {}
 
 
-def note(key: Hashable, text: str) -> None:
-    _used[key] = text
+def recall(key: Hashable) -> Any:
+    """`None` if it is not known."""
+    return _used.get(key) or _known.get(key)
+
+
+def note(key: Hashable, value: object) -> None:
+    _used[key] = value
 
 
 def hand_back(folder: Path) -> None:
@@ -31,8 +32,8 @@ def hand_back(folder: Path) -> None:
 def take_over(folder: Path) -> None:
     """The entries that were used longest ago make room."""
     with suppress(FileNotFoundError):
-        for key, text in pickle.loads((folder / _FILE).read_bytes()).items():
+        for key, value in pickle.loads((folder / _FILE).read_bytes()).items():
             _known.pop(key, None)
-            _known[key] = text
+            _known[key] = value
     for key in [*_known][:-_MOST_ENTRIES]:
         del _known[key]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .._abi.checks import NO_GUARDS, Guards, Summary
+from .._abi.checks import Guards, Summary
 from .._abi.jobs import (
     WARP,
     Checkpoints,
@@ -20,42 +20,36 @@ from .._abi.jobs import (
 from . import footprint
 from .analysis.objects import Objects, accesses
 from .autodiff import synchronisation
-from .checks import bounds, checked_mode, claims, lock_step, summary
+from .checks import bounds, checked_mode, claims, summary
 from .cpu import backend as cpu
 from .cpu.lanes import NotVectorizable, offsets
 from .cpu.lanes.moves import expand_moves
 from .cpu.lanes.private import split_into_words
 from .cpu.lanes.vectorise import Lanes, note_positive_scalars, vectorise
 from .derivatives import NotOnTiles, differentiate_thread, differentiate_tiles
-from .frontends.cuda import translate as cuda
-from .frontends.triton import translate as triton
 from .gpu import atomics as gpu_atomics
 from .gpu import backend as gpu
 from .gpu import pullback
 from .kernel import simplify
 from .kernel.lower import lower
 from .kernel.structurise import structurise
-from .legalise import atomics, control, swaps
+from .legalise import atomics, control
 from .optimise import fast_path, llvm, lowering, slots, sums, unswitch, zero_seeds
+from .preparation import prepared, translated
 from .prepare import (
     alignment,
     arithmetic,
-    assertions,
     inlining,
-    labels,
     refusals,
     shared_memory,
-    undefined,
     variables,
-    warps,
 )
 from .stages import Stages
 from .thread import Thread
-from .tiles.distribute import distribute_tiles
 
 
 def summarise(job: SummaryJob, stages: Stages) -> Summary:
-    thread = _translated(job.instance, stages, Guards(has_assertions=True, allows_ptx=True))
+    thread = translated(job.instance, stages, Guards(has_assertions=True, allows_ptx=True))
     thread.run(
         lowering.lower_primitives,
         variables.find_constants,
@@ -76,8 +70,7 @@ def print_pullback(job: PullbackJob, stages: Stages) -> Pullback:
         thread.run(control.drop_hints)
         kernel = structurise(thread.function)
     else:
-        thread = simplified(job.instance, stages, True, job.guards, keeps_names=True)
-        _check(thread)
+        thread = prepared(job.instance, stages, True, job.guards, keeps_names=True)
         kernel = differentiate_thread(thread, None, True)
     simplify.share_values(kernel)
     pullback.place_small_tapes(kernel.body)
@@ -93,20 +86,6 @@ def print_pullback(job: PullbackJob, stages: Stages) -> Pullback:
     used = frozenset(slot for slot, name in enumerate(slots) if name in users)
     code = replace(_facts(thread), used=used, footprint=thread.footprint)
     return pullback.emit(thread, kernel, code, job.name)
-
-
-def _check(thread: Thread) -> None:
-    thread.run(
-        refusals.refuse_unsupported,
-        shared_memory.pass_shared_as_parameters,
-        swaps.raise_swapping_sums,
-        refusals.refuse_spin_waits,
-        warps.order_volatile_accesses,
-        warps.number_convergence_points,
-        inlining.place_local_arrays,
-        refusals.refuse_writes_to_inputs,
-        refusals.refuse_other_dtypes,
-    )
 
 
 def _from_tiles(
@@ -125,8 +104,7 @@ def _from_threads(
     job: CpuJob | GpuJob, stages: Stages, guards: Guards, checkpoints: Checkpoints | None
 ) -> tuple[Thread, Code]:
     is_checked = isinstance(job, CpuJob) and job.form.variant is Variant.CHECKED
-    thread = simplified(job.instance, stages, isinstance(job, GpuJob), guards)
-    _check(thread)
+    thread = prepared(job.instance, stages, isinstance(job, GpuJob), guards)
     watched = checked_mode.watched_regions(thread) if is_checked else ()
     thread.takes_slots = bool(atomics.counters(thread))
     aligned = alignment.observed_arguments(thread)
@@ -162,46 +140,6 @@ def build(job: CpuJob | GpuJob, stages: Stages) -> Code:
     if isinstance(job, CpuJob) and "vjp" in steps:
         code = replace(code, only_exchanged=sums.slots_by_use(thread)[1])
     return _for_cpu(thread, job, code) if isinstance(job, CpuJob) else _for_gpu(thread, code)
-
-
-def _translated(
-    instance: Instance, stages: Stages, guards: Guards, keeps_names: bool = False
-) -> Thread:
-    thread = (triton if instance.source.triton else cuda).translate(instance, stages)
-    thread.guards, thread.is_for_people = guards, keeps_names
-    thread.run(*[distribute_tiles] * bool(instance.source.triton))
-    thread.run(
-        inlining.collect_rules,
-        assertions.lower_assertions,
-        shared_memory.skip_constructors,
-        variables.localise_variables,
-        shared_memory.hide_shared_variables,
-        inlining.fold_initialisers,
-        undefined.define_arithmetic_as_on_a_gpu,
-        *[arithmetic.split_struct_copies] * bool(instance.steps),
-        *[labels.label_variables] * keeps_names,
-        arithmetic.wrap_sums_of_data,
-        undefined.assume_only_natural_alignment,
-    )
-    return thread
-
-
-def simplified(
-    instance: Instance,
-    stages: Stages,
-    is_for_gpu: bool = False,
-    guards: Guards = NO_GUARDS,
-    keeps_names: bool = False,
-) -> Thread:
-    """The kernel as one function. For a derivative, its arithmetic is in primitives."""
-    thread = _translated(instance, stages, guards, keeps_names)
-    if instance.steps:
-        thread.run(arithmetic.introduce_primitives)
-    elif not is_for_gpu:  # which has faster forms of some
-        thread.run(lowering.lower_primitives)
-    thread.run(variables.find_constants, *[lock_step.run_in_lock_step] * bool(guards.lock_step))
-    thread.run(inlining.inline_and_simplify)
-    return thread
 
 
 def _for_cpu(thread: Thread, job: CpuJob, code: Code) -> Code:

@@ -49,9 +49,8 @@ NOT_RAISED = {
     "START; HALVING { if (t < by) s[t] += s[t + by]; SYNC; } r = s[0] * s[1]": lambda x: (
         x.sum() * x[1::2].sum()
     ).expand(SIZE),
-    "START; HALVING { if (t < by && t + by < n - 1) s[t] += s[t + by]; SYNC; } r = s[0]": lambda x: (
-        x[:-1].sum().expand(SIZE)
-    ),
+    """START; HALVING { if (t < by && t + by < n - 1) s[t] += s[t + by]; SYNC; }
+    r = s[0]""": lambda x: x[:-1].sum().expand(SIZE),
     """START; HALVING { if (t < by) s[t] += s[t + by]; SYNC; }
     if (t == n - 60) s[0] = r; SYNC; r = s[0]""": lambda x: x[4].expand(SIZE),
     """START; HALVING { if (t < by && by > 1) s[t] += s[t + by]; SYNC; }

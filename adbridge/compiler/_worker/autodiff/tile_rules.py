@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Mapping
 
 from ..intrinsics import table
-from ..intrinsics.formulas import Formula, Term
 from ..intrinsics.tiles import DOTS, Kind, TileOperation, call
 from ..ir.nodes import Instruction, Value
 from ..kernel.nodes import Builder
@@ -31,23 +30,13 @@ def tangent(
         ]
         total = f"fadd contract {element} {', '.join(terms)}"
         return linear(total) if terms[1:] else "".join(terms)
-    if not (term := tangents.get(operands[0].name)):
+    if kind is Kind.SHARES or not (term := tangents.get(operands[0].name)):
         return ""
     if kind not in (Kind.MAX, Kind.MIN):
         return linear(call(kind, element, _with(operands, 0, term), *numbers))
-    # The elements that tie for a maximum or a minimum share its slope evenly.
-    f = Formula(element, build.value)
-
-    def along(kind: Kind, name: str) -> str:
-        return call(kind, element, [Value(element, name)], *numbers)
-
-    def scaled(term: str, factor: Term) -> str:
-        return linear(table.call("product", [Value(element, term), Value(element, factor.name)]))
-
-    compare = f.larger if kind is Kind.MAX else f.smaller
-    ties = compare(Term(operands[0].name, f), f.emit(along(Kind.REPEAT, x.name)))
-    share = 1 / f.emit(along(Kind.SUM, ties.name))
-    return scaled(linear(along(Kind.SUM, scaled(term, ties))), share)
+    shares = build.value(call(Kind.SHARES, element, operands, *numbers, kind is Kind.MIN))
+    term = linear(table.call("product", [Value(element, term), Value(element, shares)]))
+    return linear(call(Kind.SUM, element, [Value(element, term)], *numbers))
 
 
 def transposed(

@@ -30,7 +30,8 @@ class Kind(enum.Enum):
     SUM = enum.auto()  # the operand's axis
     MAX = enum.auto()  # likewise; it passes over NaNs
     MIN = enum.auto()
-    REDUCE = enum.auto()  # likewise, then a helper's number, and which of its results
+    SHARES = enum.auto()  # the axis, and whether of a minimum; each element's part of its slope
+    REDUCE = enum.auto()  # the axis, then a helper's number, and which of its results
     CUMSUM = enum.auto()  # the axis, and whether it runs backwards
     SCAN = enum.auto()  # likewise, then a helper's number, and which of its results
     SWAP = enum.auto()  # the operand's elements before two axes, along each, and after them
@@ -43,7 +44,7 @@ class Kind(enum.Enum):
 
 _NUMBERS = {Kind.RANGE: 1, Kind.MAP: 1, Kind.GATHER: 2, Kind.SCATTER: 2, Kind.REDUCE: 5}
 _NUMBERS |= dict.fromkeys([Kind.REPEAT, Kind.SUM, Kind.MAX, Kind.MIN], 3) | {Kind.SCAN: 6}
-_NUMBERS |= dict.fromkeys([Kind.CUMSUM, Kind.SWAP, Kind.DOT, Kind.STRONG_DOT], 4)
+_NUMBERS |= dict.fromkeys([Kind.SHARES, Kind.CUMSUM, Kind.SWAP, Kind.DOT, Kind.STRONG_DOT], 4)
 DOTS = Kind.DOT, Kind.STRONG_DOT
 WITH_HELPERS = Kind.REDUCE, Kind.SCAN, Kind.MAP
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..._abi.refusals import Refusal
+from ..intrinsics.table import PRINTING
 from ..ir import optimiser
 from ..ir.function import Line
 from ..ir.nodes import Instruction
@@ -29,6 +30,19 @@ def collect_rules(thread: Thread) -> None:
         if _REGISTER_RULE in function.callees():
             function.rewrite(collected)
     thread.rules = sorted(found)
+
+
+def drop_prints_and_fences(thread: Thread) -> None:
+    """From a derivative. The kernel has printed already, and the atomics through which blocks
+    would talk are refused."""
+
+    def dropped(x: Instruction) -> list[str] | None:
+        if x.opcode != "fence" and x.callee not in PRINTING:
+            return None
+        return [f"{x.name} = add {x.type} 0, 0"] if x.name else []
+
+    for function in thread.module.definitions():
+        function.rewrite(dropped)
 
 
 def fold_initialisers(thread: Thread) -> None:

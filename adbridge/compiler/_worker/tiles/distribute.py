@@ -70,7 +70,8 @@ class _Distributor:
     def _define(self, x: Instruction, tile: Tile) -> None:
         """A scalar is computed at once."""
         if tile.size > 1:
-            self._tiles[x.name] = self._block.kept(tile) if x.name in self._plan.kept else tile
+            is_due = tile.depth and x.name in self._plan.kept
+            self._tiles[x.name] = self._block.kept(tile) if is_due else tile
         else:
             self._as_scalar(x, tile.at(self._block.zero))
 

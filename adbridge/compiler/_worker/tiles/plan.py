@@ -32,7 +32,8 @@ class Plan:
                 self._accesses[name].append(x)
         self._readers: dict[str, set[Node]] = {}
         self.kept: set[str] = set()
-        """The tiles that cost too much to be computed again in each loop that needs them."""
+        """The tiles that cost too much to be computed again in each loop that needs them, or that
+        must have the same bits in all."""
         for x in reversed([*kernel]):
             self._note_readers(x)
 
@@ -92,7 +93,8 @@ class Plan:
             else:
                 readers.add(self._forward.owners.get(getattr(user, "name", ""), user))
         self._readers[x.name] = readers
-        if _is_costly(x) and (len(readers) > 1 or any(self._repeats(y, x) for y in readers)):
+        is_repeated = len(readers) > 1 or any(self._repeats(y, x) for y in readers)
+        if is_repeated and (_is_costly(x) or any(map(_picks_an_element, self.users[x.name]))):
             self.kept.add(x.name)
 
     def _repeats(self, reader: Node, x: Instruction) -> bool:
@@ -100,6 +102,12 @@ class Plan:
         loops = sum(isinstance(node, Loop) for node, _ in self._forward.places[reader])
         is_deeper = loops + isinstance(reader, Loop) > len(self._forward.loops(x.name))
         return is_deeper or bool(operation and operation.kind is Kind.REPEAT)
+
+
+def _picks_an_element(node: Node) -> bool:
+    """Others may be compared with that one. But two loops may fuse their arithmetic differently."""
+    operation = tile_operation(node) if isinstance(node, Instruction) else None
+    return bool(operation and operation.kind in (Kind.MAX, Kind.MIN, Kind.REDUCE))
 
 
 def _is_costly(x: Instruction) -> bool:

@@ -4,7 +4,9 @@ while any other transpose goes through shared memory."""
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 
+from ..intrinsics.formulas import Formula, Term
 from ..intrinsics.tiles import DOTS, Kind, TileOperation, call, tile_operation
 from ..ir.nodes import Instruction, Value
 from ..kernel import simplify
@@ -12,12 +14,27 @@ from ..kernel.nodes import Builder, Kernel, Region, substitute_own, walk
 
 
 def simplify_tiles(kernel: Kernel) -> None:
-    _Swaps(kernel).region(kernel.body)
+    _Simplifier(kernel).region(kernel.body)
     simplify.share_values(kernel)
     simplify.remove_dead_code(kernel)
 
 
-class _Swaps:
+def _shares(build: Builder, operation: TileOperation) -> str:
+    """The elements that tie share evenly. It was one operation so far, so that no tape could hold
+    the maximum while the elements were computed again, and perhaps rounded otherwise."""
+    (x,), (*axis, is_minimum) = operation.operands, operation.numbers
+    f = Formula(x.type, build.value)
+
+    def spread(kind: Kind, name: str, then: Callable[[Term], Term]) -> Term:
+        total = then(f.emit(call(kind, x.type, [Value(x.type, name)], *axis)))
+        return f.emit(call(Kind.REPEAT, x.type, [Value(x.type, total.name)], *axis))
+
+    best = spread(Kind.MIN if is_minimum else Kind.MAX, x.name, lambda y: y)
+    ties = f.call("smaller" if is_minimum else "larger", Term(x.name, f), best)
+    return f.call("product", ties, spread(Kind.SUM, ties.name, lambda count: 1 / count)).name
+
+
+class _Simplifier:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
         self._uses = Counter(name for node in walk(kernel.body) for name in node.uses)
@@ -37,6 +54,9 @@ class _Swaps:
                     found = self._swapped(build, operation.operands[0], *operation.numbers)
                     self._values[node.name] = found.name
                     self._uses[found.name] += self._uses[node.name]
+                    continue
+                if operation.kind is Kind.SHARES:
+                    self._values[node.name] = _shares(build, operation)
                     continue
                 self._known[node.name] = operation, region
             region.append(node)

@@ -64,7 +64,7 @@ def _unit(instance: Instance, stages: Stages) -> str:
     )
     if libraries.needs_standard_library(source):
         standard_library(stages.folder)
-    settings = ["#define ADBRIDGE_DERIVATIVE"] * bool(steps) + [
-        "#define ADBRIDGE_REVERSE"
-    ] * reverse
-    return "\n".join([*settings, libraries.for_clang(source), *before, source])
+    unit = "\n".join([libraries.for_clang(source), *before, source])
+    # Where nothing tests these, the kernel and its derivatives share one run of clang.
+    macros = {"ADBRIDGE_DERIVATIVE": bool(steps), "ADBRIDGE_REVERSE": reverse}
+    return "".join(f"#define {name}\n" for name, on in macros.items() if on and name in unit) + unit

@@ -33,7 +33,6 @@ _AS_PRIMITIVES |= {
 }
 _IN_CUDA = {"finitef": "isfinite", "isfinited": "isfinite", "saturatef": "__saturatef"}
 _IN_CUDA |= {f"{name}{kind}": name for name in ("isnan", "isinf", "signbit") for kind in "fd"}
-_IN_CUDA |= {"powif": "powf", "powi": "pow"}
 _UNDERSCORED = re.compile(
     r"fast_(\w+)|(\w+_r[nzud]|\w+_as_\w+|(?:clz|popc|ffs|brev)(?:ll)?|u?mul\w+)"
 )
@@ -55,7 +54,9 @@ class Helpers:
         found = re.fullmatch(r"__nv_(\w+)", x.attribute("symbol", "__nv_umul64hi"), re.ASCII)
         if not found or not {to, *(v.type for v in values)} <= _C_TYPES.keys():
             raise Unsupported(f"the external function {x.attribute('symbol')}")
-        if primitive := _primitive(name := found[1], to, values):
+        if (name := found[1]) in ("powi", "powif"):
+            name, values[1] = "pow", build.cast("sitofp", values[1], to)
+        if primitive := _primitive(name, to, values):
             result = build.typed(to, table.call(primitive, values))
         else:
             self._wrappers.append(_wrapper(number := next(self._numbers), name, to, values, x))

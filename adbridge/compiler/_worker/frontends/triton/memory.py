@@ -76,7 +76,7 @@ def store(build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
     return _masked(build, given[2:], access)
 
 
-def atomic(build: Writer, x: Operation, given: Sequence[Tensor], fences: bool) -> list[Tensor]:
+def atomic(build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
     """One on integers may be a lock, so it orders all the program's other accesses."""
     (kind,), name = x.types, "cas" if x.name == "tt.atomic_cas" else x.keyword
     count, is_float = 1 + (name == "cas"), kind.element in FLOATS
@@ -95,8 +95,8 @@ def atomic(build: Writer, x: Operation, given: Sequence[Tensor], fences: bool) -
 
     def order() -> None:
         if not is_float and "relaxed" not in x.text:
-            for line in *["fence seq_cst"] * fences, f"call void @{BARRIER}(i32 1)":
-                build.effect(line)
+            build.effect("fence seq_cst")
+            build.effect(f"call void @{BARRIER}(i32 1)")
 
     order()
     found = _masked(build, given[1 + count :], access, Tensor(kind, zero(held_as(kind))))

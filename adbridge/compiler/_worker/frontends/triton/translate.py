@@ -36,12 +36,13 @@ _REGISTERS = {"tt.get_program_id": 3, "tt.get_num_programs": 9}
 _Handler: TypeAlias = Callable[[Writer, Operation, Sequence[Tensor]], Sequence[Tensor]]
 _HANDLERS: dict[str, _Handler] = {**shapes.OPERATIONS}
 _HANDLERS |= {f"tt.{f.__name__}": f for f in (memory.addptr, memory.load, memory.store)}
+_HANDLERS |= dict.fromkeys(["tt.atomic_rmw", "tt.atomic_cas"], memory.atomic)
 
 
 def translate(instance: Instance, stages: Stages) -> Thread:
     """The thread's function has tiles in it, until they are shared out among the threads."""
     stages.begin("translate")
-    translator = _Translator(instance.source, fences=not instance.steps)
+    translator = _Translator(instance.source)
     kernel = translator.kernel([arg.declared for arg in instance.args])
     thread = Thread(translator.module, _ENTRY, instance, stages)
     lower(kernel, thread.function)
@@ -52,7 +53,7 @@ def translate(instance: Instance, stages: Stages) -> Thread:
 
 def find_outputs(parsed: ParsedKernel) -> ParsedKernel:
     """The arrays that it never writes become const."""
-    objects = Objects(kernel := _Translator(parsed.source, False).kernel(parsed.args))
+    objects = Objects(kernel := _Translator(parsed.source).kernel(parsed.args))
     written = {o for x in kernel for a in accesses(x) if a.writes for o in objects(a.pointer)}
     named = zip(parsed.args, kernel.parameter_names, strict=True)
     args = (replace(arg, const=name not in written) for arg, name in named)
@@ -60,8 +61,7 @@ def find_outputs(parsed: ParsedKernel) -> ParsedKernel:
 
 
 class _Translator:
-    def __init__(self, source: DeviceSource, fences: bool) -> None:
-        """A derivative has no `fences`, as it refuses the atomics through which programs talk."""
+    def __init__(self, source: DeviceSource) -> None:
         assert source.triton
         self.module = Module(f"define void @{_ENTRY}() {{\nstart:\n  ret void\n}}")
         self.helpers, self._positions = Helpers(), Positions(self.module, _ENTRY)
@@ -73,8 +73,6 @@ class _Translator:
         self._handlers = _HANDLERS | dict.fromkeys(["tt.reduce", "tt.scan"], self._combined)
         self._handlers |= {"scf.if": self._if, "scf.for": self._for, "scf.while": self._while}
         self._handlers |= {"tt.call": self._call, "tt.assert": self._assert}
-        atomic = partial(memory.atomic, fences=fences)
-        self._handlers |= {"tt.atomic_rmw": atomic, "tt.atomic_cas": atomic}
 
     def kernel(self, args: Sequence[KernelArg]) -> Kernel:
         def argument(arg: KernelArg, name: str) -> Tensor:

@@ -50,11 +50,7 @@
 #define ADBRIDGE_VARIABLE \
   extern __attribute__((require_constant_initialization, abi_tag("adbridge"))) thread_local const
 
-#ifdef ADBRIDGE_DERIVATIVE
-#define printf(...) ((void)0)
-#else
 extern "C" int printf(const char*, ...);
-#endif
 
 typedef unsigned long size_t;
 typedef long ptrdiff_t;

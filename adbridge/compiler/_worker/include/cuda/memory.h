@@ -11,11 +11,7 @@ ADBRIDGE_STORE(__stwb) ADBRIDGE_STORE(__stcg) ADBRIDGE_STORE(__stcs) ADBRIDGE_ST
 
 // A block's threads share a core, so only the wider fences have anything to order.
 inline void __threadfence_block() {}
-inline void __threadfence() {
-#ifndef ADBRIDGE_DERIVATIVE  // a derivative refuses the atomics through which blocks would talk
-  __atomic_thread_fence(__ATOMIC_SEQ_CST);
-#endif
-}
+inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void __threadfence_system() { __threadfence(); }
 
 // The trailing pack lets a source's own template of the same name take precedence.

@@ -1,0 +1,100 @@
+"""The passes that make one simplified function of a kernel, in their order."""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import replace
+
+from .._abi.checks import Guards
+from .._abi.jobs import Instance
+from . import memo
+from .checks import lock_step
+from .frontends.cuda import translate as cuda
+from .frontends.triton import translate as triton
+from .ir.module import Module
+from .legalise import swaps
+from .optimise import lowering
+from .prepare import (
+    arithmetic,
+    assertions,
+    inlining,
+    labels,
+    refusals,
+    shared_memory,
+    undefined,
+    variables,
+    warps,
+)
+from .stages import Stages
+from .thread import Thread
+from .tiles.distribute import distribute_tiles
+
+
+def translated(
+    instance: Instance, stages: Stages, guards: Guards, keeps_names: bool = False
+) -> Thread:
+    thread = (triton if instance.source.triton else cuda).translate(instance, stages)
+    thread.guards, thread.is_for_people = guards, keeps_names
+    thread.run(*[distribute_tiles] * bool(instance.source.triton))
+    thread.run(
+        inlining.collect_rules,
+        assertions.lower_assertions,
+        shared_memory.skip_constructors,
+        variables.localise_variables,
+        shared_memory.hide_shared_variables,
+        inlining.fold_initialisers,
+        undefined.define_arithmetic_as_on_a_gpu,
+        *[inlining.drop_prints_and_fences, arithmetic.split_struct_copies] * bool(instance.steps),
+        *[labels.label_variables] * keeps_names,
+        arithmetic.wrap_sums_of_data,
+        undefined.assume_only_natural_alignment,
+    )
+    return thread
+
+
+def prepared(
+    instance: Instance, stages: Stages, is_for_gpu: bool, guards: Guards, keeps_names: bool = False
+) -> Thread:
+    """The kernel as one function that can be run. For a derivative, its arithmetic is in
+    primitives. All derivatives and all forms of code start from the same, so jobs share it."""
+    # The user's rules come in for the first step, and all other derivatives look alike.
+    steps = instance.steps[:1] if instance.source.rules else ("jvp",) * bool(instance.steps)
+    plain = Instance(instance.source, instance.types, instance.args, steps)
+    own = Guards((), has_assertions=guards.has_assertions, allows_ptx=guards.allows_ptx)
+    given = plain, is_for_gpu and not steps, own._replace(lock_step=guards.lock_step), keeps_names
+    if stages.verifies or not (known := memo.recall(repr(given))):
+        thread = _simplified(stages, *given)
+        known = pickle.dumps((str(thread.module), {**vars(thread), "module": "", "stages": ""}))
+    memo.note(repr(given), known)
+    text, facts = pickle.loads(known)
+    thread = Thread(**facts | {"module": Module(text), "stages": stages})
+    thread = replace(thread, instance=instance, guards=guards)
+    _check(thread)
+    return thread
+
+
+def _simplified(
+    stages: Stages, instance: Instance, is_for_gpu: bool, guards: Guards, keeps_names: bool
+) -> Thread:
+    thread = translated(instance, stages, guards, keeps_names)
+    if instance.steps:
+        thread.run(arithmetic.introduce_primitives)
+    elif not is_for_gpu:  # which has faster forms of some
+        thread.run(lowering.lower_primitives)
+    thread.run(variables.find_constants, *[lock_step.run_in_lock_step] * bool(guards.lock_step))
+    thread.run(inlining.inline_and_simplify)
+    return thread
+
+
+def _check(thread: Thread) -> None:
+    thread.run(
+        refusals.refuse_unsupported,
+        shared_memory.pass_shared_as_parameters,
+        swaps.raise_swapping_sums,
+        refusals.refuse_spin_waits,
+        warps.order_volatile_accesses,
+        warps.number_convergence_points,
+        inlining.place_local_arrays,
+        refusals.refuse_writes_to_inputs,
+        refusals.refuse_other_dtypes,
+    )
