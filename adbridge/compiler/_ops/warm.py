@@ -50,7 +50,7 @@ def warm(
             program.checks.summary(program.instance(types, ()))
         code = program.compile_for_gpu(types, (), capability, 0)
         job = CubinJob(fitted(code, Fit(SMALL_BLOCK)), arch, False)
-        return [compiled(program.owner, job).ptx if code.source else code.binary]
+        return [(compiled(program.owner, job) if code.source else code).binary]
     is_forward = isinstance(target, Op) and not definition_of(target).parent
     kernel = definition_of(target).implementation if is_forward else None
     if not isinstance(kernel, CompiledKernel):
@@ -74,8 +74,8 @@ def warm(
     for mode in modes:
         invocation.gpu_plan(mode, capability, for_any_sizes=True)
     plans = (invocation.gpu_plan(mode, capability) for mode in modes)
-    codes = (plan.built(plan.fits(budget(program.owner))) for plan in plans)
-    return [code.ptx or code.binary for code in codes]
+    forward, *others = (plan.built(plan.fits(budget(program.owner))) for plan in plans)
+    return [forward.binary, *(code.ptx for code in others)]
 
 
 def _for_cpu(program: Program, types: Types, steps: Steps, guards: Guards) -> bytes:
