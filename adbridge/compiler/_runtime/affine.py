@@ -253,6 +253,8 @@ class Scope:
         if name == "and" and not (a.terms or b.terms):
             return _number(low & by)
         if name == "and":  # with a mask of low bits, or of high ones
+            if by & by + 1 and 0 <= low <= high < 1 << by.bit_length():  # it has no higher bits
+                by |= 2**bits - (1 << by.bit_length())
             by, name = (by + 1, "urem") if by & by + 1 == 0 else (2**bits - by, "round")
             if b.terms or by & by - 1:
                 return 0, min(high, most)

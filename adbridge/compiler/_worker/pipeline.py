@@ -186,6 +186,7 @@ def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
         lowering.split_sincos,
         offsets.expand_saturation,
         offsets.canonicalise_loops,
+        offsets.mask_before_shifting,
         offsets.pointers_to_offsets,
         expand_moves,
         split_into_words,

@@ -40,6 +40,10 @@ class _Summariser:
         self._scalars, regions = thread.scalar_parameters, kernel_regions(thread)
         self._regions = (*regions.values(),)
         self._numbers = {name: i for i, name in enumerate(regions) if name not in self._scalars}
+        if thread.instance.source.triton:  # all its other memory is the compiler's own
+            self._numbers = {
+                n: i for n, i in self._numbers.items() if i < len(thread.instance.args)
+            }
         self._slicer = Slicer(thread.module, thread.function, self._scalars)
         self._dependences = dependences_of(thread, self._objects)
         self._phases = self._dependences.phases()

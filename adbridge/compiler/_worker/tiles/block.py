@@ -11,7 +11,7 @@ is kept in local arrays only where it must be, and then only an element's owner 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,42 +20,10 @@ from ..ir.nodes import Instruction
 from ..ir.types import size_of
 from ..kernel.nodes import Builder, If, Kernel, Loop, Region, phi
 from ..thread import Shared
+from .indices import Index
 
 _DEEPEST = 40
 """A longer chain is kept, as each loop that needs it would repeat all of it."""
-
-
-@dataclass(frozen=True)
-class Index:
-    """An i32 that is never negative. Arithmetic on it writes the instructions."""
-
-    name: str
-    block: Block
-
-    def _with(self, opcode: str, other: Index | int) -> Index:
-        text = f"{opcode} i32 {self.name}, {other.name if isinstance(other, Index) else other}"
-        return Index(self.block.once(text, lambda: self.block.value(text)), self.block)
-
-    def __add__(self, other: Index | int) -> Index:
-        return self._with("add nuw nsw", other)
-
-    def __sub__(self, other: Index | int) -> Index:
-        return self._with("sub nuw nsw", other)
-
-    def __mul__(self, other: int) -> Index:
-        return self._with("mul nuw nsw", other)
-
-    def __floordiv__(self, other: int) -> Index:
-        return self._with("udiv", other)
-
-    def __mod__(self, other: int) -> Index:
-        return self._with("urem", other)
-
-    def __xor__(self, other: int) -> Index:
-        return self._with("xor", other)
-
-    def __lt__(self, other: Index | int) -> str:
-        return self._with("icmp ult", other).name
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,14 +43,13 @@ class Array(NamedTuple):
     type: str
     size: int
     pointer: str
-    start: int | None = None
-    """Its place in shared memory."""
+    is_local: bool
 
     def address(self, index: Index) -> str:
-        at = self.block.k if self.start is None else index + self.start
-        element = _in_memory(self.type)
-        text = f"getelementptr inbounds {element}, ptr {self.pointer}, i32 {at.name}"
-        return self.block.value(text)
+        at, head = self.block.k if self.is_local else index, "getelementptr inbounds"
+        return self.block.value(
+            f"{head} {_in_memory(self.type)}, ptr {self.pointer}, i32 {at.name}"
+        )
 
     def load(self, index: Index) -> str:
         found = self.block.value(f"load {_in_memory(self.type)}, ptr {self.address(index)}")
@@ -93,7 +60,7 @@ class Array(NamedTuple):
         self.block.effect(f"store {_in_memory(self.type)} {value}, ptr {self.address(index)}")
 
     def tile(self) -> Tile:
-        return Tile(self.type, self.size, self.load, self.start is None)
+        return Tile(self.type, self.size, self.load, self.is_local)
 
 
 def _in_memory(kind: str) -> str:
@@ -104,7 +71,8 @@ class Block(Builder):
     def __init__(self, kernel: Kernel, threads: int) -> None:
         super().__init__(kernel, [])
         self.threads, self.prologue = threads, Builder(kernel, [])
-        self.t, self.zero = Index(self.thread_id(0), self), Index("0", self)
+        self.zero = Index(lambda text: self.once(text, lambda: self.value(text)))
+        self.t = self.zero.variable(self.thread_id(0), threads)
         self.k = self.zero
         """Counts the thread's own elements, inside `each`."""
         self.shared: list[Shared] = []
@@ -119,7 +87,7 @@ class Block(Builder):
         return self._known[key]
 
     def get(self, x: Tile, index: Index) -> str:
-        return self.once((x, index.name), lambda: x.at(index))
+        return self.once((x, index), lambda: x.at(index))
 
     @contextmanager
     def inside(self, region: Region) -> Iterator[None]:
@@ -135,20 +103,28 @@ class Block(Builder):
         self.region.append(node)
 
     @contextmanager
-    def counting(self, start: Index | int, end: int, step: int = 1) -> Iterator[Index]:
-        """From a constant `start`, it must make an iteration."""
-        if isinstance(start, int) and start + step >= end:
-            with self.inside(self.region):
-                yield Index(str(start), self)
-            return
-        node, counter = Loop(self.fresh(), []), Index(self.fresh(), self)
-        with nullcontext() if isinstance(start, int) else self.when(start < end):
-            with self.inside(node.body):
-                yield counter
-                node.again = (later := counter + step) < end
-            first = str(start) if isinstance(start, int) else start.name
-            node.carried.append(phi(counter.name, "i32", first, later.name))
-            self.region.append(node)
+    def counting(self, end: int, step: int = 1) -> Iterator[Index]:
+        """From 0, with one iteration at least."""
+        node, name = Loop(self.fresh(), []), self.fresh()
+        with self.inside(node.body if end > step else self.region):
+            yield self.zero.variable(name, -(-end // step)) * step
+            if end <= step:
+                return
+            later = self.value(f"add nuw nsw i32 {name}, 1")
+            node.again = self.value(f"icmp ult i32 {later}, {end // step}")
+        node.carried.append(phi(name, "i32", "0", later))
+        self.region.append(node)
+
+    @contextmanager
+    def sharing(self, count: int, group: int = 1) -> Iterator[Index]:
+        """A loop in which the groups of so many threads share out the numbers below `count`."""
+        own, groups = self.t // group, self.threads // group
+        if count < groups:
+            with self.when(own < count):
+                yield own.variable(own.name, count)
+        else:
+            with self.counting(count, groups) as first:
+                yield first + own
 
     def owned_count(self, size: int) -> int:
         return max(1, size // self.threads)
@@ -156,10 +132,11 @@ class Block(Builder):
     @contextmanager
     def each(self, size: int, step: int = 1) -> Iterator[Index]:
         """A loop over this thread's elements; but all threads have the one of a scalar."""
-        with (
-            self.when(self.t < size) if 1 < size < self.threads else nullcontext(),
-            self.counting(0, self.owned_count(size), step) as self.k,
-        ):
+        if 1 < size < self.threads:
+            with self.sharing(size) as index:
+                yield index
+            return
+        with self.counting(self.owned_count(size), step) as self.k:
             yield self.t + self.k * self.threads if size > 1 else self.zero
         self.k = self.zero
 
@@ -173,7 +150,7 @@ class Block(Builder):
     def registers(self, kind: str, size: int) -> Array:
         name = f"%tile{len(self.prologue.region)}"
         self.prologue.effect(f"{name} = alloca [{self.owned_count(size)} x {_in_memory(kind)}]")
-        return Array(self, kind, size, name)
+        return Array(self, kind, size, name, True)
 
     def kept(self, x: Tile) -> Tile:
         """Computed now."""
@@ -201,7 +178,8 @@ class Block(Builder):
         (variable, pointer), start = self._scratch[name], self._taken.get(name, 0)
         self._taken[name] = start + size
         variable.bytes = max(variable.bytes or 0, (start + size) * size_of(held))
-        return Array(self, kind, size, pointer, start)
+        own = self.prologue.value(f"getelementptr inbounds {held}, ptr {pointer}, i32 {start}")
+        return Array(self, kind, size, own, False)
 
     def barrier(self) -> None:
         last = self.region[-1] if self.region else None

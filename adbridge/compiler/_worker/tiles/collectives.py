@@ -11,7 +11,8 @@ from ..intrinsics.threads import SHUFFLES
 from ..ir.nodes import Value
 from ..ir.types import float_in
 from ..kernel.nodes import zero
-from .block import Array, Block, Index, Tile
+from .block import Array, Block, Tile
+from .indices import Index
 
 _MOST_ACCUMULATORS = 8
 """A thread sums so many of a product's elements at once. They share the loads of one factor."""
@@ -53,7 +54,7 @@ def gather(block: Block, x: Tile, indices: Tile) -> Tile:
     (source,) = block.anywhere([x])
 
     def at(i: Index) -> str:
-        return block.get(source, Index(block.get(indices, i), block))
+        return block.get(source, i.variable(block.get(indices, i), x.size))
 
     found = block.lazy(x.type, indices.size, at, [source, indices])
     return block.kept(found) if x.is_owned else found
@@ -62,11 +63,11 @@ def gather(block: Block, x: Tile, indices: Tile) -> Tile:
 def scatter(block: Block, x: Tile, indices: Tile, size: int) -> Tile:
     block.exchange()
     totals = block.buffer(x.type, size, lasts=True)
-    with block.counting(block.t, size, block.threads) as i:
+    with block.sharing(size) as i:
         totals.store(i, "0.0")
     block.barrier()
     with block.when(block.t < x.size), block.each(x.size) as i:
-        address = totals.address(Index(block.get(indices, i), block))
+        address = totals.address(i.variable(block.get(indices, i), size))
         block.value(f"atomicrmw fadd ptr {address}, {x.type} {block.get(x, i)} monotonic")
     block.barrier()
     return totals.tile()
@@ -93,10 +94,10 @@ class _Totals:
         given = map(Value, self._types * 2, [*self.values(), *others])
         self._set(self._combiner.combine([*given]))
 
-    def add(self, sources: Sequence[Tile], index: Index, number: Index | None = None) -> None:
-        """`number` counts the thread's terms, unless this is not its first."""
+    def add(self, sources: Sequence[Tile], index: Index, number: Index) -> None:
+        """`number` is 0 for the thread's first term."""
         values = [self._block.get(x, index) for x in sources]
-        if self._combiner.identity or not number:
+        if self._combiner.identity:
             return self._join(values)
         with self._block.when(number < 1) as branch:
             self._set(values)
@@ -131,13 +132,13 @@ def reduce(
     t, count = block.t, outer * inner
     if count == 1:
         return _reduce_all(block, given, combiner)
-    if inner < block.threads or length == 1:
+    if inner < block.threads:
         return _reduce_in_shared_memory(block, given, combiner, outer, length, inner)
     # Each thread owns all the terms of its own results.
     results, each = [block.registers(x.type, count) for x in given], inner // block.threads
     with block.each(count):
         own, totals = block.k, _Totals(block, given, combiner)
-        with block.counting(0, length) as j:
+        with block.counting(length) as j:
             block.k = (own // each * length + j) * each + own % each
             totals.add(given, t + block.k * block.threads, j)
         block.k = own
@@ -153,9 +154,9 @@ def _reduce_in_shared_memory(
     sources = block.anywhere(given)
     results = [block.buffer(x.type, count, lasts=True) for x in given]
     if inner == 1 and length >= WARP:  # a warp for each row
-        with block.counting(t // WARP, outer, block.threads // WARP) as row:
+        with block.sharing(outer, WARP) as row:
             totals = _Totals(block, given, combiner)
-            with block.counting(0, length, WARP) as j:
+            with block.counting(length, WARP) as j:
                 totals.add(sources, row * length + j + t % WARP, j)
             totals.join_lanes(WARP)
             with block.when(t % WARP < 1):
@@ -163,19 +164,19 @@ def _reduce_in_shared_memory(
     else:
         parts = min(length, max(1, block.threads // count))
         partial = [block.buffer(x.type, parts * count) for x in given] if parts > 1 else results
-        with block.counting(t, parts * count, block.threads) as own:
+        with block.sharing(parts * count) as own:
             totals = _Totals(block, given, combiner)
             start = own % count // inner * (length * inner) + own % inner
-            with block.counting(0, length, parts) as j:
+            with block.counting(length, parts) as j:
                 totals.add(sources, start + (j + own // count) * inner, j)
             totals.store(partial, own)
         if parts > 1:
             block.barrier()
-            with block.when(t < count):
+            with block.sharing(count) as own:
                 totals = _Totals(block, given, combiner)
-                with block.counting(0, parts * count, count) as j:
-                    totals.add([x.tile() for x in partial], j + t, j)
-                totals.store(results, t)
+                with block.counting(parts * count, count) as j:
+                    totals.add([x.tile() for x in partial], j + own, j)
+                totals.store(results, own)
     block.barrier()
     return [x.tile() for x in results]
 
@@ -192,12 +193,13 @@ def _reduce_all(block: Block, given: Sequence[Tile], combiner: Combiner) -> list
     if busy > WARP:
         totals.store(partial, t)
         block.barrier()
-    with block.when(t < WARP):
+    with block.sharing(WARP) as lane:
         if busy > WARP:
-            with block.counting(WARP, busy, WARP) as j:
-                totals.add([x.tile() for x in partial], j + t)
+            totals = _Totals(block, given, combiner)
+            with block.counting(busy, WARP) as j:
+                totals.add([x.tile() for x in partial], j + lane, j)
         totals.join_lanes(min(busy, WARP))
-        totals.store(results, t)
+        totals.store(results, lane)
     block.barrier()
     return [uniform(x.type, x.load(block.zero)) for x in results]
 
@@ -213,8 +215,8 @@ def scan(
     """By doubling: each step combines an element with the one twice as far back as before."""
     size = given[0].size
     block.assign(results := [block.registers(x.type, size) for x in given], given)
-    with block.counting(0, length.bit_length() - 1) as bit:
-        step = Index(block.value(f"shl nuw nsw i32 1, {bit.name}"), block)
+    with block.counting(length.bit_length() - 1) as bit:
+        step = bit.variable(block.value(f"shl nuw nsw i32 1, {bit.name}"), length)
         before = block.anywhere([x.tile() for x in results])
         with block.each(size) as index:
             along = index // inner % length
@@ -250,14 +252,15 @@ def dot(block: Block, left: Factor, right: Factor, sizes: Sequence[int], is_stro
 
     def sum_up(count: int, times: Callable[[Value, Value], str]) -> None:
         first, totals = block.k, [_Totals(block, [left.tile], adder) for _ in range(count)]
-        with block.counting(0, length) as j:
+        with block.counting(length) as j:
             for n, total in enumerate(totals):
                 i = block.t + (first + n) * block.threads if result.size > 1 else block.zero
                 matrix, row = i // (rows * columns), i // columns % rows
                 within = j * rows + row if left.is_swapped else row * length + j
                 x = a.load(matrix * (rows * length) + within)
                 y = b.load((matrix * length + j) * columns + i % columns)
-                total.add([uniform(kind, block.value(times(Value(kind, x), Value(kind, y))))], j)
+                term = uniform(kind, block.value(times(Value(kind, x), Value(kind, y))))
+                total.add([term], i, j)
         for n, total in enumerate(totals):
             block.k = first + n
             total.store([result], block.t)

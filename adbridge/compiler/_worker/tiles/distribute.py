@@ -21,8 +21,9 @@ from ..kernel.structurise import structurise
 from ..kernel.verify import verify
 from ..thread import Thread
 from . import collectives
-from .block import Array, Block, Index, Tile
+from .block import Array, Block, Tile
 from .collectives import Combiner, Factor, uniform
+from .indices import Index
 from .plan import Plan
 from .simplify import simplify_tiles
 

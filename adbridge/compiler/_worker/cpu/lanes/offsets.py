@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...._abi.dtypes import FLOATS, WIDER
+from ...._abi.jobs import WARP
 from ...analysis.objects import UNKNOWN, Objects, is_block_move
 from ...intrinsics import table
 from ...intrinsics.guards import ALARM, CLAIM, DISTANCE, SLOT, WITHIN
@@ -88,6 +89,27 @@ def expand_saturation(thread: Thread) -> None:
         ]
 
     function.rewrite(expanded)
+
+
+def mask_before_shifting(thread: Thread) -> None:
+    """LLVM writes `threadIdx.x / 64 * 16` as a shift and then a mask. The lanes differ after that
+    shift. If the mask comes first too, it is plain that they agree."""
+    function, known = thread.function, thread.function.definitions()
+
+    def masked(x: Instruction) -> list[Line] | None:
+        shift = known.get(x.operands[0].name) if x.opcode == "and" else None
+        if not shift or shift.opcode not in ("shl", "lshr"):
+            return None
+        by, mask = (integer_of(y.operands[1].name) for y in (shift, x))
+        if by is None or mask is None:
+            return None
+        t, modulus = function.fresh(), 1 << 8 * size_of(x.type)
+        mask = (mask << by) % modulus if shift.opcode == "lshr" else mask % modulus >> by
+        first = f"{t}.masked = and {shift.operands[0]}, {mask}"
+        moved = shift.but(name=t, flags=()).with_operand(0, f"{t}.masked")
+        return None if mask % WARP else [first, moved, x.with_operand(0, t)]
+
+    function.rewrite(lambda x: masked(x) if x.type in ("i32", "i64") else None)
 
 
 def canonicalise_loops(thread: Thread) -> None:
