@@ -44,6 +44,7 @@ CASES = {
     **{n: Case("irregular", "contests", (n,)) for n in ("deformable", "nearest", "recurrence")},
     "strings": Case("strings", "contests", gpu=True, gigabytes=18),
     **{f"triton-{n}": Case("triton_forms", "contests", (n,)) for n in ("softmax", "layer_norm")},
+    **{f"triton-{n}": Case("triton_tiles", "contests", (n,)) for n in ("matmul", "attention")},
     "checks": Case("checks", "contests", scales=False),
     "first-checks": Case("checks", "first_calls", scales=False),
     "module": Case("foreign", "contests"),

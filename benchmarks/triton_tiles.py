@@ -1,9 +1,15 @@
 """A matrix product and attention in Triton, beside PyTorch's own ops and their own forwards."""
 
+from collections.abc import Iterator
+
+import numpy as np
+import torch
 import triton
 import triton.language as tl
 
 import adbridge
+from harness import Contest, Peer
+from large_arrays import value_and_gradient
 
 _TILE, _HEADS, _WIDTH = 64, 4, 64
 
@@ -55,3 +61,17 @@ def op(name: str) -> adbridge.Op:
         values=lambda x, *_: {"n": x.shape[-2], **constants},
         grid=lambda x, *_: (x.shape[-2] // _TILE, _HEADS if is_attention else x.shape[1] // _TILE),
     )
+
+
+def contests(name: str, scale: int, device: str) -> Iterator[Contest]:
+    is_attention, ours = name == "attention", op(name)
+    # Attention's work grows as the square of its length, and a product's as the cube.
+    n = _TILE * round(8 * scale ** (1 / 2 if is_attention else 1 / 3))
+    shape, rng = (1, _HEADS, n, _WIDTH) if is_attention else (n, n), np.random.default_rng(0)
+    arrays = [rng.standard_normal(shape, np.float32) for _ in range(3 + is_attention)]
+    *inputs, g = adbridge.convert(arrays, "torch")
+    theirs = torch.nn.functional.scaled_dot_product_attention if is_attention else torch.matmul
+    peer = Peer("PyTorch's own ops", value_and_gradient("torch", theirs, inputs, g), 2)
+    yield Contest(f"{name} in Triton", value_and_gradient("torch", ours, inputs, g), [peer])
+    forward = Peer("its forward", lambda: ours(*arrays[:-1]), 4, comparable=False)
+    yield Contest(f"{name} in Triton, derived pullback", lambda: ours.vjp_op(*arrays), [forward])

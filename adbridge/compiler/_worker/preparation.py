@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from .._abi.checks import Guards
 from .._abi.jobs import Instance
+from .._abi.slots import Steps
 from . import memo
 from .checks import lock_step
 from .frontends.cuda import translate as cuda
@@ -58,7 +59,7 @@ def prepared(
     """The kernel as one function that can be run. For a derivative, its arithmetic is in
     primitives. All derivatives and all forms of code start from the same, so jobs share it."""
     # The user's rules come in for the first step, and all other derivatives look alike.
-    steps = instance.steps[:1] if instance.source.rules else ("jvp",) * bool(instance.steps)
+    steps: Steps = instance.steps[:1] if instance.source.rules or not instance.steps else ("jvp",)
     plain = Instance(instance.source, instance.types, instance.args, steps)
     own = Guards((), has_assertions=guards.has_assertions, allows_ptx=guards.allows_ptx)
     given = plain, is_for_gpu and not steps, own._replace(lock_step=guards.lock_step), keeps_names
