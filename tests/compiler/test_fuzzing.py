@@ -18,7 +18,7 @@ def test_random_kernels_match_the_oracle(first):
 @pytest.mark.not_mirrored("the interpreter would take minutes")
 @pytest.mark.parametrize("seed", [0, 2, 5, 7])
 def test_random_tiles_match_pytorch(seed):
-    assert tiles.check(seed) == {"tiles"}
+    assert tiles.check(seed, prints=True) == {"tiles"}
 
 
 @pytest.mark.slow

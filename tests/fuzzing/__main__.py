@@ -93,7 +93,7 @@ def outcome(seed, only):
             if only == ON_A_GPU:
                 found = compare.check(seed, cupy)
             elif only == TRITON:
-                found = tile_kernels().check(seed)
+                found = tile_kernels().check(seed, seed < PRINTED_SEEDS)
             else:
                 found = (
                     faults.check(seed)

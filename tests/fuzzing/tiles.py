@@ -12,6 +12,8 @@ import torch
 import adbridge
 from cuda_ops import loaded_codes
 from forcing import as_if_large, in_segments
+from frameworks import assert_close
+from printed import printed_pullback
 from referee import agrees
 
 INPUTS, ROOM, PROGRAMS = 300, 1024, 2
@@ -214,8 +216,9 @@ class _Language:
         return [torch.stack(column, axis) for column in zip(*totals, strict=True)]
 
 
-def check(seed):
-    """Raises if anything differs. Gives how the pullback was derived."""
+def check(seed, prints=False):
+    """Raises if anything differs. Gives how the pullback was derived. With `prints`, its printed
+    source is launched too."""
     kernel, choose = Kernel(seed), random.Random(f"forms {seed}")
     sizes, n = {"y": max(kernel.stores, 1) * PROGRAMS * ROOM, "sums": 5}, choose.choice([3, 4])
     names = {}
@@ -253,5 +256,12 @@ def check(seed):
         in_segments(choose.choice([1, 2])) if choose.random() < 0.4 else nullcontext(),
     ):
         agrees(op, reference, *args, only=only, tol=1e-8)
+    if prints:
+        results, pull = torch.func.vjp(reference, *args)
+        seeds = dict(zip(("io", "y", "sums"), (y.cos().numpy() for y in results), strict=True))
+        given = dict(zip(("x", "z", "io"), (x.numpy() for x in args), strict=True))
+        found = printed_pullback(op, {k: 0 * y for k, y in seeds.items()} | given, seeds, *args)
+        expected = pull(tuple(map(torch.from_numpy, seeds.values())))
+        assert_close(tuple(found[name] for name in given), expected, 1e-8)
     derived = loaded_codes(op)
     return {"threads" if code.why_not_as_tiles else "tiles" for steps, code in derived if steps}

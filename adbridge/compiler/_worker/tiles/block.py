@@ -46,10 +46,8 @@ class Array(NamedTuple):
     is_local: bool
 
     def address(self, index: Index) -> str:
-        at, head = self.block.k if self.is_local else index, "getelementptr inbounds"
-        return self.block.value(
-            f"{head} {_in_memory(self.type)}, ptr {self.pointer}, i32 {at.name}"
-        )
+        at, held = (self.block.k if self.is_local else index).name, _in_memory(self.type)
+        return self.block.value(f"getelementptr inbounds {held}, ptr {self.pointer}, i32 {at}")
 
     def load(self, index: Index) -> str:
         found = self.block.value(f"load {_in_memory(self.type)}, ptr {self.address(index)}")

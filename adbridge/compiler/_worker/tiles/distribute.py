@@ -16,7 +16,7 @@ from ..ir.module import Module
 from ..ir.nodes import Instruction, Value
 from ..ir.types import literal
 from ..kernel.lower import lower
-from ..kernel.nodes import If, Kernel, Loop, Region, phi, zero
+from ..kernel.nodes import If, Loop, Region, phi, zero
 from ..kernel.structurise import structurise
 from ..kernel.verify import verify
 from ..thread import Thread
@@ -35,21 +35,24 @@ def distribute_tiles(thread: Thread) -> None:
     assert program
     simplify_tiles(kernel := structurise(thread.function))
     block = Block(kernel, program.threads)
-    distributor = _Distributor(block, Plan(kernel, program.may_overlap), not thread.instance.steps)
-    distributor.region(kernel.body)
-    verify(
-        kernel := Kernel(kernel.parameter_names, block.prologue.region + block.region, block.fresh)
-    )
+    plan = Plan(kernel, program.may_overlap)
+    _Distributor(block, plan, not thread.instance.steps).region(kernel.body)
+    kernel.body = block.prologue.region + block.region
+    verify(kernel)
     lower(kernel, thread.function)
     thread.shared = block.shared
     thread.module.declare(f"declare ptr @{SHARED_ADDRESS}(i32) {PURE}")
     if thread.helpers:
-        for helper in Module(thread.helpers).definitions():
-            kinds = ", ".join(parameter.type for parameter in helper.parameters)
-            if helper.name in thread.function.callees():
-                thread.module.declare(f"declare {helper.result} @{helper.name}({kinds})")
-        thread.declare_callees()
-        thread.module = optimiser.linked(thread.module, thread.helpers)
+        _link_helpers(thread)
+
+
+def _link_helpers(thread: Thread) -> None:
+    called = thread.function.callees()
+    for helper in (x for x in Module(thread.helpers).definitions() if x.name in called):
+        kinds = ", ".join(parameter.type for parameter in helper.parameters)
+        thread.module.declare(f"declare {helper.result} @{helper.name}({kinds})")
+    thread.declare_callees()
+    thread.module = optimiser.linked(thread.module, thread.helpers)
 
 
 class _Distributor:
@@ -71,14 +74,14 @@ class _Distributor:
     def _define(self, x: Instruction, tile: Tile) -> None:
         """A scalar is computed at once."""
         if tile.size > 1:
-            is_due = tile.depth and x.name in self._plan.kept
+            is_due = tile.depth > 0 and x.name in self._plan.kept  # at depth 0 it is in memory
             self._tiles[x.name] = self._block.kept(tile) if is_due else tile
         else:
             self._as_scalar(x, tile.at(self._block.zero))
 
     def _as_scalar(self, x: Instruction, value: str) -> None:
-        kind = x.type  # LLVM folds this, and knows that it changes no bits
-        self._block.effect(f"{x.name} = select i1 true, {kind} {value}, {kind} {value}")
+        """It gives a value another name, which LLVM has no instruction for."""
+        self._block.effect(f"{x.name} = select i1 true, {x.type} {value}, {x.type} {value}")
 
     def _operands(self, x: Instruction) -> list[Tile]:
         return [self._tiles[name] for name in x.uses if name in self._tiles]
@@ -209,7 +212,7 @@ class _Distributor:
                 own = block.value(f"xor i1 {block.get(condition, index)}, {is_negated}")
                 return block.value(f"and i1 {own}, {block.get(outer, index)}") if outer else own
 
-            self._mask = block.lazy("i1", size, at, [condition, *[outer or condition]])
+            self._mask = block.lazy("i1", size, at, [condition, outer or condition])
             self.region(arm)
         self._mask = outer
         for x in branch.results:

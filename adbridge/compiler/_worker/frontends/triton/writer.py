@@ -39,6 +39,8 @@ def stored_as(element: str) -> str:
 
 def held_as(kind: Type) -> str:
     """A 16-bit float is held in a float, rounded. A pointer is held as an offset."""
+    if kind.size.bit_count() != 1:
+        raise Unsupported("a tensor whose size is not a power of 2")
     if kind.pointee or kind.element == "i1":
         return "i64" if kind.pointee else "i1"
     return WIDER.get(stored := stored_as(kind.element), stored)
