@@ -98,6 +98,15 @@ class Scope:
             scope = scope._within.get(step, scope)
         return scope
 
+    def with_narrow_data(self, bits: int) -> Scope:
+        """The kernel's start, if each wider number from an array had only so many bits."""
+        nodes = [*self._nodes]
+        for position, node in enumerate(self._nodes):
+            if node.operation == "unknown" and node.bits > bits:
+                nodes[position] = node._replace(operation="zext", operands=(len(nodes),))
+                nodes.append(node._replace(bits=bits))
+        return Scope(nodes, self._launch, self._numbers)
+
     def _copy(self) -> Scope:
         copied = Scope(self._nodes, self._launch, self._numbers)
         copied.facts, copied.counters = dict(self.facts), dict(self.counters)

@@ -11,13 +11,13 @@ from .launch import Launch
 
 _FEWEST_ITERATIONS = 256
 _UNBOUNDED = 1 << 26
-"""So many iterations are the range of some number from an array, and no real bound."""
+"""So many iterations are no real bound."""
 
 
 def checkpoints_for(root: Scope, footprint: Footprint, launch: Launch) -> Checkpoints | None:
-    loops = []
+    loops, narrowed = [], root.with_narrow_data(_UNBOUNDED.bit_length() - 1)
     for number, nest in enumerate(footprint.nests):
-        counts = [_trip_counts(root, path) for path in nest]
+        counts = [_trip_counts(root, narrowed, path) for path in nest]
         # A long inner loop joins the outermost one, and so do the loops between them.
         long = [p for p, n in zip(nest, counts, strict=True) if n[1:] and _is_long(n)]
         around = {step for path in long for step in path if isinstance(step, Loop)}
@@ -28,10 +28,17 @@ def checkpoints_for(root: Scope, footprint: Footprint, launch: Launch) -> Checkp
     return Checkpoints(tuple(loops), math.prod(launch.block), launch.shared) if loops else None
 
 
-def _trip_counts(root: Scope, path: Path) -> list[int]:
-    """The most for each loop on the path; none if no thread comes there."""
-    scope = root.at(path)
-    return [1 + counter.range[1] for counter in scope.counters.values()] * scope.is_reached
+def _trip_counts(root: Scope, narrowed: Scope, path: Path) -> list[int]:
+    """The most for each loop on the path; none if no thread comes there.
+
+    Every segment is run, even after its loop has ended. So a count that only follows from the width
+    of a number in an array will not do. Such a one is less in the `narrowed` scope.
+    """
+    scope, other = root.at(path), narrowed.at(path).counters
+    return [
+        1 + x.range[1] if at in other and other[at].range == x.range else _UNBOUNDED
+        for at, x in scope.counters.items()
+    ] * scope.is_reached
 
 
 def _is_long(counts: list[int]) -> bool:

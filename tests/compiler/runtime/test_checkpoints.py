@@ -214,3 +214,24 @@ def test_storage_grows_as_the_root_of_the_steps(outer):
     slope = (np.cos(fixed) - fixed * np.sin(fixed)) / 4
     x = np.full(250_001, fixed - fixed * np.cos(fixed) / 4)
     assert_close(op.vjp_op(x, np.ones(WIDTH)), WIDTH * slope ** np.arange(x.size)[::-1])
+
+
+@pytest.mark.parametrize(
+    ("loop", "is_bounded"),
+    [
+        ("for (int i = ends[0]; i < ends[1]; i += 256)", False),
+        ("for (int i = 0; i < (ends[1] + 127) / 128; i++)", False),
+        ("for (unsigned i = 0; i < unsigned(ends[1]); i += 1024)", False),
+        ("for (int i = 0; i < min(ends[1], n); i++)", True),
+    ],
+)
+def test_the_width_of_an_integer_from_an_array_is_no_limit_for_a_loop(loop, is_bounded):
+    source = f"""__global__ void k(const double* x, const int* ends, double* y, int n) {{
+      double a = x[threadIdx.x];
+      {loop} a = sin(a);
+      y[threadIdx.x] = a;
+    }}"""
+    op = adbridge.cuda_kernel(source, "k", out=lambda x, _: x, grid=1, block=32)
+    x, ends = random(32), torch.tensor([0, 1], dtype=torch.int32)
+    assert_close(op.vjp_op(x, ends, x, n=1 << 18), x * x.cos())
+    assert ("with a checkpoint" in adbridge.explain(op, x, ends, n=1 << 18)) == is_bounded
