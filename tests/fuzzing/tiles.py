@@ -16,6 +16,8 @@ from frameworks import assert_close
 from printed import printed_pullback
 from referee import agrees
 
+from .oracle import IllConditioned
+
 INPUTS, ROOM, PROGRAMS = 300, 1024, 2
 """The elements of each input; those of an output that one store may take; and the grid."""
 _LENGTHS = 1, 2, 4, 8, 16, 16, 32
@@ -216,6 +218,18 @@ class _Language:
         return [torch.stack(column, axis) for column in zip(*totals, strict=True)]
 
 
+def _require_conditioning(reference, args):
+    """Repeated sines of large numbers are chaotic, and rounding then decides the derivatives."""
+
+    def curvatures(*xs):
+        gradient = torch.func.grad(lambda *x: sum(y.sum() for y in reference(*x)), (0, 1, 2))
+        return torch.cat([y for ys in torch.func.jvp(gradient, xs, xs) for y in ys])
+
+    one, other = curvatures(*args), curvatures(*(x * (1 + 1e-14) for x in args))
+    if not (one - other).abs().max() < 1e-9 * (1 + one.abs().max()):
+        raise IllConditioned
+
+
 def check(seed, prints=False):
     """Raises if anything differs. Gives how the pullback was derived. With `prints`, its printed
     source is launched too."""
@@ -250,6 +264,7 @@ def check(seed, prints=False):
         torch.randn(size, generator=generator, dtype=torch.float64)
         for size in (INPUTS, INPUTS, PROGRAMS * ROOM)
     ]
+    _require_conditioning(reference, args)
     only = ["value", "pullback", choose.choice(["pullback", "pushforward", "Hessian"])]
     with (
         as_if_large() if choose.random() < 0.5 else nullcontext(),
