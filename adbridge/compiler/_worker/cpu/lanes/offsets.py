@@ -38,8 +38,9 @@ from ...thread import Thread
 from . import NotVectorizable
 
 _PRIVATE, WORD = "%private.", 4
-_MOST_INSTRUCTIONS = 3600
-"""A longer function would take too long to compile."""
+_MOST_INSTRUCTIONS, _MOST_FROM_TILES = 3600, 12_000
+"""A longer function would take too long to compile. Code from tiles is many short loops, which
+compile more quickly, and it is ten times as slow without lanes."""
 _NUMBERS = frozenset([*FLOATS, "i1", "i8", "i16", "i32", "i64"])
 _ARITHMETIC = BINARY | COMPARISONS | {"fneg", "freeze", "select", "phi", "br", "ret", "unreachable"}
 _CONVERSIONS = CASTS - {"ptrtoint", "ptrtoaddr", "inttoptr", "addrspacecast"}
@@ -130,7 +131,8 @@ def _private_arrays(objects: Objects) -> dict[str, str]:
 
 def pointers_to_offsets(thread: Thread) -> None:
     function, objects = thread.function, Objects(thread.function)
-    if sum(map(len, function.blocks.values())) > _MOST_INSTRUCTIONS:
+    most = _MOST_FROM_TILES if thread.was_derived_as_tiles else _MOST_INSTRUCTIONS
+    if sum(map(len, function.blocks.values())) > most:
         raise NotVectorizable("it is too long")
     private, groups = objects.private(), _private_arrays(objects)
     arrays = {*function.parameter_names, *thread.module.globals, *groups.values()}
