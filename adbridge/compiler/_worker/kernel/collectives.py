@@ -263,36 +263,41 @@ class _Raiser:
 
 
 def expanded(x: Instruction, t: str, scratch: Mapping[str, tuple[str, int]]) -> Iterator[str]:
-    """A reduction as a butterfly, in which each lane gets the same bits. `t` is a fresh name. For a
-    block's, `scratch` has a shared array and an offset, by the float's type."""
+    """A reduction, such that all threads get the same bits. `t` is a fresh name. For a block's,
+    `scratch` has a shared array and an offset, by the float's type."""
     operation, (value, width), kind = REDUCTIONS[x.callee], x.operands, x.type
     yield from (f"{t}.thread = call i32 @{THREAD_ID}(i32 0)", f"{t}.lane = and i32 {t}.thread, 31")
+    if int(width.name) <= WARP:
+        yield from _butterfly(x.name, operation, value, int(width.name), t)
+        return
+    # The first warp gathers all terms. That spares the others their shuffles.
+    (array, offset), barrier = scratch[kind], f"call void @{BARRIER}(i32 1)"
+    yield f"{t}.terms = getelementptr i8, ptr {array}, i64 {offset}"
+    yield f"{t}.own = getelementptr {kind}, ptr {t}.terms, i32 {t}.thread"
+    yield from (barrier, f"store {value}, ptr {t}.own", barrier)
+    yield f"{t}.is_first = icmp ult i32 {t}.thread, {WARP}"
+    yield from (f"br i1 {t}.is_first, label {t}.first, label {t}.done", f"{t}.first:")
+    for start in range(WARP, int(width.name), WARP):
+        s = f"{t}.from{start}"
+        yield f"{s}.at = getelementptr {kind}, ptr {t}.own, i32 {start}"
+        yield f"{s}.term = load {kind}, ptr {s}.at"
+        yield f"{s} = {_combined(operation, value, f'{s}.term')}"
+        value = Value(kind, s)
+    yield from _butterfly(f"{t}.total", operation, value, WARP, t)
+    yield from (f"store {kind} {t}.total, ptr {t}.own", f"br label {t}.done", f"{t}.done:", barrier)
+    yield f"{x.name} = load {kind}, ptr {t}.terms"
 
-    def combined(name: str, one: Value, other: str) -> str:
-        pair = one, Value(kind, other)
-        return (
-            f"{name} = {f'fadd {one}, {other}' if operation == 'fadd' else call(operation, pair)}"
-        )
 
-    warps = int(width.name) // WARP
-    for by in (1 << n for n in reversed(range(min(int(width.name), WARP).bit_length() - 1))):
-        s, name = f"{t}.{by}", x.name if by == 1 and warps < 2 else f"{t}.{by}"
+def _combined(operation: str, one: Value, other: str) -> str:
+    pair = one, Value(one.type, other)
+    return f"fadd {one}, {other}" if operation == "fadd" else call(operation, pair)
+
+
+def _butterfly(result: str, operation: str, value: Value, width: int, t: str) -> Iterator[str]:
+    for by in (1 << n for n in reversed(range(width.bit_length() - 1))):
+        s, name = f"{t}.{by}", result if by == 1 else f"{t}.{by}"
         yield f"{s}.partner = xor i32 {t}.lane, {by}"
         given = f"i32 -1, {value}, i32 {s}.partner, i32 {s}.partner"
-        yield f"{s}.other = call {kind} @{SHUFFLES[kind]}({given})"
-        yield combined(name, value, f"{s}.other")
-        value = Value(kind, name)
-    if warps < 2:
-        return
-    # Each thread leaves its warp's total in a place of its own, which needs no branch.
-    (array, offset), barrier = scratch[kind], f"call void @{BARRIER}(i32 1)"
-    yield f"{t}.totals = getelementptr i8, ptr {array}, i64 {offset}"
-    yield f"{t}.own = getelementptr {kind}, ptr {t}.totals, i32 {t}.thread"
-    yield from (barrier, f"store {value}, ptr {t}.own", barrier)
-    for warp in range(warps):
-        s = f"{t}.warp{warp}"
-        yield f"{s}.at = getelementptr {kind}, ptr {t}.totals, i32 {warp * WARP}"
-        yield f"{s} = load {kind}, ptr {s}.at"
-        name = x.name if warp == warps - 1 else f"{s}.total" if warp else s
-        yield from [combined(name, value, s)] * bool(warp)
-        value = Value(kind, name)
+        yield f"{s}.other = call {value.type} @{SHUFFLES[value.type]}({given})"
+        yield f"{name} = {_combined(operation, value, f'{s}.other')}"
+        value = Value(value.type, name)
