@@ -13,7 +13,7 @@ from .checkpoints.segments import Segments, split_into_segments
 from .frontends.triton.translate import translate
 from .intrinsics.tiles import WITH_HELPERS, Kind, tile_operation
 from .ir import cfg
-from .ir.positions import message_prefix
+from .ir.positions import position_of
 from .kernel.nodes import Kernel
 from .legalise import activity, atomics, control, halves, moves, pieces, rule_halves, signs
 from .optimise import sums
@@ -72,7 +72,7 @@ def _analyse_tiles(thread: Thread) -> None:
     for x in thread.function:
         if (found := tile_operation(x)) and found.kind in WITH_HELPERS and x.name in active:
             what = "of libdevice's" if found.kind is Kind.MAP else "that combines elements"
-            place = message_prefix(thread.module, x).rstrip(": ")
+            place = position_of(thread.module, x)
             raise NotOnTiles(f"the function {what} at {place} has no rule for tiles")
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-from dataclasses import replace
 
 from .._abi.checks import Guards
 from .._abi.jobs import Instance
@@ -61,15 +60,21 @@ def prepared(
     # The user's rules come in for the first step, and all other derivatives look alike.
     steps: Steps = instance.steps[:1] if instance.source.rules or not instance.steps else ("jvp",)
     plain = Instance(instance.source, instance.types, instance.args, steps)
-    own = Guards((), has_assertions=guards.has_assertions, allows_ptx=guards.allows_ptx)
-    given = plain, is_for_gpu and not steps, own._replace(lock_step=guards.lock_step), keeps_names
-    if stages.verifies or not (known := memo.recall(repr(given))):
+    own = Guards(
+        (),
+        has_assertions=guards.has_assertions,
+        allows_ptx=guards.allows_ptx,
+        lock_step=guards.lock_step,
+    )
+    given = plain, is_for_gpu and not steps, own, keeps_names
+    key = repr(given)
+    if stages.verifies or not (known := memo.recall(key)):
         thread = _simplified(stages, *given)
         known = pickle.dumps((str(thread.module), {**vars(thread), "module": "", "stages": ""}))
-    memo.note(repr(given), known)
+    memo.note(key, known)
     text, facts = pickle.loads(known)
-    thread = Thread(**facts | {"module": Module(text), "stages": stages})
-    thread = replace(thread, instance=instance, guards=guards)
+    of_this_job = {"stages": stages, "instance": instance, "guards": guards}
+    thread = Thread(**facts | of_this_job | {"module": Module(text)})
     _check(thread)
     return thread
 
