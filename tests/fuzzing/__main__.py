@@ -160,7 +160,8 @@ def main():
     if options.show:
         make = makers.get(options.only, grammar.Kernel)
         return print(*(make(seed).source for seed in seeds), sep="\n")
-    with tempfile.TemporaryDirectory() as os.environ["ADBRIDGE_CACHE"]:
+    with tempfile.TemporaryDirectory() as tempfile.tempdir:
+        os.environ["ADBRIDGE_CACHE"] = tempfile.tempdir
         compile_in_process()
         for seed, result, detail in outcomes(seeds, options.only):
             counts.update([result, *(f"ran as {form}" for form in detail if result == "right")])

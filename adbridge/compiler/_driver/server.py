@@ -1,6 +1,6 @@
 """Compiler processes that stay for the next job, as loading the tools takes longer than most jobs.
 
-Each forks for every job, so no job sees what another did. _worker/main.py is the other side.
+_worker/main.py is the other side.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import atexit
 import json
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -31,17 +32,18 @@ class Ending(NamedTuple):
 class _Server:
     def __init__(self) -> None:
         self.printed = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self.scratch = tempfile.mkdtemp(prefix="adbridge-")
         self.process = subprocess.Popen(
-            [sys.executable, "-P", MAIN],  # -P keeps the script's folder off the path
+            [sys.executable, "-P", MAIN, self.scratch],  # -P keeps the script's folder off the path
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.printed,
-            start_new_session=True,  # so that one signal ends it and its job
+            start_new_session=True,  # so that one signal ends it and its clang
         )
 
-    def ask(self, folder: Path, limit: float) -> int | None:
-        """The job's exit status, or `None` if the server itself has ended."""
+    def ask(self, folder: Path, limit: float) -> bool:
+        """False if the server has ended before it could answer."""
         requests, replies = self.process.stdin, self.process.stdout
         assert requests
         assert replies
@@ -52,7 +54,7 @@ class _Server:
         (ready := select.poll()).register(replies, select.POLLIN)
         if not ready.poll(min(max(1000 * limit, 0), 2**31 - 1)):
             raise TimeoutError
-        return int(reply) if (reply := replies.readline()) else None
+        return bool(replies.readline())
 
     def ending(self, status: int) -> Ending:
         self.printed.seek(0)
@@ -64,6 +66,7 @@ class _Server:
         with self.process, self.printed:
             if self.process.returncode is None:
                 os.killpg(self.process.pid, signal.SIGKILL)
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
 
 _idle: defaultdict[str, list[_Server]] = defaultdict(list)
@@ -84,14 +87,14 @@ def do_job(tool: str, folder: Path, limit: float) -> Ending:
             server, is_new = _idle[tool].pop(), False
         except IndexError:
             server, is_new = _Server(), True
-        status = None
+        has_answered = False
         try:
-            if (status := server.ask(folder, limit)) is not None:
-                return server.ending(status)
-            if is_new:  # an older one has most likely tired of waiting
+            if has_answered := server.ask(folder, limit):
+                return server.ending(0)
+            if is_new:  # an older one may have tired of waiting, or been harmed by an earlier job
                 return server.ending(server.process.wait())
         finally:
-            if status is None:
-                server.close()
-            else:
+            if has_answered:
                 _idle[tool].append(server)
+            else:
+                server.close()

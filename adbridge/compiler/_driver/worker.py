@@ -64,9 +64,8 @@ def _stage(folder: Path) -> str:
 
 def _crash(owner: str, job: Job, done: Ending, folder: Path) -> Error:
     """What the compiler printed is mostly IR, so it goes to a file for a bug report."""
-    printed = done.printed + b"".join(log.read_bytes() for log in folder.glob("*.log"))
     with tempfile.NamedTemporaryFile(prefix="adbridge-crash-", suffix=".log", delete=False) as log:
-        log.write(printed)
+        log.write(done.printed)
     is_derivative = isinstance(job, CpuJob | GpuJob) and job.instance.steps
     kind, cure = (NoRuleError, f" {_BY_HAND}") if is_derivative else (CompileError, "")
     return kind(

@@ -1,11 +1,13 @@
-"""`python main.py` does the jobs that _driver/server.py sends, until none has come for a while."""
+"""`python main.py FOLDER` does the jobs that _driver/server.py sends, until none has come for a
+while. The folder is for its temporary files, and ends with it."""
 
 from __future__ import annotations
 
-import gc
 import importlib
 import os
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 from types import ModuleType
 
@@ -19,7 +21,8 @@ def _enter_package() -> None:
 
 
 if __name__ == "__main__":
-    gc.disable()  # each job's process is brief
     _enter_package()
+    _, tempfile.tempdir = sys.argv
     importlib.import_module("adbridge.compiler._worker.serve").serve()
+    shutil.rmtree(tempfile.tempdir)  # the driver may be gone
     os._exit(0)  # taking LLVM down would add a tenth to the time

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import pickle
 import select
 import sys
-import traceback
-from contextlib import closing, suppress
-from importlib import import_module
+from contextlib import closing
 from pathlib import Path
 
 from .._abi import files
@@ -25,10 +24,11 @@ from .._abi.jobs import (
     TritonJob,
 )
 from .._abi.refusals import MissingTool, Refusal
-from . import memo
 from .stages import Stages
 
 _IDLE_SECONDS = 60
+_MOST_JOBS = 500
+"""For one process, as the tools do not give all their memory back."""
 _DEEPEST_RECURSION = 200_000
 """The passes recurse over nested regions, and over chains of values."""
 
@@ -74,17 +74,6 @@ def _dispatch(job: Job, stages: Stages) -> Answer:
     return summarise(job, stages) if isinstance(job, SummaryJob) else build(job, stages)
 
 
-def _load_tools(job: Job) -> None:
-    """Once, before the forks. It only saves time."""
-    if isinstance(job, ParseJob):
-        import_module(".frontends.cuda.parse", __package__)
-    elif job.needs == "cupy":
-        import_module(".gpu.nvrtc", __package__)
-        import_module("cupy.cuda.nvrtc").getVersion()
-    else:
-        import_module(".pipeline", __package__)
-
-
 def _answer(job: Job, folder: Path) -> None:
     answer: Answer | Refusal
     try:
@@ -94,26 +83,19 @@ def _answer(job: Job, folder: Path) -> None:
     except ModuleNotFoundError as error:
         answer = MissingTool(error.name)
     (folder / files.ANSWER).write_bytes(pickle.dumps(answer))
-    memo.hand_back(folder)
 
 
 def serve() -> None:
     """A request is a line of JSON: the job's folder, and the one for dumps. The answer is left
-    beside the job, and the reply is a line with the exit status of the process that did it."""
+    beside the job, and the reply is an empty line. A job that fails ends this process."""
     replies = os.dup(1)
     os.dup2(2, 1)
-    while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
+    gc.disable()  # a pass makes many objects, and few of them are garbage before it ends
+    for _ in range(_MOST_JOBS):
+        is_ready = select.select([sys.stdin], [], [], _IDLE_SECONDS)[0]
+        if not (is_ready and (line := sys.stdin.readline())):
+            break
         name, os.environ[files.DUMP_VARIABLE] = json.loads(line)
-        job = pickle.loads(Path(name, files.JOB).read_bytes())
-        with suppress(Exception):  # the job meets the same fault, and reports it
-            _load_tools(job)
-        if not (child := os.fork()):
-            try:
-                _answer(job, Path(name))
-            except BaseException:
-                traceback.print_exc()
-                os._exit(1)
-            os._exit(0)
-        if not (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])):
-            memo.take_over(Path(name))
-        os.write(replies, b"%d\n" % status)
+        _answer(pickle.loads(Path(name, files.JOB).read_bytes()), Path(name))
+        os.write(replies, b"\n")
+        gc.collect(0)

@@ -11,11 +11,9 @@ from .._abi.jobs import CubinJob, Job, LauncherJob, ParseJob, TritonJob
 
 
 class Stages:
-    """`folder` is the job's own, for scratch files."""
-
     def __init__(self, job: Job, folder: Path, verifies: bool = True) -> None:
         """With `verifies`, the IR is verified after every pass, and not only when LLVM has it."""
-        self.folder, self.current, self._count = folder, "", 0
+        self.current, self._count = "", 0
         self._log = os.open(folder / files.STAGES, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         root = os.environ.get(files.DUMP_VARIABLE)
         self.dumps = Path(root, _title(job)) if root else None

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ import pytest
 import adbridge
 from adbridge._ops.op import definition_of
 from adbridge.compiler._abi import files, pins
-from adbridge.compiler._abi.jobs import CpuJob, CubinJob
+from adbridge.compiler._abi.jobs import CpuForm, CpuJob, CubinJob
 from adbridge.compiler._driver import server, worker
 from adbridge.compiler._driver.cache import compiler_files
 from adbridge.compiler._runtime.host import host
@@ -186,12 +187,13 @@ def test_the_hash_covers_all_that_the_compiler_reads(tmp_path):
     job = CpuJob(definition_of(scale()).implementation.program.instance(types, ("vjp",)), host())
     (tmp_path / files.JOB).write_bytes(pickle.dumps(job))
     script = (
-        "import runpy, sys; main = sys.argv[1]; "
+        "import runpy, sys; main = sys.argv.pop(1); "
         "sys.addaudithook(lambda event, args: event == 'open' and print(args[0], flush=True)); "
         "runpy.run_path(main, run_name='__main__')"
     )
     fresh = ["-B", "-X", f"pycache_prefix={tmp_path}"]  # so that it opens the sources themselves
-    command = [sys.executable, "-I", *fresh, "-c", script, server.MAIN]
+    (scratch := tmp_path / "scratch").mkdir()
+    command = [sys.executable, "-I", *fresh, "-c", script, server.MAIN, scratch]
     request = json.dumps([str(tmp_path), ""]) + "\n"
     done = subprocess.run(command, input=request, capture_output=True, text=True, check=True)
     printed = done.stdout + done.stderr
@@ -215,6 +217,31 @@ def test_one_process_serves_many_jobs_and_is_replaced_when_it_ends(cache):
     assert second is not first
 
 
+def test_an_answer_does_not_depend_on_the_jobs_before_it():
+    """A process reads its headers the first time, precompiles them the second, and then reuses
+    that. Between them comes a kernel that has a struct of the same name, and other LLVM options."""
+    source = """struct Pair { %s a, b; };
+    __device__ Pair turn(Pair p) { return {sin(p.b), p.a * p.b}; }
+    __global__ void k(const double* x, double* y) {
+      Pair p[2] = {{1, 2}, {(float)x[threadIdx.x], 3}};
+      y[threadIdx.x] = turn(p[threadIdx.x & 1]).b; %s
+    }"""
+
+    def job(*words):
+        program = definition_of(op_from(source % words)).implementation.program
+        instance = program.instance(Types((), ("float64", "float64")), ("vjp",))
+        return CpuJob(instance, host(), CpuForm(width=8))
+
+    ours = job("double", "")
+    others = [job("float", "__syncthreads();" + " y[0] += 1;" * n) for n in range(3)]
+    server.close_all()
+    first = worker.run("k", ours)
+    for other in others:
+        assert worker.run("k", other) != first
+    changed = replace(ours.instance.source, text=ours.instance.source.text + " ")  # so not recalled
+    assert worker.run("k", replace(ours, instance=replace(ours.instance, source=changed))) == first
+
+
 def test_a_job_that_is_stopped_leaves_no_process(cache, monkeypatch):
     op = scale()
     op(X, s=1)
@@ -224,4 +251,5 @@ def test_a_job_that_is_stopped_leaves_no_process(cache, monkeypatch):
         with pytest.raises(adbridge.CompileError, match="stopped after"):
             gradient(lambda x: op(x, s=1))
     assert process.returncode == -9
+    assert not Path(process.args[-1]).exists()  # its temporary files
     assert_close(gradient(lambda x: op(x, s=1)), 2 * X)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import llvmlite.binding as llvm
+from contextlib import ExitStack
 
 from ..._abi.checks import Space
 from ..._abi.jobs import CpuJob, Host, Variant
@@ -144,9 +144,7 @@ def emit(thread: Thread, job: CpuJob, lanes: int, has_warps: bool, in_step: bool
         headers.append("claims.h")
     headers += [*["checks.h"] * is_checked, "scheduler.h"]
     headers += [*["vectors.h"] * (thread.has_barriers and lanes > 1), "cpu_driver.h"]
-    driver = compile_headers(
-        settings + "".join(map(header, headers)), thread.stages, job.host.triple
-    )
+    driver = compile_headers(settings + "".join(map(header, headers)), job.host.triple)
     parts = [driver, str(thread.module), _CONTROL]
     parts += [permute_function(job.host)] * (has_warps and lanes > 1)
     entries = ["adbridge_run", "adbridge_xla"]
@@ -212,9 +210,9 @@ def forbid_fusion(thread: Thread) -> None:
     )
 
 
-def compile_headers(source: str, stages: Stages, triple: str = DEVICE_TRIPLE) -> str:
+def compile_headers(source: str, triple: str = DEVICE_TRIPLE) -> str:
     """C++ of our own, as IR that is ready to link."""
-    text, printed = clang(source, stages.folder, triple=triple)
+    text, printed = clang(source, triple=triple)
     assert text, printed
     lift_limits(module := Module(text))
     optimiser.release_unused(module)
@@ -234,23 +232,23 @@ def link(
         parts, entries = [*parts, _BFLOAT], [*entries, "__truncsfbf2", "__truncdfbf2"]
     if "apple" in host.triple:
         parts = [*parts, _BESSEL]
-    module, *others = map(llvm.parse_assembly, parts)
-    for other in others:
-        module.link_in(other)
-    for function in module.functions:
-        if not function.is_declaration and function.name not in entries:
-            function.linkage = "internal"
     machine = optimiser.host_machine(host.cpu, host.features, host.triple)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    if is_frame_private:
-        optimiser.run_passes(module, machine, "sroa", "instruction_combine", "simplify_cfg", "O0")
-        resume = (split := Module(str(module))).functions[f"{_STEP}.resume"]
-        resume.parameters = [x._replace(attributes="noalias") for x in resume.parameters]
-        module = llvm.parse_assembly(str(split))
-        # By default it gives up on a pointer with 100 uses.
-        llvm.set_option("adbridge", "-capture-tracking-max-uses-to-explore=20000")
-    optimiser.run_passes(module, machine, "O3")
-    if stages.dumps:
-        stages.dump(str(module))
-    return bytes(machine.emit_object(module))
+    with ExitStack() as stack:
+        module, *others = stack.enter_context(optimiser.parsed(*parts))
+        for other in others:
+            module.link_in(other)
+        for function in module.functions:
+            if not function.is_declaration and function.name not in entries:
+                function.linkage = "internal"
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        if is_frame_private:
+            before = "sroa", "instruction_combine", "simplify_cfg"
+            optimiser.run_passes(module, machine, *before, "O0")
+            resume = (split := Module(str(module))).functions[f"{_STEP}.resume"]
+            resume.parameters = [x._replace(attributes="noalias") for x in resume.parameters]
+            (module,) = stack.enter_context(optimiser.parsed(str(split)))
+        optimiser.run_passes(module, machine, "O3", follows_all_uses=is_frame_private)
+        if stages.dumps:
+            stages.dump(str(module))
+        return bytes(machine.emit_object(module))

@@ -19,5 +19,5 @@ def compile_launcher(job: LauncherJob, stages: Stages) -> Code:
     settings = macros(PAGE_BITS=PAGE_BITS, PAGE_MARKS=PAGE_MARKS)
     settings += macros(INDEX_CODES=", ".join(f"{n.upper()} = {c}" for n, c in INDEX_CODES.items()))
     settings += f"#define ADBRIDGE_FLOATS(X) {' '.join(floats)}\n"
-    text = compile_headers(settings + "".join(map(header, _HEADERS)), stages, job.host.triple)
+    text = compile_headers(settings + "".join(map(header, _HEADERS)), job.host.triple)
     return Code(link([text], _ENTRIES, job.host, stages))

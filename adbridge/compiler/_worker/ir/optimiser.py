@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache
 from typing import Any
 
@@ -44,11 +45,19 @@ def _allow_new_counters(allowed: bool) -> None:
     llvm.set_option("adbridge", f"-disable-lftr={not allowed:d}")
 
 
-def run_passes(module: Any, machine: Any, *passes: str) -> None:
+@lru_cache(1)
+def _follow_all_uses(allowed: bool) -> None:
+    """By default LLVM takes a pointer with 100 uses to have escaped."""
+    most = 20000 if allowed else 100
+    llvm.set_option("adbridge", f"-capture-tracking-max-uses-to-explore={most}")
+
+
+def run_passes(module: Any, machine: Any, *passes: str, follows_all_uses: bool = False) -> None:
     """A name is one of llvmlite's passes; "O3" is the whole pipeline; and "simplify" is that with
     no vectorisation and no duplicated code, for code that has more stages to go through. "O0" does
     only what must be done, such as splitting a coroutine into its functions. "simplify_gently" also
     leaves the loops' counters as they are."""
+    _follow_all_uses(follows_all_uses)
     for name in passes:
         options = llvm.create_pipeline_tuning_options(speed_level=0 if name == "O0" else 3)
         options.loop_vectorization = options.slp_vectorization = name == "O3"
@@ -64,24 +73,30 @@ def run_passes(module: Any, machine: Any, *passes: str) -> None:
         manager.run(module, builder)
 
 
-def _load(text: str) -> Any:
+@contextmanager
+def parsed(*texts: str) -> Iterator[list[Any]]:
+    """Modules that can be linked. They get a context of their own, as LLVM's global one would keep
+    their constants for ever, and rename the named types of later modules."""
+    with llvm.create_context() as context, ExitStack() as modules:
+        yield [modules.enter_context(llvm.parse_assembly(text, context)) for text in texts]
+
+
+def _for_host(module: Module | str) -> str:
     """With the host's data layout, which is a GPU's too."""
-    layout = f'target datalayout = "{host_machine().target_data}"\n'
-    loaded = llvm.parse_assembly(layout + text)
-    loaded.triple = host_machine().triple
-    return loaded
+    host = host_machine()
+    return f'target datalayout = "{host.target_data}"\ntarget triple = "{host.triple}"\n{module}'
 
 
 def verify(text: str) -> None:
     """Raises `RuntimeError` with LLVM's message unless the module is well formed."""
-    # In the global context, each parse would rename the named types.
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as loaded:
+    with parsed(text) as (loaded,):
         loaded.verify()
 
 
 def optimised(module: Module | str, *passes: str) -> Module:
     """The module after these passes, with a name for every value."""
-    return _after_passes(_load(str(module)), *passes)
+    with parsed(_for_host(module)) as (loaded,):
+        return _after_passes(loaded, *passes)
 
 
 def _after_passes(loaded: Any, *passes: str) -> Module:
@@ -91,9 +106,9 @@ def _after_passes(loaded: Any, *passes: str) -> Module:
 
 
 def linked(module: Module, library: str) -> Module:
-    loaded = _load(str(module))
-    loaded.link_in(_load(library))
-    return _after_passes(loaded)
+    with parsed(_for_host(module), _for_host(library)) as (loaded, other):
+        loaded.link_in(other)
+        return _after_passes(loaded)
 
 
 def release_unused(module: Module) -> None:
@@ -106,27 +121,29 @@ def inlined(module: Module, roots: Collection[str], *passes: str) -> Module:
     """Inline all that the `roots` call, but for each other, and drop everything else."""
     release_unused(module)
     module.remove_attributes(["noinline", "optnone", "cold", "alwaysinline"])
-    loaded = _load(str(module))
-    for function in loaded.functions:
-        if not function.is_declaration:
-            is_root = function.name in roots
-            function.linkage = "external" if is_root else "internal"
-            function.add_function_attribute("noinline" if is_root else "alwaysinline")
-    for variable in loaded.global_variables:
-        if not variable.is_declaration and not variable.name.startswith("llvm."):
-            variable.linkage = "internal"
-    before = "always_inliner", "global_dead_code_eliminate"
-    return _after_passes(loaded, *before, *passes, "strip_dead_prototype")
+    with parsed(_for_host(module)) as (loaded,):
+        for function in loaded.functions:
+            if not function.is_declaration:
+                is_root = function.name in roots
+                function.linkage = "external" if is_root else "internal"
+                function.add_function_attribute("noinline" if is_root else "alwaysinline")
+        for variable in loaded.global_variables:
+            if not variable.is_declaration and not variable.name.startswith("llvm."):
+                variable.linkage = "internal"
+        before = "always_inliner", "global_dead_code_eliminate"
+        return _after_passes(loaded, *before, *passes, "strip_dead_prototype")
 
 
-def _type_in(module: Module, kind: str) -> Any:
+@contextmanager
+def _type_in(module: Module, kind: str) -> Iterator[Any]:
     types = "".join(f"{name} = type {fields}\n" for name, fields in module.types.items())
-    return _load(f"{types}@it = external global {kind}").get_global_variable("it").global_value_type
+    with parsed(_for_host(f"{types}@it = external global {kind}")) as (loaded,):
+        yield loaded.get_global_variable("it").global_value_type
 
 
 def field_offset(module: Module, struct: str, field: int) -> int:
-    offset: int = host_machine().target_data.get_element_offset(_type_in(module, struct), field)
-    return offset
+    with _type_in(module, struct) as loaded:
+        return int(host_machine().target_data.get_element_offset(loaded, field))
 
 
 def allocation_size(module: Module, kind: str) -> int:
@@ -136,5 +153,5 @@ def allocation_size(module: Module, kind: str) -> int:
         return parts[0] * allocation_size(module, parts[1])
     if kind in ("i8", "i16", "i32", "i64", "ptr", *FLOATS):
         return size_of(kind)
-    size: int = host_machine().target_data.get_abi_size(_type_in(module, kind))
-    return size
+    with _type_in(module, kind) as loaded:
+        return int(host_machine().target_data.get_abi_size(loaded))

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from .. import memo
+from . import preludes
 from .wheels import installed
 
 DEVICE_TRIPLE = "x86_64-unknown-linux-gnu"
@@ -15,7 +16,7 @@ DEVICE_TRIPLE = "x86_64-unknown-linux-gnu"
 has CUDA's types: a signed `char`, and a 64-bit `long`. The IR does not keep it."""
 _QUIET = '#line 1 "<adbridge>"\n#pragma clang diagnostic ignored "-Weverything"\n'
 _OPTIONS = (
-    *("-x", "c++", "-std=c++17", "-emit-llvm"),
+    *("-x", "c++", "-std=c++17"),
     *("-O1", "-disable-llvm-passes"),  # with alias information, and not optimised
     *("-no-implicit-float", "-ffp-contract=off", "-mlong-double-64"),
     *(f"-f{name}-excess-precision=none" for name in ("float16", "bfloat16")),
@@ -44,28 +45,36 @@ def _zig() -> Path:
 
 
 def clang(
-    source: str, folder: Path, lines: bool = False, triple: str = DEVICE_TRIPLE
+    source: str, prelude: str = "", lines: bool = False, triple: str = DEVICE_TRIPLE
 ) -> tuple[str, str]:
     """Compile C++ to IR that is not optimised; with `lines`, to IR that knows its source lines.
+    Many sources share a `prelude`.
 
     Gives the IR (empty on failure), and what was printed.
     """
     options = "-triple", triple, *["-debug-info-kind=line-tables-only"] * lines
-    text, printed = memo.recall((source, options)), ""
+    text, printed = memo.recall(key := (source, prelude, options)), ""
     if not text:
-        text, printed = _compile(_QUIET + source, folder, options)
-    memo.note((source, options), text)
+        text, printed = _compile(source, prelude, options)
+    memo.note(key, text)
     return text, printed
 
 
-def _compile(source: str, folder: Path, options: tuple[str, ...]) -> tuple[str, str]:
+def _compile(source: str, prelude: str, options: tuple[str, ...]) -> tuple[str, str]:
+    command = [str(_zig()), "clang", "-cc1", *_OPTIONS, *options]
+
+    def precompile(header: Path, result: Path) -> None:
+        own = ["-emit-pch", "-fpch-instantiate-templates", f"-I{header.parent}"]
+        subprocess.run([*command, *own, "-o", result, header], check=True)
+
+    first = preludes.options_for(_QUIET + prelude, repr(options), precompile) if prelude else []
     done = subprocess.run(
-        [_zig(), "clang", "-cc1", *_OPTIONS, *options, f"-I{folder}", "-o", "-", "-"],
-        input=source,
+        [*command, *first, "-emit-llvm", "-o", "-", "-"],
+        input=_QUIET + source,
         capture_output=True,
         encoding="utf-8",
         errors="replace",
     )
     printed = re.sub(r"^In file included from .*\n", "", done.stderr, flags=re.M)
     text = "" if done.returncode else _NOT_PORTABLE.sub(lambda x: x[1] or "", done.stdout)
-    return text, printed.replace(f"{folder}/", "")
+    return text, printed.replace(f"{preludes.folder()}/", "")

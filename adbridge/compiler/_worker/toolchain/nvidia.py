@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import importlib.metadata
 import re
-from pathlib import Path
 
+from . import preludes
 from .wheels import installed
 
 MOST_PARAMETER_BYTES = 32764
@@ -16,9 +16,9 @@ def has_standard_library() -> bool:
     return any(importlib.metadata.distributions(name="nvidia-cuda-cccl-cu12"))
 
 
-def standard_library(folder: Path) -> None:
-    """Make libcu++ visible in a folder, without cub and Thrust, which come with it."""
-    folder.mkdir(exist_ok=True)
+def link_standard_library() -> None:
+    """Let preludes include libcu++, but not cub and Thrust, which come with it."""
+    folder = preludes.folder()
     for name in "cuda", "nv":
         if not (folder / name).exists():
             path = f"nvidia/cuda_cccl/include/{name}"

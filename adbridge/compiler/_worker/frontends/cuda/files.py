@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from clang.cindex import CursorKind
 
 from ...._abi.jobs import Include
+from ...toolchain import preludes
 from . import libclang
 from .wrapper import FOR_TORCH
 
@@ -97,33 +98,24 @@ class FlatText:
 
 
 class Files:
-    """Those that a parse of `path` read. `library` is the folder of headers that are not the
-    user's."""
+    """The user's that a parse of `path` read."""
 
     def __init__(
-        self,
-        unit: Any,
-        path: str,
-        given: Mapping[str, bytes],
-        folders: Sequence[str],
-        library: Path,
+        self, unit: Any, path: str, given: Mapping[str, bytes], folders: Sequence[str]
     ) -> None:
-        self.path, self._given, self._library = path, given, library
+        self.path, self._given = path, given
         self._folders = [Path(folder) for folder in folders]
         self._files: dict[str, File] = {}
-        entered = [i for i in unit.get_includes() if i.source and self.is_users(i.include.name)]
+        entered = [i for i in unit.get_includes() if i.source and libclang.is_users(i.include.name)]
         self.names = [*dict.fromkeys([path, *(i.include.name for i in entered)])]
         self._entered = Counter((i.source.name, i.location.line) for i in entered)
         directives = libclang.children(unit.cursor, CursorKind.INCLUSION_DIRECTIVE)
         self._inclusions = {place: c for c in directives if (place := self.place(c.location))}
 
-    def is_users(self, name: str) -> bool:
-        return name != libclang.PRELUDE and not name.startswith(str(self._library))
-
     def place(self, location: Any) -> Place | None:
         """`None` outside the user's files."""
         file = location.file
-        return Place(file.name, location.offset) if file and self.is_users(file.name) else None
+        return Place(file.name, location.offset) if file and libclang.is_users(file.name) else None
 
     def original(self, name: str) -> bytes:
         """A lone carriage return ends a line too. The offsets stay the same."""
@@ -233,7 +225,7 @@ class _Writer:
         path = next(filter(Path.is_file, (folder / spelling for folder in folders)), None)
         digest = hashlib.sha256(path.read_bytes()).hexdigest() if path else None
         self.flat.includes.append(Include(index, spelling, quoted, digest))
-        exists = path or (self.files._library / spelling).is_file()
+        exists = path or (preludes.folder() / spelling).is_file()
         return (b"1" if exists else b"0").ljust(len(found[0]))
 
     def _include(self, place: Place, index: int, text: bytes, whole: bool) -> None:
@@ -245,7 +237,7 @@ class _Writer:
             found = cursor.get_included_file().name
         except AssertionError:  # the binding's way of saying that there is none
             found = None
-        found = found if found and self.files.is_users(found) else None
+        found = found if found and libclang.is_users(found) else None
         digest = found and hashlib.sha256(Path(found).read_bytes()).hexdigest()
         flat.includes.append(Include(index, spelling, quoted, digest))
         if found is None and _TORCH.match(spelling):

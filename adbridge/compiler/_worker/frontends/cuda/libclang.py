@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from clang import cindex
 from clang.cindex import CursorKind, TypeKind
+
+from ...toolchain import preludes
 
 FREE_FUNCTIONS = (CursorKind.FUNCTION_DECL, CursorKind.FUNCTION_TEMPLATE)
 FUNCTIONS = (
@@ -25,8 +28,13 @@ CLASSES = (
     CursorKind.CLASS_TEMPLATE,
     CursorKind.CLASS_TEMPLATE_PARTIAL_SPECIALIZATION,
 )
-PRELUDE = "/adbridge/prelude.h"
+_DEFINES = "/adbridge/defines.h"
+_OPTIONS = (
+    *("-std=c++17", "-nostdinc", "-fno-access-control", "-mlong-double-64", "-fno-spell-checking"),
+    *("-w", "-Wno-everything", "-ferror-limit=0", "-ftemplate-backtrace-limit=0"),
+)
 _KEEP_GOING = 0x200  # past a missing header; the Python binding has no name for it
+_SETTINGS = cindex.TranslationUnit.PARSE_DETAILED_PROCESSING_RECORD | _KEEP_GOING
 _RECURSE = 2
 _HARMLESS = "file not found", "loop to follow '#pragma"
 
@@ -35,17 +43,31 @@ for _number in 32, 39:  # _Float16 and __bf16, which the binding lacks
         setattr(TypeKind, f"FLOAT_{_number}", TypeKind(_number))
 
 
-def read(name: str, prelude: str, options: Sequence[str], files: Mapping[str, bytes]) -> Any:
-    """`files` stand in for those on disk."""
-    arguments = ["-xc++", "-std=c++17", "-nostdinc", "-ferror-limit=0", "-w", "-fno-access-control"]
-    arguments += ["-fno-spell-checking", "-Wno-everything", "-ftemplate-backtrace-limit=0"]
-    arguments += ["-mlong-double-64"]
-    return cindex.Index.create().parse(
+def read(
+    name: str,
+    files: Mapping[str, bytes],
+    prelude: str,
+    defines: str = "",
+    include_dirs: Sequence[str] = (),
+) -> Any:
+    """`files` stand in for those on disk. `defines` follow the `prelude`."""
+
+    def precompile(header: Path, result: Path) -> None:
+        arguments = ["-xc++-header", *_OPTIONS, f"-I{header.parent}"]
+        incomplete = cindex.TranslationUnit.PARSE_INCOMPLETE
+        cindex.Index.create().parse(header, arguments, None, _SETTINGS | incomplete).save(result)
+
+    first = preludes.options_for("#define ADBRIDGE_PARSING\n" + prelude, "libclang", precompile)
+    return cindex.Index.create(excludeDecls=True).parse(
         name,
-        [*arguments, "-include", PRELUDE, *options],
-        [(PRELUDE, "#define ADBRIDGE_PARSING\n" + prelude), *files.items()],
-        cindex.TranslationUnit.PARSE_DETAILED_PROCESSING_RECORD | _KEEP_GOING,
+        ["-xc++", *_OPTIONS, *first, "-include", _DEFINES, *(f"-I{x}" for x in include_dirs)],
+        [(_DEFINES, defines), *files.items()],
+        _SETTINGS,
     )
+
+
+def is_users(file: str) -> bool:
+    return file != _DEFINES and not file.startswith(str(preludes.folder()))
 
 
 def errors_of(unit: Any) -> list[Any]:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...toolchain.cpp import header
-from ...toolchain.nvidia import has_standard_library
+from ...toolchain.nvidia import has_standard_library, link_standard_library
 
 
 class _Library(NamedTuple):
@@ -70,7 +70,7 @@ def _needed(source: str | None) -> list[_Library]:
     return [x for x in _LIBRARIES if x.name in names]
 
 
-def needs_standard_library(source: str | None) -> bool:
+def _needs_standard_library(source: str | None) -> bool:
     return any(x.name == "standard" for x in _needed(source))
 
 
@@ -86,7 +86,8 @@ def _included(names: Sequence[str]) -> str:
 def for_clang(source: str | None) -> str:
     """All that this source may need. `None` stands for a source that is not yet known."""
     parts = [header(f"cuda/{name}.h") for name in _LANGUAGE]
-    if needs_standard_library(source):
+    if _needs_standard_library(source):
+        link_standard_library()
         parts += [header("cuda/as_nvrtc.h"), _included(_STANDARD)]
     names = ["shared/common.h", *(x.ours for x in _needed(source))]
     return "".join([*parts, *map(header, [*names, "cuda/inline_ptx.h", "shared/environment.h"])])
@@ -95,7 +96,7 @@ def for_clang(source: str | None) -> str:
 def for_nvrtc(source: str) -> str:
     needed = _needed(source)
     names = [name for x in needed for name in x.nvidias]
-    names += [*_STANDARD, "cuda/std/cmath"] if needs_standard_library(source) else []
+    names += [*_STANDARD, "cuda/std/cmath"] if _needs_standard_library(source) else []
     parts = [_included(names), header("nvrtc.h"), header("shared/common.h"), _OLD_CUB]
     parts += [header(x.ours) for x in needed if x.ours.startswith("shared/")]
     return "".join([*parts, header("shared/environment.h")])

@@ -44,7 +44,7 @@ def expanded(code: DeviceCode, uses: Sequence[Declaration], defines: str) -> dic
     prelude = libraries.for_clang("")
     head = "".join(f"#undef {name}\n" for name in _KEYWORD.findall(prelude)) + _QUOTE + defines
     text = head.encode() + code.files.flatten(kept, edits).content
-    unit = libclang.read("/adbridge/macros.cpp", prelude, [], {"/adbridge/macros.cpp": text})
+    unit = libclang.read("/adbridge/macros.cpp", {"/adbridge/macros.cpp": text}, prelude)
     variables = {c.spelling: c for c in libclang.children(unit.cursor, CursorKind.VAR_DECL)}
     files = {use.file: bytearray(code.files.original(use.file)) for use in uses}
     for i, use in reversed([*enumerate(uses)]):

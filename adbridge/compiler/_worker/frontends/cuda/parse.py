@@ -13,7 +13,6 @@ from clang.cindex import CursorKind
 from ...._abi.jobs import DeviceSource, ParsedKernel, ParseJob
 from ...._abi.refusals import Refusal
 from ...stages import Stages
-from ...toolchain.nvidia import standard_library
 from . import libclang, libraries, macros, variables
 from .arguments import STAND_INS, Probe
 from .device_code import DeviceCode, Fault
@@ -35,15 +34,11 @@ def parse(job: ParseJob, stages: Stages) -> ParsedKernel:
     defines = "".join(f"#undef {name}\n#define {name} {value}\n" for name, value in job.defines)
     content = Path(job.path).read_bytes() if job.text is None else job.text.encode()
     text = defines + content.decode(errors="replace") + " ".join(x for _, x in job.template)
-    known = None if "include" in text else text
-    library = stages.folder / "library"
-    if any(map(libraries.needs_standard_library, (known, text))):
-        standard_library(library)
-    options = [f"-I{folder}" for folder in (library, *job.include_dirs)]
+    prelude = libraries.for_clang(None if "include" in text else text)
 
     def read(given: Mapping[str, bytes]) -> tuple[DeviceCode, list[Fault]]:
-        unit = libclang.read(job.path, libraries.for_clang(known) + defines, options, given)
-        code = DeviceCode(unit, Files(unit, job.path, given, job.include_dirs, library))
+        unit = libclang.read(job.path, given, prelude, defines, job.include_dirs)
+        code = DeviceCode(unit, Files(unit, job.path, given, job.include_dirs))
         return code, [_fault(error, code.files, code.files.place) for error in errors_of(unit)]
 
     code, faults = read({job.path: content})
@@ -59,16 +54,14 @@ def parse(job: ParseJob, stages: Stages) -> ParsedKernel:
     named = [*arguments, *(function.spelling for function in ruled)]
     code.keep_kernel(kernel, code.words(" ".join(named).encode()))
     source = DeviceSource("", qualified(kernel), tuple(arguments), 0, tuple(rules))
-    return _Pruning(code, kernel, ruled, library).finish(
-        source, defines, open_types, faults, stages
-    )
+    return _Pruning(code, kernel, ruled).finish(source, defines, open_types, faults, stages)
 
 
 class _Pruning:
     """Parses what is kept, and removes what is broken in it, until the rest is sound."""
 
-    def __init__(self, code: DeviceCode, kernel: Any, ruled: Sequence[Any], library: Path) -> None:
-        self.code, self.kernel, self.library = code, kernel, library
+    def __init__(self, code: DeviceCode, kernel: Any, ruled: Sequence[Any]) -> None:
+        self.code, self.kernel = code, kernel
         self.needed = [*map(code.declaration_of, [kernel, *ruled])]
         self.parameters = libclang.children(kernel, CursorKind.PARM_DECL)
         self.written: set[str] = set()
@@ -122,10 +115,8 @@ class _Pruning:
         head = (without_rules(source) + defines).encode()
         checked = head + flat.content + probe.text().encode()
         whole = checked + probe.trials().encode()
-        prelude = libraries.for_clang(text := whole.decode(errors="replace"))
-        if libraries.needs_standard_library(text):
-            standard_library(self.library)
-        unit = libclang.read(_PROBE_FILE, prelude, [f"-I{self.library}"], {_PROBE_FILE: whole})
+        prelude = libraries.for_clang(whole.decode(errors="replace"))
+        unit = libclang.read(_PROBE_FILE, {_PROBE_FILE: whole}, prelude)
 
         def is_probed(at: Any) -> bool:
             return bool(at.file and at.file.name == _PROBE_FILE)

@@ -11,7 +11,6 @@ from ...stages import Stages
 from ...thread import Thread
 from ...toolchain.clang import clang
 from ...toolchain.cpp import header
-from ...toolchain.nvidia import standard_library
 from . import inline_ptx, libraries
 from .wrapper import call_kernel, user_source
 
@@ -22,8 +21,9 @@ _UNROLL = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+(no)?unroll\b.*", re.M)
 
 def translate(instance: Instance, stages: Stages) -> Thread:
     stages.begin("clang")
-    stages.dump(source := _unit(instance, stages), "cpp")
-    text, printed = clang(source, stages.folder, lines=True)
+    prelude, source = _unit(instance)
+    stages.dump(prelude + source, "cpp")
+    text, printed = clang(source, prelude, lines=True)
     if not text:
         omitted = (
             x
@@ -36,7 +36,8 @@ def translate(instance: Instance, stages: Stages) -> Thread:
     return Thread(module, _ENTRY, instance, stages)
 
 
-def _unit(instance: Instance, stages: Stages) -> str:
+def _unit(instance: Instance) -> tuple[str, str]:
+    """A prelude, and the source that follows it."""
     steps, rules = instance.steps, instance.source.rules
     reverse = steps[:1] == ("vjp",)
     before, after = [header("rules.h")] if rules else [], []
@@ -62,9 +63,8 @@ def _unit(instance: Instance, stages: Stages) -> str:
             "}",
         ]
     )
-    if libraries.needs_standard_library(source):
-        standard_library(stages.folder)
-    unit = "\n".join([libraries.for_clang(source), *before, source])
+    prelude, source = libraries.for_clang(source), "\n".join([*before, source])
     # Where nothing tests these, the kernel and its derivatives share one run of clang.
     macros = {"ADBRIDGE_DERIVATIVE": bool(steps), "ADBRIDGE_REVERSE": reverse}
-    return "".join(f"#define {name}\n" for name, on in macros.items() if on and name in unit) + unit
+    tested = (name for name, on in macros.items() if on and name in prelude + source)
+    return "".join(f"#define {name}\n" for name in tested) + prelude, source

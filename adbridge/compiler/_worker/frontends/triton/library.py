@@ -19,7 +19,6 @@ from ...ir.nodes import Instruction, Parameter, Value
 from ...ir.types import suffix_of
 from ...kernel.lower import lower
 from ...kernel.nodes import Kernel
-from ...stages import Stages
 from ...toolchain import cpp
 from ...toolchain.clang import clang
 from ..cuda import libraries
@@ -83,13 +82,13 @@ class Helpers:
             function.rewrite(_called_directly)
         return number
 
-    def module(self, stages: Stages) -> str:
+    def module(self) -> str:
         for name in sorted(self._module.callees() - self._module.functions.keys()):
             self._module.add(table.declaration(name) or "")
         if not self._wrappers:
             return str(self._module) if self._module.functions else ""
         source = "\n".join(self._wrappers)
-        text, printed = clang(libraries.for_clang(source) + source, stages.folder)
+        text, printed = clang(source, libraries.for_clang(source))
         if not text:
             raise Refusal(f"a function of libdevice's is not supported:\n{printed}")
         return str(optimiser.linked(self._module, text))

@@ -46,7 +46,7 @@ def translate(instance: Instance, stages: Stages) -> Thread:
     kernel = translator.kernel([arg.declared for arg in instance.args])
     thread = Thread(translator.module, _ENTRY, instance, stages)
     lower(kernel, thread.function)
-    thread.helpers = translator.helpers.module(stages)
+    thread.helpers = translator.helpers.module()
     thread.finish_stage()
     return thread
 
