@@ -7,11 +7,11 @@ pullback gets the caller's own memory. Its checksum is compared instead.
 from __future__ import annotations
 
 import weakref
-import zlib
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from .._base.memory import address_of, namespace, on_device_of
 from .._base.spec import Array
@@ -34,7 +34,7 @@ def may_change(x: Any) -> bool:
 
 
 def checksum(x: np.ndarray) -> int:
-    return zlib.crc32(x.ravel("K").view(np.uint8).data)
+    return xxhash.xxh3_64_intdigest(x.ravel("K").view(np.uint8).data)
 
 
 class Snapshots:

@@ -60,7 +60,7 @@ def compile_in_process():
 @contextmanager
 def optimising_lightly():
     """The last stage is LLVM's own optimiser, which takes a third of the time."""
-    options, usual, link = llvm.create_pipeline_tuning_options, optimiser.host_machine, cpu.link
+    usual, run_passes, link = optimiser.host_machine, optimiser.run_passes, cpu.link
 
     def machine(*processor):
         target = llvm.Target.from_default_triple()
@@ -68,9 +68,13 @@ def optimising_lightly():
             target.create_target_machine(*processor[:2], opt=0, jit=True) if processor else usual()
         )
 
+    def run_few(module, machine, *passes, **options):
+        passes = ("O0", "sroa", "simplify_cfg") if passes == ("O3",) else passes
+        run_passes(module, machine, *passes, **options)
+
     def lightly(*arguments):
         with (
-            mock.patch.object(llvm, "create_pipeline_tuning_options", return_value=options(0)),
+            mock.patch.object(optimiser, "run_passes", run_few),
             mock.patch.object(optimiser, "host_machine", machine),
         ):
             return link(*arguments)

@@ -162,6 +162,44 @@ def test_threads_that_meet_in_lanes(case):
     assert with_checkpoints(op)[0]
 
 
+def uneven(counts):
+    """Thread `t` takes `counts(t)` steps, and then its neighbour's result."""
+
+    def reference(x):
+        h = torch.full_like(x[0], 0.5)
+        for s in range(2 * STEPS):
+            is_taken = s % STEPS < counts(torch.arange(WIDTH))[s // STEPS]
+            h = torch.where(is_taken, (h * x[s % STEPS]).sin() + 1, h)
+        return torch.cat([(h * h[torch.arange(WIDTH) ^ 1])[None], 0 * x[1:]])
+
+    return reference
+
+
+STEP = "h = sin(h * x[s * B + t]) + 1"
+UNEVEN = {
+    "an inner loop's length": (
+        f"for (int a = 0; a < B / 16; a++) for (int s = 0; s <= steps - 1 - t % 7; s++) {STEP};",
+        lambda t: (STEPS - t % 7, STEPS - t % 7),
+    ),
+    "an inner loop that some skip": (
+        f"for (int a = 0; a < B / 16; a++) if (a || t % 3) {LOOP} {STEP};",
+        lambda t: (STEPS * (t % 3 > 0), STEPS + 0 * t),
+    ),
+    "an exit that only some test": (
+        f"{LOOP} {{ {STEP}; if (t % 3) {{ y[B + t] = 0; if (s == B / 16) break; }} }}",
+        lambda t: (torch.where(t % 3 > 0, 3, STEPS), 0 * t),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", UNEVEN)
+def test_threads_that_leave_a_loop_at_different_times_still_meet_at_a_shuffle(case):
+    loops, counts = UNEVEN[case]
+    op = scan_kernel(f"double h = 0.5; {loops} y[t] = h * __shfl_xor_sync(~0u, h, 1);")
+    with in_segments(2):
+        agrees(op, uneven(counts), random(STEPS, WIDTH), only=["pullback"])
+
+
 def test_an_inout_is_still_there_for_an_earlier_segment():
     op = adbridge.cuda_kernel(
         f"""__global__ void k(const double* x, double* state, int steps) {{

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from ..analysis.objects import Objects, accesses
 from ..intrinsics.threads import BARRIER, COLLECTIVES
@@ -41,13 +41,12 @@ def eligible_loops(thread: Thread) -> list[list[str]]:
     loops = [*cfg.cycles(function, function.blocks)]
     alike = _uniform_values(thread) if thread.has_barriers else None
 
-    def heads(loop: list[str]) -> list[str]:
-        own = cfg.entries(function, loop)
-        if alike is not None and not _stop_together(function, loop, alike):
+    def heads(loop: list[str], around: Sequence[str] = ()) -> list[str]:
+        (own,) = cfg.entries(function, loop)
+        if alike is not None and not _stop_together(function, own, around, alike):
             return []
-        return own + [
-            head for inner in cfg.cycles(function, {*loop} - {*own}) for head in heads(inner)
-        ]
+        inner = cfg.cycles(function, {*loop} - {own})
+        return [own, *(head for x in inner for head in heads(x, [*around, own]))]
 
     loops.sort(key=lambda loop: -len(cfg.reached_from(function, loop)))
     return [*filter(None, map(heads, loops))]
@@ -87,25 +86,30 @@ def _uniform_values(thread: Thread) -> set[str]:
     return {x.name for x in kernel if uniformity.is_uniform(x.name)}
 
 
-def _stop_together(function: Function, loop: Collection[str], alike: Collection[str]) -> bool:
+def _stop_together(
+    function: Function, head: str, around: Sequence[str], alike: Collection[str]
+) -> bool:
     """No thread may wait for the next segment while another expects it at a collective. So threads
-    that a branch parts must come to the same barrier or to the loop's head next, or never
-    reconverge."""
-    blocks, (head,) = function.blocks, cfg.entries(function, loop)
-    stops = {head, *(b for b, code in blocks.items() if any(x.callee == BARRIER for x in code))}
+    that a branch parts must reconverge before they come to a *stop*, unless some come to none.
+
+    Stops are barriers, the collectives that the loop no longer follows, and the headers whose
+    iterations are counted: the loop's own, and those of the loops `around` it.
+    """
+    blocks, end = function.blocks, ""
+    before: dict[str, list[str]] = {block: [] for block in blocks}
+    for block, target in cfg.edges(function):
+        before[target].append(block)
+    ahead = cfg.closure([head], before.__getitem__)
     collectives = {b for b, code in blocks.items() if any(x.callee in COLLECTIVES for x in code)}
-
-    def next_stops(block: str) -> set[str]:
-        return stops & cfg.closure([block], lambda b: () if b in stops else blocks[b][-1].labels)
-
-    for *_, branch in blocks.values():
+    stops = {head, *(b for b, code in blocks.items() if any(x.callee == BARRIER for x in code))}
+    stops |= collectives - ahead
+    if collectives & cfg.reached_from(function, [head]):
+        stops |= {*around}
+    back = {block: [b for b in sources if b not in stops] for block, sources in before.items()}
+    post_dominators = cfg.dominators_from(end, back | {end: sorted(stops)})
+    for *_, branch in (blocks[block] for block in ahead):
         if len(branch.labels) == 2 and branch.operands[0].name not in alike:
-            ahead = [cfg.reached_from(function, [side]) for side in branch.labels]
-            if head not in ahead[0] | ahead[1]:
-                continue
-            one, other = map(next_stops, branch.labels)
-            if one and other and one != other:
-                return False
-            if any(head not in side and side & collectives for side in ahead):
+            sides = [{*post_dominators[x]} for x in branch.labels if x in post_dominators]
+            if sides[1:] and sides[0] & sides[1] == {end}:
                 return False
     return True

@@ -244,7 +244,8 @@ def link(
         module.verify()
         if is_frame_private:
             before = "sroa", "instruction_combine", "simplify_cfg"
-            optimiser.run_passes(module, machine, *before, "O0")
+            # Splitting leaves the whole body in each of three functions, and only one runs it.
+            optimiser.run_passes(module, machine, *before, "O0", "simplify_cfg")
             resume = (split := Module(str(module))).functions[f"{_STEP}.resume"]
             resume.parameters = [x._replace(attributes="noalias") for x in resume.parameters]
             (module,) = stack.enter_context(optimiser.parsed(str(split)))

@@ -65,7 +65,8 @@ def _needed(source: str | None) -> list[_Library]:
     if source is None:
         absent = set() if has_standard_library() else {"standard"}
         return [x for x in _LIBRARIES if absent.isdisjoint([x.name, *x.needs])]
-    found = [x for x in _LIBRARIES if re.search(x.mentions, source)]
+    words = " ".join(source.split())  # what was pruned has left long runs of blanks
+    found = [x for x in _LIBRARIES if re.search(x.mentions, words)]
     names = {name for x in found for name in (x.name, *x.needs)}
     return [x for x in _LIBRARIES if x.name in names]
 
