@@ -17,7 +17,16 @@ from .ir.positions import position_of
 from .kernel.nodes import Kernel
 from .legalise import activity, atomics, control, halves, moves, pieces, rule_halves, signs
 from .optimise import sums
-from .prepare import arithmetic, assertions, inlining, refusals, shared_memory, undefined, warps
+from .prepare import (
+    arithmetic,
+    assertions,
+    fusion,
+    inlining,
+    refusals,
+    shared_memory,
+    undefined,
+    warps,
+)
 from .stages import Stages
 from .thread import Thread
 from .tiles.distribute import distribute_tiles
@@ -41,6 +50,7 @@ def differentiate_tiles(
         assertions.lower_assertions,
         inlining.drop_prints_and_fences,
         refusals.refuse_writes_to_inputs,
+        fusion.fuse_before_decisions,
         arithmetic.introduce_primitives,
         _analyse_tiles,
         halves.widen_halves,

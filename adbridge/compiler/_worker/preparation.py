@@ -17,6 +17,7 @@ from .optimise import lowering
 from .prepare import (
     arithmetic,
     assertions,
+    fusion,
     inlining,
     labels,
     refusals,
@@ -47,6 +48,7 @@ def translated(
         *[inlining.drop_prints_and_fences, arithmetic.split_struct_copies] * bool(instance.steps),
         *[labels.label_variables] * keeps_names,
         arithmetic.wrap_sums_of_data,
+        fusion.fuse_before_decisions,
         undefined.assume_only_natural_alignment,
     )
     return thread

@@ -66,6 +66,10 @@ def _swapped(f: Any, y: Any, a: Any, b: Any) -> Any:
     return [b, a]
 
 
+def _fused(f: Any, y: Any, a: Any, b: Any, c: Any) -> Any:
+    return [b, a, 1]
+
+
 def _quotient(f: Any, y: Any, a: Any, b: Any) -> Any:
     inverse = 1 / b
     return [inverse, (inverse, -y)]
@@ -142,7 +146,8 @@ _MATHEMATICS = {
     "round": _instruction("round"),
     "fabs": _instruction("fabs", 1, lambda f, y, x: [f.sign(x)]),
     "sqrt": _instruction("sqrt", 1, lambda f, y, x: [0.5 / y]),
-    "fma": _instruction("fma", 3, lambda f, y, a, b, c: [b, a, 1]),
+    "fma": _instruction("fma", 3, _fused),
+    "fmuladd": replace(_instruction("fmuladd", 3, _fused), in_libm=False),
     "copysign": _instruction("copysign", 2, lambda f, y, a, b: [f.sign(a) * f.sign(y), 0]),
     "maxnum": _instruction("maxnum", 2, lambda f, y, a, b: [f.larger(a, b), f.larger(b, a)]),
     "minnum": _instruction("minnum", 2, lambda f, y, a, b: [f.smaller(a, b), f.smaller(b, a)]),
@@ -244,7 +249,7 @@ _NO_DERIVATIVE = {
     # The optimiser brings these in.
     "powi": Intrinsic(simd=Simd.LIBRARY),
     **dict.fromkeys(
-        "roundeven fmuladd abs minimum maximum minimumnum maximumnum smin smax umin umax "
+        "roundeven abs minimum maximum minimumnum maximumnum smin smax umin umax "
         "is.fpclass arithmetic.fence".split(),
         Intrinsic(simd=Simd.INSTRUCTION),
     ),

@@ -3,6 +3,7 @@
 assertions     `assert` and `__trap` become alarms
 undefined      gives a GPU's results where C++ leaves them undefined
 arithmetic     hides nonlinear operations from the optimiser, in primitives
+fusion         fuses products with sums where a branch or an index depends on the rounding
 labels         keeps the names of the source's variables
 variables      `__constant__` and `__device__` variables
 shared_memory  `__shared__` variables become parameters
