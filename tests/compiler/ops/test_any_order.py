@@ -11,6 +11,7 @@ import torch
 
 import adbridge
 from adbridge import tape
+from forcing import in_order
 from frameworks import assert_close
 from small_kernels import kernel
 
@@ -85,3 +86,17 @@ def test_nothing_is_derived_above_a_hand_written_hessian():
     assert curvature(np.ones(1)) == 100
     with pytest.raises(adbridge.NoRuleError, match="order 3"):
         tape.grad(curvature)(np.ones(1))
+
+
+@pytest.mark.slow
+def test_reverse_over_reverse_through_a_growing_tape_of_shuffled_constants():
+    """The constant seems to have a derivative, as other floats are shuffled too."""
+    op = kernel(
+        """T a = __shfl_xor_sync(3, x[i], 1);
+        while (__any_sync(3, a < 9)) a *= __shfl_sync(3, T(2), 0);
+        y[i] = a * a;""",
+        block=2,
+    )
+    slope = tape.grad(lambda x: op(x).sum())
+    with in_order():
+        assert_close(tape.grad(lambda x: slope(x).sum())(np.array([3.0, 4.0])), [32, 32])

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 
 from ..._abi.dtypes import FLOATS
 from ..analysis.objects import is_block_move
-from ..analysis.provenance import Provenance, kind_to_move
+from ..analysis.provenance import INTEGER, Provenance, kind_to_move
 from ..ir import optimiser, parser
 from ..ir.cfg import closure
 from ..ir.nodes import Instruction
 from ..ir.syntax import map_words, names_in
-from ..ir.types import literal, size_of
+from ..ir.types import float_in, literal, size_of
 from ..thread import Thread
 from .activity import declared_types, given_kinds
 
@@ -51,11 +51,20 @@ class _Moves:
         self.declared = declared_types(thread)
         self.provenance = Provenance(self.objects, given_kinds(thread))
 
+    def _stored_as(self, pointer: str) -> set[str]:
+        """For memory that only gets constants. One that was shuffled has a derivative all the same,
+        as the lane that sent it may be at another call."""
+        stores = (
+            x for x in self.function if x.stored and self.objects.touched(x) & self.objects(pointer)
+        )
+        return {float_in(x.type) or INTEGER for x in stores}
+
     def _element(self, size: int | None, into: str, source: str) -> str | None:
         """The float type to move `size` bytes as, if there is one."""
         if any("ptr" in self.declared.get(o, ()) for p in (into, source) for o in self.objects(p)):
             return None
         moved, given = self.provenance.held(source), self.provenance.given
+        moved = moved or self._stored_as(source)
         arrays = {kind for name in self.objects(into) for kind in given.get(name, ())}
         kind = kind_to_move(arrays & moved or moved) or kind_to_move(self.provenance.held(into))
         is_whole = kind and (
