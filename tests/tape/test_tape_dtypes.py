@@ -178,6 +178,8 @@ def faults(expression, x, y):
 
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 def test_every_dtype(expression):
+    if expression.startswith("row_stack") and not hasattr(np, "row_stack"):
+        pytest.skip("NumPy has removed it")
     is_binary = re.search(r"\(.*\by\b", expression)
     found = []
     with warnings.catch_warnings(action="ignore"):

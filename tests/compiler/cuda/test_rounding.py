@@ -1,11 +1,16 @@
 """An expression that decides a branch or an index rounds alike wherever it is computed."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 import triton
 import triton.language as tl
 
+import adbridge
+from forcing import as_if_large
+from frameworks import assert_close
 from referee import agrees, random, rows_kernel
 from small_kernels import kernel
 from triton_kernels import op_from
@@ -60,6 +65,32 @@ def test_the_same_in_triton(device):
     op = op_from(two_passes, values={"n": COUNT, "N": COUNT})
     x, only = random(COUNT, dtype=torch.float32), ["value", "pullback"]
     agrees(op, lambda x: at_the_best(torch.add, x), x, device=device, only=only)
+
+
+@pytest.mark.not_mirrored("only the CPU has lanes")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_function_gives_one_lane_what_it_gives_all(dtype):
+    """Each lane evaluates it for its own element. Then all do for the same one, and compare."""
+    rows = [
+        f"""best[t] = {f.format("v")}; __syncthreads();
+        for (int j = 0; j < n; j++) r += {f.format("x[j]")} == best[j];
+        __syncthreads()"""
+        for f in ("exp({})", "tanh({})", "log(9 + {})", "sin({})", "pow(9 + {}, T(0.3))")
+    ]
+    op = rows_kernel(rows, start="__shared__ T best[256];", block=256, dtype=dtype)
+    with as_if_large():
+        assert op(x := random(256, dtype=dtype)).unique().tolist() == [256]
+        assert re.search(r"forward: \d+ threads at a time", adbridge.explain(op, x))
+
+
+def test_floats_that_are_compared_by_their_bits():
+    """The scores are positive, so their bits sort as they do."""
+    score = "__float_as_int(v * x[j] + (x[n - 1 - j] + 16))"
+    row = f"""int best = 0;
+        for (int j = 0; j < n; j++) best = max(best, {score});
+        for (int j = 0; j < n; j++) if ({score} == best) r += sinf(v * x[j])"""
+    x = random(COUNT, dtype=torch.float32)
+    assert_close(rows_kernel([row], dtype=x.dtype)(x)[0], at_the_best(torch.add, x), 1e-5)
 
 
 def test_an_index_is_taken_from_a_fused_sum_even_if_its_product_has_another_use():

@@ -9,15 +9,16 @@ would then take different branches, or be rounded to different indices.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ..intrinsics import table
 from ..intrinsics.threads import FLOAT_SHUFFLES
 from ..ir import cfg
 from ..ir.nodes import Instruction, Value
-from ..ir.types import float_in, suffix_of
+from ..ir.types import float_in, is_integer, suffix_of
 from ..thread import Thread
 
+_FUSED = "float", "double"
 _DECIDING = frozenset(
     "fcmp fptosi fptoui fptosi.sat fptoui.sat frem fmod floor ceil trunc round rint nearbyint "
     "maxnum minnum maximumnum minimumnum".split()
@@ -28,7 +29,7 @@ def fuse_before_decisions(thread: Thread) -> None:
     """Of two products in a sum, the left one is fused."""
     function = thread.function
     known, users = function.definitions(), function.users()
-    deciding = _deciding(thread, known)
+    deciding = _deciding(thread, known, users)
 
     def product_in(term: Value) -> tuple[Instruction, bool] | None:
         """With whether it is negated. One that is shuffled stays, as a term of a reduction."""
@@ -40,7 +41,7 @@ def fuse_before_decisions(thread: Thread) -> None:
         return None
 
     def fused(x: Instruction) -> list[str] | None:
-        is_sum = x.opcode in ("fadd", "fsub") and x.type in ("float", "double")
+        is_sum = x.opcode in ("fadd", "fsub") and x.type in _FUSED
         for side in (0, 1) if is_sum and x.name in deciding else ():
             if found := product_in(x.operands[side]):
                 product, is_negated = found
@@ -57,7 +58,9 @@ def fuse_before_decisions(thread: Thread) -> None:
     function.rewrite(fused)
 
 
-def _deciding(thread: Thread, known: dict[str, Instruction]) -> set[str]:
+def _deciding(
+    thread: Thread, known: Mapping[str, Instruction], users: Mapping[str, list[Instruction]]
+) -> set[str]:
     """The floats that a comparison, a maximum or a rounding to an integer depends on."""
     objects, stored = thread.objects(), defaultdict(list)
     for x in thread.function:
@@ -71,10 +74,11 @@ def _deciding(thread: Thread, known: dict[str, Instruction]) -> set[str]:
         elif x:
             yield from (v.name for v in x.operands if float_in(v.type))
 
-    decisions = (
-        x
-        for x in thread.function
-        if (table.mathematical(x.callee) or x.intrinsic or x.opcode) in _DECIDING
-    )
-    first = (name for x in decisions for name in floats_before(x))
+    def decides(x: Instruction) -> bool:
+        if x.opcode == "bitcast":  # to a key that sorts as the float does; not a sum by swaps
+            is_key = any(y.opcode not in ("store", "cmpxchg") for y in users[x.name])
+            return is_key and x.operands[0].type in _FUSED and is_integer(x.type)
+        return (table.mathematical(x.callee) or x.intrinsic or x.opcode) in _DECIDING
+
+    first = (name for x in filter(decides, thread.function) for name in floats_before(x))
     return cfg.closure(first, lambda name: floats_before(known.get(name)))

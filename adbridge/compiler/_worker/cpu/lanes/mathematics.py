@@ -14,6 +14,7 @@ from ...ir.syntax import llvm_intrinsic
 from ...ir.types import element_of, literal, size_of
 from .helpers import Helpers
 
+_REGISTER_BYTES = 32
 _EXP_SERIES = 0.00138131448, 0.00836941879, 0.041668456, 0.166665152, 0.49999994, 1, 1
 """From the highest power down: a minimax fit of e^r for |r| <= ln(2) / 2, right to 3e-09."""
 _EXP_LIMIT = 104
@@ -45,15 +46,11 @@ class Mathematics:
             name = self.ir.intrinsic(name, callee.rpartition(".")[2])
             return f"call {values} {name}({', '.join(map(str, wide))})"
         if (name, kind) == ("exp", "float") and given[0].type == values:
-            name = self.ir.define("lanes.exp", values, f"{values} %x", True, self._exponential())
-            return f"call {values} @{name}({given[0]})"
-        suffix = FLOATS[kind].libm_suffix if kind in FLOATS else None
-        prefix = f"_ZGVdN{32 // size_of(kind)}{'v' * len(given)}"  # AVX2, unmasked
-        symbol = "" if suffix is None else f"{prefix}_{name}{suffix}"
-        if symbol in self._vector_maths:
+            return f"call {values} @{self._exp()}({given[0]})"
+        if symbol := self._in_libmvec(name, kind, len(given)):
             given = [x if x.type[0] == "<" else self._splat(x) for x in given]
         inputs = [Value(x.type, f"%x{i}") for i, x in enumerate(given) if x.type[0] == "<"]
-        if symbol in self._vector_maths:
+        if symbol:
             body = self._by_libmvec(symbol, kind, inputs)
         else:
             each = [
@@ -67,6 +64,47 @@ class Mathematics:
         name = self.ir.define(f"lanes.{self.ir.fresh()[1:]}", values, parameters, False, body)
         passed = [*(str(x) for x in given if x.type[0] == "<"), f"{self.ir.masks} {mask}"]
         return f"call {values} @{name}({', '.join(passed)})"
+
+    def uniform_call(self, callee: str, kind: str, given: Sequence[Value]) -> str:
+        """A call on scalars that gives the same bits as one on vectors. C's own function may differ
+        in the last, and a kernel may compare the two."""
+        name = table.mathematical(callee) or callee
+        if (name, kind) == ("exp", "float"):
+            symbol, count = self._exp(), self.ir.width
+        elif symbol := self._in_libmvec(name, kind, len(given)):
+            count = _REGISTER_BYTES // size_of(kind)
+        else:
+            return f"call {kind} @{callee}({', '.join(map(str, given))})"
+        vector, names = f"<{count} x {kind}>", [f"%x{i}" for i in range(len(given))]
+        lines = [
+            f"""{x}.first = insertelement {vector} poison, {kind} {x}, i32 0
+            {x}.all = shufflevector {vector} {x}.first, {vector} poison,
+                <{count} x i32> zeroinitializer"""
+            for x in names
+        ]
+        lines += [
+            f"%all = call {vector} @{symbol}({', '.join(f'{vector} {x}.all' for x in names)})",
+            f"%y = extractelement {vector} %all, i32 0\nret {kind} %y",
+        ]
+        parameters = ", ".join(f"{kind} {x}" for x in names)
+        helper = self.ir.define(f"lanes.one.{symbol}", kind, parameters, True, "\n".join(lines))
+        return f"call {kind} @{helper}({', '.join(map(str, given))})"
+
+    def _in_libmvec(self, name: str, kind: str, arity: int) -> str:
+        """The symbol of its unmasked form for AVX2, which this declares. Empty if there is none."""
+        suffix = FLOATS[kind].libm_suffix if kind in FLOATS else None
+        if suffix is None:
+            return ""
+        count = _REGISTER_BYTES // size_of(kind)
+        symbol, part = f"_ZGVdN{count}{'v' * arity}_{name}{suffix}", f"<{count} x {kind}>"
+        if symbol not in self._vector_maths:
+            return ""
+        self.ir.definitions[symbol] = f"declare {part} @{symbol}({', '.join([part] * arity)})\n"
+        return symbol
+
+    def _exp(self) -> str:
+        values = self.ir.wide("float")
+        return self.ir.define("lanes.exp", values, f"{values} %x", True, self._exponential())
 
     def _exponential(self) -> str:
         """Inline, as a call would spill every register. With n = x / ln 2 rounded, e^x = 2^n e^r
@@ -116,11 +154,8 @@ class Mathematics:
 
     def _by_libmvec(self, symbol: str, kind: str, inputs: Sequence[Value]) -> str:
         """It takes one AVX2 register at a time. Idle lanes get 1, as odd values are slow."""
-        values, count = self.ir.wide(kind), 32 // size_of(kind)
+        values, count = self.ir.wide(kind), _REGISTER_BYTES // size_of(kind)
         part = f"<{count} x {kind}>"
-        self.ir.definitions[symbol] = (
-            f"declare {part} @{symbol}({', '.join([part] * len(inputs))})\n"
-        )
         lines = [f"%results = alloca {values}"]
         for x in inputs:
             lines.append(

@@ -60,6 +60,8 @@ class Widener:
         self.variables: dict[str, tuple[str, str]] = {}
         self.labels = {block: f"%block{i}" for i, block in enumerate(flow.order)}
         self.defined = {x.name for code in flow.blocks.values() for x in code if x.name}
+        code = (x for block in flow.blocks.values() for x in block)
+        self.called_in_lanes = {x.callee for x in code if x.callee and x.name in flow.divergent}
         self.mask = ""
         self.unset: set[str] = set()
         """The variables that some edge gives no value."""
@@ -282,6 +284,8 @@ class Widener:
         if x.opcode == "call" and not x.name:
             self.lines.append(f"  call void @{x.callee}({listed})")
             return None
+        if x.callee in self.called_in_lanes:
+            return self._emit(self.mathematics.uniform_call(x.callee, kind, given))
         if x.opcode == "call":
             return self._emit(f"call {kind} @{x.callee}({listed})")
         if x.opcode in CASTS:
