@@ -74,6 +74,19 @@ CASES = {
         {LOOP} y[s * B + t] = last[(s + t) % 2] = tanh(last[(s + t + 1) % 2] + x[s * B + t]);""",
         scan(lambda h, row: (h + row).tanh()),
     ),
+    "shared memory with no barrier": (
+        f"""__shared__ double last[32][2]; last[t][0] = last[t][1] = 0.5;
+        {LOOP} y[s * B + t] = last[t][s % 2] = tanh(last[t][(s + 1) % 2] + x[s * B + t]);""",
+        scan(lambda h, row: (h + row).tanh()),
+    ),
+    "shared memory that ends within a word": (
+        f"""__shared__ char counts[7]; if (t < 7) counts[t] = 0; double h = 0.5;
+        {LOOP} {{
+          __syncthreads(); y[s * B + t] = h = sin(h + x[s * B + t] * (1 + counts[t % 7] - s));
+          __syncthreads(); if (t < 7) counts[t]++;
+        }}""",
+        scan(lambda h, row: (h + row).sin()),
+    ),
     "moving pointers": (
         f"double h = 0.5; x += t, y += t; {LOOP} *y = h = cos(h * *x), x += B, y += B;",
         scan(lambda h, row: (h * row).cos()),
@@ -154,7 +167,7 @@ def test_a_second_derivative_takes_them_too(case):
 
 
 @pytest.mark.not_mirrored("only the CPU's code differs")
-@pytest.mark.parametrize("case", ["shared memory", "a shuffle"])
+@pytest.mark.parametrize("case", ["shared memory", "shared memory with no barrier", "a shuffle"])
 def test_threads_that_meet_in_lanes(case):
     body, reference = CASES[case]
     with in_segments(4), as_if_large():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from ..analysis.objects import Objects, accesses
@@ -32,6 +33,8 @@ def schedule_segments(segments: Segments) -> None:
     own = len(activity.is_active) - len(segments.state)
     del activity.is_active[own:]
     _drop_writes_to_arguments(thread)
+    # Even threads that never meet must do so now, as each copies a part of all shared memory.
+    thread.has_barriers |= bool(thread.shared)
     thread.module = optimiser.linked(thread.module, segments.primal)
     thread.module.add("\n".join(_Schedule(segments, own).function()))
     thread.entry = _ENTRY
@@ -67,8 +70,8 @@ class _Schedule:
         self.bytes = [-(-x.bytes // _WORD) * _WORD for x in self.state]
         first = len(self.thread.instance.args)
         factors = [1 + (at in self.thread.activity.widened) for at in range(first, own)]
-        self.shared_words = {
-            at: -(-(dynamic * factor if x.bytes is None else x.bytes) // _WORD)
+        self.shared_bytes = {
+            at: dynamic * factor if x.bytes is None else x.bytes
             for at, (x, factor) in enumerate(zip(self.thread.shared, factors, strict=True), first)
         }
         self.barrier = [f"call void @{BARRIER}(i32 1)"] * self.thread.has_barriers
@@ -107,9 +110,11 @@ class _Schedule:
             end:
             ret void\n}}"""
 
-    def _words_each(self, at: int) -> int:
-        """The threads share out the copying of a shared variable."""
-        return -(-self.shared_words[at] // self.threads)
+    def _pieces(self, at: int) -> tuple[int, int, int]:
+        """The threads share out the copying of a shared variable. Gives the bytes in a piece, which
+        never reaches past the end; the pieces; and the most for one thread."""
+        count = self.shared_bytes[at] // (size := math.gcd(self.shared_bytes[at], _WORD))
+        return size, count, -(-count // self.threads)
 
     def _allocations(self) -> Iterator[str]:
         for i, size in enumerate(self.bytes):
@@ -118,8 +123,9 @@ class _Schedule:
                 zeros = f"ptr align 16 {name}, i8 0, i64 {size}, i1 false"
                 yield f"call void @llvm.memset.p0.i64({zeros})"
             yield from [f"%copies{i} = call ptr @malloc(i64 {size * self.count})"] * (i > 0)
-        for at in self.shared_words:
-            yield f"%parts{at} = call ptr @malloc(i64 {self._words_each(at) * _WORD * self.count})"
+        for at in self.shared_bytes:
+            *_, each = self._pieces(at)
+            yield f"%parts{at} = call ptr @malloc(i64 {each * _WORD * self.count})"
         yield from (f"%id{i} = call i32 @{THREAD_ID}(i32 {i})" for i in (0, 1, 2, 6, 7))
         yield f"""%plane = mul i32 %id2, %id7
             %row = add i32 %plane, %id1
@@ -136,7 +142,8 @@ class _Schedule:
             return f"{t}.value = load {kind}, ptr {source}\nstore {kind} {t}.value, ptr {target}"
 
         def move(live: str, kept: str, size: int) -> str:
-            places = [f"ptr align {_WORD} {name}" for name in (live, kept)][:: -1 if saves else 1]
+            aligned = f"ptr align {math.gcd(size, _WORD)}"
+            places = [f"{aligned} {name}" for name in (live, kept)][:: -1 if saves else 1]
             return f"call void @llvm.memcpy.p0.p0.i64({', '.join(places)}, i64 {size}, i1 false)"
 
         yield f"store i64 {number}, ptr %state0"
@@ -148,19 +155,19 @@ class _Schedule:
                 if is_scalar(x.type)
                 else move(f"%state{i}", t, size)
             )
-        for at in filter(self._words_each, self.shared_words):
-            t, each = f"{number}.shared{at}", self._words_each(at)
+        for at in filter(self.shared_bytes.get, self.shared_bytes):
+            t, (size, count, each) = f"{number}.shared{at}", self._pieces(at)
             yield f"""br label {t}
                 {t[1:]}:
                 {t}.n = phi i32 [ 0, %{block} ], [ {t}.next, {t}.tail ]
                 {t}.skipped = mul i32 {t}.n, {self.threads}
-                {t}.word = add i32 {t}.skipped, %rank
-                {t}.is_inside = icmp ult i32 {t}.word, {self.shared_words[at]}
+                {t}.piece = add i32 {t}.skipped, %rank
+                {t}.is_inside = icmp ult i32 {t}.piece, {count}
                 br i1 {t}.is_inside, label {t}.copy, label {t}.tail
                 {t[1:]}.copy:
-                {t}.live = getelementptr i32, ptr %p{at}, i32 {t}.word
+                {t}.live = getelementptr i{8 * size}, ptr %p{at}, i32 {t}.piece
                 {t}.kept = getelementptr [{each} x i32], ptr %parts{at}, i64 {number}, i32 {t}.n
-                {move(f"{t}.live", f"{t}.kept", _WORD)}
+                {move(f"{t}.live", f"{t}.kept", size)}
                 br label {t}.tail
                 {t[1:]}.tail:
                 {t}.next = add i32 {t}.n, 1
