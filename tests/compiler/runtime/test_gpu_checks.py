@@ -43,6 +43,12 @@ def test_an_access_that_data_may_prevent_is_not_refused(cupy):
     assert_close(op(cupy.array(X), cupy.array(np.int32([1] * 7 + [0]))), np.append(X[1:], 0))
 
 
+def test_a_loop_whose_length_depends_on_the_thread_is_not_followed_past_its_end(cupy):
+    op = by_index("for (int j = 0; j < 8 - i; j++) y[i] += x[i + j * (i > 0)] * x[at[j]];")
+    expected = [X[i + np.arange(8 - i) * (i > 0)].sum() * X[0] for i in range(8)]
+    assert_close(op(cupy.array(X), cupy.zeros(8, "i")), np.array(expected))
+
+
 @pytest.mark.skipif(HAS_GPU, reason="a device-side assert would end the process's CUDA context")
 def test_a_derivative_asserts_what_is_not_proven(cupy):
     op = by_index("y[i] = x[at[i]] * x[at[i]];")

@@ -64,8 +64,17 @@ class _Values:
         self._given, self._known = (summary, sizes, ids), dict(counters)
         self._nodes, self._counters = summary.nodes, counters
 
-    def earlier(self, counter: int) -> _Values:
-        return _Values(*self._given, self._counters | {counter: self._counters[counter] - 1})
+    def goes_on(self, loop: Loop) -> Any:
+        """Whether its one test has held in all iterations before this."""
+        (test,), count = loop.tests, self._counters[loop.counter]
+        first, last = (
+            _Values(*self._given, self._counters | {loop.counter: n}) for n in (0, count - 1)
+        )
+        holds = last.holds(test)
+        if test.predicate == "ne":  # which holds again once the counter has passed its end
+            one, other = (np.sign(x(test.left) - x(test.right)) for x in (first, last))
+            holds = holds & (one == other)
+        return holds | (count == 0)
 
     def __call__(self, position: int) -> Any:
         if position not in self._known:
@@ -136,8 +145,7 @@ def _visits(summary: Summary, sizes: Sizes, root: Scope, site: Site, most: int) 
                 if isinstance(step, Comparison):
                     comes &= values.holds(step)
                 elif counters[step.counter].size > 1:
-                    before = values.earlier(step.counter).holds(step.tests[0])
-                    comes &= before | (counters[step.counter] == 0)
+                    comes &= values.goes_on(step)
             offsets = values(site.offset)
     except _Unknown:
         return None
