@@ -71,8 +71,9 @@ def _fused(f: Any, y: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def _quotient(f: Any, y: Any, a: Any, b: Any) -> Any:
+    """Without `y`, which would take a second division where nothing else needs it."""
     inverse = 1 / b
-    return [inverse, (inverse, -y)]
+    return [inverse, (inverse, f.product(-a, inverse))]
 
 
 def _angle(f: Any, y: Any, a: Any, b: Any) -> Any:
