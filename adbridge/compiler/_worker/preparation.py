@@ -43,6 +43,7 @@ def translated(
         shared_memory.skip_constructors,
         variables.localise_variables,
         shared_memory.hide_shared_variables,
+        undefined.add_missing_returns,
         inlining.fold_initialisers,
         undefined.define_arithmetic_as_on_a_gpu,
         *[inlining.drop_prints_and_fences, arithmetic.split_struct_copies] * bool(instance.steps),
@@ -50,6 +51,7 @@ def translated(
         arithmetic.wrap_sums_of_data,
         fusion.fuse_before_decisions,
         undefined.assume_only_natural_alignment,
+        undefined.allow_type_punning,
     )
     return thread
 

@@ -63,6 +63,30 @@ def test_what_the_cpu_cannot_run(body, before, message):
 
 
 @pytest.mark.parametrize(
+    "step",
+    [
+        "to[i] = 2 * from[7 - i]; double* old = from; from = to; to = old;",
+        "double* both[2] = {x, y}; both[1 - s % 2][i] = 2 * both[s % 2][7 - i];",
+    ],
+)
+@pytest.mark.slow
+def test_an_input_that_takes_turns_with_an_output_is_not_overwritten(step):
+    source = f"""__global__ void k(double* x, double* y, int n) {{
+        int i = threadIdx.x;
+        double *from = x, *to = y;
+        for (int s = 0; s < n; s++) {{ {step} __syncthreads(); }}
+    }}"""
+    x = X.copy()
+    with pytest.raises(CompileError, match="writes to 'x', which is an input"):
+        op_from(source, outputs="y")(x, n=3)
+    assert_close(x, X)
+    assert_close(
+        op_from(source, outputs="y", inout="x", out=lambda x: (x, x))(x, n=3)[1], 8 * X[::-1]
+    )
+    assert_close(x, X)
+
+
+@pytest.mark.parametrize(
     ("body", "message"),
     [
         (

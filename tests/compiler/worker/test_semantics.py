@@ -29,6 +29,43 @@ def test_conversions_saturate(block, device):
     assert run(kernel(body, block=block, dtype="float32"), x, "f", device) == expected
 
 
+FROM_LANE_0 = {
+    "a slot": (
+        "int at; if (!i) at = atomicAdd(&taken, 32); y[__shfl_sync(~0u, at, 0) + i] = x[i];",
+        lambda x: x,
+    ),
+    "a float": (
+        "T v; if (!i) v = x[3], taken++; __syncwarp(); y[i] = taken * __shfl_sync(~0u, v, 0);",
+        lambda x: np.full(32, x[3]),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", FROM_LANE_0)
+def test_lanes_may_shuffle_a_variable_that_only_the_source_has_set(case, device):
+    body, reference = FROM_LANE_0[case]
+    op = kernel(f"__shared__ int taken; if (!i) taken = 0; __syncwarp(); {body}")
+    assert run(op, x := np.arange(32.0), device=device) == reference(x).tolist()
+
+
+def test_a_function_may_lack_a_return():
+    before = """__device__ double put(double* to, double v) { *to = v; }
+    __device__ double some(double v, int k) { if (k == 0) return v; if (k == 1) return 2 * v; }"""
+    op = kernel("const T v = some(x[i], i); put(y + i, i == 2 ? x[i] : v);", before)
+    assert_close(op(x := np.ones(4)), np.array([1, 2, 1, np.nan]))
+    assert_close(tape.grad(lambda x: op(x)[:3].sum())(x), np.array([1.0, 2, 1, 0]))
+
+
+@pytest.mark.parametrize("other", ["long", "int2"])
+def test_a_store_under_another_type_is_seen(other, device):
+    op = kernel(
+        f"""__shared__ T s[4]; const int at = i + int(pad) - 5;
+        s[at] = 3 * x[i]; (({other}*)s)[i] = ((const {other}*)x)[n - 1 - i]; y[i] = s[at];"""
+    )
+    assert run(op, [1, 2, 3, 4], device=device) == [4, 3, 2, 1]
+    assert_close(tape.grad(lambda x: op(x)[0])(np.ones(4)), np.array([0.0, 0, 0, 1]))
+
+
 @pytest.mark.parametrize("block", [3, 32])
 def test_fma_rounds_once_and_rn_does_not_fuse(block, device):
     body = "T v = x[i]; y[i] = i ? fmaf(v, v, -__fmul_rn(v, v)) : __fmul_rn(v, v) - v * (v + i);"

@@ -1,5 +1,5 @@
 // Runs blocks `first` to `last` of a launch on the calling core.
-// ids: threadIdx, blockIdx, blockDim and gridDim, as x, y and z. backends/cpu.py defines the macros
+// ids: threadIdx, blockIdx, blockDim and gridDim, as x, y and z. cpu/backend.py defines the macros
 // that describe the kernel. `touched` is the table of marked pages, or in checked mode the `Checks`.
 extern "C" {
 // With barriers a thread is a coroutine, and this returns it, paused at its first.

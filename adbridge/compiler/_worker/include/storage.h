@@ -50,7 +50,7 @@ extern "C" __attribute__((used)) int adbridge_allocate_once(Storage* storage, un
   return -(storage->used.top += (bytes + 15) & -16);
 }
 
-// A copy for each lane. passes/lanes/private.py has the layout.
+// A copy for each lane. cpu/lanes/private.py has the layout.
 extern "C" __attribute__((used)) unsigned adbridge_allocate_rows(Storage* storage, unsigned long bytes) {
   const unsigned long start = storage->used.bottom / ADBRIDGE_LANES;
   const bool is_in_reach = bytes < REACH && start + bytes < REACH;

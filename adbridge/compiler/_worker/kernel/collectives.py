@@ -231,7 +231,7 @@ class _Raiser:
                     region[at] = self._replaced(node, active)
                 self._convergent.update([node.name] * is_convergent)
                 continue
-            is_uniform = is_convergent and all(map(self._uniformity.is_uniform, node.uses))
+            is_uniform = is_convergent and not self._uniformity.diverges(node)
             if isinstance(node, If):
                 for side, arm in enumerate(node.regions):
                     self.region(

@@ -232,7 +232,10 @@ class _Run:
         return {x.opcode for x in instructions([node]) if self._array in self._objects.touched(x)}
 
     def _branch(self, branch: If, active: Sequence[int], is_certain: bool) -> None:
-        tests, is_uniform = self._numbers_of(branch.condition), self._is_uniform(branch)
+        tests, is_uniform = (
+            self._numbers_of(branch.condition),
+            not self._uniformity.diverges(branch),
+        )
         is_known = bool(tests) and all(tests[t] is not None for t in active)
         has_barrier = any(x.callee == BARRIER for x in instructions([branch]))
         if not (is_uniform or (is_known and not has_barrier)):  # its arms run in no known order
@@ -251,9 +254,6 @@ class _Run:
             self._numbers[x.name] = self._chosen(branch.condition, *map(self._numbers_of, names))
             sides = (self._totals.get(name, ()) for name in names)
             self._totals[x.name] = self._chosen(branch.condition, *sides)
-
-    def _is_uniform(self, node: If | Loop) -> bool:
-        return all(map(self._uniformity.is_uniform, node.uses))
 
     def _loop(self, loop: Loop, active: Sequence[int], is_certain: bool) -> None:
         if self._is_stepping:
@@ -274,7 +274,7 @@ class _Run:
         for x in loop.carried:
             self._use(x, 0, active)
         phis = *loop.carried, *loop.results
-        self.region(loop.body, active, is_certain and self._is_uniform(loop), phis)
+        self.region(loop.body, active, is_certain and not self._uniformity.diverges(loop), phis)
         self._memory = {} if writes else self._memory
 
     def _step_through(self, loop: Loop, active: Sequence[int], is_certain: bool) -> None:
@@ -335,5 +335,5 @@ def merge_barriers(region: Region, uniformity: Uniformity) -> None:
             has_waited &= is_pure(node) or node.callee in REDUCTIONS
             continue
         has_waited = False
-        for inner in node.regions if all(map(uniformity.is_uniform, node.uses)) else ():
+        for inner in () if uniformity.diverges(node) else node.regions:
             merge_barriers(inner, uniformity)

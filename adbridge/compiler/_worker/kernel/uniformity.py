@@ -15,7 +15,7 @@ from ..intrinsics.threads import ACTIVEMASK, COLLECTIVES, JOIN, REDUCTIONS, THRE
 from ..ir.function import Function
 from ..ir.nodes import Instruction, Value
 from ..ir.types import integer_of
-from .nodes import Kernel, Loop, Region, is_pure
+from .nodes import If, Kernel, Loop, Region, is_pure
 
 _OF_THE_BLOCK = {str(which) for which in range(3, 12)}
 """The operands of `THREAD_ID` for blockIdx, blockDim and gridDim."""
@@ -42,6 +42,10 @@ class Uniformity:
 
     def is_uniform(self, name: str) -> bool:
         return is_uniform(self._patterns.get(name, UNIFORM))
+
+    def diverges(self, node: If | Loop) -> bool:
+        """Whether threads may take different arms, or leave in different iterations."""
+        return not all(map(self.is_uniform, node.uses))
 
     def line(self, name: str) -> tuple[int, int] | None:
         """An integer's stride from lane to lane, and its first value, both modulo 32."""
@@ -73,7 +77,7 @@ class Uniformity:
                 self._note(node.name, self._found(node))
                 self.controlled.update([node] * is_divergent)
                 continue
-            diverges = not all(map(self.is_uniform, node.uses))
+            diverges = self.diverges(node)
             carried = node.carried if isinstance(node, Loop) else []
             for x in carried:
                 self._note(x.name, self._of(x.operands[0]))

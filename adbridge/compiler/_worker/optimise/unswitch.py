@@ -1,4 +1,4 @@
-"""Copies an inner loop for the usual case that all its fixed bounds tests iteration.
+"""Copies an inner loop for the usual case that all its fixed bounds tests pass.
 
 The copy has no branches, so it shares its loads and needs one test for NaN. LLVM's own unswitching
 makes a copy for each combination of conditions, and gives up on a pullback's.

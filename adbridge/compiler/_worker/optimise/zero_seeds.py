@@ -93,7 +93,7 @@ class _Region:
                 needs_region = not self._otherwise.keys().isdisjoint({*x.uses} - {seed.name})
                 if needs_region or not (_is_pure(x) or is_unused_sum or is_other_load):
                     break
-        # What only the region needs goes with it; a load, if it iterations no write on the way.
+        # What only the region needs goes with it; a load, if it passes no write on the way.
         written, passes_a_call = set[str](), False
         for x in reversed(code[: code.index(self.end)]):
             is_steady = not passes_a_call and written.isdisjoint(objects.touched(x))

@@ -59,7 +59,7 @@ def _unsupported(thread: Thread) -> Iterator[str]:
     for x in (x for x in thread.function.entry if is_ptx(thread, x)):  # every thread reaches it
         yield message_prefix(module, x) + _KINDS["ptx"]
     if "llvm.trap" in module.externals() or thread.function.entry[0].opcode == "unreachable":
-        yield "its behaviour is undefined on every path, as from a missing return"
+        yield "its behaviour is undefined on every path, as from a null pointer"
     for name, variable in module.globals.items():
         is_shared = "thread_local" in variable.qualifiers
         code = (x for function in module.definitions() for x in function)
@@ -105,15 +105,19 @@ def _is_known(symbol: str) -> bool:
 
 
 def refuse_writes_to_inputs(thread: Thread) -> None:
+    """A pointer that is chosen at run time, as between two buffers that take turns, is taken to
+    write to each of them that is not const."""
     objects = Objects(thread.function)
     named = zip(thread.function.parameter_names, thread.instance.args, strict=False)
-    inputs = {parameter: arg.declared.name for parameter, arg in named if not arg.is_output}
+    inputs = {parameter: arg.declared for parameter, arg in named if not arg.is_output}
+    writable = {parameter for parameter, declared in inputs.items() if not declared.const}
     for x in thread.function:
         for found in (objects(access.pointer) for access in accesses(x) if access.writes):
-            if found and found <= inputs.keys():
+            if written := found if found <= inputs.keys() else found & writable:
                 raise Refusal(
-                    f"{message_prefix(thread.module, x)}it writes to '{inputs[min(found)]}', which "
-                    "is an input. Name it in inout= or outputs=."
+                    f"{message_prefix(thread.module, x)}it writes to "
+                    f"'{inputs[min(written)].name}', which is an input. Name it in inout= or "
+                    "outputs=."
                 )
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 
 from ..._abi.dtypes import FLOATS, WIDER
 from ..analysis.objects import is_block_move
+from ..ir import parser
 from ..ir.function import Function, Line
 from ..ir.nodes import Instruction, Value
 from ..ir.types import (
@@ -24,6 +26,17 @@ from ..thread import Thread
 def define_arithmetic_as_on_a_gpu(thread: Thread) -> None:
     for function in thread.module.definitions():
         function.rewrite(partial(_defined, function))
+
+
+def add_missing_returns(thread: Thread) -> None:
+    """LLVM would delete each path that comes to a function's end with no `return`. nvcc lets it
+    give some value, which callers often ignore. A float is NaN here, so that any use shows."""
+    for function in (x for x in thread.module.definitions() if x.result != "void"):
+        kind = function.result
+        value = literal(kind, math.nan) if kind in FLOATS else "zeroinitializer"
+        for code in function.blocks.values():
+            if code[-1].opcode == "unreachable":
+                code[-1] = parser.instruction(f"ret {kind} {value}")
 
 
 def _defined(function: Function, x: Instruction) -> list[Line] | None:
@@ -128,3 +141,16 @@ def assume_only_natural_alignment(thread: Thread) -> None:
         return [x.but(operand_attributes=())] if is_block_move(x) else None
 
     thread.function.rewrite(lowered)
+
+
+def allow_type_punning(thread: Thread) -> None:
+    """Kernels store under one type and load under another, which C++ would let LLVM reorder. clang
+    is asked for its alias information only because that also lists a struct's fields."""
+
+    def untyped(x: Instruction) -> list[Line] | None:
+        if "!tbaa" not in str(x):
+            return None
+        return [x.but(metadata={k: v for k, v in x.metadata.items() if not k.startswith("tbaa")})]
+
+    for function in thread.module.definitions():
+        function.rewrite(untyped)

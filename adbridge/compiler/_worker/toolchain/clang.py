@@ -21,6 +21,7 @@ _OPTIONS = (
     *("-no-implicit-float", "-ffp-contract=off", "-mlong-double-64"),
     *(f"-f{name}-excess-precision=none" for name in ("float16", "bfloat16")),
     *("-fno-access-control", "-fno-rtti", "-fno-threadsafe-statics"),
+    "-no-enable-noundef-analysis",  # a lane may shuffle a variable that only another lane has set
     *("-nostdsysteminc", "-nobuiltininc"),
 )
 _NOT_PORTABLE = re.compile(

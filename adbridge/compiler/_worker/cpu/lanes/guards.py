@@ -43,7 +43,7 @@ def within(ir: Helpers, base: str, index: str) -> str:
 
 def row_within(ir: Helpers, kind: str, stride: int) -> str:
     """For one base, and an index that rises by `stride` from the first lane's. If the first and the
-    last lane iteration, so do all."""
+    last lane pass, so do all."""
     each, indices = within(ir, "i64", ir.wide(kind)), ir.wide(kind)
     body = f"""%wide = {"bitcast" if kind == "i64" else "sext"} {kind} %first to i64
         %bytes = mul i64 %wide, %step

@@ -1,6 +1,6 @@
 """A thread's function for all lanes at once, under a mask of the active ones.
 
-What iterations between blocks goes through stack variables, which LLVM turns back into registers.
+What passes between blocks goes through stack variables, which LLVM turns back into registers.
 """
 
 from __future__ import annotations
@@ -156,7 +156,7 @@ class Widener:
                 self._set(x.name, self._type(x.name, x.type), value)
         if flow.diverges(branch.operands):
             condition, none = self._use(branch.operands[0]), f"{self.masks} zeroinitializer"
-            # A select, as an `and` would iteration on the poison of idle lanes.
+            # A select, as an `and` would pass on the poison of idle lanes.
             taken = self._emit(f"select {self.masks} {self.mask}, {condition}, {none}")
             self._send(block, branch.labels[0], taken)
             self._send(

@@ -116,13 +116,13 @@ extern "C" __attribute__((const, nothrow)) unsigned adbridge_id(int which);
 constexpr int warpSize = 32;
 
 // What only a GPU has still parses, and is refused only if the kernel reaches this call.
-// passes/refusals.py has the cure for each `kind`.
+// prepare/refusals.py has the cure for each `kind`.
 extern "C" __attribute__((nothrow)) int adbridge_gpu_only(const char* kind, const char* name);
 #define ADBRIDGE_GPU_ONLY(kind, R, name) \
   template <class... A> R name(A&&...) { return (R)adbridge_gpu_only(kind, #name); }
 #define ADBRIDGE_FETCH(name) \
   template <class T, class... A> T name(A...) { return adbridge_gpu_only("texture", #name), T(); }
-// checks/assertions.py decides what becomes of it.
+// prepare/assertions.py decides what becomes of it.
 extern "C" __attribute__((nothrow)) void adbridge_assertion_failed(const char* text);
 #define __trap() adbridge_assertion_failed("it calls __trap()")
 #define ADBRIDGE_ASSERT(text, ...) \
