@@ -70,7 +70,17 @@ class _Server:
 
 
 _idle: defaultdict[str, list[_Server]] = defaultdict(list)
-os.register_at_fork(after_in_child=_idle.clear)
+
+
+def _leave_to_parent() -> None:
+    """A forked process closes its copies of the servers' files, and starts servers of its own."""
+    while _idle:
+        for server in _idle.popitem()[1]:
+            with server.process, server.printed:  # it is no child of ours, so nothing waits
+                pass
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 @atexit.register

@@ -242,6 +242,20 @@ def test_an_answer_does_not_depend_on_the_jobs_before_it():
     assert worker.run("k", replace(ours, instance=replace(ours.instance, source=changed))) == first
 
 
+def test_a_forked_child_compiles_apart_from_its_parent(cache):
+    script = """if True:
+        import os, numpy as np, adbridge
+        def check(n):
+            fill = adbridge.kernel("__global__ void k(int* y) { *y = %d; }" % n, "k")
+            fill(y := np.zeros(1, "i4"), grid=1, block=1)
+            assert y[0] == n
+        check(1)
+        child = os.fork()
+        check(2 if child else 3)
+        assert not child or os.waitpid(child, 0)[1] == 0"""
+    assert "ResourceWarning" not in python("-Walways::ResourceWarning", "-c", script).stderr
+
+
 def test_a_job_that_is_stopped_leaves_no_process(cache, monkeypatch):
     op = scale()
     op(X, s=1)
