@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ import numpy as np
 from ..._base.errors import ArgumentError
 from ..._base.memory import device_of, is_kernel_array, layout_obstacle, on_device_of
 from ..._base.spec import Array, spec_of
-from .._abi.checks import Place
 from .._abi.jobs import KernelArg
 from .._driver.source import Source
 from .._runtime.checks import in_place
@@ -26,13 +25,8 @@ from .stored_kernel import restore_checked, restore_source, store_source
 class Kernel:
     """A `__global__` function to launch on NumPy or CuPy arrays. It has no derivative."""
 
-    _race_free: Callable[[Place], bool] = staticmethod(lambda _: False)
-
-    def __init__(
-        self, source: Source, checked: bool | None, race_free: Callable[[Place], bool] | None = None
-    ) -> None:
+    def __init__(self, source: Source, checked: bool | None) -> None:
         self._source, self._checked = source, checked
-        self._race_free = race_free or self._race_free
         self._programs: dict[tuple[str, ...], Program] = {}
 
     def __repr__(self) -> str:
@@ -120,7 +114,7 @@ class Kernel:
             and getattr(getattr(arrays[arg.name], "flags", None), "writeable", True)
         )
         if written not in self._programs:
-            options = Roles((), written), self._checked, self._race_free
+            options = Roles((), written), self._checked
             self._programs[written] = Program(self._source, self._source.entry, *options)
         return self._programs[written], self._programs[written].types(arrays)
 

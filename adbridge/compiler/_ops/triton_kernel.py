@@ -19,7 +19,7 @@ from .._runtime.program import Program, Roles
 from .cuda_kernel import Sizes
 from .invocation import Invocation, Strides
 from .launched import LaunchedKernel, op_signature
-from .triton_programs import TritonSources, is_shared
+from .triton_programs import TritonSources
 
 
 def triton_kernel(
@@ -108,7 +108,7 @@ class TritonKernel(LaunchedKernel):
                 "inout= too."
             )
         if id(source) not in self.programs:
-            self.programs[id(source)] = Program(source, owner, roles, self.checked, is_shared)
+            self.programs[id(source)] = Program(source, owner, roles, self.checked)
         program = self.programs[id(source)]
         launch = Launch.of(owner, self.size("grid", inputs, known), threads, 0)
         numbers = {arg.name: arguments[arg.name] for arg in source.args if not arg.width}

@@ -14,7 +14,7 @@ from .._languages.triton.function import Completed, Function
 from .._languages.triton.tensors import as_tensors, run_pre_hook
 from .._runtime.program import Program, Types
 from .kernel import Kernel
-from .triton_programs import TritonSources, is_shared
+from .triton_programs import TritonSources
 
 _HINTS = "num_stages", "num_ctas", "maxnreg"
 
@@ -65,6 +65,6 @@ class TritonLauncher(Kernel):
         )
         if any(type(a) is type(b) and namespace(a).may_share_memory(a, b) for a, b in pairs):
             found = self._sources.find(completed, named.get("num_warps"), may_overlap=True)
-        kernel = self._kernels.setdefault(id(found), Kernel(found.source, self._checked, is_shared))
+        kernel = self._kernels.setdefault(id(found), Kernel(found.source, self._checked))
         passed = [arrays.get(arg.name, completed.arguments[arg.name]) for arg in found.source.args]
         return kernel, passed, found.threads, completed, arrays

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from ..._base.errors import ArgumentError
 from ..._base.static import static_key
-from .._abi.checks import Place, Space
 from .._abi.dtypes import DTYPES
 from .._abi.jobs import WARP, DeviceSource, KernelArg, ParsedKernel, TritonJob
 from .._abi.ttir import TritonProgram
@@ -22,11 +21,6 @@ class Specialised(NamedTuple):
     source: Source
     threads: int
     written: frozenset[str]
-
-
-def is_shared(place: Place) -> bool:
-    """All shared memory is the compiler's own, which orders the accesses to it by barriers."""
-    return place.space is Space.SHARED
 
 
 class TritonSources:
