@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ _UNARY = "acos acosh asin asinh atan atanh cbrt cos cosh erf erfc exp exp10 exp2
 _UNARY += "log1p log2 sin sinh tan tanh"
 _PYTHON_API = "PyLong_AsVoidPtr PyEval_SaveThread PyEval_RestoreThread PyBool_FromLong "
 _PYTHON_API += "PyObject_CallNoArgs PyCFunction_NewEx"
-_loading = threading.Lock()
+_loading, _loading_ahead = threading.Lock(), threading.Lock()
 _loaded: dict[bytes, list[int]] = {}
 
 
@@ -131,18 +131,19 @@ def launcher() -> Callable[[Callable[[], None]], Callable[..., None]]:
 
 @contextmanager
 def loading_launcher() -> Iterator[None]:
-    """With an empty cache, it compiles on another core while the first kernel does."""
+    """With an empty cache, it compiles on another core while the first kernel does. Of
+    several nested uses, only the outermost waits for it."""
 
     def load() -> None:
         with suppress(Error):  # the launch asks again, and raises in the caller's thread
             launcher()
 
-    thread = threading.Thread(target=load)
-    thread.start()
-    try:
+    with ExitStack() as stack:
+        if not launcher.cache_info().currsize and _loading_ahead.acquire(blocking=False):
+            stack.callback(_loading_ahead.release)
+            (thread := threading.Thread(target=load)).start()
+            stack.callback(thread.join)
         yield
-    finally:
-        thread.join()
 
 
 class HostKernel(NamedTuple):

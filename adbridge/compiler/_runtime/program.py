@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -271,8 +271,7 @@ class Program:
         if not self.checks:
             return None
         instance, compiler = self.instance(types, ()), partial(self.checked_code, types)
-        with loading_launcher() if not self._cpu_codes else nullcontext():
-            return self.checks.checker(instance, launch, bindings, compiler, overlaps)
+        return self.checks.checker(instance, launch, bindings, compiler, overlaps)
 
     def cpu_choice(
         self,
@@ -318,14 +317,15 @@ class Program:
         zero_results: bool,
     ) -> LaunchDescriptor:
         """For an op, whose buffers do not overlap."""
-        try:
-            checker = self.checker(types, launch, bindings)
-        except CompileError:
-            self.compile_for_cpu(types, steps, CpuForm())  # a derivative has an error of its own
-            raise
-        if checker:
-            checker.compile_ahead()
-        code = self.op_choice(types, steps, launch, bindings, checker).code
+        with loading_launcher():
+            try:
+                checker = self.checker(types, launch, bindings)
+            except CompileError:  # a derivative has an error of its own
+                self.compile_for_cpu(types, steps, CpuForm())
+                raise
+            if checker:
+                checker.compile_ahead()
+            code = self.op_choice(types, steps, launch, bindings, checker).code
         instance = self.instance(types, steps)
         plan = plan_for_cpu(self.owner, instance, code, launch, bindings, zero_results)
         plan = replace(plan, is_sequential=code.takes_slots)
