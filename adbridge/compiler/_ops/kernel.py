@@ -114,8 +114,8 @@ class Kernel:
             and getattr(getattr(arrays[arg.name], "flags", None), "writeable", True)
         )
         if written not in self._programs:
-            options = Roles((), written), self._checked
-            self._programs[written] = Program(self._source, self._source.entry, *options)
+            source, roles = self._source, Roles((), written)
+            self._programs[written] = Program(source, source.entry, roles, self._checked)
         return self._programs[written], self._programs[written].types(arrays)
 
 

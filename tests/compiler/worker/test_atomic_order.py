@@ -241,16 +241,15 @@ def test_a_winner_is_found_however_the_kernel_itself_rounds(cupy):
 @pytest.mark.slow
 @pytest.mark.not_mirrored("a GPU refuses it")
 def test_a_test_that_rounding_decides_gives_the_same_slots():
-    """Fused, the difference is a rounding error of either sign; otherwise it is 0."""
+    """The difference is fused, so it is a rounding error of either sign."""
     code = "double p = v * v; keeps = p - x[i ^ 1] > 0; v = sin(p);" + COMPACTIONS["one counter"]
     op, x = compaction(code, "y[at] = v, origin[at] = i"), np.random.default_rng(0).normal(size=256)
     x[1::2] = x[::2] ** 2
     _, origin, (count,) = op(x)
     w, expected = np.arange(256.0), np.zeros(256)
     expected[origin[:count]] = w[:count] * (2 * x * np.cos(x * x))[origin[:count]]
-    rounded = [i for i in range(256) if x[i] * x[i] > x[i ^ 1]]
     fused = [i for i in range(256) if Fraction(x[i]) ** 2 > Fraction(x[i ^ 1])]
-    assert origin[:count].tolist() in (rounded, fused)
+    assert origin[:count].tolist() == fused
     np.testing.assert_allclose(op.vjp_op(x, w), expected)
 
 

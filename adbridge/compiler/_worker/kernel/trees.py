@@ -232,10 +232,8 @@ class _Run:
         return {x.opcode for x in instructions([node]) if self._array in self._objects.touched(x)}
 
     def _branch(self, branch: If, active: Sequence[int], is_certain: bool) -> None:
-        tests, is_uniform = (
-            self._numbers_of(branch.condition),
-            not self._uniformity.diverges(branch),
-        )
+        tests = self._numbers_of(branch.condition)
+        is_uniform = not self._uniformity.diverges(branch)
         is_known = bool(tests) and all(tests[t] is not None for t in active)
         has_barrier = any(x.callee == BARRIER for x in instructions([branch]))
         if not (is_uniform or (is_known and not has_barrier)):  # its arms run in no known order

@@ -71,8 +71,8 @@ def _needed(source: str | None) -> list[_Library]:
     return [x for x in _LIBRARIES if x.name in names]
 
 
-def _needs_standard_library(source: str | None) -> bool:
-    return any(x.name == "standard" for x in _needed(source))
+def _has_standard(needed: Sequence[_Library]) -> bool:
+    return any(x.name == "standard" for x in needed)
 
 
 def _included(names: Sequence[str]) -> str:
@@ -87,17 +87,18 @@ def _included(names: Sequence[str]) -> str:
 def for_clang(source: str | None) -> str:
     """All that this source may need. `None` stands for a source that is not yet known."""
     parts = [header(f"cuda/{name}.h") for name in _LANGUAGE]
-    if _needs_standard_library(source):
+    needed = _needed(source)
+    if _has_standard(needed):
         link_standard_library()
         parts += [header("cuda/as_nvrtc.h"), _included(_STANDARD)]
-    names = ["shared/common.h", *(x.ours for x in _needed(source))]
+    names = ["shared/common.h", *(x.ours for x in needed)]
     return "".join([*parts, *map(header, [*names, "cuda/inline_ptx.h", "shared/environment.h"])])
 
 
 def for_nvrtc(source: str) -> str:
     needed = _needed(source)
     names = [name for x in needed for name in x.nvidias]
-    names += [*_STANDARD, "cuda/std/cmath"] if _needs_standard_library(source) else []
+    names += [*_STANDARD, "cuda/std/cmath"] if _has_standard(needed) else []
     parts = [_included(names), header("nvrtc.h"), header("shared/common.h"), _OLD_CUB]
     parts += [header(x.ours) for x in needed if x.ours.startswith("shared/")]
     return "".join([*parts, header("shared/environment.h")])
