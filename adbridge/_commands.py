@@ -6,12 +6,14 @@ import importlib
 import importlib.metadata
 import itertools
 import platform
+from typing import Any
 
 import numpy as np
 
 from ._base.errors import ArgumentError, Error
 from ._base.version import __version__
 from ._frameworks.convert import convert
+from ._frameworks.engine import host_function_of
 from ._ops.op import Op, definition_of
 from .compiler import cuda_kernel
 from .tape import grad
@@ -20,13 +22,12 @@ from .testing._places import places
 
 
 def check(module: str) -> bool:
-    """Check each of a module's ops that has `samples=`. Whether all passed."""
-    found = vars(importlib.import_module(module)).values()
-    ops = list(
-        {id(x): x for x in found if isinstance(x, Op) and not definition_of(x).parent}.values()
-    )
+    """Check each of a module's ops and launchers that has `samples=`. Whether all passed."""
+    found = [*vars(importlib.import_module(module)).values()]
+    ops: list[Any] = [x for x in found if isinstance(x, Op) and not definition_of(x).parent]
+    ops += filter(None, map(host_function_of, found))
     results = []
-    for op in ops:
+    for op in {id(x): x for x in ops}.values():
         if op.samples is None:
             print(f"skipped {op.name}: it has no samples=")
             continue

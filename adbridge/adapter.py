@@ -18,7 +18,7 @@ from ._calls.rule_call import RuleCall
 from ._frameworks.adapter import Adapter
 from ._frameworks.calculus import Calculus
 from ._frameworks.dispatch import adapter_of
-from ._frameworks.engine import CAPTURED, Engine, Guest, Harness
+from ._frameworks.engine import CAPTURED, Comparison, Engine, Guest, Harness
 from ._frameworks.trees import flatten, hidden_arrays
 from ._ops.op import bind, guest_of, live_ops
 from ._ops.stored import restore_call, store_call
@@ -30,6 +30,7 @@ __all__ = [
     "Buffers",
     "Calculus",
     "Call",
+    "Comparison",
     "Container",
     "DType",
     "Engine",

@@ -39,11 +39,12 @@ call_p.multiple_results = True
 class JaxOps:
     def apply(self, call: Call, args: Sequence[Array]) -> Sequence[Array]:
         types = [jax.typeof(x) for x in args]
-        if all(t.sharding.mesh.empty for t in types):
-            return call_p.bind(*args, call=call)
-        return apply_on_explicit_mesh(
-            lambda *shards: call_p.bind(*vary_together(shards), call=call), call, args
-        )
+        with jax.named_scope(call.op.name):  # for profilers
+            if all(t.sharding.mesh.empty for t in types):
+                return call_p.bind(*args, call=call)
+            return apply_on_explicit_mesh(
+                lambda *shards: call_p.bind(*vary_together(shards), call=call), call, args
+            )
 
     def spec(self, x: Array) -> Spec:
         return spec_of(x.aval if ad.is_undefined_primal(x) else x)

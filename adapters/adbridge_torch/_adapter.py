@@ -16,6 +16,8 @@ from ._autograd import TorchOps
 from ._calculus import TorchCalculus
 from ._checking import torch_harness
 from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, lazy_state, tensor_on, view_of
+from ._host.scope import local
+from ._launches.bare import launch_bare
 from ._shortcut import shortcut
 from ._trees import open_container
 
@@ -97,6 +99,12 @@ class TorchAdapter(TorchOps, Adapter):
 
     shortcut = staticmethod(shortcut)
     open_container = staticmethod(open_container)
+
+    def launch(self, kernel: Any, values: Sequence[Any], sizes: tuple[Any, Any, Any]) -> None:
+        if torch.compiler.is_dynamo_compiling():  # it stays outside the graph
+            return torch.compiler.disable(self.launch)(kernel, values, sizes)
+        with torch._C.DisableTorchFunction():
+            return launch_bare(kernel, values, sizes, local.scope is not None)
 
     def is_tracing(self) -> bool:
         return torch.compiler.is_dynamo_compiling()

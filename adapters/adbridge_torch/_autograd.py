@@ -7,13 +7,14 @@ a bare kernel run, a classic `Function`, or a `Function` for `torch.func` around
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import compress
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 from adbridge import ArgumentError, Spec
 from adbridge.adapter import Call, Mask, Record, mapped, pick, spread
@@ -30,6 +31,12 @@ PLAIN = frozenset([Tensor, torch.nn.Parameter])
 _requires_grad, _is_meta = attrgetter("requires_grad"), attrgetter("is_meta")
 
 
+@lru_cache(1024)
+def named(function: type, name: str) -> Any:
+    """Profilers and `detect_anomaly` show the name of a Function's class."""
+    return type(name, (function,), {"__module__": function.__module__})
+
+
 class TorchOps:
     def _may_have_tangents(self) -> bool:
         return forward_ad._current_level >= 0
@@ -39,12 +46,12 @@ class TorchOps:
         if not plain and (results := _apply_to_dtensors(self, call, args)) is not None:
             return results
         if in_torch_func():
-            return Transformable.apply(call, *args, *_shape_tokens(call, args))
+            return named(Transformable, call.op.name).apply(call, *args, *_shape_tokens(call, args))
         if any(map(_is_legacy_batched, args)):
             return _apply_legacy_batched(call, args)
         needs_grad = torch.is_grad_enabled() and any(map(_requires_grad, args))
         if needs_grad or self._may_have_tangents():
-            return Classic.apply(call, *args, *_shape_tokens(call, args))
+            return named(Classic, call.op.name).apply(call, *args, *_shape_tokens(call, args))
         return _run(call, args)
 
     def spec(self, x: Tensor) -> Spec:
@@ -73,6 +80,9 @@ def _run(call: Call, args: Sequence[Tensor], keep_graph: bool = False) -> Sequen
         or any(map(_is_meta, args))
     ):
         return _operator.below_autograd(call, args)
+    if profiler._is_profiler_enabled:
+        with profiler.record_function(repr(call)):
+            return execute(call, args, keep_graph)
     return execute(call, args, keep_graph)
 
 

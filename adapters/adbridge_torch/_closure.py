@@ -33,6 +33,8 @@ def _modules_in(f: Any) -> list[Module]:
 def _parts(value: Any) -> Iterator[Any]:
     if isinstance(value, functools.partial):
         yield from (value.func, *value.args, *value.keywords.values())
+    elif type(value).__name__ == "Launcher":
+        yield value.function
     elif inspect.ismethod(value):
         yield value.__self__
     elif inspect.isfunction(value):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 from adbridge import Spec
 from adbridge.adapter import (
@@ -37,6 +37,7 @@ _CONSTANTS = {
     "in_torch_func": in_torch_func,
     "dispatch_modes": dispatch_modes,
     "forward_ad": forward_ad,
+    "profiler": profiler,
     "is_jit_tracing": torch._C._is_tracing,
     "is_compiling": torch.compiler.is_dynamo_compiling,
     "is_grad_enabled": torch.is_grad_enabled,
@@ -44,7 +45,7 @@ _CONSTANTS = {
     "from_numpy": torch.from_numpy,
 }
 _IS_ORDINARY = "not (in_torch_func() or dispatch_modes() or is_jit_tracing())"
-_IS_ORDINARY += " and forward_ad._current_level < 0"
+_IS_ORDINARY += " and forward_ad._current_level < 0 and not profiler._is_profiler_enabled"
 _is_ordinary = flat_function("is_ordinary()", [f"return {_IS_ORDINARY}"], _CONSTANTS)
 
 
@@ -160,8 +161,12 @@ def _function(call: RuleCall, run: _Run, active: Mask, results: str) -> Any:
         return found
 
     forward = flat_function(f"forward(ctx, {args})", lines, run.constants)
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(first_backward)}
-    function: Any = type("Repeated", (torch.autograd.Function,), methods)
+    methods = {
+        "forward": staticmethod(forward),
+        "backward": staticmethod(first_backward),
+        "__module__": __name__,
+    }
+    function: Any = type(call.op.name, (torch.autograd.Function,), methods)
     return function
 
 

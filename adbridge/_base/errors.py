@@ -47,5 +47,9 @@ class RaceError(Error, RuntimeError):
     """Two threads of a kernel used one element with nothing to order them."""
 
 
+class NonFiniteError(Error, FloatingPointError):
+    """In checked mode, a kernel's derivative has a NaN or an infinity that it was not given."""
+
+
 class DeviceAssertionError(Error, RuntimeError):
     """An `assert` in a kernel failed, or the kernel trapped."""

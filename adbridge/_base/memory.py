@@ -20,7 +20,7 @@ from .spec import Array, Spec
 
 XLA_ALIGNMENT = 64
 _ON_HOST = (np.ndarray, np.generic)
-_EXTRAS = {"cupy": "cuda12", "llvmlite": "compile", "scipy": "sparse"}
+_EXTRAS = {"cupy": "cuda12", "llvmlite": "compile", "ziglang": "compile", "scipy": "sparse"}
 _being_read: list[tuple[Any, Array]] = []
 _reading_lock = threading.Lock()
 
@@ -68,6 +68,17 @@ def device_of(array: Array) -> str:
 
 def address_of(array: Array) -> int:
     return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+
+
+def array_at(address: int, spec: Spec, device: str) -> Array:
+    """On memory that somebody else keeps alive."""
+    size = spec.size * spec.dtype.itemsize
+    if device == "cpu":
+        memory = (ctypes.c_char * size).from_address(address) if size else bytearray()
+        return np.ndarray(spec.shape, spec.dtype, memory)
+    cupy = require("cupy", "Running a kernel on a GPU")
+    memory = cupy.cuda.UnownedMemory(address, size, None, int(device.partition(":")[2]))
+    return cupy.ndarray(spec.shape, spec.dtype, cupy.cuda.MemoryPointer(memory, 0))
 
 
 def read_only(array: Array) -> Array:

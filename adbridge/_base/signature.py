@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from keyword import iskeyword
 from typing import Any
 
 from .errors import ArgumentError, RuleError
@@ -105,6 +106,32 @@ class Signature:
             if value is REQUIRED:
                 raise self._misuse(owner, f"static argument '{name}' is missing")
         return inputs, static | given
+
+    def as_python(self, defaults: Mapping[str, Any]) -> inspect.Signature:
+        """How a call is written. A struct's field is no identifier, so it is among the `**`."""
+        kind = inspect.Parameter
+        plain = [
+            name
+            for name in (*self.inputs, *self.static)
+            if name.isidentifier() and not iskeyword(name)
+        ]
+        has_others = self.any_static or any(name not in plain for name in self.static)
+        inputs = [
+            kind(
+                name if name in plain else f"input_{at}",
+                kind.POSITIONAL_OR_KEYWORD,
+                default=default,
+            )
+            for at, (name, default) in enumerate(self.inputs.items())
+        ]
+        static = ((name, defaults.get(name, x)) for name, x in self.static.items() if name in plain)
+        parameters = [
+            *inputs,
+            *[kind(self.rest or "_", kind.VAR_POSITIONAL)] * bool(self.rest),
+            *(kind(name, kind.KEYWORD_ONLY, default=default) for name, default in static),
+            *[kind("keywords", kind.VAR_KEYWORD)] * has_others,
+        ]
+        return inspect.Signature(parameters, __validate_parameters__=False)
 
     def _misuse(self, owner: str, problem: str) -> ArgumentError:
         rest = [f"*{self.rest}"] if self.rest else []

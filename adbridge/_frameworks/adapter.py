@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
-from .._base.errors import ConversionError
+from .._base.errors import ArgumentError, ConversionError
 from .._base.spec import Array, DType, Spec
 from .._base.structure import Container
 from .._calls.call import FrameworkOps
@@ -82,6 +82,15 @@ class Adapter(FrameworkOps, Protocol):
         """For a call that has passed the checks, and that may be repeated with arrays like these.
         It only saves time, so `None` is always right."""
         return None
+
+    def launch(self, kernel: Any, values: Sequence[Any], sizes: tuple[Any, Any, Any]) -> None:
+        """A bare launch on the framework's own arrays, which it updates in place. `kernel` is an
+        `InPlaceKernel` of `adbridge.compiler.host_code`, and `sizes` are the grid, the block and
+        the shared bytes."""
+        raise ArgumentError(
+            f"{kernel.owner}: a bare launch cannot update {self.name} arrays in place. Pass NumPy "
+            "or CuPy arrays or PyTorch tensors, or make an op of the kernel."
+        )
 
     def open_container(self, x: Any) -> Container | None:
         """Its children, if the framework has registered its type as a tree."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -82,6 +82,32 @@ class Guest(Engine, Protocol):
         return nullcontext()
 
     def copies(self) -> Iterator[str]: ...
+
+
+class Comparison(NamedTuple):
+    """Two arrays that `check_op` requires to agree."""
+
+    check: str
+    name: str
+    found: Array
+    expected: Array
+
+
+class HostFunction(Protocol):
+    """Host code with a backward of its own, which an adapter can also derive."""
+
+    name: str
+    samples: Callable[[], Iterable[Any]] | None
+
+    def compare_backwards(
+        self, args: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> Iterator[Comparison]: ...
+
+
+def host_function_of(x: object) -> HostFunction | None:
+    """It may be a model's `forward`."""
+    candidates = x, vars(x).get("forward") if hasattr(x, "__dict__") else None
+    return next((f for f in candidates if hasattr(type(f), "compare_backwards")), None)  # type: ignore[misc]
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,10 @@ class Implementation(RuleSource):
         call.rows([x for x in inputs if x is not None])  # a wrong batched= shows at once
         return call
 
+    def keyword_defaults(self) -> Mapping[str, Any]:
+        """For `help`: what it supplies for keywords that a call leaves out."""
+        return {}
+
     def reduce(self) -> tuple[Any, ...] | None:
         """How pickle makes the op again. `None` stores it by reference."""
         return None

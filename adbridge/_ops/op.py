@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import pickle
 import sys
@@ -54,6 +55,8 @@ class Op:
         self._definition: Definition = Definition(
             self, implementation, rules, signature, parent._definition if parent else None
         )
+        self.__signature__ = signature.as_python(implementation.keyword_defaults())
+        document(self, f"An adbridge op, from {implementation.kernel.place}.")
         self._shortcut: Shortcut | None = None
         """That of the latest call that had only arrays. The next is likely to be the same."""
         self._token = str(next(_serials))
@@ -168,6 +171,11 @@ class Op:
             return lambda given: self._attach(kind, given, override, consumes, reads)
         self._definition.attach(kind, function, override, consumes, reads)
         return function
+
+
+def document(op: Op, text: str | None) -> None:
+    """`help` shows an instance's docstring, but not its signature."""
+    op.__doc__ = f"{op.__name__}{op.__signature__}\n\n{inspect.cleandoc(text or '')}".strip()
 
 
 def definition_of(op: Op) -> Definition:

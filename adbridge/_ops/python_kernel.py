@@ -13,7 +13,7 @@ from .._frameworks.dispatch import kernel_adapter
 from .declaration import Declaration
 from .engine_rules import derived_rule, traceable
 from .implementation import Implementation
-from .op import Op
+from .op import Op, document
 from .options import DEVICES
 
 
@@ -71,7 +71,7 @@ def op(
             samples=samples,
         )
         made = declaration.make(PythonKernel(forward, declaration))
-        made.__doc__ = inner.__doc__
+        document(made, inner.__doc__)
         return made
 
     return make

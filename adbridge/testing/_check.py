@@ -14,22 +14,27 @@ from .._base.memory import namespace, on_device_of
 from .._base.spec import Array, Spec
 from .._calls.results import Buffers
 from .._frameworks.convert import convert
+from .._frameworks.engine import HostFunction, host_function_of
 from .._ops.op import Op, bind, definition_of
 from ._differences import Differences, flat
 from ._places import Place, places
 from ._reference import Reference
-from ._subject import Subject, Tolerance, noise, output_names, wide
+from ._subject import Report, Subject, Tolerance, noise, output_names, wide
 
 
-def check_op(op: Op, /, *args: Any, **static: Any) -> None:
+def check_op(op: Any, /, *args: Any, **static: Any) -> None:
     """Raise `AssertionError` unless the op is right, for this call, wherever it can run here.
 
     `reference=` is a function that the op must equal, derivatives and all. `rtol=` and `atol=`
     replace the allowance for rounding. An op that has a keyword of such a name gets it instead.
+
+    For a function from `adbridge_torch.launcher`, its own backward must equal the derived one.
     """
-    if not isinstance(op, Op):
-        raise ArgumentError(f"check_op takes an op, not {op!r}.")
-    names = {"reference", "rtol", "atol"} - definition_of(op).signature.static.keys()
+    if not (host := host_function_of(op)) and not isinstance(op, Op):
+        raise ArgumentError(f"check_op takes an op or a launcher, not {op!r}.")
+    names = {"rtol", "atol"}
+    if not host:
+        names = {*names, "reference"} - definition_of(op).signature.static.keys()
     own = {name: static.pop(name, None) for name in names}
     if not callable(function := own.get("reference")) and function is not None:
         raise ArgumentError(f"check_op: 'reference' is {function!r}. Pass a function like the op.")
@@ -37,6 +42,8 @@ def check_op(op: Op, /, *args: Any, **static: Any) -> None:
         if own[name] is not None and not (isinstance(own[name], Real) and own[name] >= 0):
             raise ArgumentError(f"check_op: {name}={own[name]!r}. Give a number of 0 or more.")
     tolerance = Tolerance(own.get("rtol"), own.get("atol"))
+    if host:
+        return _check_own_backward(host, args, static, tolerance)
     subject, checked = Subject.of(op, args, static, tolerance), False
     model = None
     if function is not None:
@@ -56,6 +63,14 @@ def check_op(op: Op, /, *args: Any, **static: Any) -> None:
         checked = True
     if not checked:
         raise AssertionError(f"{op.name}: it runs only on {op.devices}, and there is none here.")
+    return None
+
+
+def _check_own_backward(host: HostFunction, args: Any, static: Any, tolerance: Tolerance) -> None:
+    hint = "The expected value is derived from the forward."
+    for check, name, found, expected in host.compare_backwards(args, static):
+        report = Report(f"{host.name}: check '{check}' failed", tolerance)
+        report.same([name], [found], [expected], hint * ("backward" in check))
 
 
 @dataclasses.dataclass

@@ -112,6 +112,8 @@ class Summary(NamedTuple):
     """The C scalars that it never reads."""
     has_ptx: bool
     """Some of its `assertions` stand for inline PTX, which only NVRTC compiles."""
+    hides_floats: frozenset[int]
+    """The arrays of integers in which it stores floats that come from its arguments."""
 
 
 class Guards(NamedTuple):
@@ -138,9 +140,16 @@ class Guards(NamedTuple):
     runs_twice: bool = False
     """A derivative's first launch finds its atomic maxima and minima, and its second their winners.
     The compiler sets this."""
+    watches: bool = False
+    """On the CPU, a derivative calls `NOTE_NON_FINITE` at each NaN or infinity that it makes."""
+
+    @property
+    def may_alarm(self) -> bool:
+        return bool(self.bounds or self.claims or self.has_assertions)
 
 
 NO_GUARDS = Guards()
+NOTE_NON_FINITE = "adbridge_note_non_finite"
 
 
 class GuardSlots(NamedTuple):

@@ -36,6 +36,8 @@ class ParseJob:
     template: tuple[tuple[str | int, str], ...]
     """Each argument, after its parameter's name or position."""
     rules: tuple[tuple[str, tuple[str, ...]], ...]
+    overload: tuple[str, ...] = ()
+    """The types of its parameters, which choose among kernels of one name."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,8 @@ class KernelArg:
 
     name: str
     parameter: int
-    """Its position. The variables come after the kernel's own."""
+    """Its position. The variables come after the kernel's own. -1 is no parameter: an array that
+    others point `into`, or a size of a grid that runs as one program."""
     path: str
     """The field within that parameter, as C++ writes it: ".size[0]"."""
     type: str
@@ -61,6 +64,9 @@ class KernelArg:
     """For a size that goes with an accessor: that array's name, and the axis."""
     follows: tuple[tuple[str, str], ...] = ()
     """For a type that is computed from the open one: each dtype of that, and its own dtype then."""
+    into: str = ""
+    """For a pointer that is passed as a number: the array whose elements that counts. So the
+    compiler sees one array where several pointers share memory."""
 
 
 class Include(NamedTuple):
@@ -235,6 +241,17 @@ class SummaryJob:
 
 
 @dataclass(frozen=True)
+class LayoutJob:
+    """Where each argument lies within its parameter, in bytes. The answer is a `Layout`."""
+
+    needs: ClassVar[str] = "llvmlite"
+    instance: Instance
+
+
+Layout: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class CpuJob:
     """The answer to this job and to the next four is a `Code`."""
 
@@ -295,7 +312,7 @@ class PullbackJob:
 
 
 CodeJob: TypeAlias = CpuJob | GpuJob | CubinJob | NvrtcJob | LauncherJob
-Job: TypeAlias = ParseJob | TritonJob | SummaryJob | PullbackJob | CodeJob
+Job: TypeAlias = ParseJob | TritonJob | SummaryJob | LayoutJob | PullbackJob | CodeJob
 
 
 class LongSum(NamedTuple):
@@ -385,4 +402,4 @@ class Pullback(NamedTuple):
     code: Code
 
 
-Answer: TypeAlias = ParsedKernel | Summary | Code | Pullback
+Answer: TypeAlias = ParsedKernel | Summary | Layout | Code | Pullback

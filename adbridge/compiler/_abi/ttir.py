@@ -70,6 +70,12 @@ class Operation:
                 yield from x.walk()
         yield self
 
+    @property
+    def is_scalar_integer_atomic(self) -> bool:
+        """As of a lock, or of a counter."""
+        is_atomic = self.name in ("tt.atomic_rmw", "tt.atomic_cas")
+        return is_atomic and not self.types[0].shape and self.types[0].element[0] == "i"
+
 
 @dataclass(frozen=True)
 class TritonProgram:
@@ -79,9 +85,17 @@ class TritonProgram:
     """In the block that runs one program."""
     may_overlap: bool
     """Two arguments may be one array."""
+    is_serial: bool = False
+    """One block runs all the programs in turn. The grid's sizes are the last three numbers."""
 
     def operations(self) -> Iterator[Operation]:
         return (x for function in self.functions for x in function.walk())
+
+    @property
+    def depends_on_order(self) -> bool:
+        """Whether its programs take a lock, or use what a counter gives them."""
+        used = {name for x in self.operations() for name in x.operands}
+        return any(x.is_scalar_integer_atomic and x.results[0] in used for x in self.operations())
 
 
 def names_in(text: str) -> list[str]:

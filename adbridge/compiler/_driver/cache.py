@@ -19,6 +19,8 @@ from .._abi.jobs import (
     Code,
     CodeJob,
     Job,
+    Layout,
+    LayoutJob,
     ParsedKernel,
     ParseJob,
     Pullback,
@@ -53,6 +55,11 @@ def compiled(owner: str, job: CodeJob) -> Code:
 def summarised(owner: str, job: SummaryJob) -> Summary:
     summary: Summary = _cached(owner, job, repr(job), lambda _: True)
     return summary
+
+
+def laid_out(owner: str, job: LayoutJob) -> Layout:
+    layout: Layout = _cached(owner, job, repr(job), lambda _: True)
+    return layout
 
 
 def printed(owner: str, job: PullbackJob) -> Pullback:

@@ -18,7 +18,7 @@ from .._abi.jobs import KernelArg, ParsedKernel, ParseJob
 from . import cache
 
 _NAME = re.compile(r"[A-Za-z_]\w*(::[A-Za-z_]\w*)*", re.ASCII)
-_TEMPLATE_ARGUMENT = re.compile(r"[\w:<>,*&+\- ]+", re.ASCII)
+_TEMPLATE_ARGUMENT = re.compile(r"[\w:<>,*&+\-() ]+", re.ASCII)
 Folder = str | os.PathLike[str]
 
 
@@ -42,6 +42,7 @@ def read_source(
     include_dirs: Iterable[Folder] | Folder,
     rules: Mapping[str, Sequence[str]] | None = None,
     owner: str = "",
+    overload: Sequence[str] = (),
 ) -> Source:
     """Errors name the `owner`, if the entry's name is not the user's."""
     for name in entry, *(defines or ()), *(rules or ()):
@@ -57,6 +58,7 @@ def read_source(
         tuple((str(name), _define(entry, name, value)) for name, value in (defines or {}).items()),
         _template(entry, template),
         tuple((str(name), _rule(entry, name, parts)) for name, parts in (rules or {}).items()),
+        tuple(overload),
     )
     parsed = cache.parsed(owner or entry, job, content, lambda found: _same_includes(job, found))
     return Source(entry, f"{path if job.text is None else '<string>'}:{parsed.line}", parsed)

@@ -5,12 +5,18 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from ..._base.errors import RaceError
 from ..._base.memory import device_of, for_kernel, namespace
 from ..._base.spec import Array, Spec
 from ..._calls.rule_table import RuleKey
+from .._abi.jobs import CpuForm
+from .._runtime.checks import non_finite
 from .._runtime.checks.checker import Checker
 from .._runtime.checks.trial import Operand
 from .._runtime.cpu import LaunchDescriptor
@@ -18,7 +24,7 @@ from .._runtime.cpu_plan import Choice
 from .._runtime.gpu import GpuLaunch
 from .._runtime.gpu_plan import GpuPlan
 from .._runtime.launch import Launch
-from .._runtime.plan import Binding, Executor, extents_of
+from .._runtime.plan import Binding, Executor, extents_of, plan_launch
 from .._runtime.program import Program, Types
 from .modes import FORWARD, INPUTS, OUTPUTS, Mode, mode_in_order, mode_of
 
@@ -27,6 +33,10 @@ Positions: TypeAlias = tuple[tuple[int | None, ...], ...]
 Strides: TypeAlias = tuple[tuple[int, ...] | None, ...]
 """In elements, for each input that is not contiguous and is not copied. Empty if none is."""
 _FINAL = 0, OUTPUTS
+
+
+def _has_non_finite(arrays: Sequence[np.ndarray]) -> bool:
+    return not all(np.isfinite(x).all() for x in arrays)
 
 
 class Invocation:
@@ -112,7 +122,38 @@ class Invocation:
         executor = self._executors[key]
         if executor.plan.code.extrema and _FINAL not in mode.given + mode.results:
             return self._run_twice(mode, groups, executor.plan.code.extrema)
-        return executor.run(buffers)
+        executor.run(buffers)
+        if self.program.checked and mode.steps:
+            self._require_finite(mode, positions, groups)
+        return None
+
+    def _require_finite(
+        self, mode: Mode, positions: Positions, groups: Sequence[Sequence[Array | None]]
+    ) -> None:
+        """An infinity among the inputs is no excuse, as a mask may be one."""
+
+        def on_host(part: Sequence[Sequence[Array | None]]) -> list[np.ndarray]:
+            arrays = (x for group in part for x in group if x is not None)
+            return [x if namespace(x) is np else x.get() for x in arrays]
+
+        count = len(mode.given)
+        inputs, seeds, results = map(on_host, (groups[:1], groups[1:count], groups[count:]))
+        is_excused = any(np.isnan(x).any() for x in inputs) or _has_non_finite(seeds)
+        if is_excused or _FINAL in mode.results or not _has_non_finite(results):
+            return
+        program, bindings = self.program, self._bindings(mode, positions)
+        checker = program.checker(self.types, self.launch, bindings)
+        assert checker
+        form = CpuForm(guards=checker.guards(mode.steps)._replace(watches=True))
+        code, instance = (
+            program.cpu_code(self.types, mode.steps, form),
+            program.instance(self.types, mode.steps),
+        )
+        plan = plan_launch(program.owner, instance, code, self.launch, bindings, False)
+        non_finite.install()
+        watched = LaunchDescriptor(replace(plan, is_sequential=True))
+        run = partial(watched.run, [*inputs, *seeds, *map(np.zeros_like, results)])
+        raise non_finite.first_non_finite(program.owner, self.launch, code.assertions, run)
 
     def _run_twice(
         self, mode: Mode, groups: Sequence[Sequence[Array | None]], extrema: Collection[int]

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ..._base.errors import ArgumentError
 from ..._base.memory import device_of, is_kernel_array, layout_obstacle, on_device_of
-from ..._base.spec import Array, spec_of
+from ..._base.spec import spec_of
+from ..._frameworks.adapter import Adapter
+from ..._frameworks.dispatch import adapter_of
 from .._abi.jobs import KernelArg
 from .._driver.source import Source
-from .._runtime.checks import in_place
-from .._runtime.cpu import LaunchDescriptor
-from .._runtime.cpu_plan import plan_for_cpu
-from .._runtime.gpu import GpuLaunch
+from .._runtime.bare import BareLaunch
 from .._runtime.launch import Launch
-from .._runtime.plan import Binding
 from .._runtime.program import Program, Roles, Types
+from .in_place import InPlaceKernel
 from .stored_kernel import restore_checked, restore_source, store_source
 
 
 class Kernel:
-    """A `__global__` function to launch on NumPy or CuPy arrays. It has no derivative."""
+    """A `__global__` function to launch in place. On PyTorch's tensors, autograd records that."""
 
     def __init__(self, source: Source, checked: bool | None) -> None:
         self._source, self._checked = source, checked
@@ -35,6 +35,9 @@ class Kernel:
     def __call__(self, /, *args: Any, grid: Any, block: Any, shared: int = 0, **named: Any) -> None:
         """Pass the C parameters in order, or by name. A struct counts as its fields."""
         given = self._bind(args, named)
+        for x in (given[arg.name] for arg in self._source.args if arg.width):
+            if not is_kernel_array(x) and (adapter := adapter_of(x)):
+                return self._launch_in(adapter, given, grid, block, shared)
         arrays = {arg.name: given[arg.name] for arg in self._source.args if arg.width}
         for arg in self._source.args:
             if arg.width and given[arg.name] is not None:
@@ -53,11 +56,26 @@ class Kernel:
             else program.number(arg, dtype, _as_number(given[arg.name]))
             for arg, dtype in zip(program.args, types.args, strict=True)
         ]
-        if self._checked:
-            arguments = in_place.as_arguments(in_place.on_the_host(values, types.args))
-            program.check_strictly(types, arguments, launch)
+        specs = [
+            spec_of(x) if arg.width and x is not None else x
+            for arg, x in zip(program.args, values, strict=True)
+        ]
         with on_device_of(arrays[next(iter(devices))]):
-            _launch_in_place(program, types, values, launch)
+            return BareLaunch(program, types, launch, specs).run(values)
+
+    @cached_property
+    def _in_place(self) -> InPlaceKernel:
+        return InPlaceKernel(self._source, self._checked)
+
+    def _launch_in(self, adapter: Adapter, given: Mapping[str, Any], *sizes: Any) -> None:
+        """On a framework's own arrays."""
+        for arg in self._source.args:
+            if arg.width and (x := given[arg.name]) is not None and adapter_of(x) is not adapter:
+                raise ArgumentError(
+                    f"{self._source.entry}: '{arg.name}' is a {type(x).__name__}, but another "
+                    f"array belongs to {adapter.name}. Pass arrays of one framework."
+                )
+        adapter.launch(self._in_place, [given.get(arg.name) for arg in self._source.args], sizes)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_source": store_source(self._source), "_checked": self._checked}
@@ -86,14 +104,15 @@ class Kernel:
     def _unread(self, given: Mapping[str, Any], missing: set[str]) -> set[str]:
         """Which of the `missing` may be left out. Only all the arrays can tell."""
         arrays = [arg.name for arg in self._source.args if arg.width]
-        if not all(n in given and (given[n] is None or is_kernel_array(given[n])) for n in arrays):
+        if not all(n in given and (given[n] is None or adapter_of(given[n])) for n in arrays):
             return set()
-        program, types = self._instance(given)
+        specs = {n: adapter.spec(given[n]) for n in arrays if (adapter := adapter_of(given[n]))}
+        program, types = self._instance({**given, **specs})
         return missing & program.unread_variables(types)
 
     def _check_array(self, arg: KernelArg, x: Any) -> None:
         if not is_kernel_array(x) or isinstance(x, np.generic):
-            problem = f"is a {type(x).__name__}. Pass a NumPy or CuPy array (of a dual, its .value)"
+            problem = f"is a {type(x).__name__}. Pass an array or a tensor (of a dual, its .value)"
         elif reason := layout_obstacle(x, True) or (
             not x.dtype.isnative and "its bytes are swapped"
         ):
@@ -117,39 +136,6 @@ class Kernel:
             source, roles = self._source, Roles((), written)
             self._programs[written] = Program(source, source.entry, roles, self._checked)
         return self._programs[written], self._programs[written].types(arrays)
-
-
-def _launch_in_place(program: Program, types: Types, values: Sequence[Any], launch: Launch) -> None:
-    bindings: list[Binding] = []
-    buffers: list[Array] = []
-    for arg, x in zip(program.args, values, strict=True):
-        if arg.width and x is not None:
-            result = len(buffers) if arg.name in program.roles.outputs else None
-            bindings.append(Binding(spec_of(x), len(buffers), result))
-            buffers.append(x)
-        else:
-            bindings.append(Binding(number=x))
-    if device_of(buffers[0]) != "cpu":
-        GpuLaunch(program.for_gpu(types, (), launch, bindings)).run(buffers)
-        return
-    instance = program.instance(types, ())
-    arguments = in_place.as_arguments(in_place.on_the_host(values, types.args))
-    shared = in_place.overlaps(arguments, [i for i, x in enumerate(instance.args) if x.is_output])
-    checker = program.checker(types, launch, bindings, shared)
-
-    def planned() -> LaunchDescriptor:
-        code = program.cpu_choice(types, (), launch, bindings, checker).code
-        # Lanes count on each parameter having an array of its own.
-        if code.lanes > 1 and any(at in code.written for at, *_ in shared):
-            code = program.cpu_choice(types, (), launch, bindings, checker, False).code
-        return LaunchDescriptor(
-            plan_for_cpu(program.owner, instance, code, launch, bindings, False)
-        )
-
-    if checker:
-        in_place.launch_checked(checker, planned, values, arguments)
-    else:
-        planned().run(buffers)
 
 
 def _as_number(value: Any) -> Any:

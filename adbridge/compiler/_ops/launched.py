@@ -102,8 +102,16 @@ class LaunchedKernel(CompiledKernel):
                 f"{owner}: values= must give a dict with keys among {list(scalars)}, "
                 f"not {supplied!r}."
             )
-        found: dict[str, Any] = {}
-        for name, value in [*supplied.items(), *((k, static[k]) for k in static if k in known)]:
+        keywords = [(name, static[name]) for name in static if name in known]
+        if isinstance(self._sizes["values"], SpecFunction):
+            found = self._by_field([*supplied.items(), *keywords])
+        else:  # constants are defaults
+            found = self._by_field(supplied.items()) | self._by_field(keywords)
+        return {k: None for k, value in supplied.items() if value is None and keeps_none} | found
+
+    def _by_field(self, given: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+        scalars, owner, found = self.roles.scalars, self.owner, dict[str, Any]()
+        for name, value in given:
             if value is None:
                 continue
             fields = [name] if name in scalars else [f for f in scalars if _struct_of(f) == name]
@@ -116,7 +124,11 @@ class LaunchedKernel(CompiledKernel):
                         f"{owner}: '{field}' is given as both {found[field]!r} and {part!r}. "
                         "Leave one out."
                     )
-        return {k: None for k, value in supplied.items() if value is None and keeps_none} | found
+        return found
+
+    def keyword_defaults(self) -> Mapping[str, Any]:
+        constants = self._sizes["values"]
+        return constants if isinstance(constants, Mapping) else {}
 
     def require(self, numbers: Mapping[str, Any]) -> None:
         if missing := [name for name in self.roles.scalars if name not in numbers]:

@@ -6,12 +6,13 @@ names, and its arguments end at `align`. Its fields are the attributes of a priv
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from .._abi.jobs import DeviceSource, KernelArg, ParsedKernel
 from .._driver.source import Source
+
+_LEAF = "name parameter path type open bytes width const align rank size_of follows".split()
 
 
 def store_source(source: Source) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def store_source(source: Source) -> dict[str, Any]:
         "omitted": device.omitted,
         "free": parsed.open_types,
         "line": parsed.line,
-        "leaves": [*map(dataclasses.asdict, parsed.args)],
+        "leaves": [{key: getattr(arg, key) for key in _LEAF} for arg in parsed.args],
     }
     return {"format": 3, "entry": source.entry, "place": source.place, "parsed": fields}
 

@@ -12,6 +12,7 @@ from ..._base.spec import Spec
 from ..._ops.declaration import Declaration
 from ..._ops.op import Op
 from ..._ops.options import as_names
+from .._languages.triton.arguments import Split
 from .._languages.triton.function import Function
 from .._languages.triton.tensors import require_idle_pre_hook
 from .._runtime.launch import Launch
@@ -101,7 +102,9 @@ class TritonKernel(LaunchedKernel):
         require_idle_pre_hook(owner, config, arguments, roles.inputs)
         known = {**static, **{name: arguments[name] for name in roles.scalars}}
         num_warps = self.size("num_warps", inputs, known)
-        source, threads, written = self.sources.find(completed, num_warps)
+        split = Split(owner, self.function.jit, arguments)
+        num_warps = completed.num_warps if num_warps is None else num_warps
+        source, threads, written = self.sources.find(split, num_warps)
         if wrong := sorted(written - set(roles.outputs)):
             raise RuleError(
                 f"{owner}: the kernel writes to the input '{wrong[0]}'. Name it in outputs= and "
@@ -111,5 +114,5 @@ class TritonKernel(LaunchedKernel):
             self.programs[id(source)] = Program(source, owner, roles, self.checked)
         program = self.programs[id(source)]
         launch = Launch.of(owner, self.size("grid", inputs, known), threads, 0)
-        numbers = {arg.name: arguments[arg.name] for arg in source.args if not arg.width}
+        numbers = {arg.name: split.passed[arg.name] for arg in source.args if not arg.width}
         return Invocation(program, program.types(arrays), launch, inputs, results, numbers)

@@ -12,7 +12,8 @@ from .._abi.jobs import WARP, DeviceSource, KernelArg, ParsedKernel, TritonJob
 from .._abi.ttir import TritonProgram
 from .._driver.cache import with_outputs
 from .._driver.source import Source
-from .._languages.triton.function import Completed, Function
+from .._languages.triton.arguments import BYTE_FLOATS, Split
+from .._languages.triton.function import Function
 
 _ENTRY = "adbridge_triton"
 
@@ -28,15 +29,16 @@ class TritonSources:
         self._owner, self._function = owner, function
         self._known: dict[Hashable, Specialised] = {}
 
-    def find(self, completed: Completed, num_warps: Any, may_overlap: bool = False) -> Specialised:
-        owner, function = self._owner, self._function
-        num_warps = completed.num_warps if num_warps is None else num_warps
+    def find(self, split: Split, num_warps: Any, may_overlap: bool = False) -> Specialised:
+        owner, function, types = self._owner, self._function, split.kinds
         if num_warps not in (1, 2, 4, 8, 16, 32):
             raise ArgumentError(f"{owner}: num_warps={num_warps!r} must be a power of 2, up to 32.")
-        types, constants = function.split(owner, completed.arguments)
-        key = *types.items(), static_key(owner, constants), num_warps, may_overlap
+        constants = {
+            f"{function.jit.arg_names[p[0]]}{p[1:] or ''}": x for p, x in split.constants.items()
+        }
+        key = *split.signature.values(), static_key(owner, constants), num_warps, may_overlap
         if key not in self._known:
-            functions = function.lowered(owner, types, constants, int(num_warps))
+            functions = function.lowered(owner, split, int(num_warps))
             sizes = (kind.size for f in functions for x in f.walk() for kind in x.types)
             threads = min(WARP * int(num_warps), max([WARP, *sizes]))
             program = TritonProgram(functions, threads, may_overlap)
@@ -49,6 +51,6 @@ class TritonSources:
 
 
 def _argument(position: int, name: str, kind: str) -> KernelArg:
-    """`kind` is as `Function.split` gives it."""
-    dtype = DTYPES[kind.lstrip("*")]
+    """`kind` is as a `Split` has it."""
+    dtype = DTYPES["float32" if kind[1:] in BYTE_FLOATS else kind.lstrip("*")]
     return KernelArg(name, position, "", dtype.name, False, dtype.bytes, int(kind[0] == "*"))

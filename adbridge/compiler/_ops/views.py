@@ -39,6 +39,24 @@ def refuse_strides_of_views(
             )
 
 
+def follows_strides(owner: str, name: str, x: Any, numbers: Mapping[str, Any]) -> bool:
+    """For a bare launch on a view: whether the kernel is told its strides, and so is to get its
+    own memory. If not, it gets a contiguous copy. Where that is not clear, this raises."""
+    if not (layout := _strides_of_view(x)):
+        return True
+    integers = [(key, n) for key, n in numbers.items() if type(n) is int]
+    if _suspects(*layout, integers, {*x.shape}):
+        return True
+    odd = {a for a, b in zip(*layout, strict=True) if a != b and a > 1}
+    if doubtful := [key for key, n in integers if n in odd]:
+        raise ArgumentError(
+            f"{owner}: '{name}' is a view with the strides {layout[0]}, and {doubtful} may or may "
+            "not stand for those. If the kernel follows the view's strides, launch it inside "
+            "adbridge_torch.launcher. If not, pass a contiguous array."
+        )
+    return False
+
+
 def _strides_of_view(x: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     """In elements: its own, and those of a contiguous array. `None` if they are alike."""
     if callable(getattr(x, "stride", None)):

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..._base.errors import ArgumentError, CompileError, Error, MissingDependencyError
 from ..._base.spec import Array, DType, Spec
-from .._abi.checks import NO_GUARDS, Guards, Place, Space
+from .._abi.checks import NO_GUARDS, Guards, Place, Space, Summary
 from .._abi.dtypes import DTYPES, FLOAT_DTYPES, WIDER_INDEX
 from .._abi.jobs import (
     ANY_DTYPE,
@@ -83,7 +83,8 @@ class Program:
         race_free: Callable[[Place], bool] = lambda _: False,
     ) -> None:
         """`checked` is the user's option. `ProgramChecks` explains `race_free`."""
-        self.checks = None if checked is False else ProgramChecks(owner, race_free)
+        self._summaries = ProgramChecks(owner, race_free)
+        self.checked, self.checks = checked, None if checked is False else self._summaries
         self.source, self.owner, self.roles, self.args = source, owner, roles, source.args
         self._instances: dict[tuple[Types, Steps], Instance] = {}
         self._cpu_codes: dict[tuple[Types, Steps, CpuForm], Code] = {}
@@ -206,8 +207,12 @@ class Program:
         numbers = {i for i, x in enumerate(self.args) if x.parameter >= first and not x.width}
         if not numbers or "__CUDA_ARCH__" in self.source.parsed.source.text:
             return set()
-        summary = (self.checks or ProgramChecks(self.owner, bool)).summary(self.instance(types, ()))
+        summary = self.summary(types)
         return {self.args[i].name for i in numbers & summary.unread} if summary else set()
+
+    def summary(self, types: Types) -> Summary | None:
+        """Even with no checks. `None` for a kernel that only NVRTC compiles."""
+        return self._summaries.summary(self.instance(types, ()))
 
     def _bound(self, arg: KernelArg, dtype: str) -> BoundArg:
         roles = self.roles
@@ -342,6 +347,7 @@ class Program:
         bindings: Sequence[Binding],
         capability: int | None = None,
         for_any_sizes: bool = False,
+        is_bare: bool = False,
     ) -> GpuPlan:
         """By default for the current device. The results' buffers are not zeroed."""
         types = self.on_gpu(types, capability := capability or current_capability())
@@ -355,7 +361,7 @@ class Program:
             claiming = self._gpu_plan(types, launch, capability, (), own, guards.claiming)
             return found._replace(claiming=claiming)
 
-        guards = checks.for_gpu(kernel, steps, launch, bindings) if checks else GpuGuards()
+        guards = checks.for_gpu(kernel, steps, launch, bindings, is_bare) if checks else GpuGuards()
         if not for_any_sizes:
             with suppress(MissingDependencyError):  # a cache that was warmed for other sizes
                 return planned(guards, self.for_warps(types, launch) if steps else types)

@@ -10,6 +10,7 @@ from .autodiff import synchronisation
 from .autodiff.steps import differentiate
 from .checkpoints.schedule import keep_primal, schedule_segments
 from .checkpoints.segments import Segments, split_into_segments
+from .checks import non_finite
 from .frontends.triton.translate import translate
 from .intrinsics.tiles import WITH_HELPERS, Kind, tile_operation
 from .ir import cfg
@@ -42,6 +43,8 @@ def differentiate_tiles(
     """One thread's part of a Triton kernel's derivative."""
     if guards.owners or guards.lock_step:
         raise NotOnTiles("its threads may store to one element")
+    if guards.watches:
+        raise NotOnTiles("each thread's operations are watched")
     if instance.steps.count("vjp") > 1:
         raise NotOnTiles("it takes two steps in reverse mode")
     thread = translate(instance, stages)
@@ -89,6 +92,7 @@ def _analyse_tiles(thread: Thread) -> None:
 def differentiate_thread(thread: Thread, checkpoints: Checkpoints | None, on_gpu: bool) -> Kernel:
     """Gives what the last step made."""
     _legalise(thread)
+    thread.run(*[non_finite.mark_sites] * thread.guards.watches)
     _prepare_loops(thread, segments := checkpoints and Segments(thread, checkpoints))
     thread.run(control.give_loops_one_entry, control.zero_undefined_values, sums.note_doubles)
     if "vjp" in thread.instance.steps:

@@ -20,7 +20,7 @@ from .._abi.jobs import (
 from . import footprint
 from .analysis.objects import Objects, accesses
 from .autodiff import synchronisation
-from .checks import bounds, checked_mode, claims, summary
+from .checks import bounds, checked_mode, claims, non_finite, summary
 from .cpu import backend as cpu
 from .cpu.lanes import NotVectorizable, offsets
 from .cpu.lanes.moves import expand_moves
@@ -112,6 +112,7 @@ def _from_threads(
     thread.run(*[claims.store_only_as_owner] * bool(guards.owners))
     if job.instance.steps:
         differentiate_thread(thread, checkpoints, isinstance(job, GpuJob))
+        thread.run(*[non_finite.report_at_watches] * guards.watches)
         thread.run(synchronisation.expand_reductions, arithmetic.reveal_comparisons)
     else:
         thread.run(inlining.drop_positions)

@@ -17,6 +17,7 @@ from .._abi.jobs import (
     CubinJob,
     Job,
     LauncherJob,
+    LayoutJob,
     NvrtcJob,
     ParseJob,
     PullbackJob,
@@ -63,6 +64,10 @@ def _dispatch(job: Job, stages: Stages) -> Answer:
         from .cpu.launcher import compile_launcher
 
         return compile_launcher(job, stages)
+    if isinstance(job, LayoutJob):
+        from .frontends.cuda.translate import lay_out
+
+        return lay_out(job.instance, stages)
     if isinstance(job, TritonJob):
         from .frontends.triton.translate import find_outputs
 

@@ -162,8 +162,8 @@ def faulty(x, y, HOW: tl.constexpr):
     v = tl.load(x + at + (HOW == "bounds"))
     if HOW == "assembly":
         v = tl.inline_asm_elementwise("mov.b64 $0, $1;", "=d,d", [v], tl.float64, True, 1)
-    if HOW == "histogram":
-        v += tl.histogram(at, 8)
+    if HOW == "address":
+        v += x.to(tl.int64)
     if HOW == "shapes":
         v += tl.arange(0, 4)
     if HOW == "bits":
@@ -182,7 +182,7 @@ def line_of(words):
     "how, kind, message",
     [
         ("assembly", CompileError, f"{line_of('inline_asm')}: inline assembly is not supported"),
-        ("histogram", CompileError, f"{line_of('tl.histogram')}: tl.histogram is not supported"),
+        ("address", CompileError, f"{line_of('x.to(tl')}: a cast between pointers and integers"),
         ("shapes", CompileError, r"(?s)Triton cannot compile.*v \+= tl.arange\(0, 4\)"),
         ("bits", NoRuleError, line_of("bitcast")),
         ("input", RuleError, "writes to the input 'x'"),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import numbers
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,18 +12,16 @@ import numpy as np
 from ...._base.errors import ArgumentError, CompileError, RuleError
 from ...._base.memory import require
 from ...._base.signature import place_of
-from ...._base.spec import Spec
 from ..._abi.ttir import Operation
 from . import ttir
+from .arguments import Split
 from .tensors import as_tensors
 
 _CAPABILITY = 80
 """Before Hopper, Triton turns tensor descriptors into plain pointers."""
-_ASSERTING = {"debug": True, "sanitize_overflow": False}
+_OPTIONS = {"enable_fp_fusion": True, "supported_fp8_dtypes": ("fp8e4nv", "fp8e5")}
+_OPTIONS |= {"debug": True, "sanitize_overflow": False}
 """`tl.device_assert` is kept, and integers still wrap."""
-_TYPES = {"bool": "u1", "bfloat16": "bf16", **{f"float{n}": f"fp{n}" for n in (16, 32, 64)}}
-_TYPES |= {f"{kind}{n}": f"{kind[0]}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)}
-_DTYPES = {name: dtype for dtype, name in _TYPES.items()} | {"i1": "bool"}
 
 
 class Completed(NamedTuple):
@@ -78,9 +75,10 @@ class Function:
 
     def completed(self, owner: str, given: Mapping[str, Any]) -> Completed:
         """With the arguments of the defaults, the configuration and the heuristics. An array is a
-        Spec."""
+        Spec, or one of PyTorch's tensors."""
         parameters, config = self.signature.parameters, self._config
         found = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+        given = {name: x.item() if isinstance(x, np.generic) else x for name, x in given.items()}
         found |= (config.kwargs if config else {}) | dict(given)
         for decorator in self._decorators:  # from the outermost, as in a launch
             if decorator is self._tuner and config is None:
@@ -94,56 +92,23 @@ class Function:
                 f"{owner}: '{missing[0]}' is missing. Name an array in inputs= or outputs=; pass "
                 "anything else as a keyword, or supply it in values=."
             )
-        return Completed({name: _plain(found[name]) for name in parameters}, config)
+        return Completed({name: found[name] for name in parameters}, config)
 
-    def split(
-        self, owner: str, arguments: Mapping[str, Any]
-    ) -> tuple[dict[str, str], dict[str, Any]]:
-        """The dtype of each argument that is passed at run time, after a * for an array; and the
-        constants. As in Triton's own launches, `None` and the integer 1 are among those."""
-        types, constants = {}, {}
-        for parameter in self.jit.params:
-            name, x = parameter.name, arguments[parameter.name]
-            annotated = _DTYPES.get(parameter.annotation_type)
-            is_one = type(x) is int and x == 1 and not (parameter.do_not_specialize or annotated)
-            if isinstance(x, Spec) and x.dtype.name in _TYPES and not parameter.is_constexpr:
-                types[name] = f"*{x.dtype.name}"
-            elif not isinstance(x, Spec) and (parameter.is_constexpr or x is None or is_one):
-                constants[name] = x
-            elif isinstance(x, numbers.Real):
-                types[name] = annotated or _number_type(x)
-            else:
-                raise ArgumentError(
-                    f"{owner}: '{name}' cannot be {x!r}. Pass a number, None or an array of real "
-                    "numbers; anything else must be a tl.constexpr."
-                )
-        return types, constants
-
-    def lowered(
-        self, owner: str, types: Mapping[str, str], constants: Mapping[str, Any], num_warps: int
-    ) -> tuple[Operation, ...]:
+    def lowered(self, owner: str, split: Split, num_warps: int) -> tuple[Operation, ...]:
         """The functions of its IR, the kernel first."""
         import triton
         from triton._C.libtriton import ir
         from triton.backends.compiler import GPUTarget
         from triton.compiler import ASTSource, make_backend
 
-        signature = {
-            name: "*" * (types[name][0] == "*") + _TYPES[types[name].lstrip("*")]
-            if name in types
-            else "constexpr"
-            for name in self.signature.parameters
-        }
         # `triton.compile` takes these steps too, and then goes on to a cubin.
         backend = make_backend(target := GPUTarget("cuda", _CAPABILITY, 32))
-        options = backend.parse_options(
-            {"num_warps": num_warps, "enable_fp_fusion": True} | _ASSERTING
-        )
+        options = backend.parse_options({"num_warps": num_warps} | _OPTIONS)
         ir.load_dialects(context := ir.context())
         backend.load_dialects(context)
         hooks = backend.get_codegen_implementation(options), backend.get_module_map()
         try:
-            source = ASTSource(self.jit, signature, dict(constants))
+            source = ASTSource(self.jit, dict(split.signature), dict(split.constants))
             module = source.make_ir(target, options, *hooks, context)
             module = backend.make_ttir(module, {}, options, _CAPABILITY)
         except (triton.TritonError, RuntimeError) as error:
@@ -155,23 +120,3 @@ class Function:
             )
         )
         return ttir.parse(str(module), types_in_order, str(Path(triton.__file__).parent))
-
-
-def _plain(x: Any) -> Any:
-    return (
-        x.item() if isinstance(x, np.generic) else x.value if type(x).__name__ == "constexpr" else x
-    )
-
-
-def _number_type(x: Any) -> str:
-    if isinstance(x, int):
-        return (
-            "bool"
-            if isinstance(x, bool)
-            else "int32"
-            if -(2**31) <= x < 2**31
-            else "int64"
-            if x < 2**63
-            else "uint64"
-        )
-    return "float32"

@@ -15,7 +15,7 @@ from .checker import Checker
 from .inspection import Alarmed, look_into
 from .trial import Argument, Operand
 
-_COSTLY_COPY, _BYTES_FOR_AN_ACCESS = 4 << 20, 64
+COSTLY_COPY, BYTES_FOR_AN_ACCESS = 4 << 20, 64
 """An access in checked mode takes about as long as copying so many bytes."""
 
 
@@ -72,17 +72,18 @@ def launch_checked(
     plan: Callable[[], Descriptor],
     values: Sequence[Any],
     arguments: Sequence[Argument],
-) -> None:
-    """`values` and `arguments` are the same arrays and numbers."""
+) -> Descriptor:
+    """`values` and `arguments` are the same arrays and numbers. Gives what was planned."""
     buffers = [x for x in values if isinstance(x, np.ndarray)]
     checker.compile_ahead()
     descriptor = plan()
     if checker.needs_sample:
         checker.sample(arguments)
         descriptor = plan()
-    code = descriptor.plan.code
-    if not (code.guards.bounds or code.guards.claims or code.guards.has_assertions):
-        return descriptor.run(buffers)
+    code, planned = descriptor.plan.code, descriptor
+    if not code.guards.may_alarm:
+        descriptor.run(buffers)
+        return planned
     sites = checker.summary.sites
     written = code.written & {x.region for x in sites if x.use not in (Use.READ, Use.PEEK)}
     memories = {
@@ -91,9 +92,9 @@ def launch_checked(
         if i in written and isinstance(x, Operand) and x.memory is not None
     }
     size = sum(memory.size for memory in memories.values())
-    fuel = size // _BYTES_FOR_AN_ACCESS
+    fuel = size // BYTES_FOR_AN_ACCESS
     # A launch that touches little of large arrays is tried out instead.
-    if size >= _COSTLY_COPY and checker.launch.threads < fuel and checker.is_clean(arguments, fuel):
+    if size >= COSTLY_COPY and checker.launch.threads < fuel and checker.is_clean(arguments, fuel):
         descriptor, memories = descriptor.without_tickets(), {}
     copies = {key: memory.copy() for key, memory in memories.items()}
     originals = [
@@ -102,10 +103,12 @@ def launch_checked(
     ]
     try:
         try:
-            return descriptor.run(buffers)
+            descriptor.run(buffers)
+            return planned
         except Alarmed as alarmed:
             found = alarmed
         look_into(checker, descriptor.plan, found, lambda _: originals)
+        return planned
     except BaseException:
         for i in written if copies else ():
             if isinstance(x := originals[i], Operand) and x.memory is not None:

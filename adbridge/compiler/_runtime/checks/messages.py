@@ -40,8 +40,12 @@ def block_name(block: int, launch: Launch) -> str:
     return f"block {_index(block, launch.grid)}"
 
 
+def thread_name(thread: int, block: int, launch: Launch) -> str:
+    return f"thread {_index(thread, launch.block)} of {block_name(block, launch)}"
+
+
 def _thread(visit: Visit, launch: Launch) -> str:
-    return f"thread {_index(visit.thread, launch.block)} of {block_name(visit.block, launch)}"
+    return thread_name(visit.thread, visit.block, launch)
 
 
 def _element(region: Region, offset: int) -> str:

@@ -67,9 +67,15 @@ class ProgramChecks:
         return found
 
     def for_gpu(
-        self, instance: Instance, steps: Steps, launch: Launch, bindings: Sequence[Binding]
+        self,
+        instance: Instance,
+        steps: Steps,
+        launch: Launch,
+        bindings: Sequence[Binding],
+        is_bare: bool,
     ) -> GpuGuards:
-        """Raises if the launch's sizes prove a fault. `instance` is the kernel itself."""
+        """Raises if the launch's sizes prove a fault. `instance` is the kernel itself. A launch
+        that `is_bare` has no derivative to agree with, so its stores need no owners."""
         if not (summary := self.summary(instance)):
             return GpuGuards()
         sizes = _sizes(instance, summary, launch, bindings)
@@ -82,7 +88,6 @@ class ProgramChecks:
             remember(self._on_gpu, key, verdict)
         is_one_warp = math.prod(launch.block) <= WARP
         lock_step = tuple(x for x in verdict.may_race if x.space is Space.SHARED and is_one_warp)
-        is_bare = any(x.given is not None and x.given == x.result for x in bindings)
         guards = verdict.guards._replace(claims=() if is_bare else verdict.guards.claims)
         return _for_gpu(instance, summary, steps, guards._replace(lock_step=lock_step))
 

@@ -173,6 +173,13 @@ class Trial:
     def fault(self) -> Fault:
         return Fault(self.found.fault)
 
+    def touched(self, at: int) -> range:
+        """The pages that it has used of an argument that is written, as bytes from its start."""
+        pages = np.flatnonzero(self._copies[at][1])
+        return (
+            range(int(pages[0]) * _PAGE, (int(pages[-1]) + 1) * _PAGE) if pages.size else range(0)
+        )
+
     def has_results_of(self, other: Trial) -> bool:
         """Whether both ran to the end, and left the same in the arguments."""
         if self.outcome is not Outcome.DONE or other.outcome is not Outcome.DONE:

@@ -147,7 +147,11 @@ class _Lineariser:
             linear = partial(self._linear, build)
             if found := tile_rules.tangent(x, operation, self.derivatives, build, linear):
                 self.derivatives[x.name] = found
-        elif name := primitive_of(x):
+        elif (name := primitive_of(x)) in ("site", "watch"):
+            if term := self.derivatives.get(x.operands[0].name):
+                watch = call("watch", [Value(x.type, term), x.operands[1]])
+                self.derivatives[x.name] = self._linear(build, watch)
+        elif name:
             self._primitive(x, name, build)
         elif not self.derivatives.keys().isdisjoint(x.uses):
             raise NoDerivative(f"{x.intrinsic or x.callee or x.opcode} has no derivative here")

@@ -109,8 +109,8 @@ class _Transposer:
             return
         elif operation := tile_operation(x):
             yield tile_rules.transposed(operation, seed, self._types, build)
-        elif primitive_of(x):
-            yield operands[0], build.value(call("product", [seed, operands[1]]))
+        elif name := primitive_of(x):  # a product by a slope, or a watch
+            yield operands[0], build.value(call(name, [seed, operands[1]]))
         elif x.opcode in ("fadd", "fsub", "fneg", "freeze"):
             for at, operand in enumerate(operands):
                 is_negated = (x.opcode, at) in (("fsub", 1), ("fneg", 0))

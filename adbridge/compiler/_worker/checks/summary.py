@@ -80,7 +80,20 @@ class _Summariser:
             self._thread.has_warps,
             frozenset(at for name, at in self._scalars.items() if name not in users),
             any(is_ptx(self._thread, x) for x in alarms),
+            self._hiding_floats(),
         )
+
+    def _hiding_floats(self) -> frozenset[int]:
+        function, objects = self._thread.function, self._objects
+        named = [*zip(function.parameter_names, self._thread.instance.args, strict=False)]
+        floats = {name for name, arg in named if arg.is_active}
+        active, known = objects.active(floats), function.definitions()
+        for x in function:
+            made = known.get(x.stored.name) if x.stored else None
+            is_cast = made and made.opcode == "bitcast" and made.operands[0].name in active
+            if is_cast or (made and made.opcode == "load" and objects.touched(made) & floats):
+                active |= objects.touched(x)
+        return frozenset(i for i, (name, _) in enumerate(named) if name in active - floats)
 
     def _placed(self, x: Instruction, pointer: str) -> Iterator[Reach]:
         """In each region that the pointer may be in, but with no size yet."""

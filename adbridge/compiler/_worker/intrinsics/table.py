@@ -175,6 +175,8 @@ _MATHEMATICS = {
     **{name: _bessel(name) for name in ("jn", "yn")},
     "detach": replace(_IDENTITY, partials=None),
     "carry": replace(_IDENTITY, arity=2, partials=lambda f, y, a, b: [0, 1]),
+    # Both are `checks/non_finite.py`'s, and linearising has their rule.
+    **dict.fromkeys(["site", "watch"], replace(_IDENTITY, arity=2)),
     "mul_rn": _binary("fmul", _swapped),
     "add_rn": _binary("fadd", lambda f, y, a, b: [1, 1]),
     # Those that only rules and passes use.
@@ -264,7 +266,7 @@ _NO_DERIVATIVE = {
 _BY_TARGET = THREADS | GUARDS
 INTRINSICS: dict[str, Intrinsic] = _MATHEMATICS | _NO_DERIVATIVE | _BY_TARGET
 _IN_CUDA: dict[str, str | tuple[str, str]] = {
-    **dict.fromkeys(["identity", "detach", "carry"], "{0}"),
+    **dict.fromkeys(["identity", "detach", "carry", "site", "watch"], "{0}"),
     **{n: f"{n}({{all}})" for n in "product sign is_zero larger smaller maximum minimum".split()},
     **{f"{n}{kind}num": f"f{n}{{F}}({{all}})" for n in ("max", "min") for kind in ("", "imum")},
     **{f"{n}_rn": (f"__f{n}_rn({{all}})", f"__d{n}_rn({{all}})") for n in ("mul", "add")},

@@ -44,7 +44,7 @@ def parse(job: ParseJob, stages: Stages) -> ParsedKernel:
     code, faults = read({job.path: content})
     if uses := macros.broken_uses(code, faults):
         code, faults = read({job.path: content} | macros.expanded(code, uses, defines))
-    kernel = _find(code, job.entry, "global", faults)
+    kernel = _find(code, job.entry, "global", faults, job)
     arguments, open_types = _template_arguments(code, kernel, dict(job.template))
     rules, ruled = [], []
     for number, (name, parts) in enumerate(job.rules):
@@ -192,10 +192,35 @@ def _fault(error: Any, files: Files, place_of: Callable[[Any], Place | None]) ->
     return Fault(requests[-1] if requests else own, error.spelling, report)
 
 
-def _find(code: DeviceCode, name: str, mark: str, faults: Sequence[Fault]) -> Any:
+def _overloads(found: list[Any], job: ParseJob) -> list[Any]:
+    """Those that a launch with the job's types may mean. A template's parameter has any type."""
+
+    def fits(kernel: Any) -> bool:
+        own = [
+            p.type.get_canonical().spelling for p in libclang.children(kernel, CursorKind.PARM_DECL)
+        ]
+        return (
+            (kernel.kind == CursorKind.FUNCTION_TEMPLATE) == bool(job.template)
+            and len(own) == len(job.overload)
+            and all(
+                "type-parameter" in a or words(a) == words(b)
+                for a, b in zip(own, job.overload, strict=True)
+            )
+        )
+
+    def words(text: str) -> list[str]:
+        return sorted({*re.findall(r"\w+|\*", text)} - {"const", "restrict", "__restrict"})
+
+    return [*filter(fits, found)] or found
+
+
+def _find(
+    code: DeviceCode, name: str, mark: str, faults: Sequence[Fault], job: ParseJob | None = None
+) -> Any:
     """Templates of one name may exclude each other, so the compiler chooses among those."""
     found = code.functions(name, mark)
     found = [c for c in found if qualified(c) == name] or found
+    found = _overloads(found, job) if job and job.overload else found
     are_templates = mark == "global" and all(c.kind == CursorKind.FUNCTION_TEMPLATE for c in found)
     signatures = {
         (qualified(c), *(p.spelling for p in libclang.children(c, CursorKind.PARM_DECL)))

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 
-from ...._abi.jobs import Instance
+from ...._abi.jobs import Instance, Layout
 from ...._abi.refusals import Refusal
 from ...ir import optimiser
+from ...ir.module import Module
 from ...stages import Stages
 from ...thread import Thread
 from ...toolchain.clang import clang
 from ...toolchain.cpp import header
 from . import inline_ptx, libraries
-from .wrapper import call_kernel, user_source
+from .wrapper import call_kernel, open_types, template_id, user_source
 
 _ENTRY = "adbridge_body"
 _UNROLL = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+(no)?unroll\b.*", re.M)
@@ -34,6 +35,31 @@ def translate(instance: Instance, stages: Stages) -> Thread:
     module = optimiser.optimised(text)  # this names its values
     stages.dump(str(module))
     return Thread(module, _ENTRY, instance, stages)
+
+
+def lay_out(instance: Instance, stages: Stages) -> Layout:
+    stages.begin("clang")
+    source = instance.source
+    kernel = f"decltype({template_id(source)})"
+    types = [f"adbridge::Parameter<{i}, {kernel}>::type" for i in range(source.parameter_count)]
+    types += [f"decltype(::{name})" for name in source.variables]
+    declared = (arg.declared for arg in instance.args)
+    offsets = (
+        x.path and f"__builtin_offsetof(adbridge_{x.parameter}, {x.path[1:]})" for x in declared
+    )
+    lines = [
+        "namespace adbridge_layout {",
+        *open_types(instance),
+        *(f"using adbridge_{i} = {kind};" for i, kind in enumerate(types)),
+        *(f'extern "C" {{ long adbridge_at{i} = {x or 0}; }}' for i, x in enumerate(offsets)),
+        "}",
+    ]
+    prelude, code = _unit(instance)
+    text, printed = clang("\n".join([code, *lines]), prelude, lines=True)
+    if not text:
+        raise Refusal(f"the source does not compile:\n{printed}")
+    found = Module(text).globals
+    return tuple(int(found[f"@adbridge_at{i}"].initialiser) for i in range(len(instance.args)))
 
 
 def _unit(instance: Instance) -> tuple[str, str]:

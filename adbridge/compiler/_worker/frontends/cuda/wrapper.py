@@ -45,24 +45,39 @@ def kernel_by_name(instance: Instance) -> tuple[str, str]:
     return "".join(aliases), re.sub(r"\w+", lambda x: types.get(x[0], x[0]), template_id(source))
 
 
+def open_types(instance: Instance) -> list[str]:
+    """Declarations that settle the template's open types."""
+    source = instance.source
+    return [f"using {name} = {type_for(source, name, dtype)};" for name, dtype in instance.types]
+
+
+def _element(dtype: str) -> str:
+    """A type of that size. NVRTC knows the 16-bit floats only if the source mentions them."""
+    return "short" if DTYPES[dtype].bytes == 2 else DTYPES[dtype].cuda
+
+
 def call_kernel(instance: Instance, pointer: str) -> str:
     """Statements that call the kernel. `pointer.format(i)` points to argument i's data."""
     source, count = instance.source, instance.source.parameter_count
-    kernel = template_id(source)
-    lines = [f"using {name} = {type_for(source, name, dtype)};" for name, dtype in instance.types]
+    kernel, lines = template_id(source), open_types(instance)
     for i in range(count):
         lines.append(
             f"adbridge::Argument<adbridge::Parameter<{i}, decltype({kernel})>::type> adbridge_{i};"
         )
     holders = [f"adbridge_{i}.value" for i in range(count)] + [f"::{v}" for v in source.variables]
-    strides = []
+    strides, positions = [], {arg.declared.name: i for i, arg in enumerate(instance.args)}
     for i, arg in enumerate(instance.args):
         value, declared = pointer.format(i), arg.declared
+        if declared.parameter < 0:
+            continue
         field = holders[declared.parameter] + declared.path
         if not declared.width:
             value = f"*(const {DTYPES[arg.dtype].cuda}*){value}"
+        if declared.into:
+            array = instance.args[at := positions[declared.into]]
+            value = f"({_element(array.dtype)}*){pointer.format(at)} + {value}"
         lines.append(f"adbridge::set({field}, {value});")
         if declared.rank:
-            at = field.removesuffix(ACCESSOR_DATA)
-            strides.append(f"adbridge::set_strides({at}.adbridge_sizes, {at}.adbridge_strides);")
+            it = field.removesuffix(ACCESSOR_DATA)
+            strides.append(f"adbridge::set_strides({it}.adbridge_sizes, {it}.adbridge_strides);")
     return "\n".join([*lines, *strides, f"{kernel}({', '.join(holders[:count])});"])

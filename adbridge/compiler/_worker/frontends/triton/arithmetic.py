@@ -10,7 +10,7 @@ from ...._abi.ttir import Operation
 from ...intrinsics.table import call
 from ...ir.nodes import Value
 from ...ir.types import literal, size_of
-from .writer import FLOATS, Tensor, Unsupported, Writer, held_as, stored_as
+from .writer import BYTE_FLOATS, FLOATS, Tensor, Unsupported, Writer, held_as, stored_as
 
 _INSTRUCTIONS = {
     **{f"arith.{name}i": name for name in "add sub mul and or xor shl".split()},
@@ -39,6 +39,8 @@ def constant(x: Operation) -> str:
         raise Unsupported("a constant whose elements differ")
     if kind.element not in FLOATS:
         return text
+    if kind.element in BYTE_FLOATS:
+        return literal("float", float("nan" if "x" in text else text))
     scalar = BY_LLVM[stored_as(kind.element)]
     packed = bytes.fromhex(text[2:]) if "x" in text else scalar.pack(float(text))
     return literal(held_as(kind), scalar.unpack(packed))
@@ -49,18 +51,49 @@ def elementwise(build: Writer, x: Operation, given: Sequence[Tensor]) -> str:
     if name in ("arith.cmpi", "arith.cmpf"):
         return build.value(f"{name[-1]}cmp {x.keyword} {values[0]}, {values[1].name}")
     if name in ("tt.bitcast", "arith.bitcast"):
+        if {kind.element, given[0].type.element} & BYTE_FLOATS.keys():
+            return _from_byte(build, _to_byte(build, given[0]), kind.element)
         bits = build.cast("fptrunc", values[0], FLOATS.get(given[0].type.element, values[0].type))
         bits = build.cast("bitcast", bits, FLOATS.get(kind.element, kind.element))
         return build.cast("fpext", bits, held_as(kind)).name
     if name in ("arith.extf", "arith.truncf") or (
         name == "tt.fp_to_fp" and x.attribute("rounding") != "rtz"
     ):
-        if size_of(stored_as(kind.element)) > size_of(stored_as(given[0].type.element)):
+        if kind.element not in BYTE_FLOATS and (
+            given[0].type.element in BYTE_FLOATS
+            or size_of(stored_as(kind.element)) > size_of(stored_as(given[0].type.element))
+        ):
             return build.cast("fpext", values[0], held_as(kind)).name
         return build.rounded(values[0], kind).name
     found = Value(held_as(kind), _unrounded(build, x, values, held_as(kind)))
     is_rounded = kind.element in FLOATS and name not in _EXACT
     return (build.rounded(found, kind) if is_rounded else found).name
+
+
+def _to_byte(build: Writer, x: Tensor) -> Value:
+    """By way of float16, which has both kinds' bits once their exponents are scaled to its own."""
+    if x.type.element not in BYTE_FLOATS:
+        return x.value
+    bits, least, _ = BYTE_FLOATS[x.type.element]
+    scaled = build.typed("float", f"fmul {x.value}, {literal('float', 2.0 ** (-14 - least))}")
+    word = build.cast("bitcast", build.cast("fptrunc", scaled, "half"), "i16")
+    size = build.value(f"and i16 {build.value(f'lshr {word}, {10 - bits}')}, 127")
+    size = build.value(f"select i1 {build.value(f'fcmp uno {x.value}, 0.0')}, i16 127, i16 {size}")
+    sign = build.value(f"and i16 {build.value(f'lshr {word}, 8')}, 128")
+    return build.cast("trunc", build.typed("i16", f"or i16 {sign}, {size}"), "i8")
+
+
+def _from_byte(build: Writer, x: Value, element: str) -> str:
+    if element not in BYTE_FLOATS:
+        return x.name
+    (bits, least, _), word = BYTE_FLOATS[element], build.cast("zext", x, "i16")
+    size, sign = (build.value(f"and {word}, {mask}") for mask in (127, 128))
+    moved = build.value(f"shl i16 {size}, {10 - bits}"), build.value(f"shl i16 {sign}, 8")
+    half = build.cast("bitcast", build.typed("i16", f"or i16 {', '.join(moved)}"), "half")
+    scale = literal("float", 2.0 ** (14 + least))
+    number = build.value(f"fmul {build.cast('fpext', half, 'float')}, {scale}")
+    is_nan, nan = build.value(f"icmp eq i16 {size}, 127"), literal("float", float("nan"))
+    return build.value(f"select i1 {is_nan}, float {nan}, float {number}")
 
 
 def _unrounded(build: Writer, x: Operation, given: Sequence[Value], to: str) -> str:

@@ -9,7 +9,7 @@ from ...intrinsics.threads import BARRIER
 from ...ir.nodes import Value
 from ...ir.types import size_of
 from ...kernel.nodes import zero
-from .writer import FLOATS, Tensor, Unsupported, Writer, held_as, stored_as
+from .writer import BYTE_FLOATS, FLOATS, Tensor, Unsupported, Writer, held_as, stored_as
 
 
 def offset_by(build: Writer, pointer: Tensor, step: Value) -> Tensor:
@@ -23,13 +23,20 @@ def addptr(build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]
 
 def cast(build: Writer, x: Operation, pointer: Tensor) -> Tensor:
     kind = x.types[0]
+    if {kind.pointee, pointer.type.pointee} & BYTE_FLOATS.keys():
+        raise Unsupported("a cast of a pointer to or from 8-bit floats")
     old, new = (size_of(stored_as(y.pointee)) for y in (pointer.type, kind))
     if not old % new:
         offset = build.value(f"mul {pointer.value}, {old // new}") if old > new else pointer.name
         return Tensor(kind, offset, pointer.base)
     if kind.shape:
         raise Unsupported("a cast of a tensor of pointers to a wider type")
-    return Tensor(kind, "0", _address(build, pointer).name)
+    return rebased(build, pointer)._replace(type=kind)
+
+
+def rebased(build: Writer, pointer: Tensor) -> Tensor:
+    """One pointer, which then counts from itself."""
+    return Tensor(pointer.type, "0", _address(build, pointer).name)
 
 
 def _address(build: Writer, pointer: Tensor) -> Value:
@@ -74,6 +81,26 @@ def store(build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
         return []
 
     return _masked(build, given[2:], access)
+
+
+def update_alone(build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
+    """An atomic on one integer, where no other program runs meanwhile."""
+    (kind,), name = x.types, "cas" if x.name == "tt.atomic_cas" else x.keyword
+    address, held, value = _address(build, given[0]), held_as(kind), given[1].value
+
+    def access() -> list[Tensor]:
+        old = build.typed(held, f"load {held}, {address}")
+        if name == "cas":
+            is_expected = build.value(f"icmp eq {old}, {value.name}")
+            new = build.value(f"select i1 {is_expected}, {given[2].value}, {old}")
+        elif name.endswith(("max", "min")):
+            new = build.value(f"call {held} @llvm.{name.rjust(4, 's')}.{held}({old}, {value})")
+        else:
+            new = value.name if name == "exch" else build.value(f"{name} {old}, {value.name}")
+        build.effect(f"store {held} {new}, {address}")
+        return [Tensor(kind, old.name)]
+
+    return _masked(build, given[2 + (name == "cas") :], access, Tensor(kind, "0"))
 
 
 def atomic(build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:

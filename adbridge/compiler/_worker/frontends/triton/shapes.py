@@ -21,6 +21,12 @@ def _range(build: Writer, size: int) -> str:
     return build.value(call(Kind.RANGE, "i32", [], size)) if size > 1 else "0"
 
 
+def indices(build: Writer, kind: Type) -> list[str]:
+    """Of each element, along each axis."""
+    own, axes = _range(build, kind.size), (_axis(kind.shape, a) for a in range(len(kind.shape)))
+    return [build.value(f"urem i32 {build.value(f'udiv i32 {own}, {i}')}, {n}") for _, n, i in axes]
+
+
 def _repeated(build: Writer, x: Value, outer: int, length: int, inner: int) -> Value:
     if length == 1:
         return x
@@ -111,6 +117,25 @@ def gather(build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]
     return [_gathered(build, source, flat, kind)]
 
 
+def histogram(build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
+    """It counts in floats, which are exact for a tile of any size. Other numbers count nowhere."""
+    (kind,), source = x.types, given[0]
+    counts = build.value(f"icmp ult {build.cast('zext', source.value, 'i64')}, {kind.size}")
+    for mask in given[1:]:
+        counts = build.value(f"and i1 {counts}, {mask.name}")
+    one = build.typed("float", f"select i1 {counts}, float 1.0, float 0.0")
+    index = build.cast("trunc" if source.type.element == "i64" else "zext", source.value, "i32")
+    bins = build.typed("i32", f"and {index}, {kind.size - 1}")
+    totals = build.on_tiles(Kind.SCATTER, [one, bins], source.type.size, kind.size)
+    return [Tensor(kind, build.value(f"fptosi float {totals} to {held_as(kind)}"))]
+
+
+def exchanged(build: Writer, x: Tensor, distance: int) -> Tensor:
+    """Each element changes places with the one whose position differs in this bit."""
+    others = build.value(f"xor i32 {_range(build, x.type.size)}, {distance}")
+    return _gathered(build, x, others, x.type)
+
+
 def dot(build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
     """In the accumulator's full precision."""
     (kind,), length, is_float = x.types, given[0].type.shape[-1], x.types[0].element in FLOATS
@@ -148,6 +173,6 @@ def combined(
 
 OPERATIONS = {
     f"tt.{f.__name__}": f
-    for f in (splat, make_range, broadcast, trans, join, cat, split, gather, dot)
+    for f in (splat, make_range, broadcast, trans, join, cat, split, gather, histogram, dot)
 }
 OPERATIONS |= dict.fromkeys(["tt.expand_dims", "tt.reshape", "tt.unsplat"], same_order)

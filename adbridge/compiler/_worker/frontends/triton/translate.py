@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
+from urllib.parse import unquote
 
 from ...._abi.dtypes import DTYPES
 from ...._abi.jobs import DeviceSource, Instance, KernelArg, ParsedKernel
 from ...._abi.refusals import Refusal
-from ...._abi.ttir import BasicBlock, Operation, Type, names_in
+from ...._abi.ttir import STRING, BasicBlock, Operation, Type, names_in
 from ...analysis.objects import Objects, accesses
 from ...intrinsics.threads import BARRIER
 from ...ir.module import Module
@@ -22,16 +23,18 @@ from ...kernel.nodes import Kernel, zero
 from ...stages import Stages
 from ...thread import ASSERTION_FAILED, Thread
 from . import arithmetic, memory, shapes
+from .exchanges import Exchanges
 from .library import Helpers, is_in_libdevice
-from .writer import Positions, Tensor, Unsupported, Writer, escaped, held_as
+from .writer import FLOATS, Positions, Tensor, Unsupported, Writer, escaped, held_as
 
 _ENTRY = "adbridge_body"
 _HINTS = ("llvm.intr.assume",)
 _BARRIERS = "gpu.barrier", "ttg.barrier"
-_NAMES = {"tt.elementwise_inline_asm": "inline assembly", "tt.print": "tl.device_print"}
+_NAMES = {"tt.elementwise_inline_asm": "inline assembly"}
 _NAMES |= dict.fromkeys(["tt.int_to_ptr", "tt.ptr_to_int"], "a cast between pointers and integers")
-_NAMES |= {f"tt.{name}": f"tl.{name}" for name in ("histogram", "dot_scaled", "map_elementwise")}
-_REGISTERS = {"tt.get_program_id": 3, "tt.get_num_programs": 9}
+_NAMES |= {f"tt.{name}": f"tl.{name}" for name in ("dot_scaled", "map_elementwise")}
+_PROGRAM_ID, _PROGRAMS = 3, 9
+_REGISTERS = {"tt.get_program_id": _PROGRAM_ID, "tt.get_num_programs": _PROGRAMS}
 """The operands of `THREAD_ID` for their x axes."""
 _Handler: TypeAlias = Callable[[Writer, Operation, Sequence[Tensor]], Sequence[Tensor]]
 _HANDLERS: dict[str, _Handler] = {**shapes.OPERATIONS}
@@ -73,6 +76,10 @@ class _Translator:
         self._handlers = _HANDLERS | dict.fromkeys(["tt.reduce", "tt.scan"], self._combined)
         self._handlers |= {"scf.if": self._if, "scf.for": self._for, "scf.while": self._while}
         self._handlers |= {"tt.call": self._call, "tt.assert": self._assert}
+        self._handlers |= {"tt.print": self._print}
+        self._is_serial, self._exchanges = source.triton.is_serial, Exchanges()
+        self._ids: dict[int, str] = {}
+        """In place of `THREAD_ID`, by its operands, where the programs run in turn."""
 
     def kernel(self, args: Sequence[KernelArg]) -> Kernel:
         def argument(arg: KernelArg, name: str) -> Tensor:
@@ -84,9 +91,44 @@ class _Translator:
             return memory.from_memory(self._build, number, Type((), element))
 
         names = self._kernel.parameter_names = [f"%adbridge_p{i}" for i in range(len(args))]
-        self._function(next(iter(self._functions.values())), [*map(argument, args, names)])
+        values = {arg.name: argument(arg, name) for arg, name in zip(args, names, strict=True)}
+        entry = next(iter(self._functions.values()))
+        pointees = iter(re.findall(r"!tt\.ptr<\w+>", entry.text))
+        given = []
+        for arg in (arg for arg in args if arg.parameter >= 0):
+            given.append(values[arg.name])
+            if arg.into:
+                array = values[arg.into]._replace(name=given[-1].name)
+                given[-1] = memory.rebased(self._build, array)
+            if arg.width or arg.into:
+                given[-1] = given[-1]._replace(type=Type((), next(pointees)))
+        if self._is_serial:
+            sizes = [values[arg.name] for arg in args if arg.parameter < 0 and not arg.width]
+            self._in_turn(partial(self._function, entry, given), sizes)
+        else:
+            self._function(entry, given)
         simplify.remove_dead_code(self._kernel)
         return self._kernel
+
+    def _in_turn(self, program: Callable[[], object], sizes: Sequence[Tensor]) -> None:
+        """A loop for each of the grid's `sizes`, around the program."""
+        build, axis = self._build, len(sizes) - 1
+
+        def iteration(carried: list[Tensor]) -> tuple[str, list[Tensor], list[Tensor]]:
+            (at,), size = carried, sizes[axis].name
+            self._ids |= {_PROGRAM_ID + axis: at.name, _PROGRAMS + axis: size}
+            if axis:
+                self._in_turn(program, sizes[:axis])
+            else:
+                program()
+                build.effect(f"call void @{BARRIER}(i32 1)")
+            later = at._replace(name=build.value(f"add nsw {at.value}, 1"))
+            return build.value(f"icmp slt {later.value}, {size}"), [later], []
+
+        build.loop([sizes[axis]._replace(name="0")], iteration)
+
+    def _id(self, which: int) -> str:
+        return self._ids.get(which) or self._build.thread_id(which)
 
     def _run(self, code: BasicBlock, arguments: Sequence[Tensor] = ()) -> list[Tensor]:
         """All but its terminator. Gives that one's operands."""
@@ -99,7 +141,9 @@ class _Translator:
             if self._place and self._build is self._main:
                 self._build.metadata = self._positions.of(*self._place)
             try:
-                self._values.update(zip(x.results, self._results(x, given), strict=True))
+                results = self._exchanges.raised(self._build, x, given) or self._results(x, given)
+                self._exchanges.note(x, given, results)
+                self._values.update(zip(x.results, results, strict=True))
             except Unsupported as refusal:
                 place = "{}:{}: ".format(*self._place) if self._place else ""
                 raise Refusal(
@@ -110,6 +154,8 @@ class _Translator:
 
     def _results(self, x: Operation, given: Sequence[Tensor]) -> Sequence[Tensor]:
         build, held = self._build, [*map(held_as, x.types)]
+        if self._is_serial and x.is_scalar_integer_atomic:
+            return memory.update_alone(build, x, given)
         if x.name in self._handlers:
             return self._handlers[x.name](build, x, given)
         if x.name in _BARRIERS:
@@ -124,7 +170,7 @@ class _Translator:
         if x.name == "ub.poison":
             return [Tensor(kind, zero(held[0]), kind.pointee and "null")]
         if x.name in _REGISTERS:
-            return [Tensor(kind, build.thread_id(_REGISTERS[x.name] + "xyz".index(x.keyword)))]
+            return [Tensor(kind, self._id(_REGISTERS[x.name] + "xyz".index(x.keyword)))]
         if x.name == "tt.bitcast" and kind.pointee:
             return [memory.cast(build, x, given[0])]
         if is_in_libdevice(x):
@@ -157,14 +203,54 @@ class _Translator:
         kinds = [Type((), y.type.element) for y in given]
         return shapes.combined(build, x, given, partial(self.helpers.define, kinds, body))
 
+    def _string(self, text: str) -> str:
+        name, size = f"@text{len(self.module.globals)}", len(text.encode()) + 1
+        self.module.add(f'{name} = private constant [{size} x i8] c"{escaped(text)}\\00"')
+        return name
+
+    def _print(self, build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
+        """A line for each element, as Triton has them."""
+        if build is not self._main:
+            raise Unsupported("tl.device_print in a combining function")
+        self.module.declare("declare i32 @printf(ptr, ...)")
+        quoted = re.findall(STRING, x.text)[0][1:-1].replace("%", "%25").replace("\\\\", "%5C")
+        prefix = unquote(quoted.replace("\\", "%")).replace("%", "%%")
+        ids = [f"i32 {self._id(_PROGRAM_ID + axis)}" for axis in range(3)]
+        signs = x.attribute("isSigned").split(", ")
+        lines = [] if given else [(prefix, list[str](), 1)]
+        for y, is_signed in zip(given, signs, strict=False):
+            indices = [f"i32 {at}" for at in shapes.indices(build, y.type)]
+            if y.type.element in FLOATS:
+                form, number = "%f", build.cast("fpext", y.value, "double")
+            else:
+                number = build.cast("sext" if is_signed == "1" else "zext", y.value, "i64")
+                form = "0x%llx" if x.attribute("hex") == "true" else "%lld"
+            index = f" idx ({', '.join(['%u'] * len(indices))})"
+            lines.append((index + prefix + form, [*indices, str(number)], y.type.size))
+
+        def write(text: str, values: Sequence[str]) -> list[Tensor]:
+            line = self._string(f"pid (%u, %u, %u){text}\n")
+            build.effect(
+                f"call i32 (ptr, ...) @printf({', '.join([f'ptr {line}', *ids, *values])})"
+            )
+            return []
+
+        for text, values, size in lines:
+            if size > 1:
+                write(text, values)
+            else:  # every thread has a scalar, so it counts as the first element of a tile
+                (at,) = shapes.indices(build, Type((2,), "i32"))
+                build.branch(
+                    build.value(f"icmp eq i32 {at}, 0"), partial(write, text, values), list
+                )
+        return []
+
     def _assert(self, build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
         if build is not self._main:
             raise Unsupported("tl.device_assert in a combining function")
         message = re.search(r'"(.*?)(?<!\\)"', x.text)
         text = re.sub(r"[^\w ,.:;<>=!+*/()-]", "_", message[1] if message else "", flags=re.ASCII)
-        text = f"the assertion `{text or 'tl.device_assert'}` fails\0"
-        name = f"@assertion{len(self.module.globals)}"
-        self.module.add(f'{name} = private constant [{len(text)} x i8] c"{escaped(text)}"')
+        name = self._string(f"the assertion `{text or 'tl.device_assert'}` fails")
         self.module.declare(f"declare void @{ASSERTION_FAILED}(ptr) nounwind")
 
         def fails() -> list[Tensor]:

@@ -7,13 +7,19 @@ from typing import NamedTuple
 
 from ...._abi.dtypes import FLOAT_DTYPES, WIDER
 from ...._abi.ttir import Type
+from ...intrinsics import table
 from ...intrinsics.tiles import Kind, call
 from ...ir.module import Module
 from ...ir.nodes import Value
+from ...ir.types import literal
 from ...kernel.nodes import Builder, If, Loop, defined_in, phi, substitute, substitute_own
 
 FLOATS = {x.suffix: x.llvm for x in FLOAT_DTYPES.values()}
 """LLVM's types, by Triton's names."""
+BYTE_FLOATS = {"f8E4M3FN": (3, -6, 448.0), "f8E5M2": (2, -14, 57344.0)}
+"""The bits of each one's fraction, its least exponent and its largest number. A launch passes
+float32 copies of such arrays."""
+FLOATS |= dict.fromkeys(BYTE_FLOATS, "float")
 _INTEGERS = "i1", "i8", "i16", "i32", "i64"
 _DEBUG_INFO = """
 !llvm.dbg.cu = !{!0}
@@ -107,7 +113,30 @@ class Writer(Builder):
 
     def rounded(self, x: Value, kind: Type) -> Value:
         """A float, as that type holds it."""
+        if kind.element in BYTE_FLOATS:
+            return self._to_byte_float(self.cast("fptrunc", x, "float"), *BYTE_FLOATS[kind.element])
         return self.cast("fpext", self.cast("fptrunc", x, stored_as(kind.element)), held_as(kind))
+
+    def _to_byte_float(self, x: Value, bits: int, least: int, most: float) -> Value:
+        """It saturates. A sum with a large number rounds the low bits away, and has slope 1."""
+
+        def f(name: str, *given: Value | float) -> Value:
+            values = [
+                v if isinstance(v, Value) else Value("float", literal("float", v)) for v in given
+            ]
+            return self.typed("float", table.call(name, values))
+
+        def unless(predicate: str, limit: float, y: Value) -> Value:
+            end = literal("float", limit)
+            beyond = self.value(f"fcmp {predicate} {x}, {end}")
+            return self.typed("float", f"select i1 {beyond}, float {end}, {y}")
+
+        exponent = f("floor", f("log2", f("maxnum", f("fabs", x), 2.0**least)))
+        power = self.value(f"add i32 {self.value(f'fptosi {exponent} to i32')}, {127 + 23 - bits}")
+        word = self.value(f"or i32 {self.value(f'shl i32 {power}, 23')}, {1 << 22}")
+        large = self.typed("float", f"bitcast i32 {word} to float")
+        rounded = f("add_rn", f("add_rn", x, large), self.typed("float", f"fneg {large}"))
+        return unless("ogt", most, unless("olt", -most, rounded))
 
     def on_tiles(self, kind: Kind, operands: Sequence[Value], *numbers: int) -> str:
         """Its elements are like those of the first operand."""

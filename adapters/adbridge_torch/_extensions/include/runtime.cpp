@@ -1,0 +1,262 @@
+// The C++ side of calls.py. Each extension has its own copy, and its own `host` in Python.
+// toolchain.py binds the functions named `adbridge_*` in place of PyTorch's inline ones.
+#include <atomic>
+
+namespace {
+PyObject* host;
+
+template <class... A> py::object ask(const char* method, A&&... args) {
+  return py::handle(host).attr(method)(std::forward<A>(args)...);
+}
+
+// A thread that Python does not know must not wait for the GIL: its caller may hold that.
+bool can_ask() { return host && PyGILState_GetThisThreadState(); }
+
+void require_python(const char* what) {
+  TORCH_CHECK(can_ask(), "adbridge: ", what, " cannot run in a static initialiser, or on a thread ",
+              "that the extension started. Move it into a function that Python calls.");
+}
+
+struct Dim { unsigned x, y, z; };
+struct Configuration { Dim grid, block; size_t shared; };
+struct Field { size_t parameter, offset, bytes; };
+struct Kernel {
+  std::string file, name;
+  std::optional<std::vector<Field>> fields;
+};
+struct Range { uintptr_t start, end; };
+
+// Static initialisers fill these, in any order.
+template <class T> T& global() { static T& it = *new T; return it; }
+using Kernels = std::unordered_map<const void*, Kernel>;
+using Symbols = std::vector<std::tuple<std::string, std::string, uintptr_t, size_t, bool>>;
+using Libraries = std::vector<std::function<void()>>;
+
+thread_local std::vector<Configuration> configurations;
+thread_local int gpu = -1;
+
+// The memory that host code must not use itself. A violation cannot be thrown from where it is
+// found, so it is reported when the call ends.
+std::atomic<int> watching_threads;
+thread_local std::vector<Range> watched;
+thread_local uintptr_t violation;
+
+inline void look_at(const volatile void* memory, size_t bytes) {
+  if (!watching_threads.load(std::memory_order_relaxed)) return;
+  const auto at = (uintptr_t)memory;
+  for (const Range& range : watched)
+    if (at < range.end && at + bytes > range.start && !violation) violation = std::max(at, range.start);
+}
+
+void watch(uintptr_t start, uintptr_t end) {
+  watching_threads += watched.empty();
+  watched.push_back({start, end});
+}
+
+uintptr_t stop_watching() {
+  watching_threads -= !watched.empty();
+  watched.clear();
+  return std::exchange(violation, 0);
+}
+
+bool is_float(const at::Tensor& x) { return x.defined() && (x.is_floating_point() || x.is_complex()); }
+constexpr const char* TOKEN = "adbridge token";
+}  // namespace
+
+// Host code is compiled as for ThreadSanitizer, which calls these before each access to memory.
+extern "C" {
+#define ADBRIDGE_ACCESS(name, bytes) void __tsan_##name##bytes(const void* at) { look_at(at, bytes); }
+#define ADBRIDGE_ACCESSES(bytes) \
+  ADBRIDGE_ACCESS(read, bytes) ADBRIDGE_ACCESS(write, bytes) \
+  ADBRIDGE_ACCESS(unaligned_read, bytes) ADBRIDGE_ACCESS(unaligned_write, bytes)
+ADBRIDGE_ACCESSES(1) ADBRIDGE_ACCESSES(2) ADBRIDGE_ACCESSES(4) ADBRIDGE_ACCESSES(8) ADBRIDGE_ACCESSES(16)
+void __tsan_init() {}
+void __tsan_vptr_read(void*) {}
+void __tsan_vptr_update(void*, void*) {}
+void* __tsan_memset(void* to, int byte, size_t bytes) { return look_at(to, bytes), memset(to, byte, bytes); }
+void* __tsan_memmove(void* to, const void* from, size_t bytes) {
+  return look_at(to, bytes), look_at(from, bytes), memmove(to, from, bytes);
+}
+void* __tsan_memcpy(void* to, const void* from, size_t bytes) { return __tsan_memmove(to, from, bytes); }
+
+// What clang calls to register and to launch kernels. Its "binary" is the source's path.
+void* __cudaRegisterFatBinary(const char** wrapper) { return (void*)wrapper[1]; }
+void __cudaRegisterFatBinaryEnd(void*) {}
+void __cudaUnregisterFatBinary(void*) {}
+int __cudaRegisterFunction(const char* file, const void* stub, const char* symbol, ...) {
+  return global<Kernels>().insert({stub, {file, c10::demangle(symbol)}}), 0;
+}
+unsigned __cudaPushCallConfiguration(Dim grid, Dim block, size_t shared, void*) {
+  return configurations.push_back({grid, block, shared}), 0;
+}
+int __cudaPopCallConfiguration(Dim* grid, Dim* block, size_t* shared, void** stream) {
+  const Configuration last = configurations.back();
+  configurations.pop_back();
+  return *grid = last.grid, *block = last.block, *shared = last.shared, *stream = nullptr, 0;
+}
+int cudaLaunchKernel(const void* stub, Dim grid, Dim block, void** args, size_t shared, void*) {
+  require_python("a launch");
+  py::gil_scoped_acquire gil;
+  const auto found = global<Kernels>().find(stub);
+  TORCH_CHECK(found != global<Kernels>().end(), "adbridge: cudaLaunchKernel is given no __global__ function.");
+  Kernel& kernel = found->second;
+  if (!kernel.fields) {
+    std::vector<Field> fields;
+    using Triples = std::vector<std::array<size_t, 3>>;
+    for (auto [parameter, offset, bytes] : ask("fields", (uintptr_t)stub, py::bytes(kernel.file), kernel.name).cast<Triples>())
+      fields.push_back({parameter, offset, bytes});
+    kernel.fields = fields;
+  }
+  const unsigned sizes[] = {grid.x, grid.y, grid.z, block.x, block.y, block.z, unsigned(std::min<size_t>(shared, ~0u))};
+  std::string packed((const char*)sizes, sizeof sizes);
+  for (const Field& field : *kernel.fields) packed.append((const char*)args[field.parameter] + field.offset, field.bytes);
+  ask("launch", (uintptr_t)stub, py::bytes(packed));
+  return 0;
+}
+
+void* adbridge_data_ptr(const at::TensorBase* x) { return adbridge::address_of(*x); }
+bool adbridge_device_is_cuda(const c10::Device* x) {
+  return x->type() == c10::kCUDA || (gpu < 0 && (x->is_cpu() || x->is_meta()));
+}
+bool adbridge_tensor_is_cuda(const at::TensorBase* x) {
+  return x->defined() && (x->device().type() == c10::kCUDA || (gpu < 0 && (x->is_cpu() || x->is_meta())));
+}
+bool adbridge_type_is_cuda(const at::DeprecatedTypeProperties* x) {
+  return x->device_type() == c10::kCUDA || gpu < 0;
+}
+
+// A tensor from `from_blob` has no history. If its memory is a known tensor's, a view of that has.
+at::Tensor __real__ZN2at11TensorMaker11make_tensorEv(at::TensorMaker*);
+at::Tensor __wrap__ZN2at11TensorMaker11make_tensorEv(at::TensorMaker* maker) {
+  if (!can_ask()) return __real__ZN2at11TensorMaker11make_tensorEv(maker);
+  const auto address = (uintptr_t)maker->data_;
+  if (!maker->device_ && maker->opts_.has_device()) maker->device_ = maker->opts_.device();
+  const at::Tensor made = __real__ZN2at11TensorMaker11make_tensorEv(maker);
+  py::gil_scoped_acquire gil;
+  return ask("from_blob", address, made).cast<at::Tensor>();
+}
+
+PyObject* adbridge_attach(PyObject* given) {
+  host = py::handle(given).inc_ref().ptr();
+  const auto register_operators = [] {
+    for (const auto& library : std::exchange(global<Libraries>(), {})) library();
+  };
+  return py::make_tuple(py::cpp_function(watch), py::cpp_function(stop_watching),
+                        py::cpp_function([](int index) { return std::exchange(gpu, index); }),
+                        py::cpp_function([] { return global<Symbols>(); }), py::cpp_function(register_operators))
+      .release().ptr();
+}
+}
+
+at::Scalar at::_ops::item::call(const at::Tensor& x) {
+  if (is_float(x) && can_ask()) {
+    py::gil_scoped_acquire gil;
+    ask("take_number", x);
+  }
+  return at::native::item(x);
+}
+
+void at::checkSameGPU(CheckedFrom caller, const TensorArg& a, const TensorArg& b) {
+  TORCH_CHECK(a->device() == b->device(), caller, ": ", a, " is on ", a->device(), ", but ", b, " on ", b->device());
+}
+void at::checkAllSameGPU(CheckedFrom caller, ArrayRef<TensorArg> tensors) {
+  const TensorArg* first = nullptr;
+  for (const TensorArg& x : tensors)
+    if (x->defined()) checkSameGPU(caller, *(first = first ? first : &x), x);
+}
+
+namespace adbridge {
+void refuse(const char* name) {
+  require_python(name);
+  py::gil_scoped_acquire gil;
+  ask("refuse", name);
+  std::abort();
+}
+void assertion_failed(const char* text, const char* file, unsigned line, const char*) {
+  throw std::runtime_error(c10::str(file, ":", line, ": the assertion `", text, "` fails."));
+}
+void exited(int status) {
+  throw std::runtime_error(c10::str("The extension would end the process, with the status ", status, "."));
+}
+
+void* address_of(const at::TensorBase& x) {
+  TORCH_CHECK(x.defined(), "Cannot access data pointer of an undefined Tensor");
+  if (!can_ask()) return x.unsafeGetTensorImpl()->mutable_data();
+  py::gil_scoped_acquire gil;
+  return (void*)ask("address_of", at::Tensor(x)).cast<uintptr_t>();
+}
+void* address_of(const at::TensorBase& x, at::ScalarType type) {
+  TORCH_CHECK(x.scalar_type() == type, "expected scalar type ", type, " but found ", x.scalar_type());
+  return address_of(x);
+}
+
+#define ADBRIDGE_IN_PYTHON(what) require_python(what); py::gil_scoped_acquire gil
+void* allocate(size_t bytes) {
+  ADBRIDGE_IN_PYTHON("cudaMalloc");
+  return (void*)ask("allocate", bytes).cast<uintptr_t>();
+}
+void release(void* memory) {
+  if (!can_ask() || !Py_IsInitialized()) return;  // as from a static destructor
+  py::gil_scoped_acquire gil;
+  ask("release", (uintptr_t)memory);
+}
+void copy(void* to, const void* from, size_t bytes) {
+  ADBRIDGE_IN_PYTHON("cudaMemcpy");
+  ask("copy", (uintptr_t)to, (uintptr_t)from, bytes);
+}
+void fill(void* to, int byte, size_t bytes) {
+  ADBRIDGE_IN_PYTHON("cudaMemset");
+  ask("fill", (uintptr_t)to, byte & 255, bytes);
+}
+int capability() {
+  ADBRIDGE_IN_PYTHON("cudaGetDeviceProperties");
+  return ask("capability").cast<int>();
+}
+c10::Device device() { return gpu < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, gpu); }
+
+Symbol::Symbol(const char* file, const char* name, const volatile void* address, size_t bytes, bool is_array) {
+  global<Symbols>().push_back({file, name, (uintptr_t)address, bytes, is_array});
+}
+
+Library::Library(torch::Library::Kind kind, void (*define)(torch::Library&), const char* space,
+                 std::optional<c10::DispatchKey> key, const char* file, uint32_t line) {
+  global<Libraries>().push_back([=] { define(*new torch::Library(kind, space, key, file, line)); });
+}
+
+bool derives() {
+  py::gil_scoped_acquire gil;
+  return ask("derives").cast<bool>();
+}
+
+void run_derived(const std::string& name, const variable_list& inputs, const std::function<variable_list()>& forward) {
+  py::gil_scoped_acquire gil;
+  ask("run_derived", name, inputs, py::cpp_function(forward));
+}
+
+void note_forward(const std::string& name, AutogradContext* ctx, const variable_list& inputs, const variable_list& outputs) {
+  if (std::none_of(inputs.begin(), inputs.end(), [](auto& x) { return x.defined() && x.requires_grad(); })) return;
+  variable_list kept = ctx->to_save_;
+  for (const auto& [key, value] : ctx->saved_data)
+    value.visit([&](const at::IValue& x) { return x.isTensor() && (kept.push_back(x.toTensor()), true); });
+  const auto has_history = [&](const at::Tensor& x) {
+    const auto is_it = [&](const at::Tensor& y) { return x.is_same(y); };
+    const bool is_output = std::any_of(outputs.begin(), outputs.end(), is_it);
+    return !is_float(x) || std::any_of(inputs.begin(), inputs.end(), is_it) ||
+           (is_output && !ctx->get_non_differentiable().count(x.unsafeGetTensorImpl()));
+  };
+  if (std::all_of(kept.begin(), kept.end(), has_history)) return;
+  py::gil_scoped_acquire gil;
+  ctx->saved_data[TOKEN] = ask("token", name, inputs).cast<at::Tensor>();
+}
+
+variable_list run_backward(const std::string& name, AutogradContext* ctx, const variable_list& grads,
+                           const std::function<variable_list()>& backward) {
+  py::gil_scoped_acquire gil;
+  const auto token = ctx->saved_data.find(TOKEN);
+  const at::Tensor given = token == ctx->saved_data.end() ? at::Tensor() : token->second.toTensor();
+  variable_list results;
+  for (const auto& x : ask("run_backward", name, given, grads, py::cpp_function(backward)))
+    results.push_back(x.is_none() ? at::Tensor() : x.cast<at::Tensor>());
+  return results;
+}
+}  // namespace adbridge

@@ -1,0 +1,63 @@
+"""Entering a scope."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .cupy import patch_cupy, patch_streams
+from .devices import patch_bindings, patch_cuda
+from .functions import patch_functions
+from .mode import host_mode, patch_fakes
+from .scope import Patch, Patches, Scope, local
+from .triton import patch_interpreter, patch_triton
+
+_CPU = torch.device("cpu")
+
+
+def device_for(arguments: Iterable[Any]) -> torch.device:
+    """What "cuda" means: the inputs' device. With no inputs, it is a GPU if there is one."""
+    has_tensors = False
+    for x in arguments:
+        if isinstance(x, Tensor):
+            if x.is_cuda:
+                return x.device
+            has_tensors = True
+    if not has_tensors and local.scope:
+        return local.scope.device
+    has_gpu = not has_tensors and torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if has_gpu else _CPU
+
+
+@contextmanager
+def entered(like: Scope) -> Iterator[Scope]:
+    """A new scope with these settings."""
+    outer, scope = local.scope, Scope(like.device, like.derives, like.checked)
+    if outer:
+        scope.addresses, scope.in_derived_forward = outer.addresses, like.in_derived_forward
+    with _patches.in_place(), host_mode():
+        local.scope = scope
+        try:
+            yield scope
+        finally:
+            local.scope = outer
+            if outer:
+                outer.escapes += scope.escapes
+                outer.functions += scope.functions
+
+
+PATCHES: dict[str, Patch] = {
+    "torch.autograd.function": patch_functions(entered),
+    "torch.cuda": patch_cuda,
+    "torch._C": patch_bindings,
+    "torch._subclasses.fake_tensor": patch_fakes,
+    "triton": patch_triton,
+    "triton.runtime.interpreter": patch_interpreter,
+    "cupy": patch_cupy,
+    "cupy.cuda": patch_streams,
+}
+_patches = Patches(PATCHES)

@@ -1,0 +1,189 @@
+"""`launcher`: unedited Python that launches kernels."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from adbridge import ArgumentError, convert
+from adbridge.adapter import Comparison, flatten, map_leaves
+
+from ._extensions.loading import load_extension, load_inline
+from ._host.entering import PATCHES, device_for, entered
+from ._host.scope import Scope, local, overlay
+from ._host.unsound import floats_in
+
+PATCHES["torch.utils.cpp_extension"] = overlay(
+    {"load": load_extension, "load_inline": load_inline}, lambda: local.scope is not None
+)
+
+
+def launcher(
+    function: Any,
+    *,
+    backward: str = "own",
+    checked: bool | None = None,
+    samples: Callable[[], Iterable[Any]] | None = None,
+) -> Any:
+    """`function`, whose Triton kernels, CuPy `RawKernel`s and loaded extensions run on the inputs'
+    device, with every derivative. A Module gives a Module. See docs/launchers.md.
+
+    With `backward="derived"`, its `autograd.Function`s have their forward differentiated.
+    """
+    if backward not in ("own", "derived"):
+        raise ArgumentError(
+            f"adbridge_torch.launcher: backward= is 'own' or 'derived', not {backward!r}."
+        )
+    if checked not in (None, True, False):
+        raise ArgumentError(
+            f"adbridge_torch.launcher: checked= is None, True or False, not {checked!r}."
+        )
+    if isinstance(function, type) and issubclass(function, torch.autograd.Function):
+        function = function.apply
+    if not callable(function):
+        raise ArgumentError(
+            f"adbridge_torch.launcher takes a function or a Module, not {function!r}."
+        )
+    if not isinstance(function, Module):
+        return Launcher(function, backward == "derived", checked, samples)
+    module = copy.copy(function)  # it shares the parameters, the buffers and the children
+    module.forward = Launcher(
+        MethodType(type(module).forward, module), backward == "derived", checked, samples
+    )
+    return module
+
+
+class Launcher:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        derives: bool,
+        checked: bool | None,
+        samples: Callable[[], Iterable[Any]] | None,
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.derives, self.checked, self.samples = (
+            function,
+            derives,
+            checked,
+            samples,
+        )
+        owner = getattr(function, "__self__", function)
+        self.name = getattr(owner, "__name__", type(owner).__name__)
+
+    def __repr__(self) -> str:
+        return f"<adbridge launcher of {self.name}>"
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # it stays outside the graph
+            return torch.compiler.disable(self._run)(self.derives, args, keywords)[0]
+        return self._run(self.derives, args, keywords)[0]
+
+    def _run(
+        self, derives: bool, args: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> tuple[Any, Scope]:
+        outer = local.scope
+        settings = Scope(
+            device_for(flatten((tuple(args), dict(keywords)))[0]), derives, self.checked
+        )
+        if outer and outer.in_derived_forward:  # nothing else would give this part a derivative
+            settings.in_derived_forward = outer.in_derived_forward
+        with entered(settings) as scope:
+            return self.function(*args, **keywords), scope
+
+    def compare_backwards(
+        self, args: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> Iterator[Comparison]:
+        """For `check_op`. It takes the gradients by the tensors that require one; if none does, by
+        all floats for which the code's own backward gives one."""
+        given = map_leaves(
+            lambda x, _: convert(x, "torch", copy=True) if isinstance(x, np.ndarray) else x,
+            (tuple(args), dict(keywords)),
+        )
+        leaves, structure = flatten(given)
+        floats = {
+            id(x): _name(self.function, len(args), path)
+            for x, path in zip(leaves, structure.paths, strict=True)
+            if floats_in([x])
+        }
+        is_chosen = any(x.requires_grad for x in floats_in(leaves))
+        inputs = {
+            floats[id(x)]: x.detach().requires_grad_()
+            for x in floats_in(leaves)
+            if x.requires_grad or not is_chosen
+        }
+        owner = getattr(self.function, "__self__", None)
+        named = owner.named_parameters() if isinstance(owner, Module) else ()
+        wanted = inputs | {name: x for name, x in named if x.requires_grad}
+
+        def run(derives: bool) -> tuple[list[Tensor], Sequence[Tensor | None]]:
+            fresh = (
+                inputs.get(floats.get(id(x), ""), x).clone() if isinstance(x, Tensor) else x
+                for x in leaves
+            )
+            with torch.random.fork_rng([]), torch.enable_grad():
+                results, scope = self._run(derives, *structure.unflatten(fresh))
+                outputs = [y for y in floats_in(flatten(results)[0])]
+                if not scope.functions or not any(y.requires_grad for y in outputs):
+                    raise ArgumentError(
+                        f"check_op: {self.name} applies no autograd.Function to a float, so it has "
+                        "no backward of its own to compare. Check adbridge.from_torch of it."
+                    )
+                values, seeds = (
+                    [y.detach().clone() for y in outputs],
+                    torch.Generator().manual_seed(0),
+                )
+                cotangents = [torch.randn(y.shape, generator=seeds).to(y) for y in outputs]
+                if not derives:
+                    seeded.extend(y.requires_grad for y in outputs)
+                pairs = [
+                    (y, g)
+                    for y, g, on in zip(outputs, cotangents, seeded, strict=True)
+                    if on and y.requires_grad
+                ]
+                ys, gs = zip(*pairs, strict=True)
+                return values, torch.autograd.grad(ys, [*wanted.values()], gs, allow_unused=True)
+
+        seeded: list[bool] = []
+        (values, own), (again, derived) = run(False), run(True)
+        for at, pair in enumerate(zip(values, again, strict=True)):
+            yield Comparison("a repeated call gives the same", f"out[{at}]", *pair)
+        for (name, x), *grads in zip(wanted.items(), own, derived, strict=True):
+            if grads[0] is not None or is_chosen:
+                found, expected = (torch.zeros_like(x) if g is None else g for g in grads)
+                yield Comparison(
+                    "its own backward matches the derived one",
+                    name,
+                    found.detach(),
+                    expected.detach(),
+                )
+
+
+def _name(function: Callable[..., Any], count: int, path: str) -> str:
+    """Of a leaf of `(args, keywords)`."""
+    index, _, rest = path[4:].partition("]")
+    if path.startswith("[1]"):
+        return index.strip("'") + rest
+    owner = getattr(function, "__self__", None)
+    is_function = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+    try:
+        parameters = inspect.signature(
+            owner.forward if is_function else function
+        ).parameters.values()  # type: ignore[union-attr]
+    except ValueError:
+        parameters = {}.values()  # type: ignore[assignment]
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names = names[is_function and names[:1] in (["ctx"], ["self"]) :]
+    return (names[int(index)] if int(index) < len(names) else f"args[{index}]") + rest

@@ -1,0 +1,120 @@
+"""The one way in for every launch on tensors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.autograd.function import BackwardCFunction
+
+from adbridge import ArgumentError, NoRuleError
+from adbridge.adapter import flatten, is_inexact
+from adbridge.compiler.host_code import InPlaceKernel, InPlaceLaunch
+
+from .._autograd import PLAIN, dispatch_modes, in_torch_func
+from .._exchange import callers_stream, device_of
+from . import composed, recorded
+from .pointers import Pointer, in_memory, in_roots
+
+DERIVED = 'Call it through adbridge_torch.launcher(..., backward="derived")'
+
+
+def carries_tangents() -> bool:
+    return forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
+
+
+def is_active(x: Tensor) -> bool:
+    """Whether a derivative passes through it here."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return True
+    return carries_tangents() and forward_ad.unpack_dual(x).tangent is not None
+
+
+def as_sizes(grid: Any, block: Any, shared: Any) -> tuple[Any, Any, Any]:
+    """Host code may compute them with tensors."""
+
+    def plain(x: Any) -> Any:
+        if isinstance(x, tuple | list):
+            return tuple(map(plain, x))
+        return operator.index(x) if isinstance(x, Tensor) else x
+
+    return plain(grid), plain(block), plain(shared)
+
+
+def launch(
+    kernel: InPlaceKernel,
+    values: Sequence[Any],
+    sizes: tuple[Any, Any, Any],
+    sees_storage: bool,
+    types: Any = None,
+) -> None:
+    """`values` has a Pointer, a number or `None` for each of the kernel's arguments. The other
+    parameters are those of `in_memory` and of `InPlaceKernel.plan`."""
+    tensors = [x.tensor for x in values if type(x) is Pointer]
+    if not tensors:
+        return None
+    device, is_plain, requires_grad = tensors[0].device, True, False
+    for x in tensors:
+        if x.device != device:
+            raise ArgumentError(
+                f"{kernel.owner}: its tensors are on {device} and on {x.device}. Move them to one."
+            )
+        is_plain &= type(x) in PLAIN and not (x.is_neg() or x.is_conj() or x._is_zerotensor())
+        requires_grad |= x.requires_grad
+    if is_on := torch.is_grad_enabled():
+        _refuse_missing_terms(kernel.owner)
+    is_recorded, where = requires_grad and is_on, device_of(tensors[0])
+    if not is_plain or where == "meta" or in_torch_func() or dispatch_modes() or _is_traced():
+        where = "cpu" if where == "meta" else where
+        plan = kernel.plan(in_roots(values, sees_storage), sizes, where, True, types)
+        if is_recorded or carries_tangents():
+            _refuse_hidden_floats(plan)
+        return composed.launch(plan, values)
+    spans, addresses = in_memory(values, sees_storage)
+    with nullcontext() if where == "cpu" else callers_stream(device):
+        plan = kernel.plan(spans, sizes, where, is_recorded, types)
+        if is_recorded:
+            _refuse_hidden_floats(plan)
+            if any(x.is_written and is_inexact(x.spec.dtype) for x in plan.windows):
+                return recorded.launch(plan, values, addresses, where)
+        return recorded.run(plan, values, addresses, where)
+
+
+def _is_traced() -> bool:
+    return carries_tangents() or torch._C._is_tracing()
+
+
+def _refuse_hidden_floats(plan: InPlaceLaunch) -> None:
+    for window in (x for x in plan.windows if x.hides_floats):
+        raise NoRuleError(
+            f"{plan.kernel.owner}: it keeps floats in '{plan.kernel.args[window.members[0]].name}', "
+            f"whose memory is {window.spec.dtype} and so has no derivative. Allocate that as "
+            "floats, or detach the launch's inputs."
+        )
+
+
+def _refuse_missing_terms(owner: str) -> None:
+    """A `backward` that autograd records is right only if all that its forward saved has a history.
+    A launcher finds that out exactly, and raises later; this is for a Function outside one."""
+    node: Any = torch._C._current_autograd_node()
+    if not isinstance(node, BackwardCFunction) or not recorded.keeps_graph():
+        return
+    function = node._forward_cls  # type: ignore[attr-defined]
+    if function.__module__.startswith(("torch.", "adbridge")) or hasattr(function, "is_scoped"):
+        return
+    is_recomputing = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    if is_recomputing or (
+        in_torch_func() and torch._C._functorch.get_dynamic_layer_stack_depth() == 1
+    ):
+        return
+    kept = flatten([*node.saved_tensors, *vars(node).values()])[0]  # type: ignore[attr-defined]
+    if any(isinstance(x, Tensor) and x.is_floating_point() and not x.requires_grad for x in kept):
+        raise NoRuleError(
+            f"{owner}: it is launched by {function.__name__}.backward with create_graph=True. That "
+            f"uses saved tensors with no history, so its derivative may lack terms. {DERIVED}."
+        )

@@ -1,0 +1,22 @@
+"""What an adapter needs of the compiler to run other people's host code.
+
+docs/architecture.md explains how the pieces fit.
+"""
+
+from ._abi.jobs import FLUSH_SUBNORMALS, KernelArg
+from ._driver.folders import cache_folder
+from ._driver.instances import read_instance
+from ._ops.in_place import InPlaceKernel, InPlaceLaunch, Span, Window
+from ._ops.views import follows_strides
+
+__all__ = [
+    "FLUSH_SUBNORMALS",
+    "InPlaceKernel",
+    "InPlaceLaunch",
+    "KernelArg",
+    "Span",
+    "Window",
+    "cache_folder",
+    "follows_strides",
+    "read_instance",
+]

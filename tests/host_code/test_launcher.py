@@ -1,0 +1,246 @@
+"""`adbridge_torch.launcher`, on Python that was written for a GPU."""
+
+import sys
+import threading
+
+import cupy
+import jax
+import numpy as np
+import pytest
+import torch
+import triton
+from torch.autograd import gradcheck, gradgradcheck
+
+import adbridge
+import host_kernels as theirs
+from adbridge import tape
+from adbridge.testing import check_op
+from adbridge_torch import launcher
+from frameworks import HAS_GPU, assert_close, python
+from referee import random
+
+
+def leaf(*shape, seed=0):
+    return random(*shape, seed=seed).requires_grad_()
+
+
+def second(f, x):
+    (first,) = torch.autograd.grad(f(x).sum(), x, create_graph=True)
+    assert_close(first, 3 * x * x)
+    return torch.autograd.grad((first + x * x).sum(), x)[0] - 2 * x
+
+
+def test_autotuning_heuristics_and_a_grid_function_on_a_view():
+    f, x = launcher(theirs.cube), leaf(11, 2)
+    assert_close(f(x[:, 1]), x[:, 1] ** 3)
+    assert gradcheck(lambda x: f(x[:, 1]), x, check_forward_ad=True)
+    assert gradgradcheck(lambda x: f(x[:, 1]), x)
+
+
+def test_a_buffer_that_pytorch_refills_between_launches():
+    def f(x):
+        total, workspace = 0, torch.empty_like(x, device="cuda:0")
+        for i in range(3):
+            workspace.copy_(x + i)
+            total = total + theirs.product(workspace, workspace)
+        return total
+
+    x = leaf(4)
+    assert_close(torch.autograd.grad(launcher(f)(x).sum(), x)[0], 6 * x + 6)
+
+
+def test_a_function_keeps_its_own_backward_unless_that_is_derived():
+    x = leaf(4)
+    grads = [
+        torch.autograd.grad(launcher(theirs.bound_at_import, backward=kind)(x, 10).sum(), x)[0]
+        for kind in ("own", "derived")
+    ]
+    assert_close(tuple(grads), (3 * x * x + torch.tensor([0, 0, 10, 0]), 3 * x * x))
+
+
+@pytest.mark.parametrize(
+    "function", [theirs.SavesSlopes, theirs.OnceDifferentiable, theirs.Detaches]
+)
+def test_a_second_derivative_that_would_lack_terms_is_refused(function):
+    x = leaf(4)
+    with pytest.raises(adbridge.NoRuleError, match=f'{function.__name__}.*backward="derived"'):
+        second(launcher(function), x)
+    assert_close(second(launcher(function, backward="derived"), x), 6 * x)
+
+
+def test_one_that_has_all_terms_is_taken():
+    x, f = leaf(4), launcher(theirs.SavesInput)
+    assert_close(second(f, x), 6 * x)
+    assert_close(
+        torch.func.grad(lambda x: torch.func.grad(lambda x: f(x).sum())(x).sum())(x), 6 * x
+    )
+
+
+def test_torch_func_takes_a_first_derivative_of_any_and_refuses_the_second():
+    x, first = random(4), torch.func.grad(lambda x: launcher(theirs.Detaches)(x).sum())
+    assert_close(first(x), 3 * x * x)
+    with pytest.raises(adbridge.NoRuleError, match='backward="derived"'):
+        torch.func.grad(lambda x: first(x).sum())(x)
+
+
+def test_a_forward_that_leaves_pytorch_cannot_be_derived():
+    class Leaves(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return torch.from_numpy(np.sin(x.detach().numpy()))
+
+    with pytest.raises(adbridge.NoRuleError, match=r"test_launcher\.py:\d+: .*`numpy`"):
+        launcher(Leaves, backward="derived")(leaf(4))
+
+
+@pytest.mark.parametrize("number", [torch.Tensor.item, float, torch.Tensor.tolist])
+def test_a_number_from_an_active_float_is_refused(number):
+    f = launcher(lambda x: theirs.cube(x) * number(x.sum()))
+    assert_close(f(x := random(4)), x**3 * x.sum())
+    with pytest.raises(adbridge.NoRuleError, match="its derivative would be lost"):
+        f(leaf(4))
+
+
+@pytest.mark.parametrize("backward", ["own", "derived"])
+@pytest.mark.slow
+def test_on_to_jax_and_the_tape(backward):
+    op, x = (
+        adbridge.from_torch(launcher(theirs.bound_at_import, backward=backward)),
+        random(3, 4).numpy(),
+    )
+    slope = jax.grad(lambda x: op(x).sum())
+    assert_close(jax.jit(jax.vmap(slope))(x), 3 * x * x)
+    assert_close(tape.grad(lambda x: op(x).sum())(x[0]), 3 * x[0] ** 2)
+    if backward == "derived":
+        assert_close(jax.jit(jax.jacfwd(slope))(x[0]), np.diag(6 * x[0]))
+
+
+def test_a_module_keeps_its_parameters():
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(random(4, seed=1))
+
+        def forward(self, x):
+            return theirs.SavesSlopes.apply(x * self.weight)
+
+    layer, x = Layer(), random(4)
+    launcher(layer)(x).sum().backward()
+    assert_close(layer.weight.grad, expected := 3 * x**3 * layer.weight**2)
+    op, weight = adbridge.from_torch(launcher(layer)), layer.weight.detach().numpy()
+    assert_close(tape.grad(lambda w: op(x.numpy(), params={"weight": w}).sum())(weight), expected)
+    check_op(launcher(layer), x)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="PyTorch then finds a GPU anyway")
+def test_outside_and_on_other_threads_pytorch_is_untouched():
+    def state():
+        x, apply = torch.ones(1), torch.autograd.Function.apply
+        return (
+            torch.cuda.is_available(),
+            x.is_cuda,
+            x.device.type == "cuda",
+            torch.cuda.Stream,
+            apply,
+        )
+
+    def patched():
+        return (
+            triton.JITFunction.run,
+            torch.autograd.Function.apply.__code__,
+            type(torch.cuda),
+            [*sys.meta_path],
+        )
+
+    def inside():
+        (thread := threading.Thread(target=lambda: seen.append(state()))).start()
+        thread.join()
+        assert state()[:3] == (True, True, True)
+        raise KeyError
+
+    seen, before = [], (state(), patched())
+    with pytest.raises(KeyError):
+        launcher(inside)()
+    assert (seen[0], patched()) == (state(), patched()) == before
+
+
+RAW = 'extern "C" __global__ void k(const double* x, double* y, int n) { y[threadIdx.x] = x[threadIdx.x] * x[n]; }'
+MADE_OUTSIDE = cupy.RawKernel(RAW, "k")
+
+
+@pytest.mark.parametrize("how", ["addresses", "arrays", "module"])
+def test_cupys_raw_kernels(how):
+    def f(x):
+        y = torch.empty(3, dtype=x.dtype, device=x.device)
+        if how == "addresses":
+            MADE_OUTSIDE((1,), (3,), (x.data_ptr() + 8, y.data_ptr(), np.int32(3)))
+        else:
+            source = RAW.replace('extern "C"', "template <class double_>")
+            module = cupy.RawModule(code=source, name_expressions=["k<int>"])
+            kernel = MADE_OUTSIDE if how == "arrays" else module.get_function("k<int>")
+            with cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream):
+                kernel(grid=(1,), block=(3,), args=(cupy.asarray(x[1:]), cupy.from_dlpack(y), 3))
+        return y
+
+    x = leaf(5)
+    assert_close(launcher(f)(x), x[1:4] * x[4])
+    assert gradcheck(launcher(f), x, check_forward_ad=True)
+
+
+def test_an_address_of_no_tensor_is_refused():
+    with pytest.raises(adbridge.ArgumentError, match="'x' is not a tensor's memory"):
+        launcher(lambda y: MADE_OUTSIDE((1,), (1,), (4096, y.data_ptr(), 0)))(random(1))
+
+
+def test_a_custom_op_in_python():
+    @torch.library.custom_op("adbridge_tests::cube", mutates_args=())
+    def cube(x: torch.Tensor) -> torch.Tensor:
+        return theirs.cube(x * 1)
+
+    cube.register_autograd(lambda ctx, grad: grad * 7)
+    x = leaf(4)
+    assert_close(launcher(cube)(x.detach()), x**3)
+    assert torch.autograd.grad(launcher(cube)(x).sum(), x)[0].tolist() == [7] * 4
+    assert_close(second(launcher(cube, backward="derived"), x), 6 * x)
+
+
+def test_check_op_names_the_element_where_a_backward_is_wrong():
+    x = random(4)
+    check_op(launcher(theirs.SavesSlopes), x)
+    with pytest.raises(
+        AssertionError, match=r"SavesSlopes: .*own backward.* for 'x' at index \(2,\)"
+    ):
+        check_op(launcher(theirs.SavesSlopes), x.numpy(), 0.01)
+    check_op(launcher(theirs.SavesSlopes), x, 0.01, atol=0.1)
+    with pytest.raises(adbridge.ArgumentError, match="no backward of its own"):
+        check_op(launcher(theirs.cube), x)
+
+
+@pytest.mark.slow
+def test_the_check_command_with_kernels_that_are_imported_inside(tmp_path):
+    (tmp_path / "cases.py").write_text("""
+import importlib, torch
+from adbridge_torch import launcher
+
+def cube(x, flaw):
+    return importlib.import_module("host_kernels").SavesSlopes.apply(x, flaw)
+
+checked = launcher(cube, samples=lambda: [(torch.rand(4), 0), (torch.rand(4), 1)])
+""")
+    with pytest.raises(
+        AssertionError, match=r"(?s)ok +sample 1 of cube.*'x' at index \(2,\).*1 failed"
+    ):
+        python("-m", "adbridge", "check", "cases", cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "make, message",
+    [
+        (lambda: launcher(theirs.cube, backward="mine"), "backward= is 'own' or 'derived'"),
+        (lambda: launcher(theirs.cube, checked="yes"), "checked= is None, True or False"),
+        (lambda: launcher(3), "takes a function or a Module"),
+    ],
+)
+def test_bad_options(make, message):
+    with pytest.raises(adbridge.ArgumentError, match=message):
+        make()
