@@ -47,6 +47,7 @@ CASES = {
     **{f"triton-{n}": Case("triton_tiles", "contests", (n,)) for n in ("matmul", "attention")},
     "checks": Case("checks", "contests", scales=False),
     "first-checks": Case("checks", "first_calls", scales=False),
+    "extension": Case("extension", "contests", scales=False),
     "module": Case("foreign", "contests"),
     "convert": Case("large_arrays", "conversions", gpu=True, gigabytes=18),
     "startup": Case("startup", "contests", scales=False),

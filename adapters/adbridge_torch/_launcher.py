@@ -95,9 +95,8 @@ class Launcher:
         self, derives: bool, args: Sequence[Any], keywords: Mapping[str, Any]
     ) -> tuple[Any, Scope]:
         outer = local.scope
-        settings = Scope(
-            device_for(flatten((tuple(args), dict(keywords)))[0]), derives, self.checked
-        )
+        leaves = flatten((tuple(args), dict(keywords)))[0]
+        settings = Scope(device_for(leaves), derives, self.checked, leaves)
         if outer and outer.in_derived_forward:  # nothing else would give this part a derivative
             settings.in_derived_forward = outer.in_derived_forward
         with entered(settings) as scope:
@@ -135,7 +134,7 @@ class Launcher:
             )
             with torch.random.fork_rng([]), torch.enable_grad():
                 results, scope = self._run(derives, *structure.unflatten(fresh))
-                outputs = [y for y in floats_in(flatten(results)[0])]
+                outputs = floats_in(flatten(results)[0])
                 if not scope.functions or not any(y.requires_grad for y in outputs):
                     raise ArgumentError(
                         f"check_op: {self.name} applies no autograd.Function to a float, so it has "
@@ -176,14 +175,13 @@ def _name(function: Callable[..., Any], count: int, path: str) -> str:
     index, _, rest = path[4:].partition("]")
     if path.startswith("[1]"):
         return index.strip("'") + rest
-    owner = getattr(function, "__self__", None)
+    owner: Any = getattr(function, "__self__", None)
     is_function = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
     try:
-        parameters = inspect.signature(
-            owner.forward if is_function else function
-        ).parameters.values()  # type: ignore[union-attr]
-    except ValueError:
-        parameters = {}.values()  # type: ignore[assignment]
+        signature = inspect.signature(owner.forward if is_function else function)
+    except ValueError:  # as for an extension's function
+        signature = inspect.Signature()
+    parameters = signature.parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     names = names[is_function and names[:1] in (["ctx"], ["self"]) :]
     return (names[int(index)] if int(index) < len(names) else f"args[{index}]") + rest

@@ -75,7 +75,7 @@ def array_at(address: int, spec: Spec, device: str) -> Array:
     size = spec.size * spec.dtype.itemsize
     if device == "cpu":
         memory = (ctypes.c_char * size).from_address(address) if size else bytearray()
-        return np.ndarray(spec.shape, spec.dtype, memory)
+        return np.ndarray(spec.shape, spec.dtype, memoryview(memory))
     cupy = require("cupy", "Running a kernel on a GPU")
     memory = cupy.cuda.UnownedMemory(address, size, None, int(device.partition(":")[2]))
     return cupy.ndarray(spec.shape, spec.dtype, cupy.cuda.MemoryPointer(memory, 0))

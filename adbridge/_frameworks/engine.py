@@ -106,8 +106,8 @@ class HostFunction(Protocol):
 
 def host_function_of(x: object) -> HostFunction | None:
     """It may be a model's `forward`."""
-    candidates = x, vars(x).get("forward") if hasattr(x, "__dict__") else None
-    return next((f for f in candidates if hasattr(type(f), "compare_backwards")), None)  # type: ignore[misc]
+    candidates: tuple[Any, ...] = x, vars(x).get("forward") if hasattr(x, "__dict__") else None
+    return next((f for f in candidates if hasattr(type(f), "compare_backwards")), None)
 
 
 @dataclass(frozen=True)

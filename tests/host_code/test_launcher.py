@@ -83,6 +83,15 @@ def test_torch_func_takes_a_first_derivative_of_any_and_refuses_the_second():
         torch.func.grad(lambda x: first(x).sum())(x)
 
 
+@pytest.mark.parametrize("backward", ["own", "derived"])
+def test_results_made_from_a_shape_are_batched(backward):
+    class Batches(theirs.SavesInput):
+        generate_vmap_rule = True
+
+    x, f = random(3, 4), launcher(Batches, backward=backward)
+    assert_close(torch.vmap(torch.func.grad(lambda x: f(x).sum()))(x), 3 * x * x)
+
+
 def test_a_forward_that_leaves_pytorch_cannot_be_derived():
     class Leaves(torch.autograd.Function):
         @staticmethod
@@ -164,7 +173,9 @@ def test_outside_and_on_other_threads_pytorch_is_untouched():
     assert (seen[0], patched()) == (state(), patched()) == before
 
 
-RAW = 'extern "C" __global__ void k(const double* x, double* y, int n) { y[threadIdx.x] = x[threadIdx.x] * x[n]; }'
+RAW = """extern "C" __global__ void k(const double* x, double* y, int n) {
+  y[threadIdx.x] = x[threadIdx.x] * x[n];
+}"""
 MADE_OUTSIDE = cupy.RawKernel(RAW, "k")
 
 

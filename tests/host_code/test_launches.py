@@ -25,15 +25,22 @@ __global__ void mix(const double* a, double* b, int n) { EACH b[i] = a[i] * b[i]
 __global__ void strided(const double* x, double* y, int n, int x_stride, int y_stride) {
   EACH y[i * y_stride] = x[i * x_stride] * x[i * x_stride];
 }
-__global__ void row(const double* x, double* rows, int n, int at) { EACH rows[at * n + i] = sin(x[i] + at); }
-__global__ void put(const double* x, const int* at, double* rows, int n) { EACH rows[*at * n + i] = sin(x[i]); }
+__global__ void row(const double* x, double* rows, int n, int at) {
+  EACH rows[at * n + i] = sin(x[i] + at);
+}
+__global__ void put(const double* x, const int* at, double* rows, int n) {
+  EACH rows[*at * n + i] = sin(x[i]);
+}
 template <class T> __global__ void scale(const T* x, T* y, T* twice, int n, T by) {
   EACH { y[i] = by * x[i]; if (twice) twice[i] = 2 * x[i]; }
 }
-__global__ void outer(torch::PackedTensorAccessor32<double, 2> x, torch::PackedTensorAccessor32<double, 2> y) {
+__global__ void outer(torch::PackedTensorAccessor32<double, 2> x,
+                      torch::PackedTensorAccessor32<double, 2> y) {
   for (int j = 0; j < x.size(1); j++) y[threadIdx.x][j] = x[threadIdx.x][j] * x[0][j];
 }
-__global__ void rotate(const double2* z, double2* w) { w[threadIdx.x] = {-z[threadIdx.x].y, z[threadIdx.x].x}; }
+__global__ void rotate(const double2* z, double2* w) {
+  w[threadIdx.x] = {-z[threadIdx.x].y, z[threadIdx.x].x};
+}
 __global__ void stash(const double* x, void* bytes, int n) { EACH ((double*)bytes)[i] = 2 * x[i]; }
 __global__ void positives(const double* x, double* y, int* count, int n) {
   EACH if (x[i] > 0) y[atomicAdd(count, 1)] = x[i] * x[i];

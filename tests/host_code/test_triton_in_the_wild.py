@@ -1,4 +1,4 @@
-"""Sorting, histograms, tuples, descriptors, locks, 8-bit floats and printing, beside PyTorch's ops."""
+"""Sorting, histograms, tuples, descriptors, locks, 8-bit floats and printing."""
 
 import ctypes
 from typing import NamedTuple
@@ -142,6 +142,12 @@ def test_a_product_under_a_lock():
     assert_close((f(x), f(x.detach())), (x.prod(0), x.prod(0)))
     assert gradcheck(f, x)
     assert gradgradcheck(f, x, fast_mode=True)
+
+
+def test_a_lock_that_nobody_frees_is_no_hang():
+    state = torch.ones(2, dtype=torch.int32)
+    with pytest.raises(adbridge.Error, match="waits for a later program"):
+        run(under_a_lock, (2,), random(2, 4), random(4), state, state[1:])
 
 
 @triton.jit

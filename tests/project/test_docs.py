@@ -19,6 +19,7 @@ def test_code_runs(page, tmp_path):
     if "import warp" in code_of(page):
         pytest.importorskip("warp", reason="the page needs Warp")
     (tmp_path / "page.py").write_text(code_of(page))
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     python("page.py", cwd=tmp_path)
 
 

@@ -1,7 +1,7 @@
 """PyTorch's C++ and CUDA extensions, with no CUDA toolkit.
 
-Their host code is compiled against PyTorch's real headers and our stand-ins for CUDA's. Its launches,
-copies and allocations call back into Python, where they become ops on tensors.
+Their host code is compiled against PyTorch's real headers and our stand-ins for CUDA's. Its
+launches, copies and allocations call back into Python, where they become ops on tensors.
 
 loading     the public functions
 building    sources to a shared library, through the cache

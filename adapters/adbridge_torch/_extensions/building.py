@@ -210,7 +210,7 @@ class _Builder:
             "#include <cassert>\n"
         ]
         first = write(self._folder / f"{digest(lines)}.h", "\n".join(lines))
-        options = "-include", first, *(f"-I{x}" for x in flags.include_dirs)
+        options = "-include", str(first), *(f"-I{x}" for x in flags.include_dirs)
         tried = set()
         while (done := toolchain.preprocess(source, self._folder / "include", *options)).returncode:
             if (header := libraries.missing_header(done.stderr)) in tried or not header:

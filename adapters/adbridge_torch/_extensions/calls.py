@@ -1,4 +1,4 @@
-"""A loaded extension, as include/runtime.cpp sees Python: each public method is one that it calls."""
+"""A loaded extension, as include/runtime.cpp sees Python: it calls the public methods."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from adbridge import ArgumentError, CompileError, NoRuleError, RuleError
 from adbridge.compiler.host_code import InPlaceKernel, KernelArg, read_instance
 
 from .._host.addresses import Addresses, Taken
+from .._host.batches import batch_marker, batched
 from .._host.entering import device_for, entered
 from .._host.functions import derived_forward, require_derivative
 from .._host.scope import Scope, local
@@ -160,13 +161,17 @@ class Extension:
                 self._watch_new(call, count)
             return address
 
+    def made(self, x: Tensor) -> Tensor:
+        with _without_modes():
+            return batched(x, batch_marker(self._local.call.arguments if self._local.call else ()))
+
     def take_number(self, x: Tensor) -> None:
         if local.scope:
             local.scope.escapes += 1
         if is_active(x):
             raise NoRuleError(
-                f"{self._recipe.name}: its host code takes a number from a tensor by item(), so its "
-                "derivative would be lost. Pass the tensor to the kernel, or detach it."
+                f"{self._recipe.name}: its host code takes a number from a tensor by item(), so "
+                "its derivative would be lost. Pass the tensor to the kernel, or detach it."
             )
 
     def refuse(self, name: str) -> None:
@@ -220,8 +225,8 @@ class Extension:
                 and torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD)
             ):
                 raise NoRuleError(
-                    f"{found.kernel.owner}: a Function's forward launches it with autograd switched "
-                    'off, so no backward can be derived. Remove that guard, or use backward="own".'
+                    f"{found.kernel.owner}: a Function's forward launches it with autograd off, "
+                    'so no backward can be derived. Remove that guard, or use backward="own".'
                 )
             values, sizes = found.arguments(packed, self._pointer, call.device)
             launch(found.kernel, values, sizes, True)
@@ -235,7 +240,7 @@ class Extension:
         for x in sorted(self._allocations.values(), key=lambda x: -x.address):
             if x.address <= address < x.address + max(x.size, 1):
                 return Region(address, size, None, x)
-        if not (pointer := local.scope and local.scope.addresses.find(address)):
+        if not (pointer := local.scope.addresses.find(address) if local.scope else None):
             for tensor in call.arguments:  # as after `x.storage().data_ptr()`
                 call.addresses.take(tensor)
         return Region(address, size, pointer or call.addresses.find(address))
@@ -286,7 +291,7 @@ class Extension:
                 memory.fill(self._region(to, size), byte, self._current("cudaMemset").device)
 
     def from_blob(self, address: int, made: Tensor) -> Tensor:
-        """`made` is PyTorch's own result. It stays until the call ends, as it may free the memory."""
+        """`made` is PyTorch's own result. It lasts for the call, as it may free the memory."""
         if not ((call := self._local.call) and made.numel()):
             return made
         with _without_modes():

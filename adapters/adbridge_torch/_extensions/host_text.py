@@ -8,13 +8,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
+
+from .._host.batches import FACTORIES
 
 HOST, DEVICE = "adbridge_host", "adbridge_device"
 """What `__host__` and `__device__` have become."""
 MARKER = re.compile(r'^# \d+ "((?:\\.|[^"\\])*)"(.*)', re.M)
 _TOKEN = re.compile(
-    r'^#.*|\w*R"([^ ()\\]*)\((?s:.*?)\)\1"|"(?:\\.|[^"\\\n])*"|\d[\w\'.]*|\w+|\'(?:\\.|[^\'\\\n])*\'|::|->|\S',
+    r'^#.*|\w*R"([^ ()\\]*)\((?s:.*?)\)\1"|"(?:\\.|[^"\\\n])*"'
+    r"|\d[\w\'.]*|\w+|\'(?:\\.|[^\'\\\n])*\'|::|->|\S",
     re.M,
 )
 _HINT = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+(unroll|nounroll|nv_|omp|clang loop).*", re.M)
@@ -121,10 +125,9 @@ class _Tokens:
             elif word == ":" and name is not None:
                 initialisers = initialisers or at
             elif word == "{" and name is not None and at in self._closer:
-                if not initialisers or before in (")", "}", "."):
-                    return _Function(
-                        self._start_of(marked), name, initialisers, at, self._closer[at]
-                    )
+                if initialisers and before not in (")", "}", "."):  # a member's own braces
+                    continue
+                return _Function(self._start_of(marked), name, initialisers, at, self._closer[at])
         return len(self._words) - 1
 
     def strip_device_code(self, path: str) -> None:
@@ -170,7 +173,7 @@ class _Tokens:
         ):
             return
         names, in_initialiser, depth = [], False, 0
-        for before, word in zip(head, head[1:], strict=False):
+        for before, word in pairwise(head):
             depth += (word == "<") - (word == ">") if not in_initialiser else 0
             if (
                 word in ("[", "=", ",", ";", "{")
@@ -179,6 +182,8 @@ class _Tokens:
             ):
                 names.append(before)
             in_initialiser = word == "=" or (in_initialiser and word != ",")
+        if "static" not in head:  # as nvcc has it, so two sources may use one name
+            self._new[marked] = "static"
         self._new[end] += "".join(
             f"static const adbridge::Symbol adbridge_symbol_{name}({string_literal(path)}, "
             f'"{name}", &{name}, sizeof {name}, std::is_array_v<decltype({name})>);'
@@ -241,6 +246,13 @@ class _Tokens:
                 "to",
             }:
                 self._new[at] = "adbridge::device_name()"
+            elif word == "from_blob" and following == "(" and scope == "torch":
+                self._new[at - 2] = "at"  # `torch`'s own would detach the result
+            elif word in FACTORIES and scope in ("torch", "at") and at + 1 in self._closer:
+                self._new[self._path_start(at)] = (
+                    f"adbridge::made({self._new[self._path_start(at)]}"
+                )
+                self._new[self._closer[at + 1]] += ")"
             elif word == "TorchLibraryInit":
                 self._put(self._path_start(at), at, "adbridge::Library")
             elif word == "Function" and following == "<" and self._is_base_of_its_argument(at):
@@ -248,9 +260,8 @@ class _Tokens:
             elif word == "__assert_fail":
                 self._new[at] = "adbridge::assertion_failed"
             elif word in _ENDS_THE_PROCESS and following == "(" and scope in ("", "std"):
-                if self[at - 1] not in (".", "->") and (
-                    not self[at - 1].isidentifier() or self[at - 1] == "else"
-                ):
+                is_declared = self[at - 1].isidentifier() and self[at - 1] not in ("else", "return")
+                if not is_declared and self[at - 1] not in (".", "->"):
                     self._new[at] = "adbridge_exit"
 
     def _is_base_of_its_argument(self, at: int) -> bool:

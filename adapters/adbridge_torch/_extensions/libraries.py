@@ -9,7 +9,8 @@ from __future__ import annotations
 import re
 import zlib
 
-_PREFIX = r"(?i:cublas|cudnn|cusparse|cusolver|cufft|curand|cutensor|nccl|nvtx|nvrtc|cuda)|cu[A-Z]|CU[a-z_]"
+_LIBRARIES = "cublas|cudnn|cusparse|cusolver|cufft|curand|cutensor|nccl|nvtx|nvrtc|cuda"
+_PREFIX = rf"(?i:{_LIBRARIES})|cu[A-Z]|CU[a-z_]"
 _SPACES = r"thrust|cub|(?:at|c10)::cuda(?:::\w+)?"
 _MISSING = re.compile(
     rf"error: (?:(unknown type name)|use of undeclared identifier) '((?:{_PREFIX})\w*)'"
@@ -39,14 +40,18 @@ def declarations(printed: str, text: str) -> list[str]:
 
 def _declaration(name: str, space: str, is_type: bool, text: str) -> str:
     def function(own: str, whole: str) -> str:
-        return f'template <class..., class... A> static adbridge::Absent {own}(A&&...) {{ adbridge::refuse("{whole}"); }}'
+        return f"template <class..., class... A> static adbridge::Absent {refusing(own, whole)}"
+
+    def refusing(own: str, whole: str) -> str:
+        return f'{own}(A&&...) {{ adbridge::refuse("{whole}"); }}'
 
     whole = f"{space}::{name}".removeprefix("::")
     used = rf"\b{space.rpartition('::')[2]}\s*::\s*{name}" if space else rf"\b{name}"
     if members := sorted({*re.findall(rf"{used}\s*::\s*(\w+)", text)}):
         found = f"struct {name} {{ {' '.join(function(x, f'{whole}::{x}') for x in members)} }};"
     elif re.search(rf"{used}\s*<[^;()]*>\s*[\w&*]", text):
-        found = f'template <class...> struct {name} {{ template <class... A> {name}(A&&...) {{ adbridge::refuse("{whole}"); }} }};'
+        found = f"template <class...> struct {name} {{ template <class... A> "
+        found += f"{refusing(name, whole)} }};"
     elif is_type or name.endswith("_t"):
         found = (
             f"enum {name} : long {{}};"

@@ -8,7 +8,6 @@ import re
 import shlex
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
@@ -97,8 +96,9 @@ def _imported(name: str, library: str, extension: Extension) -> ModuleType:
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     except ImportError as error:
         raise CompileError(
-            f"{name}: it cannot be imported: {error}. It needs PYBIND11_MODULE(TORCH_EXTENSION_NAME, "
-            "m); or if it has only TORCH_LIBRARY, pass is_python_module=False."
+            f"{name}: it cannot be imported: {error}. It needs "
+            "PYBIND11_MODULE(TORCH_EXTENSION_NAME, m); or if it has only TORCH_LIBRARY, pass "
+            "is_python_module=False."
         ) from None
     _wrap_members(module, extension)
     return module

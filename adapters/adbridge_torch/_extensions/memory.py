@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from .._launches.places import Place, real, root_of
 from .._launches.pointers import Pointer, unwrapped
 from .._launches.saved import before_write
 
+_functorch: Any = torch._C._functorch
 _WIDEST = 16
 """Bytes in any element."""
 
@@ -30,7 +32,7 @@ def _context() -> object:
     """Tensors that are made under one transform or tracer cannot be used under another."""
     modes = [torch._C._get_dispatch_stack_at(i) for i in range(dispatch_modes())]
     fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-    level = torch._C._functorch.maybe_current_level() if in_torch_func() else None
+    level = _functorch.maybe_current_level() if in_torch_func() else None
     return (fake, level, *modes) if fake or level or modes else None
 
 
@@ -47,29 +49,32 @@ class Allocation:
         self.address = self.host.ctypes.data
         self._plain: dict[torch.dtype, Tensor] = {}
         self._typed, self._context, self._version = self._plain, _context(), 0
+        self._copied: list[tuple[int, Tensor]] | None = []
+        """The copies that its history consists of, at their offsets; or None after a launch."""
+        self._version_after_copy = -1
 
     def tensors(self) -> dict[torch.dtype, Tensor]:
         """Under a transform they are copies, whose values outlast it."""
         first = next(iter(self._typed.values()), None)
-        is_dead = first is not None and torch._C._functorch.is_dead_tensor_wrapper(first)
+        is_dead = first is not None and _functorch.is_dead_tensor_wrapper(first)
         if (
             (context := _context()) != self._context
             or is_dead
             or (context and self._typed is self._plain)
         ):
-            if (
-                first is not None
-                and self._typed is not self._plain
-                and first._version != self._version
-            ):
-                if type(values := unwrapped(first)) in PLAIN and values.ndim == 1:
-                    with torch._C._DisableFuncTorch():
-                        self._plain = {first.dtype: values.detach()}
+            is_copy = self._typed is not self._plain
+            if first is not None and is_copy and first._version != self._version:
+                self._keep(unwrapped(first))
             self._context, self._typed = context, {} if context else self._plain
             for x in [*self._plain.values()][: bool(context)]:
                 self._typed[x.dtype] = x.clone()
                 self._version = self._typed[x.dtype]._version
         return self._typed
+
+    def _keep(self, values: Tensor) -> None:
+        if type(values) in PLAIN and values.ndim == 1:  # neither fake nor a batch
+            with torch._C._DisableFuncTorch():
+                self._plain = {values.dtype: values.detach()}
 
     def as_dtype(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         if dtype not in (typed := self.tensors()):
@@ -81,9 +86,33 @@ class Allocation:
                     typed[dtype] = torch.from_numpy(padded).view(dtype).to(device, copy=True)
         return typed[dtype]
 
+    @contextmanager
+    def overwritten(self, start: int, size: int, values: Tensor | None) -> Iterator[None]:
+        """It forgets those bytes' history, or each step of training would reach into the last."""
+        typed = [*self.tensors().values()]
+        if size >= self.size or not any(x.requires_grad for x in typed):
+            self._copied = []
+        elif typed[0]._version != self._version_after_copy:
+            self._copied = None
+        if self._copied is not None:
+            left = [(at, x) for at, x in self._copied if not start <= at <= start + size - x.nbytes]
+            self._copied = (
+                None if any(start - x.nbytes < at < start + size for at, x in left) else left
+            )
+        if self._copied is not None and self._typed is self._plain:
+            for x in typed:
+                x.detach_()
+            with torch.enable_grad():
+                for at, x in self._copied:
+                    _store([self._typed[x.dtype][at // x.itemsize :][: len(x)]], x)
+        yield
+        if self._copied is not None and values is not None and values.requires_grad:
+            self._copied.append((start, values))
+        self._version_after_copy = next((x._version for x in self.tensors().values()), -1)
+
 
 class Region(NamedTuple):
-    """What lies at an address: a part of a tensor, of an allocation, or else the host's own memory."""
+    """What lies at an address: a part of a tensor, of an allocation, or of the host's memory."""
 
     address: int
     size: int
@@ -127,10 +156,17 @@ class Region(NamedTuple):
             if is_active(x):
                 raise NoRuleError(
                     f"{owner}: it moves parts of {x.dtype} numbers, or moves them as {dtype}, so "
-                    "their derivative would be lost. Move whole numbers between arrays of one dtype."
+                    "their derivative would be lost. Move whole numbers of one dtype."
                 )
             return x.detach().view(torch.uint8)[start : start + self.size]
         return x[start // item : (start + self.size) // item]
+
+    def overwritten(self, values: Tensor | None = None) -> AbstractContextManager[None]:
+        if not self.allocation:
+            return nullcontext()
+        return self.allocation.overwritten(
+            self.address - self.allocation.address, self.size, values
+        )
 
     def on_host(self) -> np.ndarray:
         if (
@@ -138,7 +174,7 @@ class Region(NamedTuple):
             and self.address + self.size > self.allocation.address + self.allocation.size
         ):
             raise OutOfBoundsError(
-                f"cudaMemcpy or cudaMemset reaches past the {self.allocation.size} bytes of its memory."
+                f"A copy or a fill reaches past the {self.allocation.size} bytes of its memory."
             )
         return host_bytes(self.address, self.size)
 
@@ -155,9 +191,9 @@ def copy(to: Region, source: Region, device: torch.device) -> None:
         content = source.on_host().copy()
         if not to.pointer:
             to.on_host()[...] = content
-        return _store(
-            [to.elements("cudaMemcpy", x, device) for x in to.dtypes], torch.from_numpy(content)
-        )
+        with to.overwritten():
+            targets = [to.elements("cudaMemcpy", x, device) for x in to.dtypes]
+            return _store(targets, torch.from_numpy(content))
     parts = [source.elements("cudaMemcpy", x, device) for x in source.dtypes]
     values, *others = sorted(parts, key=lambda x: not is_active(x))
     if any(map(is_active, others)) or (is_active(values) and not (to.pointer or to.allocation)):
@@ -170,17 +206,19 @@ def copy(to: Region, source: Region, device: torch.device) -> None:
         to.on_host()[...] = values.detach().cpu().view(torch.uint8).numpy()
         return None
     dtypes = [values.dtype] if is_active(values) or not to.dtypes else to.dtypes
-    targets = [to.elements("cudaMemcpy", x, device) for x in dtypes]
-    if is_active(values) and targets[0].dtype is not values.dtype:
-        raise NoRuleError(
-            f"cudaMemcpy: it copies {values.dtype} numbers to a tensor of {to.dtypes[0]}, so their "
-            "derivative would be lost. Give both the same dtype."
-        )
-    return _store(targets, values.clone())
+    with to.overwritten(values := values.clone()):
+        targets = [to.elements("cudaMemcpy", x, device) for x in dtypes]
+        if is_active(values) and targets[0].dtype is not values.dtype:
+            raise NoRuleError(
+                f"cudaMemcpy: it copies {values.dtype} numbers to a tensor of {to.dtypes[0]}, so "
+                "their derivative would be lost. Give both the same dtype."
+            )
+        return _store(targets, values)
 
 
 def fill(to: Region, byte: int, device: torch.device) -> None:
     if not to.pointer:
         to.on_host()[...] = byte
-    for x in (to.elements("cudaMemset", dtype, device) for dtype in to.dtypes):
-        _store([x], torch.full([x.itemsize], byte, dtype=torch.uint8, device=x.device))
+    with to.overwritten():
+        for x in (to.elements("cudaMemset", dtype, device) for dtype in to.dtypes):
+            _store([x], torch.full([x.itemsize], byte, dtype=torch.uint8, device=x.device))

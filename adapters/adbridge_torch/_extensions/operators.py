@@ -61,9 +61,9 @@ def _register(extension: Extension, name: str) -> None:
         if not (local.scope and local.scope.in_derived_forward):
             return extension.run(call, (*args, *keywords.values()))
         # The operator's own Function has switched autograd off to get here.
-        with torch._C._SetExcludeDispatchKeyGuard(_AUTOGRAD, False):
-            with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
-                return extension.run(call, (*args, *keywords.values()))
+        excluded = torch._C._SetExcludeDispatchKeyGuard
+        with excluded(_AUTOGRAD, False), excluded(torch._C.DispatchKey.ADInplaceOrView, False):
+            return extension.run(call, (*args, *keywords.values()))
 
     keys = ["CPU", *["CUDA"] * (parked == PARKED_CUDA)]
     if not any(_has_kernel(name, key) for key in ("Autograd", "AutogradCPU")):

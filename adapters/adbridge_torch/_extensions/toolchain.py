@@ -83,13 +83,13 @@ def compile_text(
     text: str, prelude: Path, result: Path, *options: str | Path
 ) -> subprocess.CompletedProcess[str]:
     """A preprocessed source, which follows the precompiled `prelude`."""
-    first = "-Xclang", "-fno-validate-pch", "-include-pch", prelude
+    first = "-Xclang", "-fno-validate-pch", "-include-pch", str(prelude)
     return _clang(*_LANGUAGE, *first, *_NOT_INLINED, *options, "-c", "-", "-o", result, text=text)
 
 
 def link(name: str, objects: Sequence[Path], flags: Sequence[str], result: Path) -> None:
     done = _clang(
-        *("--driver-mode=g++", "-shared", *objects, "-o", result),
+        *("--driver-mode=g++", "-shared", *map(str, objects), "-o", str(result)),
         *(flag for flag in flags if not _OF_CUDA.fullmatch(flag)),
         "-Wl,-Bsymbolic-functions,--wrap=_ZN2at11TensorMaker11make_tensorEv",
         *(f"-Wl,--defsym={old}={new}" for old, new in _REPLACED.items()),

@@ -1,4 +1,4 @@
-"""Inside a scope, a CuPy `RawKernel` is launched by adbridge, on the tensors behind its arguments."""
+"""Inside a scope, adbridge launches a CuPy `RawKernel`, on the tensors behind its arguments."""
 
 from __future__ import annotations
 
@@ -44,8 +44,8 @@ class _Lent:
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
-            f"Inside a launcher, CuPy's view of a tensor can only be passed to a RawKernel, and has "
-            f"no '{name}'. Compute with the tensor."
+            f"Inside a launcher, CuPy's view of a tensor can only be passed to a RawKernel, and "
+            f"has no '{name}'. Compute with the tensor."
         )
 
 

@@ -36,7 +36,7 @@ def device_for(arguments: Iterable[Any]) -> torch.device:
 @contextmanager
 def entered(like: Scope) -> Iterator[Scope]:
     """A new scope with these settings."""
-    outer, scope = local.scope, Scope(like.device, like.derives, like.checked)
+    outer, scope = local.scope, Scope(like.device, like.derives, like.checked, like.arguments)
     if outer:
         scope.addresses, scope.in_derived_forward = outer.addresses, like.in_derived_forward
     with _patches.in_place(), host_mode():

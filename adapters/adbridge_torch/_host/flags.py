@@ -21,7 +21,7 @@ _LONG |= dict.fromkeys(["-ftz", "--ftz"], "-ftz")
 
 
 class Flags(NamedTuple):
-    """All others choose optimisations, warnings and machine code, which are adbridge's to choose."""
+    """All others choose optimisations, warnings and machine code, which adbridge decides."""
 
     defines: dict[str, str]
     include_dirs: list[str]

@@ -18,6 +18,7 @@ from torch.autograd.function import FunctionCtx
 from adbridge import NoRuleError
 from adbridge.adapter import flatten
 
+from .._autograd import in_torch_func
 from .._launches.launch import carries_tangents, is_active
 from .mode import host_mode
 from .scope import Scope, local, replace
@@ -34,7 +35,7 @@ class _Trampoline:
     """Its method has a cell for `__class__`, as PyTorch's has."""
 
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
-        __class__  # type: ignore[name-defined]  # noqa: B018, F821
+        __class__  # type: ignore[name-defined]  # noqa: B018
         return _adbridge_apply(cls, args, kwargs)  # type: ignore[name-defined]  # noqa: F821
 
 
@@ -57,7 +58,7 @@ def patch_functions(enter: Enter) -> Callable[[Any, ExitStack], None]:
         return _with_own_backward(scope, enter, function, args, kwargs)
 
     def patch(module: Any, undo: ExitStack) -> None:
-        """Code binds `f = MyFunction.apply` as it is imported, so the function itself must change."""
+        """Code binds `f = MyFunction.apply` as it is imported, so that function must change."""
         vars(module)["_adbridge_apply"] = apply
         undo.callback(setattr, _apply, "__code__", _apply.__code__)
         _apply.__code__ = _Trampoline.apply.__code__
@@ -167,8 +168,15 @@ def _scoped(function: Any) -> Any:
         return results
 
     def forward_alone(*args: Any, **kwargs: Any) -> Any:
-        with host_mode():  # torch.func comes here through the mode, which has taken itself off
-            return function.forward(*args, **kwargs)
+        """`torch.func` comes here through the mode, which has taken itself off."""
+        scope = local.scope
+        assert scope
+        outer, scope.arguments = scope.arguments, args
+        try:
+            with host_mode():
+                return function.forward(*args, **kwargs)
+        finally:
+            scope.arguments = outer
 
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         function.setup_context(ctx, inputs, output)
@@ -185,6 +193,7 @@ def _scoped(function: Any) -> Any:
                 torch.no_grad() if is_idle else nullcontext(),
                 applied.enter(applied.scope) as scope,
             ):
+                scope.arguments = (*seeds, *ctx.saved_tensors) if in_torch_func() else ()
                 results = getattr(function, name)(ctx, *seeds)
             if not is_watched or (applied.is_sound and not scope.escapes):
                 return results

@@ -19,6 +19,7 @@ from adbridge import NoRuleError
 from .._autograd import PLAIN, in_torch_func
 from .._launches.launch import is_active
 from .._launches.saved import before_write
+from .batches import FACTORIES, batch_marker, batched
 from .scope import Scope, is_users, local, on_cpu, replace
 
 _TO_NUMBERS = frozenset("item tolist numpy __float__ __complex__ __array__ __dlpack__".split())
@@ -80,6 +81,8 @@ class HostMode(TorchFunctionMode):
         if _redispatch and _is_custom_op(func):
             with self:  # it may be written in Python
                 return _redispatch(func, types, args, kwargs)
+        if name in FACTORIES and in_torch_func() and "out" not in kwargs and is_users(_caller()):
+            return batched(func(*args, **kwargs), batch_marker(scope.arguments))
         return func(*args, **kwargs)
 
 

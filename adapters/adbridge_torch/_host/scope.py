@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
@@ -30,6 +30,8 @@ class Scope:
     derives: bool = False
     """Whether a Function's forward is differentiated, in place of its backward."""
     checked: bool | None = None
+    arguments: Sequence[Any] = ()
+    """Those from which a batch of `vmap` may come."""
     addresses: Addresses = field(default_factory=Addresses)
     in_derived_forward: int = 0
     functions: int = 0

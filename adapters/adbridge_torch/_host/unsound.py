@@ -16,8 +16,8 @@ from .._launches.launch import DERIVED
 
 def _refusal(name: str) -> NoRuleError:
     return NoRuleError(
-        f"A derivative of {name}'s own backward would lack terms, as that uses values which autograd "
-        f"has no history of. {DERIVED}, which differentiates its forward instead."
+        f"A derivative of {name}'s own backward would lack terms, as that uses values which "
+        f"autograd has no history of. {DERIVED}, which differentiates its forward instead."
     )
 
 
@@ -40,7 +40,7 @@ class _Token(torch.autograd.Function):
         ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, ...]:
         if grad is not None:
             raise _refusal(ctx.function_name)
         return (None,) * len(ctx.needs_input_grad)
@@ -62,7 +62,7 @@ class _Tied(torch.autograd.Function):
         ctx.function_name, ctx.dtype = inputs[0], inputs[2].dtype
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor]:
         return None, None, grad.new_empty(0, dtype=ctx.dtype)
 
     @staticmethod

@@ -39,8 +39,8 @@ def _holders(
         found = [*{id(root): root for root in map(root_of, tensors)}.values()]
     if not all(Place.of(x).is_injective for x in found) or len({real(x).dtype for x in found}) > 1:
         raise ArgumentError(
-            f"{plan.kernel.owner}: '{plan.kernel.args[window.members[0]].name}' overlaps itself, or "
-            "a tensor of another dtype. Under this transform, pass a copy."
+            f"{plan.kernel.owner}: '{plan.kernel.args[window.members[0]].name}' overlaps itself, "
+            "or a tensor of another dtype. Under this transform, pass a copy."
         )
     return found
 

@@ -91,8 +91,9 @@ def _is_traced() -> bool:
 
 def _refuse_hidden_floats(plan: InPlaceLaunch) -> None:
     for window in (x for x in plan.windows if x.hides_floats):
+        name = plan.kernel.args[window.members[0]].name
         raise NoRuleError(
-            f"{plan.kernel.owner}: it keeps floats in '{plan.kernel.args[window.members[0]].name}', "
+            f"{plan.kernel.owner}: it keeps floats in '{name}', "
             f"whose memory is {window.spec.dtype} and so has no derivative. Allocate that as "
             "floats, or detach the launch's inputs."
         )
@@ -112,7 +113,7 @@ def _refuse_missing_terms(owner: str) -> None:
         in_torch_func() and torch._C._functorch.get_dynamic_layer_stack_depth() == 1
     ):
         return
-    kept = flatten([*node.saved_tensors, *vars(node).values()])[0]  # type: ignore[attr-defined]
+    kept = flatten([*node.saved_tensors, *vars(node).values()])[0]
     if any(isinstance(x, Tensor) and x.is_floating_point() and not x.requires_grad for x in kept):
         raise NoRuleError(
             f"{owner}: it is launched by {function.__name__}.backward with create_graph=True. That "

@@ -125,4 +125,4 @@ def owners(x: Tensor, window: range) -> list[Tensor]:
 def on_memory(x: Tensor, dtype: torch.dtype, window: range) -> Tensor:
     """A flat tensor on the memory of `x`, with no history and a version counter of its own."""
     made = torch.empty(0, dtype=dtype, device=x.device)
-    return made.set_(x.untyped_storage(), window.start, (len(window),), (1,))  # type: ignore[call-overload]
+    return made.set_(x.untyped_storage(), window.start, (len(window),), (1,))

@@ -73,8 +73,9 @@ def in_roots(values: Sequence[Any], sees_storage: bool) -> list[Any]:
             own = Place.of(x).span
             bounds = Place.of(root_of(x)).span if sees_storage else own
             memory = memories.setdefault(unwrapped(x).untyped_storage()._cdata, at)
-            start, *others = (item * n for n in (own.start, own.stop, bounds.start, bounds.stop))
-            found[at] = Span(dtype_of(x), memory, start + value.offset, *others, value.strides)  # type: ignore[call-arg, misc]
+            start, end = item * own.start + value.offset, item * own.stop
+            low, high = item * bounds.start, item * bounds.stop
+            found[at] = Span(dtype_of(x), memory, start, end, low, high, value.strides)
     return found
 
 

@@ -208,7 +208,7 @@ class _RootGradient:
         self._is_own = False
         if grad is not None:
             was_handed_on = vars(grad).pop(_HANDED_ON, False) and not torch.is_grad_enabled()
-            self._is_own = was_handed_on and grad._use_count() == 1
+            self._is_own = was_handed_on and grad._use_count() == 1  # type: ignore[attr-defined]
             self._flat = spread(grad, self._place, self._span)
 
     def after(self, at: int) -> Tensor | None:
@@ -266,7 +266,7 @@ def _pulled_back(
 
 
 def _share_out(step: _Step, at: int, flat: Tensor, grads: list[Tensor | None]) -> None:
-    """A window's gradient goes to the view that was passed, and what is left to that view's base."""
+    """A window's gradient goes to the view that was passed, and the rest to that view's base."""
     span, (first, *others) = step.spans[at], step.sources[at]
     grads[first] = gather(flat, span, place := step.places[first])
     for base in others:

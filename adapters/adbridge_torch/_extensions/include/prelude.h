@@ -18,6 +18,7 @@ void release(void*);
 void copy(void* to, const void* from, size_t bytes);
 void fill(void* to, int byte, size_t bytes);
 int capability();
+at::Tensor made(at::Tensor);  // by a factory
 
 // What "cuda" means in this call.
 c10::Device device();

@@ -208,6 +208,12 @@ void fill(void* to, int byte, size_t bytes) {
   ADBRIDGE_IN_PYTHON("cudaMemset");
   ask("fill", (uintptr_t)to, byte & 255, bytes);
 }
+at::Tensor made(at::Tensor x) {
+  const bool in_torch_func = c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+  if (!in_torch_func || !can_ask()) return x;
+  py::gil_scoped_acquire gil;
+  return ask("made", x).cast<at::Tensor>();
+}
 int capability() {
   ADBRIDGE_IN_PYTHON("cudaGetDeviceProperties");
   return ask("capability").cast<int>();

@@ -47,7 +47,7 @@ class InPlaceLaunch:
 
     def as_call(self, are_given: tuple[bool, ...]) -> tuple[Call, list[int | None]]:
         """The launch as a function of the old contents of the windows that `are_given`. The others
-        are only written, and start as zeros. Also gives the window of each of the call's results."""
+        are only written, and start as zeros. Also gives each result's window."""
         bare = self.bare
         names = [
             a.name

@@ -42,7 +42,7 @@ def first_non_finite(
     cure = "Keep its argument away from that point, or branch around it. checked=None allows it."
     if not (noted := vars(_noted).pop("first", None)):
         return NonFiniteError(
-            f"{owner}: its derivative overflows in a sum, or as it is rounded to its array's dtype. "
+            f"{owner}: its derivative overflows in a sum, or as it is rounded to its dtype. "
             "Scale the loss down, or use a wider dtype. checked=None allows it."
         )
     thread, block = (

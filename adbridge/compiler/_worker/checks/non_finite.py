@@ -49,6 +49,8 @@ def report_at_watches(thread: Thread) -> None:
             return None
         (value, number), t = x.operands, function.fresh()
         values[x.name] = value.name
+        if name == "site":
+            return [x]
         ids = ", ".join(f"i32 {t}.{i}" for i in range(6))
         return [
             x,
@@ -60,7 +62,7 @@ def report_at_watches(thread: Thread) -> None:
             f"call void @{NOTE_NON_FINITE}(i32 {int(number_of(number.name) or 0)}, {ids})",
             f"br label {t}.done",
             f"{t}.done:",
-        ][: None if name == "watch" else 1]
+        ]
 
     function.rewrite(lowered)
     function.substitute(values)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -173,11 +173,12 @@ class DeviceCode:
         found = (c.spelling for d in self.declarations for c in d.cursors if is_marked(c, "global"))
         return [*dict.fromkeys(found)]
 
-    def keep_kernel(self, kernel: Any, names: Iterable[str]) -> None:
-        """Keep the kernel, what these other names stand for, and all that those refer to."""
+    def keep_kernel(self, kernel: Any, names: Iterable[str], fits: Callable[[Any], bool]) -> None:
+        """Keep the kernel, what these other names stand for, and all that those refer to. Of the
+        kernel's overloads, it keeps each that `fits`."""
         own = self._by_name[kernel.spelling]
         roots = [d for d in own if any(qualified(c) == qualified(kernel) for c in d.cursors)]
-        roots = [d for d in roots if any(is_marked(c, "global") for c in d.cursors)]
+        roots = [d for d in roots if any(is_marked(c, "global") and fits(c) for c in d.cursors)]
         heads = (self.text_of(d).partition(b"{")[0] for d in roots)
         bounds = self.words(b" ".join(x for head in heads for x in _BOUNDS.findall(head)))
         roots += [d for d in self.declarations if d.cursors[0].kind in _UNNAMED_USE]

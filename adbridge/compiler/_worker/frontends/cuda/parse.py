@@ -52,7 +52,9 @@ def parse(job: ParseJob, stages: Stages) -> ParsedKernel:
         code.redirect(ruled[-len(parts) - 1], number)
         rules.append(tuple(map(qualified, ruled[-len(parts) :])))
     named = [*arguments, *(function.spelling for function in ruled)]
-    code.keep_kernel(kernel, code.words(" ".join(named).encode()))
+    is_chosen = bool(job.overload) and _fits(job, kernel)
+    words = code.words(" ".join(named).encode())
+    code.keep_kernel(kernel, words, lambda other: not is_chosen or _fits(job, other))
     source = DeviceSource("", qualified(kernel), tuple(arguments), 0, tuple(rules))
     return _Pruning(code, kernel, ruled).finish(source, defines, open_types, faults, stages)
 
@@ -192,26 +194,20 @@ def _fault(error: Any, files: Files, place_of: Callable[[Any], Place | None]) ->
     return Fault(requests[-1] if requests else own, error.spelling, report)
 
 
-def _overloads(found: list[Any], job: ParseJob) -> list[Any]:
-    """Those that a launch with the job's types may mean. A template's parameter has any type."""
+def _fits(job: ParseJob, kernel: Any) -> bool:
+    """Whether a launch with the job's types may mean it. A template's parameter has any type."""
 
-    def fits(kernel: Any) -> bool:
-        own = [
-            p.type.get_canonical().spelling for p in libclang.children(kernel, CursorKind.PARM_DECL)
-        ]
-        return (
-            (kernel.kind == CursorKind.FUNCTION_TEMPLATE) == bool(job.template)
-            and len(own) == len(job.overload)
-            and all(
-                "type-parameter" in a or words(a) == words(b)
-                for a, b in zip(own, job.overload, strict=True)
-            )
-        )
+    def words(text: str) -> set[str]:
+        return {*re.findall(r"\w+|\*", text)} - {"const", "restrict", "__restrict"}
 
-    def words(text: str) -> list[str]:
-        return sorted({*re.findall(r"\w+|\*", text)} - {"const", "restrict", "__restrict"})
-
-    return [*filter(fits, found)] or found
+    parameters = libclang.children(kernel, CursorKind.PARM_DECL)
+    own = [p.type.get_canonical().spelling for p in parameters]
+    pairs = zip(own, job.overload, strict=False)
+    return (
+        (kernel.kind == CursorKind.FUNCTION_TEMPLATE) == bool(job.template)
+        and len(own) == len(job.overload)
+        and all("type-parameter" in a or words(a) == words(b) for a, b in pairs)
+    )
 
 
 def _find(
@@ -220,7 +216,7 @@ def _find(
     """Templates of one name may exclude each other, so the compiler chooses among those."""
     found = code.functions(name, mark)
     found = [c for c in found if qualified(c) == name] or found
-    found = _overloads(found, job) if job and job.overload else found
+    found = [c for c in found if job and job.overload and _fits(job, c)] or found
     are_templates = mark == "global" and all(c.kind == CursorKind.FUNCTION_TEMPLATE for c in found)
     signatures = {
         (qualified(c), *(p.spelling for p in libclang.children(c, CursorKind.PARM_DECL)))

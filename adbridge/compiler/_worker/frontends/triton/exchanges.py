@@ -21,7 +21,7 @@ class Exchanges:
         self._floats: dict[str, Tensor] = {}
         """The floats whose bits these integers are."""
         self._pairs: dict[str, tuple[str, int, tuple[int, ...]]] = {}
-        """For the `xor` of each pair: the integers, the pairs' distance, and the integers' shape."""
+        """For the `xor` of each pair: the integers, their pairs' distance, and their shape."""
 
     def raised(self, build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
         """The operation's result, if it is a part of an exchange; or else nothing."""

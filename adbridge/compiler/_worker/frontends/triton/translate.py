@@ -33,6 +33,9 @@ _BARRIERS = "gpu.barrier", "ttg.barrier"
 _NAMES = {"tt.elementwise_inline_asm": "inline assembly"}
 _NAMES |= dict.fromkeys(["tt.int_to_ptr", "tt.ptr_to_int"], "a cast between pointers and integers")
 _NAMES |= {f"tt.{name}": f"tl.{name}" for name in ("dot_scaled", "map_elementwise")}
+_MOST_TRIES = 1 << 16
+"""Of a loop that spins on an atomic, where no other program is running."""
+_WAITS_IN_VAIN = "it waits for a later program, but programs that take locks run in turn"
 _PROGRAM_ID, _PROGRAMS = 3, 9
 _REGISTERS = {"tt.get_program_id": _PROGRAM_ID, "tt.get_num_programs": _PROGRAMS}
 """The operands of `THREAD_ID` for their x axes."""
@@ -250,14 +253,17 @@ class _Translator:
             raise Unsupported("tl.device_assert in a combining function")
         message = re.search(r'"(.*?)(?<!\\)"', x.text)
         text = re.sub(r"[^\w ,.:;<>=!+*/()-]", "_", message[1] if message else "", flags=re.ASCII)
-        name = self._string(f"the assertion `{text or 'tl.device_assert'}` fails")
+        return self._require(given[0].name, f"the assertion `{text or 'tl.device_assert'}` fails")
+
+    def _require(self, condition: str, message: str) -> list[Tensor]:
+        build, name = self._main, self._string(message)
         self.module.declare(f"declare void @{ASSERTION_FAILED}(ptr) nounwind")
 
         def fails() -> list[Tensor]:
             build.effect(f"call void @{ASSERTION_FAILED}(ptr {name})")
             return []
 
-        return build.branch(given[0].name, list, fails)
+        return build.branch(condition, list, fails)
 
     def _call(self, build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
         outside, self._values = self._values, ChainMap()
@@ -294,6 +300,18 @@ class _Translator:
             later = build.branch(goes_on.name, partial(self._run, body, passed), lambda: carried)
             return goes_on.name, later, passed
 
+        def counted(carried: list[Tensor]) -> tuple[str, list[Tensor], list[Tensor]]:
+            tries, *own = carried
+            is_due = build.value(f"icmp ult {tries.value}, {_MOST_TRIES}")
+            self._require(is_due, _WAITS_IN_VAIN)
+            goes_on, later, passed = iteration(own)
+            tries = tries._replace(name=build.value(f"add {tries.value}, 1"))
+            return build.value(f"and i1 {goes_on}, {is_due}"), [tries, *later], passed
+
+        inside = [y for y in x.walk() if y is not x]
+        does_work = any(y.name in ("tt.store", "tt.call", "scf.while", "scf.for") for y in inside)
+        if self._is_serial and not does_work and any(y.is_scalar_integer_atomic for y in inside):
+            return build.loop([Tensor(Type((), "i32"), "0"), *given], counted)
         return build.loop(given, iteration)
 
     def _for(self, build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
