@@ -92,4 +92,6 @@ patch_cuda = overlay(
         ),
     }
 )
+# These two serve the code that `torch.compile` writes.
+patch_guards = overlay({"_empty_strided_cuda": lambda *a: torch.empty_strided(*a[:2], dtype=a[2])})
 patch_bindings = overlay({"_cuda_getCurrentRawStream": constant(0)})

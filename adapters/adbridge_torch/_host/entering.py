@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .cupy import patch_cupy, patch_streams
-from .devices import patch_bindings, patch_cuda
+from .devices import patch_bindings, patch_cuda, patch_guards
 from .functions import patch_functions
 from .mode import host_mode, patch_fakes
 from .scope import Patch, Patches, Scope, local
@@ -54,6 +54,7 @@ PATCHES: dict[str, Patch] = {
     "torch.autograd.function": patch_functions(entered),
     "torch.cuda": patch_cuda,
     "torch._C": patch_bindings,
+    "torch._C._dynamo.guards": patch_guards,
     "torch._subclasses.fake_tensor": patch_fakes,
     "triton": patch_triton,
     "triton.runtime.interpreter": patch_interpreter,

@@ -76,6 +76,13 @@ class Operation:
         is_atomic = self.name in ("tt.atomic_rmw", "tt.atomic_cas")
         return is_atomic and not self.types[0].shape and self.types[0].element[0] == "i"
 
+    @property
+    def spins(self) -> bool:
+        """Whether it is a loop that only waits for such an atomic."""
+        inside = [*self.walk()][:-1] if self.name == "scf.while" else []
+        works = any(x.name in ("tt.store", "tt.call", "scf.while", "scf.for") for x in inside)
+        return not works and any(x.is_scalar_integer_atomic for x in inside)
+
 
 @dataclass(frozen=True)
 class TritonProgram:

@@ -136,9 +136,7 @@ class InPlaceKernel:
             for x, t in zip(self.args, own.args, strict=True)
         ]
         source, strides = variants.for_pointers(self.source, declared, spans)
-        source, launch, grid = (
-            variants.in_turn(source, launch) if has_derivative else (source, launch, ())
-        )
+        source, launch, grid = variants.in_turn(source, launch, has_derivative, device == "cpu")
         values = [*given, *strides, *grid]
 
         def typed(

@@ -41,11 +41,16 @@ def for_pointers(
     return _with_args(source, args), strides
 
 
-def in_turn(source: Source, launch: Launch) -> tuple[Source, Launch, Sequence[int]]:
+def in_turn(
+    source: Source, launch: Launch, has_derivative: bool, on_cpu: bool
+) -> tuple[Source, Launch, Sequence[int]]:
     """If a Triton kernel's programs depend on their order, one block runs them all. A derivative
-    then undoes them in the opposite order. Also gives the numbers for the arguments it gains."""
+    then undoes them in the opposite order. So it is on the CPU if they wait for one another, which
+    might never end there. Also gives the numbers for the arguments that it gains."""
     device = source.parsed.source
     if not (device.triton and device.triton.depends_on_order and launch.blocks):
+        return source, launch, ()
+    if not (has_derivative or (on_cpu and any(x.spins for x in device.triton.operations()))):
         return source, launch, ()
     device = replace(device, triton=replace(device.triton, is_serial=True))
     args = *source.args, *(_number(f"grid.{axis}", "int32") for axis in "xyz")

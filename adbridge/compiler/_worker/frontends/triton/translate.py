@@ -308,9 +308,7 @@ class _Translator:
             tries = tries._replace(name=build.value(f"add {tries.value}, 1"))
             return build.value(f"and i1 {goes_on}, {is_due}"), [tries, *later], passed
 
-        inside = [y for y in x.walk() if y is not x]
-        does_work = any(y.name in ("tt.store", "tt.call", "scf.while", "scf.for") for y in inside)
-        if self._is_serial and not does_work and any(y.is_scalar_integer_atomic for y in inside):
+        if self._is_serial and x.spins:
             return build.loop([Tensor(Type((), "i32"), "0"), *given], counted)
         return build.loop(given, iteration)
 
