@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -55,10 +54,14 @@ def launcher(
         )
     if not isinstance(function, Module):
         return Launcher(function, backward == "derived", checked, samples)
-    module = copy.copy(function)  # it shares the parameters, the buffers and the children
-    module.forward = Launcher(
-        MethodType(type(module).forward, module), backward == "derived", checked, samples
-    )
+    forward = Launcher(function.forward, backward == "derived", checked, samples)
+    again = functools.partial(launcher, backward=backward, checked=checked, samples=samples)
+    members = {
+        "forward": property(lambda _: forward),
+        "__reduce_ex__": lambda *_: (again, (function,)),
+    }
+    module: Module = object.__new__(type(type(function).__name__, (type(function),), members))
+    object.__setattr__(module, "__dict__", vars(function))  # so `eval` or `to` on either is on both
     return module
 
 

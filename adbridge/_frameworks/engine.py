@@ -106,7 +106,7 @@ class HostFunction(Protocol):
 
 def host_function_of(x: object) -> HostFunction | None:
     """It may be a model's `forward`."""
-    candidates: tuple[Any, ...] = x, vars(x).get("forward") if hasattr(x, "__dict__") else None
+    candidates: tuple[Any, ...] = x, x.forward if hasattr(type(x), "forward") else None  # type: ignore[attr-defined]
     return next((f for f in candidates if hasattr(type(f), "compare_backwards")), None)
 
 

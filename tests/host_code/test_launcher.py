@@ -1,5 +1,7 @@
 """`adbridge_torch.launcher`, on Python that was written for a GPU."""
 
+import copy
+import pickle
 import sys
 import threading
 
@@ -10,6 +12,7 @@ import pytest
 import torch
 import triton
 from torch.autograd import gradcheck, gradgradcheck
+from torch.utils.checkpoint import checkpoint
 
 import adbridge
 import host_kernels as theirs
@@ -90,6 +93,47 @@ def test_results_made_from_a_shape_are_batched(backward):
 
     x, f = random(3, 4), launcher(Batches, backward=backward)
     assert_close(torch.vmap(torch.func.grad(lambda x: f(x).sum()))(x), 3 * x * x)
+
+
+def test_a_derived_forward_keeps_every_term():
+    class Cuts(theirs.SavesInput):
+        @staticmethod
+        def forward(x):
+            with torch.inference_mode():
+                half = theirs.cube(x.clone().detach_()) / 2
+            return half + theirs.cube(x) / 2
+
+    class Copies(theirs.SavesInput):
+        @staticmethod
+        def forward(x):
+            return x * torch.tensor([x[0], x[1]])
+
+    assert_close(second(launcher(Cuts, backward="derived"), x := leaf(2)), 6 * x)
+    with pytest.raises(adbridge.NoRuleError, match=r"test_launcher\.py:\d+: `tensor` copies"):
+        launcher(Copies, backward="derived")(x)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("f", [theirs.cube, theirs.bound_at_import])
+def test_a_checkpoint_inside(f, use_reentrant):
+    x = leaf(4)
+    launcher(checkpoint)(lambda x: f(x.sin()), x, use_reentrant=use_reentrant).sum().backward()
+    assert_close(x.grad, 3 * x.sin() ** 2 * x.cos())
+
+
+class Cubes(torch.nn.Linear):
+    def forward(self, x):
+        return theirs.cube(x * self.bias) * (1 + self.training)
+
+
+def test_a_module_shares_its_state_and_is_copied_whole():
+    x, launched = random(4), launcher(layer := Cubes(1, 4).double())
+    layer.eval()
+    expected = (x * layer.bias) ** 3
+    copies = copy.deepcopy(launched), pickle.loads(pickle.dumps(launched))
+    torch.nn.init.ones_(layer.bias)
+    assert_close([f(x) for f in (launched, *copies)], [x**3, expected, expected])
+    assert [*launched.state_dict()] == ["weight", "bias"]
 
 
 def test_a_forward_that_leaves_pytorch_cannot_be_derived():

@@ -174,6 +174,10 @@ class Extension:
                 "its derivative would be lost. Pass the tensor to the kernel, or detach it."
             )
 
+    def keeps_history(self) -> bool:
+        """It is asked at `detach` and `NoGradGuard`, which mean nothing in a Function's forward."""
+        return bool(local.scope and local.scope.in_derived_forward)
+
     def refuse(self, name: str) -> None:
         raise CompileError(
             f"{self._recipe.name}: it calls {name}, which adbridge can neither run nor "

@@ -14,7 +14,7 @@ from torch import Tensor
 from adbridge import NoRuleError, OutOfBoundsError
 
 from .._autograd import PLAIN, dispatch_modes, in_torch_func
-from .._launches.launch import carries_tangents, is_active
+from .._launches.launch import is_active
 from .._launches.places import Place, real, root_of
 from .._launches.pointers import Pointer, unwrapped
 from .._launches.saved import before_write
@@ -90,9 +90,7 @@ class Allocation:
     def overwritten(self, start: int, size: int, values: Tensor | None) -> Iterator[None]:
         """It forgets those bytes' history, or each step of training would reach into the last."""
         typed = [*self.tensors().values()]
-        if carries_tangents():  # which `detach_` would drop
-            self._copied = None
-        elif size >= self.size or not any(x.requires_grad for x in typed):
+        if size >= self.size or not any(x.requires_grad or is_active(x) for x in typed):
             self._copied = []
         elif typed[0]._version != self._version_after_copy:
             self._copied = None
@@ -108,7 +106,7 @@ class Allocation:
                 for at, x in self._copied:
                     _store([self._typed[x.dtype][at // x.itemsize :][: len(x)]], x)
         yield
-        if self._copied is not None and values is not None and values.requires_grad:
+        if self._copied is not None and values is not None and is_active(values):
             self._copied.append((start, values))
         self._version_after_copy = next((x._version for x in self.tensors().values()), -1)
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from torch import Tensor
 from .cupy import patch_cupy, patch_streams
 from .devices import patch_bindings, patch_cuda, patch_guards
 from .functions import patch_functions
-from .mode import host_mode, patch_fakes
-from .scope import Patch, Patches, Scope, local
+from .mode import host_mode, patch_fakes, patch_inference_mode
+from .scope import Patch, Patches, Scope, local, replace
 from .triton import patch_interpreter, patch_triton
 
 _CPU = torch.device("cpu")
@@ -50,8 +50,27 @@ def entered(like: Scope) -> Iterator[Scope]:
                 outer.functions += scope.functions
 
 
+def _patch_checkpoints(module: Any, undo: ExitStack) -> None:
+    """One that begins in a scope runs its function again in the backward pass, outside that."""
+    original = module._CheckpointFrame.__init__
+
+    def initialise(frame: Any, recompute: Callable[..., Any], *args: Any, **keywords: Any) -> None:
+        if scope := local.scope:
+            like, plain = Scope(scope.device, scope.derives, scope.checked), recompute
+
+            def recompute(*inputs: Any) -> Any:
+                with entered(like):
+                    return plain(*inputs)
+
+        original(frame, recompute, *args, **keywords)
+
+    replace(module._CheckpointFrame, "__init__", initialise, undo)
+
+
 PATCHES: dict[str, Patch] = {
     "torch.autograd.function": patch_functions(entered),
+    "torch.autograd.grad_mode": patch_inference_mode,
+    "torch.utils.checkpoint": _patch_checkpoints,
     "torch.cuda": patch_cuda,
     "torch._C": patch_bindings,
     "torch._C._dynamo.guards": patch_guards,

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from adbridge import NoRuleError
+from adbridge.adapter import flatten
 
 from .._autograd import PLAIN, in_torch_func
 from .._launches.launch import is_active
@@ -180,9 +181,37 @@ def _detached(scope: Scope, func: Any, args: Any, kwargs: Any) -> Any:
     if not is_users(_caller()):
         return _AS_USUAL
     if scope.in_derived_forward:
-        return args[0].view_as(args[0])
+        return args[0] if func.__name__ == "detach_" else args[0].view_as(args[0])
     scope.escapes += is_active(args[0])
     return _AS_USUAL
+
+
+def _copied(scope: Scope, func: Any, args: Any, kwargs: Any) -> Any:
+    """Likewise for `torch.tensor` and `new_tensor`, which also take tensors in lists."""
+    data = flatten(kwargs.get("data", args[-1] if args else None))[0]
+    if any(isinstance(x, Tensor) and is_active(x) for x in data) and is_users(frame := _caller()):
+        scope.escapes += 1
+        if scope.in_derived_forward and frame:
+            raise NoRuleError(
+                f"{frame.f_code.co_filename}:{frame.f_lineno}: `{func.__name__}` copies a tensor "
+                "without its derivative. Use clone or stack."
+            )
+    return _AS_USUAL
+
+
+def patch_inference_mode(module: Any, undo: ExitStack) -> None:
+    """Likewise. No mode sees this one."""
+    original = module.inference_mode.__enter__
+
+    def enter(context: Any) -> None:
+        if local.scope and context.mode and torch.is_grad_enabled():
+            local.scope.escapes += 1
+            if local.scope.in_derived_forward:
+                context._inference_mode_context = nullcontext()
+                return
+        original(context)
+
+    replace(module.inference_mode, "__enter__", enter, undo)
 
 
 def _grad_mode(scope: Scope, func: Any, args: Any, kwargs: Any) -> Any:
@@ -226,6 +255,7 @@ _HANDLERS: dict[str, Callable[[Scope, Any, Any, Any], Any]] = {
     "data_ptr": _data_ptr,
     "_set_grad_enabled": _grad_mode,
     **dict.fromkeys(["cuda", "pin_memory"], _moved),
-    **dict.fromkeys(["detach", "data"], _detached),
+    **dict.fromkeys(["detach", "detach_", "data"], _detached),
+    **dict.fromkeys(["tensor", "new_tensor"], _copied),
     **dict.fromkeys(_TO_NUMBERS, _to_numbers),
 }

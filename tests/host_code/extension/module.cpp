@@ -8,7 +8,8 @@ struct SavesInput : public torch::autograd::Function<SavesInput> {
   static at::Tensor forward(AutogradContext* ctx, at::Tensor x, double slope) {
     ctx->save_for_backward({x});
     ctx->saved_data["slope"] = slope;
-    return cube(x);
+    torch::NoGradGuard as_is_usual;
+    return cube(x.detach().data());
   }
   static variable_list backward(AutogradContext* ctx, variable_list grads) {
     const auto x = ctx->get_saved_variables()[0];

@@ -156,6 +156,21 @@ at::Scalar at::_ops::item::call(const at::Tensor& x) {
   return at::native::item(x);
 }
 
+static bool keeps_history() {
+  if (!c10::GradMode::is_enabled() || !can_ask()) return false;
+  py::gil_scoped_acquire gil;
+  return ask("keeps_history").cast<bool>();
+}
+void c10::GradMode::set_enabled(bool enabled) {
+  c10::AutogradState::get_tls_state().set_grad_mode(enabled || keeps_history());
+}
+at::Tensor at::_ops::detach::call(const at::Tensor& x) {
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload_name).typed<schema>();
+  return keeps_history() ? x.alias() : op.call(x);
+}
+at::TensorBase at::TensorBase::data() const { return Tensor(*this).detach(); }
+at::TensorBase at::TensorBase::variable_data() const { return data(); }
+
 void at::checkSameGPU(CheckedFrom caller, const TensorArg& a, const TensorArg& b) {
   TORCH_CHECK(a->device() == b->device(), caller, ": ", a, " is on ", a->device(), ", but ", b, " on ", b->device());
 }
