@@ -124,6 +124,15 @@ def test_on_to_jax(ext, case):
         assert_close(*pair)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_on_a_gpu(ext, case):
+    function, reference, shapes = CASES[case]
+    args = [random(*shape, seed=at).cuda().requires_grad_() for at, shape in enumerate(shapes)]
+    assert_close(function(ext, *args), reference(*args))
+    assert gradcheck(lambda *xs: function(ext, *xs), args, nondet_tol=1e-12)
+
+
 def test_on_to_the_tape_and_under_torch_func(ext):
     x = random(3, 4)
     assert_close(tape.grad(lambda x: adbridge.from_torch(ext.cube)(x).sum())(x.numpy()), 3 * x * x)

@@ -1,6 +1,7 @@
 """`adbridge_torch.launcher`, on Python that was written for a GPU."""
 
 import copy
+import math
 import pickle
 import sys
 import threading
@@ -93,6 +94,27 @@ def test_results_made_from_a_shape_are_batched(backward):
 
     x, f = random(3, 4), launcher(Batches, backward=backward)
     assert_close(torch.vmap(torch.func.grad(lambda x: f(x).sum()))(x), 3 * x * x)
+
+
+def test_a_number_may_be_printed_and_compared():
+    def f(x):
+        while (size := x.max().item()) < 100:
+            x = theirs.cube(x)
+        return x, f"{size:.1f}", size
+
+    x = torch.tensor([2.0], requires_grad=True)
+    y, text, size = launcher(f)(x)
+    assert (text, 1 + size, torch.autograd.grad(y, x)[0]) == ("512.0", 513, 9 * 2**8)
+    for use in (lambda n: x * n, lambda n: 1 / n, math.sqrt, lambda n: np.float32(2) * n):
+        with pytest.raises(adbridge.NoRuleError, match="by `item`"):
+            launcher(lambda x, use=use: use(x.item()))(x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backward", ["own", "derived"])
+def test_on_a_gpu(backward):
+    x = random(4).cuda().requires_grad_()
+    assert_close(second(launcher(theirs.SavesInput, backward=backward), x), 6 * x)
 
 
 def test_a_derived_forward_keeps_every_term():

@@ -21,6 +21,7 @@ from .._autograd import PLAIN, in_torch_func
 from .._launches.launch import is_active
 from .._launches.saved import before_write
 from .batches import FACTORIES, batch_marker, batched
+from .readings import Reading
 from .scope import Scope, is_users, local, on_cpu, replace
 
 _TO_NUMBERS = frozenset("item tolist numpy __float__ __complex__ __array__ __dlpack__".split())
@@ -239,11 +240,14 @@ def _to_numbers(scope: Scope, func: Any, args: Any, kwargs: Any) -> Any:
         scope.escapes += 1
         if is_active(x):
             place = f"{frame.f_code.co_filename}:{frame.f_lineno}: " * (not in_extension)
-            raise NoRuleError(
+            refusal = (
                 f"{place}host code takes a number from a tensor of shape {tuple(x.shape)} by "
                 f"`{func.__name__}`, and its derivative would be lost. Compute with the tensor, "
                 "or detach it outside any Function whose backward is derived."
             )
+            if func.__name__ == "item" and x.is_floating_point() and not in_extension:
+                return Reading(func(x), refusal)
+            raise NoRuleError(refusal)
     return _AS_USUAL
 
 
