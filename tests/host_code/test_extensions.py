@@ -10,6 +10,8 @@ import jax
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.autograd import gradcheck, gradgradcheck
 
 import adbridge
@@ -145,6 +147,19 @@ def test_a_constant_does_not_tie_a_step_of_training_to_the_last(ext):
     for _ in range(3):
         (found,) = torch.autograd.grad(ext.polynomial(x, w.exp()).sum(), w)
         assert_close(found, w.exp() * (x[:, None] ** torch.arange(3)).sum(0))
+
+
+@given(
+    st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(-2, 2), min_size=1, max_size=8),
+    st.sampled_from([(0, 64), (0, 63), (1, 64), (0, 1), (30, 40)]),
+    st.booleans(),
+)
+def test_cubs_sort_and_sum(keys, bits, is_signed):
+    x, (low, high) = leaf(len(keys)), bits
+    digits = [(key + is_signed * 2**63) % 2**high >> low for key in keys]
+    terms = x[sorted(range(len(keys)), key=digits.__getitem__)]
+    ys = loaded().sorted_sums(torch.tensor(keys), x, *bits, is_signed), terms.cumsum(0) - terms
+    assert_close(*((y, torch.autograd.grad(y, x, x)[0]) for y in ys))
 
 
 def test_dtypes_and_overloads(ext):

@@ -37,6 +37,11 @@ def seen(text):
             "void exit(int); a.exit(1); if (b) adbridge_exit(1);",
         ),
         ("at::zeros({f(1)}, o).sum();", "adbridge::made(at::zeros({f(1)}, o)).sum();"),
+        ("[[nodiscard]] adbridge_device constexpr int f() { return 1; }", None),
+        (
+            "g([=] adbridge_device(int i) { h(); });",
+            "g([=] adbridge_device(int i) { __builtin_trap(); });",
+        ),
         ("#pragma unroll\nint x;", "int x;"),
     ],
 )

@@ -255,6 +255,7 @@ def test_cupys_raw_kernels(how):
             source = RAW.replace('extern "C"', "template <class double_>")
             module = cupy.RawModule(code=source, name_expressions=["k<int>"])
             kernel = MADE_OUTSIDE if how == "arrays" else module.get_function("k<int>")
+            kernel = cupy.memoize(for_each_device=True)(lambda k=kernel: k)()
             with cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream):
                 kernel(grid=(1,), block=(3,), args=(cupy.asarray(x[1:]), cupy.from_dlpack(y), 3))
         return y

@@ -141,7 +141,8 @@ class _Tokens:
                 self._register_variables(at, found, path) if word == DEVICE else None
                 continue
             head = self._words[found.start : found.body]
-            if is_kernel or self[at - 1] == "]":
+            is_lambda = self[at - 1] == "]" and self[self._opener.get(at - 1, at) + 1] != "["
+            if is_kernel or is_lambda:
                 self._put(found.body, done := found.end, "{}" if is_kernel else _STUB)
             elif HOST not in head and "constexpr" not in head:
                 functions.append(found)

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import lru_cache, partial
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -23,7 +24,7 @@ from .._launches.launch import as_sizes, launch
 from .._launches.pointers import Pointer
 from .devices import Idle
 from .flags import Flags
-from .scope import local, overlay
+from .scope import local, on_cpu, overlay
 
 
 class _Lent:
@@ -52,16 +53,20 @@ class _Lent:
 def _lending(name: str) -> Callable[..., Any]:
     def lend(x: Any, *args: Any, **keywords: Any) -> Any:
         if not isinstance(x, Tensor) or args or keywords:
-            import cupy
-
-            return getattr(cupy, name)(x, *args, **keywords)
+            return getattr(import_module("cupy"), name)(x, *args, **keywords)
         return _Lent(x.contiguous() if name == "ascontiguousarray" else x)
 
     return lend
 
 
+def _memoize(for_each_device: bool = False) -> Any:
+    """CuPy's would ask the driver for the current device."""
+    return import_module("cupy").memoize(for_each_device and not on_cpu())
+
+
+_LENDING = "asarray", "from_dlpack", "ascontiguousarray"
 _patch_functions = overlay(
-    {name: _lending(name) for name in ("asarray", "from_dlpack", "ascontiguousarray")},
+    {"memoize": _memoize, **{name: _lending(name) for name in _LENDING}},
     lambda: local.scope is not None,
 )
 patch_streams = overlay(

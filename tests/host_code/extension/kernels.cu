@@ -1,6 +1,8 @@
 // A test's extension: its kernels, with the ways in which host code hands them memory.
 #include <ATen/cuda/CUDAContext.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <cub/cub.cuh>
 #include <cublas_v2.h>
 #include <cuda_runtime.h>
 #include <thrust/execution_policy.h>
@@ -122,6 +124,20 @@ void bind_memory(pybind11::module& m) {
     cudaMemcpyToSymbol(coefficients, c.data_ptr<double>(), 8, 0, cudaMemcpyDeviceToDevice);
     cudaMemcpyToSymbol(coefficients, c.data_ptr<double>() + 1, 16, 8, cudaMemcpyDeviceToDevice);
     polynomial<<<1, x.numel()>>>(x.data_ptr<double>(), y.data_ptr<double>());
+    return y;
+  });
+  m.def("sorted_sums", [](at::Tensor given, at::Tensor x, int low, int high, bool is_signed) {
+    auto keys = given.clone(), other_keys = at::empty_like(keys), values = x.clone(), y = at::empty_like(x);
+    const auto sort = [&](auto* first) {
+      cub::DoubleBuffer k(first, decltype(first)(other_keys.data_ptr()));
+      cub::DoubleBuffer v(values.data_ptr<double>(), y.data_ptr<double>());
+      size_t bytes = 0;
+      cub::DeviceRadixSort::SortPairs(nullptr, bytes, k, v, x.numel(), low, high);
+      const auto storage = c10::cuda::CUDACachingAllocator::get()->allocate(bytes);
+      cub::DeviceRadixSort::SortPairs(storage.get(), bytes, k, v, x.numel(), low, high);
+      cub::DeviceScan::ExclusiveSum(storage.get(), bytes, v.Current(), y.data_ptr<double>(), x.numel());
+    };
+    is_signed ? sort(keys.data_ptr<int64_t>()) : sort((uint64_t*)keys.data_ptr());
     return y;
   });
   m.def("to_host", [](at::Tensor x) {

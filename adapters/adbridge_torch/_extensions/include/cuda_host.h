@@ -188,6 +188,21 @@ inline void device_synchronize() {}
 inline void set_device(int) {}
 inline DeviceIndex current_device() { return std::max<DeviceIndex>(adbridge::device().index(), 0); }
 inline DeviceIndex device_count() { return current_device() + 1; }
+namespace CUDACachingAllocator {
+inline void* raw_alloc(size_t bytes) { return adbridge::allocate(bytes); }
+inline void raw_delete(void* memory) { adbridge::release(memory); }
+inline void emptyCache() {}
+struct CUDAAllocator {
+  DataPtr allocate(size_t bytes) const {
+    void* memory = raw_alloc(bytes);
+    return {memory, memory, raw_delete, adbridge::device()};
+  }
+};
+inline CUDAAllocator* get() {
+  static CUDAAllocator allocator;
+  return &allocator;
+}
+}  // namespace CUDACachingAllocator
 }  // namespace c10::cuda
 
 namespace at::cuda {
@@ -218,27 +233,5 @@ struct grid_group {};
 struct coalesced_group {};
 template <unsigned, class = void> struct thread_block_tile {};
 }  // namespace cooperative_groups
-namespace cub {
-#define ADBRIDGE_MOVES(Scope, SCOPE, Move, MOVE) \
-  enum Scope##Move##Algorithm { \
-    SCOPE##_##MOVE##_DIRECT, SCOPE##_##MOVE##_STRIPED, SCOPE##_##MOVE##_VECTORIZE, SCOPE##_##MOVE##_TRANSPOSE, \
-    SCOPE##_##MOVE##_WARP_TRANSPOSE, SCOPE##_##MOVE##_WARP_TRANSPOSE_TIMESLICED };
-ADBRIDGE_MOVES(Block, BLOCK, Load, LOAD) ADBRIDGE_MOVES(Block, BLOCK, Store, STORE)
-ADBRIDGE_MOVES(Warp, WARP, Load, LOAD) ADBRIDGE_MOVES(Warp, WARP, Store, STORE)
-enum BlockReduceAlgorithm { BLOCK_REDUCE_RAKING_COMMUTATIVE_ONLY, BLOCK_REDUCE_RAKING, BLOCK_REDUCE_WARP_REDUCTIONS };
-enum BlockScanAlgorithm { BLOCK_SCAN_RAKING, BLOCK_SCAN_RAKING_MEMOIZE, BLOCK_SCAN_WARP_SCANS };
-template <class K, class V> struct KeyValuePair { K key; V value; };
-// Host code sizes dynamic shared memory by these, so none is smaller than cub's own.
-template <class T, int COUNT> struct Collective {
-  struct TempStorage { alignas(16) char bytes[sizeof(T) * COUNT + 16]; };
-};
-template <class T, int COUNT, int HOW> using Moving = Collective<T, HOW >= BLOCK_LOAD_TRANSPOSE ? COUNT + COUNT / 32 : 0>;
-template <class T, int X, int N, int HOW = 0, int Y = 1, int Z = 1> struct BlockLoad : Moving<T, X * Y * Z * N, HOW> {};
-template <class T, int X, int N, int HOW = 0, int Y = 1, int Z = 1> struct BlockStore : Moving<T, X * Y * Z * N, HOW> {};
-template <class T, int N, int HOW = 0, int LANES = 32> struct WarpLoad : Moving<T, LANES * N, HOW> {};
-template <class T, int N, int HOW = 0, int LANES = 32> struct WarpStore : Moving<T, LANES * N, HOW> {};
-template <class T, int X, int = 0, int Y = 1, int Z = 1> struct BlockReduce : Collective<T, 3 * X * Y * Z + 64> {};
-template <class T, int X, int = 0, int Y = 1, int Z = 1> struct BlockScan : Collective<T, 3 * X * Y * Z + 64> {};
-template <class T, int LANES = 32> struct WarpReduce : Collective<T, LANES & (LANES - 1) ? 2 * LANES : 0> {};
-template <class T, int LANES = 32> struct WarpScan : WarpReduce<T, LANES> {};
-}  // namespace cub
+
+#include <cub_host.h>
