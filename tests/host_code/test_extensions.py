@@ -3,14 +3,14 @@
 import subprocess
 import sys
 import threading
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.autograd import gradcheck, gradgradcheck
 
@@ -160,6 +160,26 @@ def test_cubs_sort_and_sum(keys, bits, is_signed):
     terms = x[sorted(range(len(keys)), key=digits.__getitem__)]
     ys = loaded().sorted_sums(torch.tensor(keys), x, *bits, is_signed), terms.cumsum(0) - terms
     assert_close(*((y, torch.autograd.grad(y, x, x)[0]) for y in ys))
+
+
+@settings(max_examples=150)
+@given(st.lists(st.integers(0, 2), min_size=4, max_size=4), st.integers(5, 6), st.booleans())
+def test_a_plan_is_used_again_only_where_it_holds(offsets, size, is_shared):
+    x = random(size)
+    y, (a, b, c, d) = x if is_shared else random(size, seed=1), offsets
+    expected, version, launch = (
+        y.clone(),
+        y._version,
+        partial(loaded().from_to, x[a:], b, y[c:], d, 2),
+    )
+    if max(a + b, c + d) + 2 > size:
+        with pytest.raises(adbridge.OutOfBoundsError):
+            launch()
+    else:
+        expected[c + d :][:2] = x[a + b :][:2] ** 3
+        launch()
+        assert y._version > version
+    assert_close(y, expected)
 
 
 def test_dtypes_and_overloads(ext):

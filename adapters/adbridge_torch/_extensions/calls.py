@@ -6,7 +6,6 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from adbridge import ArgumentError, CompileError, NoRuleError, RuleError
+from adbridge.adapter import remember
 from adbridge.compiler.host_code import InPlaceKernel, KernelArg, read_instance
 
 from .._host.addresses import Addresses, Taken
@@ -23,12 +23,12 @@ from .._host.entering import device_for, entered
 from .._host.functions import derived_forward, require_derivative
 from .._host.scope import Scope, local
 from .._host.unsound import tied, token_of
-from .._launches.launch import carries_tangents, is_active, launch
+from .._launches.launch import carries_tangents, is_active, is_transformed, launch
 from .._launches.places import reach
 from .._launches.pointers import Pointer
 from . import memory
 from .building import Built, Recipe, file_digest
-from .kernels import ExtensionKernel, dtype_for
+from .kernels import ExtensionKernel, Repeat, dtype_for
 from .memory import Allocation, Region
 
 _OLDEST_GPU = 70
@@ -63,6 +63,8 @@ class Extension:
         self._names: dict[int, tuple[str, str]] = {}
         """Each kernel's file and signature, by the address of its stub."""
         self._kernels: dict[tuple[int, str, bool | None], ExtensionKernel] = {}
+        self._repeats: dict[tuple[bytes, bool | None], Repeat] = {}
+        """By the keys of include/taken.h."""
         self._allocations: dict[int, Allocation] = {}
         self._symbols: dict[str, dict[str, tuple[Allocation, bool]]] = {}
         try:
@@ -72,9 +74,7 @@ class Extension:
                 f"{recipe.name}: it cannot be loaded. Is a source missing? {error}"
             ) from None
         attach.argtypes, attach.restype = [ctypes.py_object], ctypes.py_object
-        self._watch, self._stop_watching, self._set_gpu, symbols, self.register_operators = attach(
-            self
-        )
+        self._watch, self._begin, self._end, symbols, self.register_operators = attach(self)
         for file, name, address, size, is_array in symbols():
             self._allocations[address] = Allocation(size, address)
             self._symbols.setdefault(file, {})[name] = self._allocations[address], is_array
@@ -95,20 +95,19 @@ class Extension:
             return function()
         tensors = [*_tensors_in(arguments)]
         call = _Call(tensors, device_for(tensors))
-        is_on_gpu = call.device.type == "cuda"
         # pybind11 makes a number of such a tensor, where the function takes one.
         may_lose = not local.scope and any(x.numel() == 1 and is_active(x) for x in tensors)
         self._local.call = call
         try:
-            if is_on_gpu:
-                self._set_gpu(call.device.index)
-            with entered(Scope(call.device, checked=self.checked)) if may_lose else nullcontext():
+            self._begin(-1 if call.device.index is None else call.device.index)
+            if may_lose:
+                with entered(Scope(call.device, checked=self.checked)):
+                    results = function()
+            else:
                 results = function()
         finally:
             self._local.call = None
-            address = self._stop_watching() if call.is_watching else 0
-            if is_on_gpu:
-                self._set_gpu(-1)
+            address = self._end()
         if call.is_watching:
             self._refuse_raw_use(call, address)
         return results
@@ -193,13 +192,12 @@ class Extension:
 
     # Launches
 
-    def _kernel(self, stub: int, call: _Call) -> ExtensionKernel:
+    def _checks(self) -> bool | None:
         scope = local.scope
-        key = (
-            stub,
-            call.device.type,
-            self.checked if not scope or scope.checked is None else scope.checked,
-        )
+        return self.checked if not scope or scope.checked is None else scope.checked
+
+    def _kernel(self, stub: int, call: _Call) -> ExtensionKernel:
+        key = stub, call.device.type, self._checks()
         if key not in self._kernels:
             (file, signature), flags = self._names[stub], self._recipe.cuda
             for path in (x for x, digest in self._built.files.items() if file_digest(x) != digest):
@@ -215,11 +213,21 @@ class Extension:
             )
         return self._kernels[key]
 
-    def fields(self, stub: int, file: bytes, signature: str) -> list[tuple[int, int, int]]:
+    def fields(self, stub: int, file: bytes, signature: str) -> list[tuple[int, int, int, bool]]:
         self._names[stub] = os.fsdecode(file), signature
         return self._kernel(stub, self._current("a launch")).fields
 
-    def launch(self, stub: int, packed: bytes) -> None:
+    def repeat(self, key: bytes, packed: bytes, tensors: Sequence[Tensor]) -> bool:
+        """Whether it has run this launch, which has no derivative, as it ran one before."""
+        found = self._repeats.get((key, self._checks()))
+        if not found or is_transformed() or (local.scope and local.scope.in_derived_forward):
+            return False
+        self._current("a launch").has_launched = True
+        with _without_modes():
+            found.run(packed, tensors)
+        return True
+
+    def launch(self, stub: int, packed: bytes, key: bytes) -> None:
         call = self._current("a launch")
         found, call.has_launched = self._kernel(stub, call), True
         with _without_modes():
@@ -233,7 +241,9 @@ class Extension:
                     'so no backward can be derived. Remove that guard, or use backward="own".'
                 )
             values, sizes = found.arguments(packed, self._pointer, call.device)
-            launch(found.kernel, values, sizes, True)
+            plan = launch(found.kernel, values, sizes, True)
+            if key and plan and (repeat := found.repeat(plan)):
+                remember(self._repeats, (key, self._checks()), repeat)
             if torch.is_grad_enabled() or carries_tangents():
                 self._watch_new(call)
 

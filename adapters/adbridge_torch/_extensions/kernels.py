@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from operator import mul
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from adbridge.adapter import as_dtype
-from adbridge.compiler.host_code import InPlaceKernel, KernelArg
+from adbridge.compiler.host_code import InPlaceKernel, InPlaceLaunch, KernelArg
 
+from .._launches.launch import refuse_missing_terms
 from .._launches.pointers import Pointer
+from .._launches.recorded import run_at
 from .memory import Allocation
 
 _CODES = dict(
     zip("bool int8 uint8 int16 uint16 int32 uint32 int64 uint64".split(), "?bBhHiIqQ", strict=True)
 )
 _CODES |= {"float16": "e", "bfloat16": "H", "float32": "f", "float64": "d"}
+_POINTER = "P"
 _SIZES = 7
 """The grid's, the block's and that of shared memory come first."""
 Find = Callable[[int, InPlaceKernel, KernelArg], Pointer]
@@ -27,7 +31,7 @@ Find = Callable[[int, InPlaceKernel, KernelArg], Pointer]
 
 
 def _code(arg: KernelArg) -> str:
-    return "Q" if arg.width else _CODES[arg.type]
+    return _POINTER if arg.width else _CODES[arg.type]
 
 
 def _from_bfloat16(bits: int) -> float:
@@ -36,6 +40,23 @@ def _from_bfloat16(bits: int) -> float:
 
 def dtype_for(arg: KernelArg) -> torch.dtype:
     return getattr(torch, arg.type, torch.uint8)
+
+
+class Repeat(NamedTuple):
+    """A launch with no derivative, for other tensors like its first ones."""
+
+    plan: InPlaceLaunch
+    unpack: Callable[[bytes], tuple[Any, ...]]
+    starts: list[tuple[int, int]]
+    """Each window's pointer among the unpacked numbers, and its offset from that."""
+    written: list[int]
+    """Among the pointers."""
+
+    def run(self, packed: bytes, tensors: Sequence[Tensor]) -> None:
+        refuse_missing_terms(self.plan.kernel.owner)
+        numbers = self.unpack(packed)
+        starts = [numbers[at] + offset for at, offset in self.starts]
+        run_at(self.plan, [tensors[at] for at in self.written], starts, "cpu")
 
 
 class ExtensionKernel:
@@ -58,10 +79,13 @@ class ExtensionKernel:
                     for i in range(arg.rank)
                 ]
         self.fields = [
-            (parameter, offset, struct.calcsize(code)) for parameter, offset, code in fields
+            (parameter, offset, struct.calcsize(code), code == _POINTER)
+            for parameter, offset, code in fields
         ]
-        """What include/runtime.cpp is to pack: a parameter, an offset in it, and the bytes."""
-        self._unpack = struct.Struct(f"={_SIZES}I{''.join(code for *_, code in fields)}").unpack
+        """What include/runtime.cpp is to pack: a parameter, an offset in it, the bytes, and whether
+        those are a pointer."""
+        codes = "".join(code for *_, code in fields)
+        self._unpack = struct.Struct(f"={_SIZES}I{codes.replace(_POINTER, 'Q')}").unpack
         self._count = len(own)
         self._pointers = [(at, arg) for at, (arg, _) in enumerate(own) if arg.width]
         self._bfloats = [
@@ -99,6 +123,15 @@ class ExtensionKernel:
         for variable in self._variables:
             values.append(self._variable(*variable, find, device))
         return values, (found[:3], found[3:6], found[6])
+
+    def repeat(self, plan: InPlaceLaunch) -> Repeat | None:
+        """None if it has variables, which no key describes."""
+        if self._variables:
+            return None
+        pointers = [at for at, _ in self._pointers]
+        starts = [(_SIZES + x.members[0], x.start) for x in plan.windows]
+        written = [pointers.index(at) for x in plan.windows if x.is_written for at in x.members]
+        return Repeat(plan, self._unpack, starts, written)
 
     def _variable(
         self,

@@ -52,9 +52,10 @@ def launch(
     sizes: tuple[Any, Any, Any],
     sees_storage: bool,
     types: Any = None,
-) -> None:
+) -> InPlaceLaunch | None:
     """`values` has a Pointer, a number or `None` for each of the kernel's arguments. The other
-    parameters are those of `in_memory` and of `InPlaceKernel.plan`."""
+    parameters are those of `in_memory` and of `InPlaceKernel.plan`. Gives the plan, if it
+    ran with no derivative."""
     tensors = [x.tensor for x in values if type(x) is Pointer]
     if not tensors:
         return None
@@ -66,27 +67,29 @@ def launch(
             )
         is_plain &= type(x) in PLAIN and not (x.is_neg() or x.is_conj() or x._is_zerotensor())
         requires_grad |= x.requires_grad
-    if is_on := torch.is_grad_enabled():
-        _refuse_missing_terms(kernel.owner)
-    is_recorded, where = requires_grad and is_on, device_of(tensors[0])
-    if not is_plain or where == "meta" or in_torch_func() or dispatch_modes() or _is_traced():
+    refuse_missing_terms(kernel.owner)
+    is_recorded, where = requires_grad and torch.is_grad_enabled(), device_of(tensors[0])
+    if not is_plain or where == "meta" or is_transformed():
         where = "cpu" if where == "meta" else where
         plan = kernel.plan(in_roots(values, sees_storage), sizes, where, True, types)
         if is_recorded or carries_tangents():
             _refuse_hidden_floats(plan)
-        return composed.launch(plan, values)
+        composed.launch(plan, values)
+        return None
     spans, addresses = in_memory(values, sees_storage)
     with nullcontext() if where == "cpu" else callers_stream(device):
         plan = kernel.plan(spans, sizes, where, is_recorded, types)
         if is_recorded:
             _refuse_hidden_floats(plan)
             if any(x.is_written and is_inexact(x.spec.dtype) for x in plan.windows):
-                return recorded.launch(plan, values, addresses, where)
-        return recorded.run(plan, values, addresses, where)
+                recorded.launch(plan, values, addresses, where)
+                return None
+        recorded.run(plan, values, addresses, where)
+        return plan
 
 
-def _is_traced() -> bool:
-    return carries_tangents() or torch._C._is_tracing()
+def is_transformed() -> bool:
+    return bool(in_torch_func() or dispatch_modes() or carries_tangents() or torch._C._is_tracing())
 
 
 def _refuse_hidden_floats(plan: InPlaceLaunch) -> None:
@@ -99,10 +102,10 @@ def _refuse_hidden_floats(plan: InPlaceLaunch) -> None:
         )
 
 
-def _refuse_missing_terms(owner: str) -> None:
+def refuse_missing_terms(owner: str) -> None:
     """A `backward` that autograd records is right only if all that its forward saved has a history.
     A launcher finds that out exactly, and raises later; this is for a Function outside one."""
-    node: Any = torch._C._current_autograd_node()
+    node: Any = torch.is_grad_enabled() and torch._C._current_autograd_node()
     if not isinstance(node, BackwardCFunction) or not recorded.keeps_graph():
         return
     function = node._forward_cls  # type: ignore[attr-defined]

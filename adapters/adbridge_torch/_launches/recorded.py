@@ -32,9 +32,13 @@ def run(
 ) -> None:
     """With no derivative."""
     written = [values[at].tensor for x in plan.windows if x.is_written for at in x.members]
+    run_at(plan, written, [addresses[x.members[0]] + x.start for x in plan.windows], device)
+
+
+def run_at(plan: InPlaceLaunch, written: list[Tensor], starts: Sequence[int], device: str) -> None:
+    """`starts` are its windows' addresses."""
     for x in written:
         before_write(x)
-    starts = [addresses[x.members[0]] + x.start for x in plan.windows]
     if torch.autograd.profiler._is_profiler_enabled:
         with torch.profiler.record_function(plan.kernel.owner):
             plan.bare.run_at(starts, device)

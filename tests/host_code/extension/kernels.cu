@@ -90,6 +90,9 @@ void bind_memory(pybind11::module& m) {
     return y;
   });
   m.def("in_place", [](at::Tensor x) { launch_cube(x.data_ptr<double>(), x.data_ptr<double>(), x.numel()); });
+  m.def("from_to", [](at::Tensor x, int from, at::Tensor y, int to, int n) {
+    launch_cube(x.data_ptr<double>() + from, y.data_ptr<double>() + to, n);
+  });
   m.def("too_far", [](at::Tensor x) {
     auto y = torch::ones_like(x);
     return launch_cube(x.data_ptr<double>() + 1, y.data_ptr<double>(), x.numel()), y;

@@ -3,9 +3,13 @@
 #include <atomic>
 
 namespace {
+#include <taken.h>
+
 PyObject* host;
+thread_local Taken taken;
 
 template <class... A> py::object ask(const char* method, A&&... args) {
+  for (const at::Tensor& x : taken.news()) py::handle(host).attr("address_of")(x);
   return py::handle(host).attr(method)(std::forward<A>(args)...);
 }
 
@@ -19,7 +23,7 @@ void require_python(const char* what) {
 
 struct Dim { unsigned x, y, z; };
 struct Configuration { Dim grid, block; size_t shared; };
-struct Field { size_t parameter, offset, bytes; };
+struct Field { size_t parameter, offset, bytes, is_pointer; };
 struct Kernel {
   std::string file, name;
   std::optional<std::vector<Field>> fields;
@@ -53,7 +57,10 @@ void watch(uintptr_t start, uintptr_t end) {
   watched.push_back({start, end});
 }
 
-uintptr_t stop_watching() {
+void begin_call(int device) { gpu = device, taken.begin(gpu < 0); }
+
+uintptr_t end_call() {
+  gpu = -1, taken.end();
   watching_threads -= !watched.empty();
   watched.clear();
   return std::exchange(violation, 0);
@@ -102,15 +109,25 @@ int cudaLaunchKernel(const void* stub, Dim grid, Dim block, void** args, size_t 
   Kernel& kernel = found->second;
   if (!kernel.fields) {
     std::vector<Field> fields;
-    using Triples = std::vector<std::array<size_t, 3>>;
-    for (auto [parameter, offset, bytes] : ask("fields", (uintptr_t)stub, py::bytes(kernel.file), kernel.name).cast<Triples>())
-      fields.push_back({parameter, offset, bytes});
+    using Rows = std::vector<std::array<size_t, 4>>;
+    for (const auto& x : ask("fields", (uintptr_t)stub, py::bytes(kernel.file), kernel.name).cast<Rows>())
+      fields.push_back({x[0], x[1], x[2], x[3]});
     kernel.fields = fields;
   }
   const unsigned sizes[] = {grid.x, grid.y, grid.z, block.x, block.y, block.z, unsigned(std::min<size_t>(shared, ~0u))};
   std::string packed((const char*)sizes, sizeof sizes);
-  for (const Field& field : *kernel.fields) packed.append((const char*)args[field.parameter] + field.offset, field.bytes);
-  ask("launch", (uintptr_t)stub, py::bytes(packed));
+  std::string key = std::string((const char*)&stub, sizeof stub) + packed;
+  std::vector<at::Tensor> tensors;
+  bool has_key = true;
+  for (const Field& field : *kernel.fields) {
+    const char* bytes = (const char*)args[field.parameter] + field.offset;
+    packed.append(bytes, field.bytes);
+    if (field.is_pointer) has_key &= taken.describe(*(const uintptr_t*)bytes, key, tensors);
+    else key.append(bytes, field.bytes);
+  }
+  const py::bytes given(packed), known_as(has_key ? key : "");
+  if (!has_key || !py::handle(host).attr("repeat")(known_as, given, tensors).cast<bool>())
+    ask("launch", (uintptr_t)stub, given, known_as);
   return 0;
 }
 
@@ -141,8 +158,7 @@ PyObject* adbridge_attach(PyObject* given) {
   const auto register_operators = [] {
     for (const auto& library : std::exchange(global<Libraries>(), {})) library();
   };
-  return py::make_tuple(py::cpp_function(watch), py::cpp_function(stop_watching),
-                        py::cpp_function([](int index) { return std::exchange(gpu, index); }),
+  return py::make_tuple(py::cpp_function(watch), py::cpp_function(begin_call), py::cpp_function(end_call),
                         py::cpp_function([] { return global<Symbols>(); }), py::cpp_function(register_operators))
       .release().ptr();
 }
@@ -198,6 +214,7 @@ void* address_of(const at::TensorBase& x) {
   TORCH_CHECK(x.defined(), "Cannot access data pointer of an undefined Tensor");
   if (!can_ask()) return x.unsafeGetTensorImpl()->mutable_data();
   py::gil_scoped_acquire gil;
+  if (void* address = taken.take(at::Tensor(x))) return address;
   return (void*)ask("address_of", at::Tensor(x)).cast<uintptr_t>();
 }
 void* address_of(const at::TensorBase& x, at::ScalarType type) {
