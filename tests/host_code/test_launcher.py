@@ -190,6 +190,15 @@ def test_on_to_jax_and_the_tape(backward):
         assert_close(jax.jit(jax.jacfwd(slope))(x[0]), np.diag(6 * x[0]))
 
 
+def test_code_that_reads_a_count_needs_out():
+    mean = launcher(lambda x: theirs.cube(x).sum() / (x > 0).sum().item())
+    x = np.array([[1.0, 2, -1], [3, -1, -1]])
+    with pytest.raises(adbridge.Error, match="give out="):
+        jax.jit(adbridge.from_torch(mean))(x[0])
+    op = adbridge.from_torch(mean, out=lambda x: adbridge.Spec((), x.dtype))
+    assert_close(jax.jit(jax.vmap(jax.grad(op)))(x), 3 * x * x / [[2], [1]])
+
+
 def test_a_module_keeps_its_parameters():
     class Layer(torch.nn.Module):
         def __init__(self):
