@@ -117,6 +117,19 @@ def test_on_a_gpu(backward):
     assert_close(second(launcher(theirs.SavesInput, backward=backward), x), 6 * x)
 
 
+def test_a_write_to_a_detached_alias():
+    def f(x, keeps_original):
+        alias = (y := torch.empty_like(x)).data
+        y = y if keeps_original else alias
+        theirs.product_kernel[(1,)](x, x, alias[:], len(x))
+        return y
+
+    x = leaf(4)
+    assert gradcheck(launcher(f), (x, False))
+    with pytest.raises(adbridge.NoRuleError, match="writes to 'y', which is another tensor's"):
+        launcher(f)(x, True)
+
+
 def test_a_derived_forward_keeps_every_term():
     class Cuts(theirs.SavesInput):
         @staticmethod

@@ -19,6 +19,7 @@ from adbridge.adapter import flatten
 
 from .._autograd import PLAIN, in_torch_func
 from .._launches.launch import is_active
+from .._launches.places import note_alias
 from .._launches.saved import before_write
 from .batches import FACTORIES, batch_marker, batched
 from .readings import Reading
@@ -183,7 +184,9 @@ def _detached(scope: Scope, func: Any, args: Any, kwargs: Any) -> Any:
         return _AS_USUAL
     if scope.in_derived_forward:
         return args[0] if func.__name__ == "detach_" else args[0].view_as(args[0])
-    scope.escapes += is_active(args[0])
+    scope.escapes += is_active(x := args[0])
+    if func.__name__ != "detach_" and not (x.requires_grad and x.is_leaf):  # as an optimiser has
+        return note_alias(func(x), x)
     return _AS_USUAL
 
 

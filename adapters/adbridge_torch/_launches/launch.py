@@ -19,6 +19,7 @@ from adbridge.compiler.host_code import InPlaceKernel, InPlaceLaunch
 from .._autograd import PLAIN, dispatch_modes, in_torch_func
 from .._exchange import callers_stream, device_of
 from . import composed, recorded
+from .places import is_detached_alias, root_of
 from .pointers import Pointer, in_memory, in_roots
 
 DERIVED = 'Call it through adbridge_torch.launcher(..., backward="derived")'
@@ -73,14 +74,14 @@ def launch(
         where = "cpu" if where == "meta" else where
         plan = kernel.plan(in_roots(values, sees_storage), sizes, where, True, types)
         if is_recorded or carries_tangents():
-            _refuse_hidden_floats(plan)
+            _refuse_lost_floats(plan, values)
         composed.launch(plan, values)
         return None
     spans, addresses = in_memory(values, sees_storage)
     with nullcontext() if where == "cpu" else callers_stream(device):
         plan = kernel.plan(spans, sizes, where, is_recorded, types)
         if is_recorded:
-            _refuse_hidden_floats(plan)
+            _refuse_lost_floats(plan, values)
             if any(x.is_written and is_inexact(x.spec.dtype) for x in plan.windows):
                 recorded.launch(plan, values, addresses, where)
                 return None
@@ -92,7 +93,15 @@ def is_transformed() -> bool:
     return bool(in_torch_func() or dispatch_modes() or carries_tangents() or torch._C._is_tracing())
 
 
-def _refuse_hidden_floats(plan: InPlaceLaunch) -> None:
+def _refuse_lost_floats(plan: InPlaceLaunch, values: Sequence[Any]) -> None:
+    floats = (x for x in plan.windows if x.is_written and is_inexact(x.spec.dtype))
+    for at in (at for x in floats for at in x.members):
+        if is_detached_alias(root_of(values[at].tensor)):
+            raise NoRuleError(
+                f"{plan.kernel.owner}: it writes to '{plan.kernel.args[at].name}', which is "
+                "another tensor's `data` or `detach()`, so that one would lack the derivative. "
+                "Pass the tensor itself or a clone, or launch under torch.no_grad()."
+            )
     for window in (x for x in plan.windows if x.hides_floats):
         name = plan.kernel.args[window.members[0]].name
         raise NoRuleError(

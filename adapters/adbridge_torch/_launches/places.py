@@ -6,10 +6,14 @@ All moves between a tensor and a flat window are PyTorch's own ops, so they have
 from __future__ import annotations
 
 import math
+import weakref
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+_originals = WeakIdKeyDictionary()
 
 
 class Place(NamedTuple):
@@ -109,6 +113,16 @@ def root_of(x: Tensor) -> Tensor:
     """The tensor whose history changes if `x` is written. A view can be a leaf of its own."""
     base = x._base
     return x if base is None or (x.requires_grad and not base.requires_grad) else base
+
+
+def note_alias(detached: Tensor, original: Tensor) -> Tensor:
+    _originals[detached] = weakref.ref(root_of(original))
+    return detached
+
+
+def is_detached_alias(x: Tensor) -> bool:
+    """Whether host code still has the tensor that it detached this one from."""
+    return x in _originals and _originals[x]() is not None
 
 
 def owners(x: Tensor, window: range) -> list[Tensor]:
