@@ -307,6 +307,16 @@ print(slopes.tolist(), ext.scaled.__doc__[-8:-1])"""
     assert "".join(progress).count("compiling cuda.cu") == 1
 
 
+def test_a_changed_header_is_built_again(ext, tmp_path):
+    (folder := tmp_path / 'mön "a" $b').mkdir()
+    binding = 'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("scaled", &scaled); }'
+    text = f'#include <torch/extension.h>\n#include "é.h"{INLINE}\n{binding}'
+    (folder / "a.cu").write_text(text, "utf-8-sig", newline="\r\n")
+    for factor in 2, 5:
+        (folder / "é.h").write_text(f"#define FACTOR {factor}")
+        assert load_extension("changes", folder / "a.cu").scaled(torch.ones(1)) == factor
+
+
 def test_a_compile_error_shows_the_users_file_and_line(ext, tmp_path):
     (header := tmp_path / "my header.h").write_bytes(
         b"\xef\xbb\xbf// caf\xe9\r\n\r\nint f() { return nothing; }\r\n"

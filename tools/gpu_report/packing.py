@@ -56,7 +56,10 @@ def _write(to: Path, folder: Path) -> None:
         for path in sources:
             if path.is_file() and "__pycache__" not in path.parts:
                 archive.write(path, Path("source", path.relative_to(ROOT)))
-        for path in [*brought, *filter(_serves_a_gpu, folder.glob("cache/*"))]:
+        for path in [
+            *brought,
+            *filter(_serves_a_gpu, filter(Path.is_file, folder.glob("cache/*"))),
+        ]:
             archive.write(path, path.relative_to(folder))
 
 

@@ -6,7 +6,6 @@ A lock only spares other processes the same work.
 
 from __future__ import annotations
 
-import ast
 import hashlib
 import json
 import os
@@ -189,7 +188,9 @@ class _Builder:
     def _checked(self, done: Any) -> Any:
         if done.returncode:
             lines = [
-                x for x in done.stderr.splitlines() if not x.startswith("In file included from")
+                x
+                for x in done.stderr.partition("\nzig: error")[0].splitlines()
+                if not x.startswith("In file included from")
             ]
             raise CompileError(
                 "\n".join(
@@ -224,11 +225,7 @@ class _Builder:
         self._show(f"compiling {Path(source).name}")
         flags = self._recipe.cuda if source.endswith(".cu") else self._recipe.cpp
         text = self._preprocessed(Path(source), flags)
-        names = {
-            os.fsdecode(ast.literal_eval(f'b"{x}"'))
-            for x, kind in MARKER.findall(text)
-            if "3" not in kind and x.isascii()
-        }
+        names = {_unescaped(x) for x, kind in MARKER.findall(text) if "3" not in kind}
         own = (x for x in {source, *names} if Path(x).parent != self._folder)
         self._files |= {x: found for x in own if (found := file_digest(x))}
         self._has_threads |= bool(
@@ -264,6 +261,11 @@ class _Builder:
             self._checked(done)
 
         return _made_once(self._folder / f"{digest(source, text)}.o", compile_to)
+
+
+def _unescaped(name: str) -> str:
+    """A file's name, from a line marker."""
+    return os.fsdecode(os.fsencode(name).decode("unicode_escape").encode("latin-1"))
 
 
 def _users_part(text: str) -> str:

@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import threading
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
@@ -25,6 +26,7 @@ File = str | os.PathLike[str]
 _SUFFIXES = ".cu", ".cpp", ".cc", ".cxx", ".c"
 _loaded: dict[str, tuple[Extension, Any]] = {}
 """By the library's path. A process can load each only once."""
+_imports = Counter[str]()
 _loading = threading.RLock()
 
 
@@ -89,17 +91,22 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _imported(name: str, library: str, extension: Extension) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(name, library)
+    # For a name that it has seen, pybind11 would give the earlier module.
+    unique = f"version{_imports[name]}.{name}" if _imports[name] else name
+    spec = importlib.util.spec_from_file_location(unique, library)
+    _imports[name] += 1
     assert spec
     assert spec.loader
     try:
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     except ImportError as error:
-        raise CompileError(
-            f"{name}: it cannot be imported: {error}. It needs "
-            "PYBIND11_MODULE(TORCH_EXTENSION_NAME, m); or if it has only TORCH_LIBRARY, pass "
-            "is_python_module=False."
-        ) from None
+        cure = (
+            "Restart Python, or bind that class with py::module_local()."
+            if "already registered" in str(error)
+            else "It needs PYBIND11_MODULE(TORCH_EXTENSION_NAME, m); or if it has only "
+            "TORCH_LIBRARY, pass is_python_module=False."
+        )
+        raise CompileError(f"{name}: it cannot be imported: {error}. {cure}") from None
     _wrap_members(module, extension)
     return module
 

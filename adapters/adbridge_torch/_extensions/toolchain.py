@@ -22,7 +22,7 @@ _LANGUAGE = (
     *("-Xclang", "-target-sdk-version=12.0"),  # which has clang launch by `cudaLaunchKernel`
     *("-std=c++20", "-O1", "-fPIC", "-fclang-abi-compat=17", "-fno-access-control"),
     *("-fno-strict-aliasing", "-fno-strict-return", "-fno-spell-checking"),
-    *("-Wno-everything", "-ferror-limit=0", "-fno-color-diagnostics"),
+    *("-Wno-everything", "-ferror-limit=0", "-fno-color-diagnostics", "-fno-crash-diagnostics"),
 )
 _REPLACED = {
     "_ZNK2at10TensorBase16mutable_data_ptrEv": "adbridge_data_ptr",
