@@ -39,7 +39,7 @@ def repeat(f):
     for _ in range(3):
         f(X)
         (y := f(leaf())).backward(X)
-    assert "Repeated" in y.grad_fn.name()
+    assert y.grad_fn._forward_cls.__module__.endswith("_shortcut")
     return f
 
 

@@ -23,7 +23,7 @@ from .stored_kernel import restore_checked, restore_source, store_source
 
 
 class Kernel:
-    """A `__global__` function to launch in place. On PyTorch's tensors, autograd records that."""
+    """A `__global__` function to launch in place. On PyTorch's tensors, that has derivatives."""
 
     def __init__(self, source: Source, checked: bool | None) -> None:
         self._source, self._checked = source, checked
