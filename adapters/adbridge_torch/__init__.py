@@ -12,3 +12,4 @@ from ._module import OpModule, as_module  # noqa: E402
 __all__ = ["adapter", "as_module", "function", "launcher", "load_extension", "load_inline"]
 # So that a pickle names this path.
 OpModule.__module__ = as_module.__module__ = function.__module__ = __name__
+launcher.__module__ = load_extension.__module__ = load_inline.__module__ = __name__

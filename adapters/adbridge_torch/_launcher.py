@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MethodType
 from typing import Any
@@ -55,10 +56,9 @@ def launcher(
     if not isinstance(function, Module):
         return Launcher(function, backward == "derived", checked, samples)
     forward = Launcher(function.forward, backward == "derived", checked, samples)
-    again = functools.partial(launcher, backward=backward, checked=checked, samples=samples)
     members = {
         "forward": property(lambda _: forward),
-        "__reduce_ex__": lambda *_: (again, (function,)),
+        "__reduce_ex__": lambda *_: forward.made_again(function),
     }
     module: Module = object.__new__(type(type(function).__name__, (type(function),), members))
     object.__setattr__(module, "__dict__", vars(function))  # so `eval` or `to` on either is on both
@@ -85,6 +85,17 @@ class Launcher:
 
     def __repr__(self) -> str:
         return f"<adbridge launcher of {self.name}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A pickle names no private path. One from a decorator goes by its own name."""
+        name = getattr(self, "__qualname__", "")
+        is_named = getattr(sys.modules.get(self.__module__), name, None) is self
+        return name if is_named else self.made_again(self.function)
+
+    def made_again(self, function: Any) -> tuple[Any, ...]:
+        backward = "derived" if self.derives else "own"
+        options: dict[str, Any] = {"checked": self.checked, "samples": self.samples}
+        return functools.partial(launcher, backward=backward, **options), (function,)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
