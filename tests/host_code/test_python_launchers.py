@@ -144,7 +144,7 @@ def test_a_derived_forward_keeps_every_term():
             return x * torch.tensor([x[0], x[1]])
 
     assert_close(second(launcher(Cuts, backward="derived"), x := leaf(2)), 6 * x)
-    with pytest.raises(adbridge.NoRuleError, match=r"test_launcher\.py:\d+: `tensor` copies"):
+    with pytest.raises(adbridge.NoRuleError, match=r"launchers\.py:\d+: `tensor` copies"):
         launcher(Copies, backward="derived")(x)
 
 
@@ -154,6 +154,20 @@ def test_a_checkpoint_inside(f, use_reentrant):
     x = leaf(4)
     launcher(checkpoint)(lambda x: f(x.sin()), x, use_reentrant=use_reentrant).sum().backward()
     assert_close(x.grad, 3 * x.sin() ** 2 * x.cos())
+
+
+@launcher
+def decorated(x):
+    return theirs.cube(x)
+
+
+def test_it_is_pickled_by_public_names():
+    stored = pickle.dumps([decorated, launcher(theirs.SavesSlopes, backward="derived")])
+    assert b"adbridge_torch._" not in stored
+    same, again = pickle.loads(stored)
+    x = leaf(4)
+    assert same is decorated
+    assert_close(second(again, x), 6 * x)
 
 
 class Cubes(torch.nn.Linear):
@@ -177,7 +191,7 @@ def test_a_forward_that_leaves_pytorch_cannot_be_derived():
         def forward(ctx, x):
             return torch.from_numpy(np.sin(x.detach().numpy()))
 
-    with pytest.raises(adbridge.NoRuleError, match=r"test_launcher\.py:\d+: .*`numpy`"):
+    with pytest.raises(adbridge.NoRuleError, match=r"launchers\.py:\d+: .*`numpy`"):
         launcher(Leaves, backward="derived")(leaf(4))
 
 
