@@ -306,6 +306,9 @@ def test_an_address_of_no_tensor_is_refused():
         launcher(lambda y: MADE_OUTSIDE((1,), (1,), (4096, y.data_ptr(), 0)))(random(1))
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.overrides, "redispatch_function"), reason="this PyTorch is too old for it"
+)
 def test_a_custom_op_in_python():
     @torch.library.custom_op("adbridge_tests::cube", mutates_args=())
     def cube(x: torch.Tensor) -> torch.Tensor:

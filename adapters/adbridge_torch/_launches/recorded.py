@@ -8,6 +8,7 @@ the one before it, which then changes only its own windows in it.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -202,6 +203,25 @@ class _Launch(torch.autograd.Function):
         )
 
 
+@cache
+def _sole_holders() -> int:
+    """The use count of a gradient that only the engine has. It depends on PyTorch's version."""
+    counts: list[int] = []
+
+    class Probe(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+        @staticmethod
+        def backward(ctx: Any, grad: Any) -> Any:
+            counts.append(grad._use_count())
+            return grad.clone()
+
+    with torch.enable_grad():
+        x = torch.zeros(1, device="cpu", requires_grad=True)
+        torch.autograd.grad(Probe.apply(Probe.apply(x)), x)
+    return counts[-1]
+
+
 class _RootGradient:
     """The gradient of a root after the launch, which becomes that before it."""
 
@@ -212,7 +232,7 @@ class _RootGradient:
         self._is_own = False
         if grad is not None:
             was_handed_on = vars(grad).pop(_HANDED_ON, False) and not torch.is_grad_enabled()
-            self._is_own = was_handed_on and grad._use_count() == 1  # type: ignore[attr-defined]
+            self._is_own = was_handed_on and grad._use_count() <= _sole_holders()  # type: ignore[attr-defined]
             self._flat = spread(grad, self._place, self._span)
 
     def after(self, at: int) -> Tensor | None:
