@@ -163,7 +163,7 @@ class _Builder:
         write(self._folder / "include" / header, "#include <cuda_host.h>\n")
 
     def _write_stand_ins(self, listing: Path) -> None:
-        root = toolchain.TORCH / "include"
+        root = toolchain.torch_headers()
         headers = [str(x.relative_to(root)) for at in _OF_PYTORCH for x in (root / at).rglob("*.*")]
         for header in (headers := headers + [f"{name}.h" for name in _HEADERS]):
             self._stand_in(header)

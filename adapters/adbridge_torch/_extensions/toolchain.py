@@ -50,6 +50,17 @@ def zig() -> Path:
     return Path(require("ziglang", "Loading an extension").__file__).with_name("zig")
 
 
+def _include_paths() -> list[str]:
+    from torch.utils.cpp_extension import include_paths  # slow to import
+
+    return include_paths()
+
+
+def torch_headers() -> Path:
+    """conda keeps them outside the package."""
+    return next(x for x in map(Path, _include_paths()) if (x / "ATen").is_dir())
+
+
 def _clang(*arguments: str | Path, text: str | None = None) -> subprocess.CompletedProcess[str]:
     command = [zig(), "clang", "-resource-dir", zig().with_name("lib"), *arguments]
     return subprocess.run(
@@ -61,9 +72,9 @@ def preprocess(
     source: Path, stand_ins: Path, *options: str | Path
 ) -> subprocess.CompletedProcess[str]:
     """`stand_ins` is a folder of headers that come before PyTorch's."""
-    folders = stand_ins, INCLUDE, TORCH / "include", TORCH / "include/torch/csrc/api/include"
+    folders = stand_ins, INCLUDE, *_include_paths()
     has_two = (
-        "enable_if_t<std::is_const_v<T>" in (TORCH / "include/ATen/core/TensorBase.h").read_text()
+        "enable_if_t<std::is_const_v<T>" in (torch_headers() / "ATen/core/TensorBase.h").read_text()
     )
     return _clang(
         *(*_LANGUAGE, "-E", *options, "-DTORCH_API_INCLUDE_EXTENSION_H"),
