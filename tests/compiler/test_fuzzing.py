@@ -15,6 +15,11 @@ def test_random_kernels_match_the_oracle(first):
 
 
 @pytest.mark.slow
+def test_a_pointer_that_is_fixed_in_nested_loops_with_checkpoints():
+    assert "'ran as segments': 1" in python("-m", "fuzzing", 800025, 1, "--only=threads").stdout
+
+
+@pytest.mark.slow
 @pytest.mark.not_mirrored("the interpreter would take minutes")
 @pytest.mark.parametrize("seed", [0, 2, 5, 7])
 def test_random_tiles_match_pytorch(seed):

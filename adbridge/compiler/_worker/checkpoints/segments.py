@@ -42,6 +42,7 @@ class Segments:
     """A module with the function, before it is differentiated."""
 
     def add(self, kind: str, is_active: bool = False, name: str = "") -> str:
+        assert kind != "ptr", "its shadow would flow forwards, and the state's flows backwards"
         thread, name = self.thread, name or self.thread.function.fresh()
         self.state.append(Variable(kind, optimiser.allocation_size(thread.module, kind)))
         thread.function.parameters.append(Parameter("ptr", name))
@@ -59,6 +60,7 @@ def split_into_segments(segments: Segments) -> None:
         thread.optimise("register_to_memory")
         heads = [join_nest(thread.function, nest) if nest[1:] else nest[0] for nest in nests]
         thread.optimise("sroa", "dead_code_elimination", "loop_simplify", "lcssa")
+        flatten_pointers(thread)  # `loop_simplify` may have hoisted one out of a loop
     function = thread.function
     outermost = [*cfg.cycles(function, function.blocks)]
     loops = [next(loop for loop in outermost if head in loop) for head in heads]
