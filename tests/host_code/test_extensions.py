@@ -19,6 +19,7 @@ from adbridge import tape
 from adbridge.testing import check_op
 from adbridge_torch import launcher, load_extension, load_inline
 from frameworks import assert_close
+from leaves import leaf, second
 from referee import random
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="extensions load only on Linux")
@@ -34,16 +35,6 @@ def loaded():
 @pytest.fixture
 def ext():
     return loaded()
-
-
-def leaf(*shape, seed=0):
-    return random(*shape, seed=seed).requires_grad_()
-
-
-def second(f, x):
-    (first,) = torch.autograd.grad(f(x).sum(), x, create_graph=True)
-    assert_close(first, 3 * x * x)
-    return torch.autograd.grad((first + x * x).sum(), x)[0] - 2 * x
 
 
 def in_place(ext, x):

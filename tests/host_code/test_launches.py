@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import adbridge
 from adbridge.compiler.host_code import InPlaceLaunch
 from frameworks import assert_close
+from leaves import leaf
 from referee import random
 
 SOURCE = """
@@ -55,10 +56,6 @@ def kernel(entry):
 
 def launch(entry, *args):
     kernel(entry)(*args, grid=1, block=4)
-
-
-def leaf(*shape, seed=0):
-    return random(*shape, seed=seed).requires_grad_()
 
 
 def wave(x):

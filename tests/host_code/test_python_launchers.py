@@ -21,17 +21,8 @@ from adbridge import tape
 from adbridge.testing import check_op
 from adbridge_torch import launcher
 from frameworks import HAS_GPU, assert_close, python
+from leaves import leaf, second
 from referee import random
-
-
-def leaf(*shape, seed=0):
-    return random(*shape, seed=seed).requires_grad_()
-
-
-def second(f, x):
-    (first,) = torch.autograd.grad(f(x).sum(), x, create_graph=True)
-    assert_close(first, 3 * x * x)
-    return torch.autograd.grad((first + x * x).sum(), x)[0] - 2 * x
 
 
 def test_autotuning_heuristics_and_a_grid_function_on_a_view():

@@ -56,7 +56,7 @@ def _patch_checkpoints(module: Any, undo: ExitStack) -> None:
 
     def initialise(frame: Any, recompute: Callable[..., Any], *args: Any, **keywords: Any) -> None:
         if scope := local.scope:
-            like, plain = Scope(scope.device, scope.derives, scope.checked), recompute
+            like, plain = scope.settings(), recompute
 
             def recompute(*inputs: Any) -> Any:
                 with entered(like):

@@ -138,7 +138,7 @@ def _with_own_backward(scope: Scope, enter: Enter, function: Any, args: Any, kwa
         function.adbridge_scoped = _scoped(function)
     is_wanted = function.__module__ != _CHECKPOINTS and any(map(is_active, floats_in(args)))
     token = token_of(function.__name__, args) if is_wanted else None
-    applied = _Applied(Scope(scope.device, scope.derives, scope.checked), enter, token)
+    applied = _Applied(scope.settings(), enter, token)
     outer, scope.pending = scope.pending, applied
     depth, scope.in_derived_forward = scope.in_derived_forward, 0
     inputs = [x for x in floats_in(args) if not x.is_inference()]

@@ -41,6 +41,10 @@ class Scope:
     pending: Any = None
     """For the Function that is being applied."""
 
+    def settings(self) -> Scope:
+        """For a scope that is entered later. It keeps no tensor alive."""
+        return Scope(self.device, self.derives, self.checked)
+
 
 class _Local(threading.local):
     scope: Scope | None = None

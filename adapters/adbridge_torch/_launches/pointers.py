@@ -59,7 +59,7 @@ def in_memory(values: Sequence[Any], sees_storage: bool) -> tuple[list[Any], dic
             memory, origin = at, low
         limit, (x, _, strides) = max(limit, high), values[at]
         places = addresses[at] - origin, end - origin, low - origin, high - origin
-        found[at] = Span(_DTYPES.get(x.dtype, "uint8"), memory, *places, strides)
+        found[at] = Span(dtype_of(x), memory, *places, strides)
     return found, addresses
 
 
