@@ -1,0 +1,55 @@
+// Compositing from front to back.
+
+// A thread for each ray, which stops once it is nearly opaque. A ray's samples are consecutive.
+__global__ void march(const float* density, const float* colour, const int* starts, float* pixel, int rays) {
+  const int ray = threadIdx.x + blockIdx.x * blockDim.x;
+  if (ray >= rays) return;
+  const float *sigma = density + starts[ray], *rgb = colour + 3 * starts[ray];
+  float clear = 1.0f, r = 0, g = 0, b = 0;
+  int left = starts[ray + 1] - starts[ray];
+  while (left-- > 0) {
+    const float alpha = 1.0f - __expf(-sigma[0]), weight = alpha * clear;
+    r += weight * rgb[0], g += weight * rgb[1], b += weight * rgb[2];
+    clear *= 1.0f - alpha;
+    if (clear < 1e-6f) break;
+    sigma++, rgb += 3;
+  }
+  pixel[ray * 3] = r, pixel[ray * 3 + 1] = g, pixel[ray * 3 + 2] = b;
+}
+
+// A block for each tile of 16 x 16 pixels. Round blobs come through shared memory in batches.
+// A blob is its centre, its sharpness and its opacity.
+__global__ void splat(const float4* blobs, const float3* colours, float3* image, int count, int side) {
+  __shared__ float4 batch[256];
+  __shared__ float3 tints[256];
+  const int x = blockIdx.x * 16 + threadIdx.x, y = blockIdx.y * 16 + threadIdx.y, rank = threadIdx.y * 16 + threadIdx.x;
+  float3 sum = {0.f, 0.f, 0.f};
+  float clear = 1.f;
+  bool done = false;
+  for (int first = 0; first < count; first += 256) {
+    if (__syncthreads_count(done) == 256) break;
+    if (first + rank < count) batch[rank] = blobs[first + rank], tints[rank] = colours[first + rank];
+    __syncthreads();
+    for (int j = 0; !done && j < min(256, count - first); j++) {
+      const float dx = batch[j].x - x, dy = batch[j].y - y;
+      const float alpha = fminf(0.99f, batch[j].w * __expf(-batch[j].z * (dx * dx + dy * dy)));
+      if (alpha < 1e-8f) continue;
+      sum.x += tints[j].x * alpha * clear, sum.y += tints[j].y * alpha * clear, sum.z += tints[j].z * alpha * clear;
+      clear *= 1.f - alpha;
+      done = clear < 1e-7f;
+    }
+  }
+  image[y * side + x] = sum;
+}
+
+// A thread for each channel of each pixel. The layers are the first axis, and the sum is in memory.
+__global__ void layers(const double* colour, const double* alpha, double* out, int depth, int channels, int pixels) {
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < channels * pixels; i += gridDim.x * blockDim.x) {
+    double clear = 1.;
+    for (int k = 0; k < depth; ++k) {
+      const double a = alpha[k * pixels + i % pixels];
+      out[i] += clear * a * colour[k * channels * pixels + i];
+      clear = clear * (1 - a);
+    }
+  }
+}

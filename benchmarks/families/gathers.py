@@ -1,0 +1,113 @@
+"""Gathers and scatters."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+from adbridge import Spec
+
+from .spelling import Spelling, blocks, cuda, normal, tiles
+
+
+@triton.jit
+def bag(table, weights, tokens, y, length, WIDTH: tl.constexpr):
+    row, features = tl.program_id(0), tl.arange(0, WIDTH)
+    total = tl.zeros((WIDTH,), tl.float32)
+    for at in range(row * length, (row + 1) * length):
+        total += tl.load(weights + at) * tl.load(table + tl.load(tokens + at) * WIDTH + features)
+    tl.store(y + row * WIDTH + features, total)
+
+
+def _indices(end: int, *shape: int) -> torch.Tensor:
+    return torch.randint(end, shape, dtype=torch.int32)
+
+
+def _graph(scale: float) -> list[torch.Tensor]:
+    nodes, edges = round(4096 * scale), round(16384 * scale)
+    return [*normal((nodes, 64), [edges]), *_indices(nodes, 2, edges)]
+
+
+def _sparse(scale: float) -> list[torch.Tensor]:
+    rows = round(8192 * scale)
+    starts = F.pad(_indices(200, rows).cumsum(0), (1, 0)).int()
+    count = int(starts[-1])
+    return [*normal([rows], [count], dtype=torch.float64), starts, _indices(rows, count)]
+
+
+def _sparse_product(x: Any, entries: Any, starts: Any, columns: Any) -> Any:
+    rows = torch.repeat_interleave(starts.diff())
+    return torch.zeros_like(x).index_add(0, rows, entries * x[columns])
+
+
+def _image_and_points(scale: float) -> list[torch.Tensor]:
+    """No point is close to a pixel's centre, where the gradient jumps."""
+    count = round(100_000 * scale)
+    pixels = _indices(258, count, 2) - 1.4 + 0.8 * torch.rand(count, 2)
+    return [torch.randn(4, 256, 256), pixels / 256]
+
+
+SPELLINGS = {
+    "embedding, float16": Spelling(
+        cuda(
+            __file__,
+            "embed",
+            out=lambda table, tokens: Spec((tokens.size, table.shape[1]), table.dtype),
+            values=lambda table, tokens: {"count": tokens.size * 384, "width": 384},
+            grid=lambda table, tokens: blocks(tokens.size * 384, 256),
+            block=256,
+        ),
+        lambda scale: [torch.randn(4096, 384).half(), _indices(4096, round(8192 * scale)).long()],
+        lambda table, tokens: table[tokens],
+    ),
+    "messages by atomics": Spelling(
+        cuda(
+            __file__,
+            "pass_messages",
+            values=lambda x, weight, *_: {"edges": weight.size, "width": x.shape[1]},
+            grid=1024,
+            block=64,
+        ),
+        _graph,
+        lambda x, w, source, to: torch.zeros_like(x).index_add(0, to, w[:, None] * x[source]),
+    ),
+    "sparse product by warps, float64": Spelling(
+        cuda(
+            __file__,
+            "sparse_by_warps",
+            values=lambda x, *_: {"rows": x.size},
+            grid=lambda x, *_: blocks(x.size, 8),
+            block=256,
+        ),
+        _sparse,
+        _sparse_product,
+    ),
+    "sampling at points": Spelling(
+        cuda(
+            __file__,
+            "sample",
+            out=lambda image, points: Spec((4, points.shape[0]), image.dtype),
+            values=lambda image, points: {"count": points.shape[0], "planes": 4, "side": 256},
+            grid=lambda image, points: blocks(points.shape[0], 256),
+            block=256,
+        ),
+        _image_and_points,
+        lambda x, at: F.grid_sample(x[None], 2 * at[None, None] - 1, align_corners=False)[0, :, 0],
+    ),
+    "embedding bag in Triton": Spelling(
+        tiles(
+            bag,
+            "table weights tokens",
+            out=lambda table, weights, _: Spec((weights.shape[0], 128), table.dtype),
+            values={"length": 20, "WIDTH": 128},
+            grid=lambda table, weights, _: weights.shape[0],
+        ),
+        lambda scale: [
+            *normal((8192, 128), (rows := round(2048 * scale), 20)),
+            _indices(8192, rows, 20),
+        ],
+        lambda table, w, tokens: F.embedding_bag(tokens, table, mode="sum", per_sample_weights=w),
+    ),
+}

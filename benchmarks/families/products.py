@@ -1,0 +1,66 @@
+"""Tiled products, and attention."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import adbridge
+import triton_tiles
+
+from .spelling import Backward, Spelling, cuda, normal
+
+
+def _product(entry: str, tile: int, block: Any) -> Callable[[], adbridge.Op]:
+    return cuda(
+        __file__,
+        entry,
+        values=lambda a, b: dict.fromkeys("mnk", a.shape[0]),
+        grid=lambda a, b: (a.shape[0] // tile,) * 2,
+        block=block,
+    )
+
+
+def _squares(side: int, scale: float, dtype: torch.dtype = torch.float32) -> list[torch.Tensor]:
+    return normal(*[(64 * round(side / 64 * scale ** (1 / 3)),) * 2] * 2, dtype=dtype)
+
+
+def _two_more(make: Callable[[], adbridge.Op]) -> Backward:
+    op = make()
+    return lambda g, _, a, b: (op(g, b.T.contiguous()), op(a.T.contiguous(), g))
+
+
+def _of_squares(make: Callable[[], adbridge.Op], side: int, **options: Any) -> Spelling:
+    inputs = partial(_squares, side, **options)
+    return Spelling(make, inputs, torch.matmul, partial(_two_more, make))
+
+
+def _heads(width: int, scale: float) -> list[torch.Tensor]:
+    return normal(*[(1, 4, 64 * round(8 * scale**0.5), width)] * 3)
+
+
+SPELLINGS = {
+    "product by elements, float64": _of_squares(
+        _product("product_by_elements", 16, (16, 16)), 256, dtype=torch.float64
+    ),
+    "product in tiles": _of_squares(_product("product_in_tiles", 32, 1024), 384),
+    "product in registers": _of_squares(_product("product_in_registers", 64, (16, 16)), 384),
+    "attention by queries": Spelling(
+        cuda(
+            __file__,
+            "attention_by_queries",
+            template=[32],
+            values=lambda q, *_: {"n": q.shape[2]},
+            grid=lambda q, *_: (q.shape[2] // 64, q.shape[1]),
+            block=64,
+        ),
+        partial(_heads, 32),
+        F.scaled_dot_product_attention,
+    ),
+    "product in Triton": _of_squares(partial(triton_tiles.op, "matmul"), 512),
+    "attention in Triton": Spelling(
+        partial(triton_tiles.op, "attention"), partial(_heads, 64), F.scaled_dot_product_attention
+    ),
+}

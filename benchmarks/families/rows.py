@@ -1,0 +1,85 @@
+"""Row reductions and norms."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+from .spelling import Backward, Spelling, blocks, cuda, normal, tiles
+
+
+@triton.jit
+def layer_norm(x, gain, bias, y, width, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    inside, at = columns < width, tl.program_id(0) * width + columns
+    row = tl.load(x + at, mask=inside, other=0.0)
+    centred = tl.where(inside, row - tl.sum(row, 0) / width, 0.0)
+    scale = tl.rsqrt(tl.sum(centred * centred, 0) / width + 1e-5)
+    scaled = centred * scale * tl.load(gain + columns, mask=inside)
+    tl.store(y + at, scaled + tl.load(bias + columns, mask=inside), mask=inside)
+
+
+def _width(x: Any, *_: Any) -> dict[str, int]:
+    return {"width": x.shape[1]}
+
+
+def _shape(x: Any, *_: Any) -> dict[str, int]:
+    return {"rows": x.shape[0], "width": x.shape[1]}
+
+
+def _from_result(entry: str, **options: Any) -> Backward:
+    op = cuda(__file__, entry, **options)()
+    return lambda g, y, x: (op(g, y),)
+
+
+def _layer_norm(x: Any, gain: Any, bias: Any) -> Any:
+    return F.layer_norm(x, gain.shape, gain, bias)
+
+
+_BY_BLOCKS = {"values": _width, "grid": lambda x, *_: x.shape[0], "block": 256}
+_BY_WARPS = {"values": _shape, "grid": lambda x, *_: blocks(x.shape[0], 4), "block": (32, 4)}
+SPELLINGS = {
+    "softmax by blocks": Spelling(
+        cuda(__file__, "softmax_by_blocks", shared=1024, **_BY_BLOCKS),
+        lambda scale: normal((round(1024 * scale), 2048)),
+        lambda x: x.softmax(1),
+        lambda: _from_result("softmax_backward", **_BY_BLOCKS),
+        1.25,
+    ),
+    "log-softmax by warps, float16": Spelling(
+        cuda(__file__, "log_softmax_by_warps", template=[16], **_BY_WARPS),
+        lambda scale: normal((round(4096 * scale), 500), dtype=torch.float16),
+        lambda x: x.log_softmax(1),
+        lambda: _from_result("log_softmax_backward", **_BY_WARPS),
+        1.25,
+    ),
+    "layer norm by blocks, float4": Spelling(
+        cuda(__file__, "layer_norm_by_blocks", **_BY_BLOCKS | {"block": 128}),
+        lambda scale: normal((round(2048 * scale), 1024), [1024], [1024]),
+        _layer_norm,
+        goal=1.25,
+    ),
+    "online softmax": Spelling(
+        cuda(__file__, "online_softmax", **_BY_WARPS | {"block": 128}),
+        lambda scale: normal((round(2048 * scale), 1000)),
+        lambda x: x.softmax(1),
+        goal=1.25,
+    ),
+    "RMS norm by threads, float64": Spelling(
+        cuda(__file__, "rms_norm_by_threads", values=_shape, grid=16, block=128),
+        lambda scale: normal((round(16384 * scale), 64), [64], dtype=torch.float64),
+        lambda x, gain: F.rms_norm(x, gain.shape, gain, 1e-5),
+    ),
+    "layer norm in Triton": Spelling(
+        tiles(
+            layer_norm,
+            "x gain bias",
+            values=lambda x, *_: {"width": x.shape[1], "BLOCK": 1024},
+            grid=lambda x, *_: x.shape[0],
+        ),
+        lambda scale: normal((round(2048 * scale), 768), [768], [768]),
+        _layer_norm,
+    ),
+}

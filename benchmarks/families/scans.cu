@@ -1,0 +1,74 @@
+// Scans and recurrences.
+#include <cuda_bf16.h>
+
+// A thread for each channel. The arrays are steps x channels.
+__global__ void gated(const float* x, const float* gate, float* y, int steps, int channels) {
+  const int c = blockIdx.x * blockDim.x + threadIdx.x;
+  if (c >= channels) return;
+  float state = 0.f;
+  for (int t = 0; t < steps; ++t) {
+    const float keep = 1.f / (1.f + expf(-*(gate + c)));
+    state = keep * state + (1.f - keep) * x[c];
+    y[c] = tanhf(state);
+    x += channels, gate += channels, y += channels;
+  }
+}
+
+// A block for each row, which doubles its reach in shared memory.
+__global__ void cumsum_in_shared(const float* x, float* y, int width) {
+  __shared__ float tile[256];
+  float carry = 0;
+  for (int start = 0; start < width; start += 256) {
+    const int at = blockIdx.x * width + start + threadIdx.x;
+    tile[threadIdx.x] = start + threadIdx.x < width ? x[at] : 0;
+    __syncthreads();
+    for (int reach = 1; reach < 256; reach *= 2) {
+      const float earlier = threadIdx.x >= reach ? tile[threadIdx.x - reach] : 0;
+      __syncthreads();
+      tile[threadIdx.x] += earlier;
+      __syncthreads();
+    }
+    if (start + threadIdx.x < width) y[at] = carry + tile[threadIdx.x];
+    carry += tile[255];
+    __syncthreads();
+  }
+}
+
+// y[t] = a[t] * y[t - 1] + x[t], with a warp for each row.
+__global__ void linear_by_warps(const __nv_bfloat16* x, const __nv_bfloat16* a, __nv_bfloat16* y, int width) {
+  const unsigned row = blockIdx.x * blockDim.y + threadIdx.y, lane = threadIdx.x;
+  float carry = 0;
+  for (unsigned at = row * width + lane; at < (row + 1) * width; at += 32) {
+    float factor = __bfloat162float(a[at]), sum = __bfloat162float(x[at]);
+#pragma unroll
+    for (unsigned reach = 1; reach < 32; reach <<= 1) {
+      const float their_factor = __shfl_up_sync(~0u, factor, reach), their_sum = __shfl_up_sync(~0u, sum, reach);
+      if (lane >= reach) sum = fmaf(factor, their_sum, sum), factor *= their_factor;
+    }
+    sum += factor * carry;
+    y[at] = __float2bfloat16(sum);
+    carry = __shfl_sync(~0u, sum, 31);
+  }
+}
+
+// Linear attention with a decay. A block has a head, and each thread a column of its state.
+template <int HEAD>
+__global__ void matrix_state(const float* query, const float* key, const float* value, const float* decay,
+                             float* y, int steps) {
+  __shared__ float r[HEAD], k[HEAD], w[HEAD];
+  float state[HEAD] = {};
+  const int i = threadIdx.x;
+  for (int t = 0; t < steps; t++) {
+    const int at = (t * gridDim.x + blockIdx.x) * HEAD + i;
+    __syncthreads();
+    r[i] = query[at], k[i] = key[at], w[i] = __expf(-decay[at]);
+    __syncthreads();
+    const float v = value[at];
+    float sum = 0;
+    for (int j = 0; j < HEAD; j++) {
+      state[j] = state[j] * w[j] + k[j] * v;
+      sum += r[j] * state[j];
+    }
+    y[at] = sum;
+  }
+}

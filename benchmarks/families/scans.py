@@ -1,0 +1,93 @@
+"""Scans and recurrences."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from .spelling import Spelling, blocks, cuda, normal, tiles
+
+
+@triton.jit
+def _chain(first_factor, first_sum, factor, total):
+    return first_factor * factor, factor * first_sum + total
+
+
+@triton.jit
+def linear(x, a, y, WIDTH: tl.constexpr):
+    at = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    _, found = tl.associative_scan((tl.load(a + at), tl.load(x + at)), 0, _chain)
+    tl.store(y + at, found)
+
+
+def _linear(x: Any, a: Any) -> Any:
+    """Along the first axis."""
+    state, rows = 0, []
+    for term, factor in zip(x, a, strict=True):
+        rows.append(state := factor * state + term)
+    return torch.stack(rows)
+
+
+def _matrix_state(query: Any, key: Any, value: Any, decay: Any) -> Any:
+    states = _linear(key[..., None] * value[..., None, :], (-decay[..., None]).exp())
+    return (query[..., None] * states).sum(2)
+
+
+def _rows(scale: float, dtype: torch.dtype) -> list[torch.Tensor]:
+    shape = 4 * round(256 * scale), 1024
+    return [torch.randn(shape, dtype=dtype), torch.rand(shape, dtype=dtype)]
+
+
+SPELLINGS = {
+    "gated recurrence": Spelling(
+        cuda(
+            __file__,
+            "gated",
+            values=lambda x, _: {"steps": x.shape[0], "channels": x.shape[1]},
+            grid=lambda x, _: blocks(x.shape[1], 128),
+            block=128,
+        ),
+        lambda scale: normal(*[(round(512 * scale), 2000)] * 2),
+        lambda x, gate: _linear((-gate).sigmoid() * x, gate.sigmoid()).tanh(),
+    ),
+    "cumsum in shared memory": Spelling(
+        cuda(
+            __file__,
+            "cumsum_in_shared",
+            values=lambda x: {"width": x.shape[1]},
+            grid=lambda x: x.shape[0],
+            block=256,
+        ),
+        lambda scale: normal((round(512 * scale), 2000)),
+        lambda x: x.cumsum(1),
+    ),
+    "linear scan by warps, bfloat16": Spelling(
+        cuda(
+            __file__,
+            "linear_by_warps",
+            values=lambda x, _: {"width": x.shape[1]},
+            grid=lambda x, _: x.shape[0] // 4,
+            block=(32, 4),
+        ),
+        lambda scale: _rows(scale, torch.bfloat16),
+        lambda x, a: _linear(x.T, a.T).T,
+    ),
+    "matrix state": Spelling(
+        cuda(
+            __file__,
+            "matrix_state",
+            template=[64],
+            values=lambda x, *_: {"steps": x.shape[0]},
+            grid=lambda x, *_: x.shape[1],
+            block=64,
+        ),
+        lambda scale: [torch.rand(round(1024 * scale), 4, 64) for _ in range(4)],
+        _matrix_state,
+    ),
+    "linear scan in Triton": Spelling(
+        tiles(linear, "x a", values={"WIDTH": 1024}, grid=lambda x, _: x.shape[0]),
+        lambda scale: _rows(scale, torch.float32),
+        lambda x, a: _linear(x.T, a.T).T,
+    ),
+}
