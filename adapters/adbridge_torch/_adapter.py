@@ -18,7 +18,7 @@ from ._checking import torch_harness
 from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, lazy_state, tensor_on, view_of
 from ._host.scope import local
 from ._launches.bare import launch_bare
-from ._shortcut import shortcut
+from ._shortcut import shortcut, varying_shortcut
 from ._trees import open_container
 
 
@@ -98,6 +98,7 @@ class TorchAdapter(TorchOps, Adapter):
         return "PyTorch must own a result on the GPU" if args[0].is_cuda else None
 
     shortcut = staticmethod(shortcut)
+    varying_shortcut = staticmethod(varying_shortcut)
     open_container = staticmethod(open_container)
 
     def launch(self, kernel: Any, values: Sequence[Any], sizes: tuple[Any, Any, Any]) -> None:

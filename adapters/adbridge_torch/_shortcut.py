@@ -6,7 +6,7 @@ when the call passed its checks, and all else takes the usual way.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,8 @@ from ._exchange import TORCH_DTYPE
 
 _MOST_BYTES = 1 << 20
 _UNSEEN = object()
+Rebind = Callable[[Sequence[Tensor], Mapping[str, Any]], RuleCall]
+"""Gives the op's call for these arguments."""
 _CONSTANTS = {
     "plain": PLAIN,
     "in_torch_func": in_torch_func,
@@ -65,11 +67,42 @@ def shortcut(call: RuleCall, args: Sequence[Tensor]) -> Callable[..., Any] | Non
     return found
 
 
+def varying_shortcut(
+    call: RuleCall,
+    args: Sequence[Tensor],
+    keywords: Mapping[str, Any],
+    rebind: Rebind,
+    known: dict[Any, Any],
+) -> Callable[..., Any] | None:
+    """As `shortcut`, for a compiled kernel whose scalars may change from call to call."""
+    if not (PLAIN.issuperset(map(type, args)) and args[0].is_cpu and _is_ordinary()):
+        return None
+    active = tuple(torch.is_grad_enabled() and x.requires_grad for x in args)
+    key = call.rules.revision(), active, *keywords, *[(x.shape, x.dtype) for x in args]
+    if key not in known:
+        remember(known, key, {})
+        return None
+    inputs, made = [*map(torch_ops.spec, args)], known.get(key)
+    if made is None or not (varying := call.varying(inputs)):
+        return remember(known, key, None)
+    if varying.key not in made:
+        remember(made, varying.key, _make(call, inputs, active, (frozenset(keywords), rebind)))
+    return made.get(varying.key)  # type: ignore[no-any-return]
+
+
+class _Alarmed(Exception):
+    """A launch with other scalars has to be made again, in the usual way."""
+
+
 class _Run:
     """The source that runs a call on the tensors x0, x1, ..., and names its results y0, y1, ...
     Machine code gets only their addresses, at0, at1, ..., which the guard leaves."""
 
-    def __init__(self, call: Call, inputs: Sequence[Spec], revision: Callable[[], int]) -> None:
+    def __init__(
+        self, call: Call, inputs: Sequence[Spec], revision: Callable[[], int], varies: bool
+    ) -> None:
+        """If it `varies`, the guard also leaves the `launch` for the `keywords`."""
+        self.varying = call.varying(inputs) if varies else None
         self.specs = specs = call.specs(inputs)
         self.inputs, self.given, self.results = inputs, range(len(inputs)), range(len(specs))
         self.constants = _CONSTANTS | {"revision": revision, "then": revision()}
@@ -82,13 +115,16 @@ class _Run:
             return
         likes = [torch.empty(y.shape, dtype=TORCH_DTYPE[y.dtype], device="cpu") for y in specs]
         results = listed("y{0}", self.results)
+        if varies and not self.varying:
+            return
         if native := call.native(inputs):
             self.is_native = True
             self.constants |= numbered("like", likes) | {"launch": native.by_addresses}
-            addresses = listed("at{0}", self.given)
+            self.constants |= {"vary": self.varying, "Alarmed": _Alarmed}
+            addresses = listed("at{0}", self.given) + listed("y{0}.data_ptr()", self.results)
             self.lines = [
                 *(f"y{i} = empty_like(like{i})" for i in self.results),
-                f"launch({addresses}{listed('y{0}.data_ptr()', self.results)})",
+                f"if not launch({addresses}): raise Alarmed" if varies else f"launch({addresses})",
             ]
         elif not any(is_bfloat16(x.dtype) for x in (*inputs, *specs)):
             buffers = Buffers(lambda i, _: torch.empty_like(likes[i]).numpy(), adopts=True)
@@ -106,27 +142,40 @@ class _Run:
             tests += [f"x{i}.is_cpu and not x{i}.is_neg() and (at{i} := x{i}.data_ptr())"]
             tests += [f"not x{i}.is_conj()"] * (x.dtype.kind == "c")
             tests += [f"not at{i} % {x.dtype.itemsize} and x{i}.is_contiguous()"] * self.is_native
+        tests += ["(launch := vary(keywords))"] * bool(self.varying)
         yield from ("try:", f"    fits = {' and '.join(tests)}")
         yield from ("except (RuntimeError, AttributeError):", "    fits = False")
         yield f"if not fits: return {otherwise}"
 
 
-def _make(call: RuleCall, inputs: Sequence[Spec], active: Mask) -> Callable[..., Any] | None:
+def _make(
+    call: RuleCall,
+    inputs: Sequence[Spec],
+    active: Mask,
+    keywords: tuple[frozenset[str], Rebind] | None = None,
+) -> Callable[..., Any] | None:
+    """`keywords` has their names, if their values may change."""
     if any(active) and not all(call.keeps()[0]):
         return None  # making its shape tokens takes longer than all that could be saved
-    if not (run := _Run(call, inputs, call.rules.revision)).lines:
+    if not (run := _Run(call, inputs, call.rules.revision, bool(keywords))).lines:
         return None
     args, outputs = listed("x{0}", run.given), listed("y{0}", range(call.layout.outputs))
     results = listed("y{0}", run.results) if len(run.results) > 1 else "y0"
     if any(active):
         flags = f"({listed('x{0}.requires_grad', run.given)}) == {active}"
-        more, lines = f"is_grad_enabled() and {flags}", [f"{results} = apply({args})"]
+        more, lines = (
+            f"is_grad_enabled() and {flags}",
+            [f"{results} = apply({args}{'launch, keywords' * bool(keywords)})"],
+        )
         # `Function.apply` only adds tests for `torch.func`, which the guard has made.
-        function = _function(call, run, active, results)
+        function = _function(call, run, active, results, keywords and keywords[1])
         run.constants["apply"] = super(torch.autograd.Function, function).apply
     else:
         any_flag = " or ".join(f"x{i}.requires_grad" for i in run.given)
         more, lines = f"not (is_grad_enabled() and ({any_flag}))", run.lines
+    if keywords:
+        run.constants["names"], more = keywords[0], f"{more} and keywords.keys() == names"
+        lines = _unless_alarmed(lines, "None")
     lines = [
         f"if len(args) != {len(inputs)}: return None",
         f"{args} = args",
@@ -134,33 +183,43 @@ def _make(call: RuleCall, inputs: Sequence[Spec], active: Mask) -> Callable[...,
         *lines,
         f"return {outputs if call.layout.out_is_tuple else 'y0'}",
     ]
-    return flat_function("shortcut(args)", lines, run.constants)
+    return flat_function(f"shortcut(args{', keywords' * bool(keywords)})", lines, run.constants)
 
 
-def _function(call: RuleCall, run: _Run, active: Mask, results: str) -> Any:
+def _unless_alarmed(lines: Sequence[str], otherwise: str) -> list[str]:
+    return ["try:", *(f"    {line}" for line in lines), f"except Alarmed: return {otherwise}"]
+
+
+def _function(call: RuleCall, run: _Run, active: Mask, results: str, rebind: Rebind | None) -> Any:
     kept, args = call.keeps(), listed("x{0}", run.given)
     fixed = listed("y{0}", (i for i in run.results if not call.differentiable[i]))
     lines = [
         *(f"at{i} = x{i}.data_ptr()" for i in run.given if run.is_native),
         *run.lines,
+        *["ctx.keywords = keywords"] * bool(rebind),
         "ctx.set_materialize_grads(False)",
         *[f"ctx.mark_non_differentiable({fixed})"] * bool(fixed),
         f"ctx.save_for_backward({args}{listed('y{0}', pick(run.results, kept[1]))})",
         f"return {results}",
     ]
 
-    def usually(saved: Sequence[Tensor], *cotangents: Tensor | None) -> Any:
-        return gradients(call, kept, saved, active, cotangents)
+    def usually(ctx: Any, saved: Sequence[Tensor], *cotangents: Tensor | None) -> Any:
+        if not rebind:
+            return gradients(call, kept, saved, active, cotangents)
+        own = rebind(saved[: len(active)], ctx.keywords)
+        return *gradients(own, kept, saved, active, cotangents), None, None
 
     def first_backward(ctx: Any, *cotangents: Tensor | None) -> Any:
         """Until now, nobody has asked for a pullback to exist."""
-        found = usually(ctx.saved_tensors, *cotangents)
+        found = usually(ctx, ctx.saved_tensors, *cotangents)
         if _is_ordinary() and not torch.compiler.is_dynamo_compiling():
             # What the engine calls. PyTorch's own looks `backward` up first, on every call.
             type(ctx).apply = _backward(call, run, kept, active, usually)
         return found
 
-    forward = flat_function(f"forward(ctx, {args})", lines, run.constants)
+    forward = flat_function(
+        f"forward(ctx, {args}{'launch, keywords' * bool(rebind)})", lines, run.constants
+    )
     methods = {
         "forward": staticmethod(forward),
         "backward": staticmethod(first_backward),
@@ -176,17 +235,19 @@ def _backward(
     """For a cotangent on every result that has a derivative."""
     seeded, saved = call.differentiable, [*forward.inputs, *pick(forward.specs, kept[1])]
     derivative = call.derivative("pullback", *kept, seeded, active)
-    run = _Run(derivative, [*saved, *pick(forward.specs, seeded)], call.rules.revision)
+    given, varies = [*saved, *pick(forward.specs, seeded)], bool(forward.varying)
+    run = _Run(derivative, given, call.rules.revision, varies)
     cotangents, numbers = listed("g{0}", forward.results), iter(run.results)
-    otherwise = f"usually(saved, {cotangents})"
-    lines = ["saved = ctx.saved_tensors"]
+    otherwise = f"usually(ctx, saved, {cotangents})"
+    lines = ["saved = ctx.saved_tensors", *["keywords = ctx.keywords"] * varies]
     if run.lines:
         lines += [f"{listed('x{0}', range(len(saved)))} = saved"]
         for at, i in enumerate(pick(forward.results, seeded), len(saved)):
             lines += [f"x{at} = g{i}"]
         lines += run.guard("not (is_grad_enabled() or is_compiling())", otherwise)
         wanted = (f"y{next(numbers)}" if x else "None" for x in derivative.activity.wanted)
-        lines += [*run.lines, f"return {', '.join(wanted)}"]
+        lines += _unless_alarmed(run.lines, otherwise) if varies else run.lines
+        lines += [f"return {', '.join([*wanted, *['None'] * 2 * varies])}"]
     lines += [f"return {otherwise}"]
     return flat_function(
         f"backward(ctx, {cotangents})", lines, run.constants | {"usually": usually}

@@ -150,6 +150,9 @@ class SpecFunction:
         """Its static parameters. One is apt to write `lambda x, n:` for `lambda x, *, n:`."""
         return dict(list(self._signature.inputs.items())[inputs:]) | dict(self._signature.static)
 
+    def takes(self, keyword: str, inputs: int) -> bool:
+        return self._signature.any_static or keyword in self.static(inputs)
+
     def __call__(self, inputs: Sequence[Any], static: Mapping[str, Any]) -> Any:
         named = self.static(len(inputs))
         given = {k: v for k, v in static.items() if k in named or self._signature.any_static}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from .._base.errors import ArgumentError
@@ -86,6 +86,18 @@ class Native(Protocol):
         """For buffers with `depth` more leading axes, in which an input may have size 1."""
 
 
+class Varying(Protocol):
+    """A `Native` for other values of a call's keywords."""
+
+    @property
+    def key(self) -> Hashable:
+        """It is equal for calls that one serves."""
+
+    def __call__(self, keywords: Mapping[str, Any]) -> Callable[..., bool] | None:
+        """Gives `by_addresses`, unless the keywords need a call of their own. So they do after all
+        if that gives false."""
+
+
 class Call(ABC):
     """A function from arrays to arrays, whose derivatives and batched forms are calls too.
 
@@ -136,6 +148,10 @@ class Call(ABC):
 
     def native(self, inputs: Sequence[Spec]) -> Native | None:
         """The call as machine code for the CPU, if it is a compiled kernel's."""
+        return None
+
+    def varying(self, inputs: Sequence[Spec]) -> Varying | None:
+        """If it is `native`, and some of its keywords are only passed on as numbers."""
         return None
 
     def require(self, platform: str) -> None:

@@ -11,7 +11,7 @@ from .._base.memory import namespace
 from .._base.signature import Signature
 from .._base.spec import Array, Spec
 from .activity import Activity
-from .call import Call, FrameworkOps, Native, Record, Rows, Runner
+from .call import Call, FrameworkOps, Native, Record, Rows, Runner, Varying
 from .kernel_run import run_batch
 from .layout import Layout
 from .prepared import Prepared
@@ -60,6 +60,9 @@ class Derivative(Prepared):
 
     def native(self, inputs: Sequence[Spec]) -> Native | None:
         return self.base.source.native(self.base, self.activity, inputs)
+
+    def varying(self, inputs: Sequence[Spec]) -> Varying | None:
+        return self.base.source.varying(self.base, self.activity, inputs)
 
     def may_run_batch(self) -> bool:
         return self.base.may_run_batch()

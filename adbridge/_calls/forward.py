@@ -8,7 +8,7 @@ from .._base.errors import ArgumentError, RuleError
 from .._base.masks import spread
 from .._base.spec import Array, Spec
 from .activity import Activity
-from .call import Native, Rows, Runner
+from .call import Native, Rows, Runner, Varying
 from .derivative import Derivative
 from .kernel_run import KernelRun, run_batch
 from .prepared import Prepared
@@ -30,6 +30,9 @@ class Forward(RuleCall, Prepared):
 
     def native(self, inputs: Sequence[Spec]) -> Native | None:
         return self.source.native(self, None, inputs)
+
+    def varying(self, inputs: Sequence[Spec]) -> Varying | None:
+        return self.source.varying(self, None, inputs)
 
     def run_batch(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
         return run_batch(self, inputs, outputs)

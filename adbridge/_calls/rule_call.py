@@ -13,7 +13,7 @@ from .._base.flat import Name
 from .._base.masks import Mask, mask_of, pick, spread
 from .._base.spec import Array, Spec
 from .activity import Activity
-from .call import Call, FrameworkOps, Native, OpOptions, Record
+from .call import Call, FrameworkOps, Native, OpOptions, Record, Varying
 from .layout import Layout, ResultSpecs
 from .rule import KINDS, Kind, Rule
 from .rule_table import RuleTable
@@ -41,6 +41,11 @@ class RuleSource(Protocol):
         self, call: RuleCall, activity: Activity | None, args: Sequence[Spec]
     ) -> Native | None:
         """Machine code for the CPU: of `call`, or with an `activity` of that derivative of it."""
+        return None
+
+    def varying(
+        self, call: RuleCall, activity: Activity | None, args: Sequence[Spec]
+    ) -> Varying | None:
         return None
 
 

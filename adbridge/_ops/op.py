@@ -59,6 +59,9 @@ class Op:
         document(self, f"An adbridge op, from {implementation.kernel.place}.")
         self._shortcut: Shortcut | None = None
         """That of the latest call that had only arrays. The next is likely to be the same."""
+        self._varying: Callable[[Sequence[Any], Mapping[str, Any]], Any] | None = None
+        """Likewise, for keywords. Their values may change."""
+        self._seen: dict[Any, Any] = {}
         self._token = str(next(_serials))
         live_ops[self._token] = self
 
@@ -67,13 +70,22 @@ class Op:
             return tracer.trace_call(self._token, args, keywords)
         if not keywords and self._shortcut and (found := self._shortcut(args)) is not None:
             return found
+        if keywords and self._varying and (found := self._varying(args, keywords)) is not None:
+            return found
         adapter, call, arrays = bind_arguments(self._definition, args, keywords)
         find = getattr(adapter, "shortcut", None)
+        if keywords and (vary := getattr(adapter, "varying_shortcut", None)):
+            is_as_given = len(args) == len(arrays) and all(map(is_, args, arrays))
+            if is_as_given and not self._definition.parent:
+                self._varying = vary(call, arrays, keywords, self._rebound, self._seen)
         if find and (shortcut := find(call, arrays)) and (found := shortcut(arrays)) is not None:
             if not keywords and len(args) == len(arrays) and all(map(is_, args, arrays)):
                 self._shortcut = shortcut
             return found
         return call.pack(adapter.apply(call, arrays))
+
+    def _rebound(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> RuleCall:
+        return bind_arguments(self._definition, args, keywords)[1]
 
     def __repr__(self) -> str:
         return f"<adbridge op {self.name}>"

@@ -149,7 +149,7 @@ def in_forms(forms):
         code = original(program, types, steps, form)
         ran.update(["segments"] * bool(form.checkpoints))
         ran.add("lanes" if code.lanes > 1 else "threads")
-        ran.update(["full vectors"] * bool(form.multiples and code.lanes > 1))
+        ran.update(["full vectors"] * bool(form.unit and code.lanes > 1))
         return code
 
     def compile_for_gpu(program, types, steps, capability, threads, checkpoints, guards):

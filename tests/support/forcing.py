@@ -5,12 +5,19 @@ from unittest import mock
 
 from adbridge.compiler._abi.jobs import Variant
 from adbridge.compiler._ops import invocation
-from adbridge.compiler._runtime import checkpoints, cpu_plan, lanes, program
+from adbridge.compiler._runtime import checkpoints, cpu, cpu_plan, lanes, program, windows
 
 
+@contextmanager
 def as_if_large():
-    """Code for the launch's own multiples; one gradient for all cores; cotangents only read."""
-    return mock.patch.object(lanes, "_LEAST_WORK", 0)
+    """Code for coherent vectors; one gradient for all cores; cotangents only read; windows."""
+    with (
+        mock.patch.object(lanes, "_LEAST_WORK", 0),
+        mock.patch.object(cpu_plan, "_LEAST_STREAMED", 0),
+        mock.patch.object(windows, "_FEWEST_SLABS", 1),
+        mock.patch.object(cpu, "_PIECE_BYTES", 0),
+    ):
+        yield
 
 
 def lanes_at_any_cost():
@@ -28,7 +35,7 @@ def in_segments(passes):
     """A pullback takes a checkpoint after so many passes of any loop that allows it."""
     with (
         mock.patch.multiple(
-            checkpoints, _FEWEST_ITERATIONS=2, _split=lambda count: (passes, -(-count // passes))
+            checkpoints, _FEWEST_ITERATIONS=2, _split=lambda count, _: (passes, -(-count // passes))
         ),
         mock.patch.object(cpu_plan, "_MOST_TAPED", -1),
         mock.patch.object(program, "budget", return_value=-1),

@@ -72,6 +72,10 @@ class Footprint(NamedTuple):
     nodes: tuple[Node, ...] = ()
     accesses: tuple[Access, ...] = ()
     """For each argument that is among them, all of its accesses."""
+    reaches: tuple[Access, ...] = ()
+    """Likewise, in any set of slots. Those above are only an adjoint's, where that differs."""
+    is_widened: bool = False
+    """Whether both count the bytes of the arrays that hold halves as floats."""
     allocations: tuple[Allocation, ...] = ()
     nests: tuple[tuple[Path, ...], ...] = ()
     """The loops that a pullback can run in segments: each outermost one, and then those in it."""

@@ -157,7 +157,7 @@ class Instance:
     args: tuple[BoundArg, ...]
     steps: Steps
     has_whole_warps: bool = False
-    """It is only for launches as `Multiples` describes them, with a warp as their unit."""
+    """It is only for launches whose unit, in the sense of `CpuForm`, is a warp."""
     block: int = 0
     """If it is only for blocks that are one row of so many threads, which are whole warps too."""
 
@@ -194,14 +194,6 @@ class Variant(enum.Enum):
 LARGEST_GRID = 1 << 20
 
 
-class Multiples(NamedTuple):
-    """What lets whole vectors of threads branch alike: the block's width is a multiple of `unit`,
-    and so are these C scalars, which are positive. No axis of the grid is over `LARGEST_GRID`."""
-
-    unit: int
-    arguments: tuple[int, ...]
-
-
 class Nest(NamedTuple):
     number: int
     """Its place among the footprint's `nests`."""
@@ -227,7 +219,9 @@ class CpuForm(NamedTuple):
     variant: Variant = Variant.FASTEST
     width: int = 1
     """The SIMD lanes to use, if the kernel allows."""
-    multiples: Multiples | None = None
+    unit: int = 0
+    """If it is not 0, lanes get a second copy of the code, for coherent vectors. If it is over 1,
+    it divides the block's width, and no axis of the grid is over `LARGEST_GRID`."""
     checkpoints: Checkpoints | None = None
     guards: Guards = NO_GUARDS
 
@@ -337,6 +331,17 @@ class Watched(NamedTuple):
     is_read: bool
 
 
+class Residuals(NamedTuple):
+    """How a pullback's loops come by the forward's values. Each item is a phrase for `explain`."""
+
+    saved: tuple[str, ...] = ()
+    recomputed: tuple[str, ...] = ()
+    restored: tuple[str, ...] = ()
+    """The shared variables whose earlier contents it puts back."""
+    searches: int = 0
+    """The loops of which it reverses only the iterations that matter."""
+
+
 @dataclass(frozen=True)
 class Code:
     """Machine code or CUDA C++, and all that a launch must know of it."""
@@ -380,6 +385,7 @@ class Code:
     why_not_lanes: str = ""
     why_not_as_tiles: str = ""
     """For a derivative of a Triton kernel that was taken thread by thread."""
+    residuals: Residuals = field(default_factory=Residuals)
     has_barriers: bool = False
     has_warps: bool = False
     """Only for code in lanes, whose vector must then be a warp."""

@@ -14,7 +14,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +24,8 @@ from typing import NamedTuple
 from .._abi import files
 
 MAIN = Path(__file__).parent.parent / "_worker" / "main.py"
+_TICK = 0.2
+"""The seconds between two calls of `meanwhile`."""
 
 
 class Ending(NamedTuple):
@@ -42,7 +46,7 @@ class _Server:
             start_new_session=True,  # so that one signal ends it and its clang
         )
 
-    def ask(self, folder: Path, limit: float) -> bool:
+    def ask(self, folder: Path, limit: float, meanwhile: Callable[[], None]) -> bool:
         """False if the server has ended before it could answer."""
         requests, replies = self.process.stdin, self.process.stdout
         assert requests
@@ -52,8 +56,11 @@ class _Server:
             request = json.dumps([str(folder), dumps and os.path.abspath(dumps)])
             requests.write(f"{request}\n".encode())
         (ready := select.poll()).register(replies, select.POLLIN)
-        if not ready.poll(min(max(1000 * limit, 0), 2**31 - 1)):
-            raise TimeoutError
+        deadline = time.monotonic() + limit
+        while not ready.poll(1000 * min(max(deadline - time.monotonic(), 0), _TICK)):
+            if time.monotonic() >= deadline:
+                raise TimeoutError
+            meanwhile()
         return bool(replies.readline())
 
     def ending(self, status: int) -> Ending:
@@ -90,7 +97,7 @@ def close_all() -> None:
             server.close()
 
 
-def do_job(tool: str, folder: Path, limit: float) -> Ending:
+def do_job(tool: str, folder: Path, limit: float, meanwhile: Callable[[], None]) -> Ending:
     """Raises `TimeoutError` after `limit` seconds. A server loads only one `tool`."""
     while True:
         try:
@@ -99,7 +106,7 @@ def do_job(tool: str, folder: Path, limit: float) -> Ending:
             server, is_new = _Server(), True
         has_answered = False
         try:
-            if has_answered := server.ask(folder, limit):
+            if has_answered := server.ask(folder, limit, meanwhile):
                 return server.ending(0)
             if is_new:  # an older one may have tired of waiting, or been harmed by an earlier job
                 return server.ending(server.process.wait())

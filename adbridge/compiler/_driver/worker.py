@@ -13,6 +13,7 @@ from .._abi import files
 from .._abi.jobs import Answer, CpuJob, GpuJob, Job
 from .._abi.refusals import MissingTool, NoDerivative, Refusal
 from .folders import cache_folder
+from .progress import showing
 from .server import Ending, do_job
 
 _BY_HAND = "Write the derivative with @op.pullback or @op.pushforward, or a part of it with rules=."
@@ -24,7 +25,8 @@ def run(owner: str, job: Job) -> Answer:
         folder = Path(name)
         (folder / files.JOB).write_bytes(pickle.dumps(job))
         try:
-            done = do_job(job.needs, folder, limit)
+            with showing(lambda: f"compiling {_part(job)}{owner}{_stage(folder)}") as show:
+                done = do_job(job.needs, folder, limit, show)
         except TimeoutError:
             raise CompileError(
                 f"{owner}: the compiler was stopped after {limit:g} s{_stage(folder)}. Simplify "
@@ -54,6 +56,12 @@ def as_error(owner: str, job: Job, refusal: Refusal) -> Error:
         reason = str(refusal).rstrip(".")
         return NoRuleError(f"{owner}: no derivative can be derived: {reason}. {_BY_HAND}")
     return CompileError(f"{owner}: {refusal}")
+
+
+def _part(job: Job) -> str:
+    steps = job.instance.steps if isinstance(job, CpuJob | GpuJob) else ()
+    names = {(): "", ("vjp",): "the pullback of ", ("jvp",): "the pushforward of "}
+    return names.get(steps, "a higher derivative of ")
 
 
 def _stage(folder: Path) -> str:

@@ -16,7 +16,7 @@ from ..._base.signature import Signature
 from ..._base.spec import Array, Spec, spec_of
 from ..._base.static import remember, static_key
 from ..._calls.activity import Activity
-from ..._calls.call import Native, OpOptions
+from ..._calls.call import Native, OpOptions, Varying
 from ..._calls.layout import ResultSpecs
 from ..._calls.results import as_list
 from ..._calls.rule import KINDS, Rule
@@ -24,15 +24,17 @@ from ..._calls.rule_call import RuleCall
 from ..._calls.rule_table import RuleTable
 from ..._frameworks.convert import convert
 from ..._ops.implementation import Implementation
+from .._abi.jobs import Residuals
 from .._runtime.affine import ENDLESS
 from .._runtime.checks.in_place import on_the_host
 from .._runtime.checks.trial import Operand
 from .._runtime.cpu_plan import Choice
 from .derived_rules import DerivedRules
-from .invocation import Invocation, Strides
-from .modes import FORWARD, PULLBACK, mode_of
+from .invocation import Invocation, Positions, Strides
+from .modes import FORWARD, PULLBACK, Mode, mode_of
 from .native import forward_of, launch_of
 from .options import as_checked
+from .varying import VaryingLaunch
 
 
 class CompiledKernel(Implementation):
@@ -66,17 +68,35 @@ class CompiledKernel(Implementation):
     def _invocation_of(self, call: RuleCall, inputs: Sequence[Any]) -> Invocation:
         return self.invocation(spread(inputs, call.layout.present), call.static)
 
-    def native(
+    def _launch_of(
         self, call: RuleCall, activity: Activity | None, args: Sequence[Spec]
-    ) -> Native | None:
+    ) -> tuple[Invocation, tuple[Mode, Positions, bool]] | None:
         """The forward and the derived rules. The buffers are `args`, then the results."""
         if self.checked or not (launch := launch_of(call, activity, len(args))):
             return None
-        forward = forward_of(call)
+        forward, (path, positions) = forward_of(call), launch
         invocation = self._invocation_of(forward, args[: len(forward.input_names)])
-        (path, positions), is_zeroed = launch, activity is not None or call.op.zeroed
-        found = invocation.descriptor(invocation.mode(path), positions, is_zeroed)
+        return invocation, (
+            invocation.mode(path),
+            positions,
+            activity is not None or call.op.zeroed,
+        )
+
+    def native(
+        self, call: RuleCall, activity: Activity | None, args: Sequence[Spec]
+    ) -> Native | None:
+        if not (launch := self._launch_of(call, activity, args)):
+            return None
+        found = launch[0].descriptor(*launch[1])
         return None if found.plan.code.extrema else found  # that takes two launches
+
+    def varying(
+        self, call: RuleCall, activity: Activity | None, args: Sequence[Spec]
+    ) -> Varying | None:
+        launch = self._launch_of(call, activity, args)
+        if not (launch and launch[0].free and self.native(call, activity, args)):
+            return None
+        return VaryingLaunch(launch[0], launch[0].family(*launch[1]), call.static)
 
     def _forward(self, *inputs: Array, out: Any, saved: Any = (), **static: Any) -> None:
         invocation, outputs = self.invocation(inputs, static), as_list(out) + as_list(saved)
@@ -117,6 +137,7 @@ class CompiledKernel(Implementation):
             if "pullback" in modes:
                 choice = invocation.cpu_choice(PULLBACK)
                 yield f"the pullback's loop storage: {_storage(choice)}"
+                yield from _residuals(choice.code.residuals)
                 if invocation.program.source.parsed.source.triton:
                     reason = choice.code.why_not_as_tiles
                     level = f"thread by thread, as {reason}" if reason else "on whole tiles"
@@ -163,6 +184,17 @@ def _storage(choice: Choice) -> str:
         + (lengths and f", with a checkpoint every {lengths} iterations")
         + (reason and f"; it cannot take checkpoints, as {reason}")
     )
+
+
+def _residuals(found: Residuals) -> Iterator[str]:
+    """Between the forward and the backward pass, only the inputs are kept."""
+    yield "the pullback runs again what it needs of the kernel. In its loops:"
+    yield f"  it saves: {', '.join(found.saved) or 'nothing'}"
+    yield f"  it recomputes: {', '.join(found.recomputed) or 'nothing'}"
+    if found.restored:
+        yield f"  it restores the earlier contents of: {', '.join(map(repr, found.restored))}"
+    if found.searches:
+        yield f"  it reverses only the iterations that matter, in searches: {found.searches}"
 
 
 def _are_concrete(inputs: Sequence[Spec | None]) -> bool:

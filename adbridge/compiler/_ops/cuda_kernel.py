@@ -64,6 +64,7 @@ def cuda_kernel(
     given = declaration.result_specs, signature, sizes, checked
     made = CudaKernel(program.owner, parsed.place, roles, *given)
     made.program = program
+    made.note_functions([*sizes.values(), out, options.get("saved")])
     return declaration.make(made, made.derived_rules)
 
 
@@ -82,7 +83,9 @@ class CudaKernel(LaunchedKernel):
         self.require(numbers)
         numbers |= self.program.sizes(arrays)
         launch = Launch.of(self.owner, *sizes)
-        return Invocation(self.program, types, launch, inputs, results, numbers)
+        found = Invocation(self.program, types, launch, inputs, results, numbers)
+        found.free = self.free_scalars(inputs, static)
+        return found
 
 
 def roles_of(

@@ -19,8 +19,9 @@ from .._abi.jobs import CpuForm
 from .._runtime.checks import non_finite
 from .._runtime.checks.checker import Checker
 from .._runtime.checks.trial import Operand
-from .._runtime.cpu import LaunchDescriptor
+from .._runtime.cpu import LaunchDescriptor, describe
 from .._runtime.cpu_plan import Choice
+from .._runtime.families import Family
 from .._runtime.gpu import GpuLaunch
 from .._runtime.gpu_plan import GpuPlan
 from .._runtime.launch import Launch
@@ -63,6 +64,8 @@ class Invocation:
             program.number(arg, dtype, numbers[arg.name]) if arg.name in numbers else None
             for arg, dtype in zip(program.args, types.args, strict=True)
         ]
+        self.free: Collection[str] = ()
+        """The C scalars on which nothing else about it depends."""
         self._executors: dict[tuple[Mode, str, Positions], Executor] = {}
 
     def mode(self, path: RuleKey) -> Mode:
@@ -105,7 +108,12 @@ class Invocation:
 
     def descriptor(self, mode: Mode, positions: Positions, zero_results: bool) -> LaunchDescriptor:
         bindings = self._bindings(mode, positions)
-        return self.program.for_cpu(self.types, mode.steps, self.launch, bindings, zero_results)
+        family = self.program.family(self.types, mode.steps, self.launch, bindings, zero_results)
+        return describe(family, bindings)
+
+    def family(self, mode: Mode, positions: Positions, zero_results: bool) -> Family:
+        bindings = self._bindings(mode, positions)
+        return self.program.family(self.types, mode.steps, self.launch, bindings, zero_results)
 
     def run(self, mode: Mode, *groups: Sequence[Array | None]) -> None:
         """Launch on the arrays of the given groups, and then of the results, which must hold zeros.

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._base.errors import ArgumentError
-from ..._base.memory import device_of, is_kernel_array, layout_obstacle, on_device_of
+from ..._base.memory import address_of, device_of, is_kernel_array, layout_obstacle, on_device_of
 from ..._base.spec import spec_of
+from ..._base.static import remember, value_key
 from ..._frameworks.adapter import Adapter
 from ..._frameworks.dispatch import adapter_of
 from .._abi.jobs import KernelArg
@@ -22,18 +24,55 @@ from .in_place import InPlaceKernel
 from .stored_kernel import restore_checked, restore_source, store_source
 
 
+class _Repeated(NamedTuple):
+    launch: BareLaunch
+    arrays: Sequence[int]
+    """Where the launch's stand among the caller's arguments."""
+
+    def run_again(self, given: Sequence[Any]) -> bool:
+        """Unless two arrays overlap."""
+        arrays = [given[at] for at in self.arrays]
+        addresses = [*map(address_of, arrays)]
+        spans = sorted([(at, at + x.nbytes) for at, x in zip(addresses, arrays, strict=True)])
+        if any([end > start for (_, end), (start, _) in pairwise(spans)]):
+            return False
+        self.launch.run_at(addresses, "cpu")
+        return True
+
+
+def _likeness(args: Sequence[Any], named: Mapping[str, Any], sizes: tuple[Any, ...]) -> Hashable:
+    """It is equal for calls that differ only in their NumPy arrays' contents and addresses."""
+    parts: list[Any] = [*named]
+    for x in (*args, *named.values(), *sizes):
+        if type(x) is np.ndarray and x.ndim and x.size:
+            parts.append((x.shape, x.dtype, x.flags.num))
+        elif x is None or isinstance(x, int | float | np.generic) or _are_sizes(x):
+            parts.append(value_key(x))
+        else:
+            return None
+    return tuple(parts)
+
+
+def _are_sizes(x: Any) -> bool:
+    return type(x) is tuple and all([type(n) is int for n in x])
+
+
 class Kernel:
     """A `__global__` function to launch in place. On PyTorch's tensors, that has derivatives."""
 
     def __init__(self, source: Source, checked: bool | None) -> None:
         self._source, self._checked = source, checked
         self._programs: dict[tuple[str, ...], Program] = {}
+        self._repeated: dict[Hashable, _Repeated] = {}
 
     def __repr__(self) -> str:
         return f"<adbridge kernel {self._source.entry}>"
 
     def __call__(self, /, *args: Any, grid: Any, block: Any, shared: int = 0, **named: Any) -> None:
         """Pass the C parameters in order, or by name. A struct counts as its fields."""
+        key = _likeness(args, named, (grid, block, shared))
+        if (known := self._repeated.get(key)) and known.run_again([*args, *named.values()]):
+            return None
         given = self._bind(args, named)
         for x in (given[arg.name] for arg in self._source.args if arg.width):
             if not is_kernel_array(x) and (adapter := adapter_of(x)):
@@ -61,7 +100,12 @@ class Kernel:
             for arg, x in zip(program.args, values, strict=True)
         ]
         with on_device_of(arrays[next(iter(devices))]):
-            return BareLaunch(program, types, launch, specs).run(values)
+            (bare := BareLaunch(program, types, launch, specs)).run(values)
+        if key:
+            order = [*(arg.name for arg in program.args if not arg.size_of)][: len(args)]
+            places = [*order, *named]
+            remember(self._repeated, key, _Repeated(bare, [*map(places.index, devices)]))
+        return None
 
     @cached_property
     def _in_place(self) -> InPlaceKernel:
@@ -82,7 +126,7 @@ class Kernel:
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self._source, self._checked = restore_source(state["_source"]), restore_checked(state)
-        self._programs = {}
+        self._programs, self._repeated = {}, {}
 
     def _instance_for(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Program, Types]:
         """What a call with these arguments would compile."""

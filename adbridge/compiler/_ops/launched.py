@@ -42,11 +42,24 @@ class LaunchedKernel(CompiledKernel):
         checked: bool | None,
     ) -> None:
         super().__init__(owner, place, result_specs, signature, checked)
-        self.roles, self.nondiff = roles, roles.nondiff
+        self.roles, self.nondiff, self._unseen = roles, roles.nondiff, set[str]()
         self._sizes = {
             option: SpecFunction(given, option, owner) if callable(given) else given
             for option, given in sizes.items()
         }
+
+    def note_functions(self, options: Iterable[Any]) -> None:
+        """Those among the options may take keywords."""
+        functions = (SpecFunction(x, "a", self.owner) for x in options if callable(x))
+        count = len(self.roles.inputs)
+        self._unseen = {*self.roles.scalars}
+        for function in functions:
+            self._unseen = {n for n in self._unseen if not function.takes(n, count)}
+
+    def free_scalars(self, inputs: Sequence[Spec | None], static: Mapping[str, Any]) -> set[str]:
+        """Those that no option's function takes or gives."""
+        is_function = isinstance(self._sizes["values"], SpecFunction)
+        return self._unseen.difference(self.size("values", inputs, static) if is_function else ())
 
     def flatten(
         self, args: Sequence[Any], keywords: Mapping[str, Any]

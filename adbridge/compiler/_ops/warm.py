@@ -16,6 +16,7 @@ from .._abi.jobs import SMALL_BLOCK, CpuForm, CubinJob
 from .._abi.slots import Steps
 from .._driver.cache import compiled
 from .._runtime.checks.proofs import for_any_launch, for_steps
+from .._runtime.cpu_plan import form_if_large
 from .._runtime.fit import Fit, fitted
 from .._runtime.host import launcher_code
 from .._runtime.lanes import WIDTHS
@@ -69,6 +70,14 @@ def warm(
         invocation.sample_on_zeros()
         # A large launch has a faster form of its own.
         guards = [invocation.cpu_choice(mode).code.guards for mode in modes]
+        for mode, own in zip(modes, guards, strict=True):
+            specs = [x.spec for x in invocation.all_bindings(mode) if x.spec]
+            instance, launch = program.instance(invocation.types, mode.steps), invocation.launch
+            if (form := form_if_large(instance, launch, specs)._replace(guards=own)).unit:
+                types = (
+                    program.for_warps(invocation.types, launch) if mode.steps else invocation.types
+                )
+                program.cpu_code(types, mode.steps, form)
         steps = (mode.steps for mode in modes)
         return [*map(partial(_for_cpu, program, invocation.types), steps, guards)]
     for mode in modes:

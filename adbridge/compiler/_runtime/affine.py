@@ -76,9 +76,12 @@ def _common(a: Range, b: Range) -> Range:
 
 
 class Scope:
-    """What is known at one place in the kernel. `numbers` has the bits of each argument."""
+    """What is known at one place in the kernel. `numbers` has the bits of each argument, or
+    a range of them below the sign bit."""
 
-    def __init__(self, nodes: Sequence[Node], launch: Launch, numbers: Sequence[int]) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], launch: Launch, numbers: Sequence[int | range]
+    ) -> None:
         self._nodes, self._launch, self._numbers = nodes, launch, numbers
         self.facts: dict[Terms, Range] = {}
         self.counters: dict[int, Variable] = {}
@@ -192,7 +195,11 @@ class Scope:
     def _worked_out(self, position: int) -> Affine | Range | None:
         name, bits, operands, number, _ = self._nodes[position]
         if name in ("constant", "scalar"):
-            return self._wrapped(self._numbers[number] if name == "scalar" else number, bits)
+            given = self._numbers[number] if name == "scalar" else number
+            if isinstance(given, range):  # all loads of it are one variable
+                within = given[0], given[-1]
+                return _alone(Variable("other", ("scalar", number), within)) if bits >= 32 else None
+            return self._wrapped(given, bits)
         if name == "id":
             sizes = self._launch.block + self._launch.grid
             if number >= len(sizes) or sizes[number] == 1:

@@ -14,7 +14,10 @@ _UNBOUNDED = 1 << 26
 """So many iterations are no real bound."""
 
 
-def checkpoints_for(root: Scope, footprint: Footprint, launch: Launch) -> Checkpoints | None:
+def checkpoints_for(
+    root: Scope, footprint: Footprint, launch: Launch, bits: int = 1
+) -> Checkpoints | None:
+    """Each loop's length is rounded up to a power of `2**bits`."""
     loops, narrowed = [], root.with_narrow_data(_UNBOUNDED.bit_length() - 1)
     for number, nest in enumerate(footprint.nests):
         counts = [_trip_counts(root, narrowed, path) for path in nest]
@@ -24,7 +27,7 @@ def checkpoints_for(root: Scope, footprint: Footprint, launch: Launch) -> Checkp
         inner = tuple(at for at, path in enumerate(nest) if at and path[-1] in around)
         iterations = sum(math.prod(counts[at]) for at in (0, *inner))
         if counts[0] and _FEWEST_ITERATIONS <= iterations < _UNBOUNDED:
-            loops.append(Nest(number, inner, *_split(iterations)))
+            loops.append(Nest(number, inner, *_split(iterations, bits)))
     return Checkpoints(tuple(loops), math.prod(launch.block), launch.shared) if loops else None
 
 
@@ -51,9 +54,9 @@ def _is_long(counts: list[int]) -> bool:
     )
 
 
-def _split(iterations: int) -> tuple[int, int]:
+def _split(iterations: int, step: int) -> tuple[int, int]:
     """The iterations in a segment, and the segments. Both are powers of two, so that launches of
     about one length share their code. A segment is shorter than the root, as its iterations each
     store more than a checkpoint does."""
-    bits = (iterations - 1).bit_length()
+    bits = -(-(iterations - 1).bit_length() // step) * step
     return 1 << (bits - 1) // 2, 1 << bits - (bits - 1) // 2

@@ -5,24 +5,32 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._base.spec import Array, Spec
+from .._abi.checks import NO_GUARDS
 from .._abi.dtypes import FLOAT_CODES, INDEX_CODES
 from .checks import inspection
 from .checks.checker import Checker
+from .families import Family, Planned
 from .host import launcher, load_kernel, out_of_memory, storage_limit
 from .plan import Binding, Entry, LaunchPlan, Origin
+from .windows import slabs_of
 
 _SHARE_WITH_LOOPS, _SHARE = 1024, 32768
 """The threads or elements that make it worth waking another core."""
 _PRIVATE_BYTES = 1 << 30
 """The most memory that cores may take for their own copies of the sums."""
+_HEAD_WORDS, _ENTRY_WORDS = 18, 14
+"""Of a `Descriptor` and of an `Entry` in include/launcher.h."""
+_PIECE_BYTES = 1 << 17
+"""What a core readies at a time. Its second cache holds that, and the inputs too."""
 
 
 def _bytes_of(entry: Entry) -> int:
@@ -45,6 +53,14 @@ def _cores(plan: LaunchPlan) -> int:
     )
 
 
+def _pieces(plan: LaunchPlan) -> tuple[int, int]:
+    """The slabs, and how many of them run at once. With no windows, a slab is a block."""
+    sizes = [x.window * x.spec.dtype.itemsize for x in plan.entries if x.spec and x.window]
+    if not sizes:
+        return plan.launch.blocks, plan.launch.blocks
+    return slabs_of(plan.launch)[1], max(_PIECE_BYTES // sum(sizes), 1)
+
+
 def _batch_of(buffers: Sequence[Spec], depth: int) -> tuple[tuple[int, ...], list[list[int]]]:
     """The sizes of the examples' axes; and for each axis, each buffer's stride in bytes. The last
     buffer is a result, so it has every axis."""
@@ -65,7 +81,7 @@ def _words(entry: Entry, is_summed: bool) -> list[int]:
     start = entry.origin, entry.value, _bytes_of(entry), spec.size
     copies = entry.fill, entry.refill, entry.store
     flags = is_summed and entry.spec is not None, entry.is_tagged, entry.has_tickets, entry.aligns
-    return [*start, *copies, *types, *flags]
+    return [*start, *copies, *types, *flags, entry.window]
 
 
 @cache
@@ -100,7 +116,7 @@ class LaunchDescriptor:
         code, launch, (batch, strides) = plan.code, plan.launch, _batch_of(buffers, depth)
         self.plan, self._checked, (kernel, self.handler) = plan, checked, load_kernel(code)
         head = [*launch.block, *launch.grid, plan.shared_bytes, _cores(plan), storage_limit()]
-        head += [plan.can_repeat, code.lanes > 1]
+        head += [plan.can_repeat, code.lanes > 1, *_pieces(plan)]
         rest = [plan.instance.slots.count, plan.guard_slots.total, len(plan.entries)]
         for slot, entry in enumerate(plan.entries):
             rest += _words(entry, slot in code.sums)
@@ -137,6 +153,35 @@ class LaunchDescriptor:
 
     def run(self, buffers: Sequence[Array]) -> None:
         self.by_addresses(*[x.ctypes.data for x in buffers])
+
+
+def describe(family: Family, bindings: Sequence[Binding]) -> LaunchDescriptor:
+    plan, checker, _ = family.planned(bindings)
+    if not checker or (plan.code.guards == NO_GUARDS and not checker.may_race):
+        return LaunchDescriptor(plan)
+    return LaunchDescriptor(plan, Checked(checker, bindings, partial(describe, family, bindings)))
+
+
+class Patched:
+    """A family's launch for any scalars that it serves. An alarm raises `Alarmed`."""
+
+    def __init__(self, planned: Planned) -> None:
+        plan, self._planned = planned.plan, planned
+        self._descriptor, slots = LaunchDescriptor(plan), plan.instance.slots
+        self._table = array("Q", self._descriptor.table.tobytes())
+        self._run: Any = self._descriptor.by_addresses
+        self._places = [
+            (_HEAD_WORDS + slot * _ENTRY_WORDS + 1, slots.argument_of(slot))
+            for slot in range(slots.count)
+            if not plan.instance.arg_at(slot).is_array
+            if slots.argument_of(slot) not in plan.code.widened
+        ]
+
+    def with_numbers(self, bits: Sequence[int]) -> Callable[..., None]:
+        table, run, kernel = self._table[:], self._run.func, self._run.args[0]
+        for place, at in self._places:
+            table[place] = bits[at]
+        return lambda *addresses: run(kernel, table.buffer_info()[0], *addresses)
 
 
 def _fail(plan: LaunchPlan, *kept: object) -> None:

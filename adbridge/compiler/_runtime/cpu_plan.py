@@ -6,19 +6,29 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
+import numpy as np
+
 from ..._base.errors import MissingDependencyError
+from ..._base.spec import Spec
 from .._abi.jobs import Code, CpuForm, Instance
+from .affine import Scope
 from .checkpoints import checkpoints_for
 from .collisions import Sharing, sharing_of_arguments, without_single_terms
-from .lanes import is_large, lane_width, multiples_in, why_unsuited
+from .lanes import is_large, lane_width, unit_of, why_unsuited
 from .launch import Launch
-from .plan import Binding, LaunchPlan, Origin, plan_launch, scope_of
+from .plan import NONE, Binding, LaunchPlan, Origin, plan_launch, scope_of
 from .storage import most_stored
+from .windows import slabs_of, window_of
 
 _MOST_TAPED = 16 << 20
 """By the threads that a core runs at once. Above that, a pullback takes checkpoints."""
+_LENGTH_BITS = 4
+"""Loops share their checkpoints' code if their lengths have the same number of digits this wide."""
+_LEAST_STREAMED = 1 << 16
+"""The elements of an array that no longer fits in a core's cache."""
 
 
 class Choice(NamedTuple):
@@ -29,32 +39,44 @@ class Choice(NamedTuple):
     """By one thread, as `most_stored` gives it."""
 
 
+class Codes(NamedTuple):
+    of: Callable[[CpuForm], Code]
+    is_loaded: Callable[[CpuForm], bool]
+
+
+def form_if_large(instance: Instance, launch: Launch, specs: Sequence[Spec]) -> CpuForm:
+    width, _ = lane_width(instance, launch, specs, True)
+    return CpuForm(width=width, unit=unit_of(launch) * (1 < width <= launch.block[0]))
+
+
 def choose_code(
-    code_of: Callable[[CpuForm], Code],
+    codes: Codes,
     instance: Instance,
     launch: Launch,
     bindings: Sequence[Binding],
     may_use_lanes: bool = True,
 ) -> Choice:
     specs = [x.spec for x in bindings if x.spec]
-    width, reason = lane_width(instance, launch, specs) if may_use_lanes else (1, "")
+    fastest = form_if_large(instance, launch, specs)
+    # So that a short sequence among long ones does not wait for code of its own.
+    is_fast = is_large(launch, specs) or bool(fastest.unit and codes.is_loaded(fastest))
+    width, reason = lane_width(instance, launch, specs, is_fast) if may_use_lanes else (1, "")
 
     def choice(form: CpuForm, reason: str) -> Choice:
-        code = code_of(form)
+        code = codes.of(form)
         allocations = code.footprint.allocations if launch.blocks else ()
         stored = most_stored(scope_of(code, launch, bindings), allocations) if allocations else 0
         return Choice(code, form, reason or code.why_not_lanes, stored)
 
     found = None
-    if width > 1 and is_large(launch, specs):
-        multiples = multiples_in(launch, [x.number for x in bindings[: len(instance.args)]])
+    if width > 1 and is_fast:
         with suppress(MissingDependencyError):  # a cache that was warmed for other sizes
-            found = choice(CpuForm(width=width, multiples=multiples), reason)
+            found = choice(fastest, reason)
     found = found or choice(CpuForm(width=width), reason)
     at_once = math.prod(launch.block) if found.code.has_barriers else found.code.lanes
     if found.most_stored * at_once > _MOST_TAPED:
         root = scope_of(found.code, launch, bindings)
-        if checkpoints := checkpoints_for(root, found.code.footprint, launch):
+        if checkpoints := checkpoints_for(root, found.code.footprint, launch, _LENGTH_BITS):
             with suppress(MissingDependencyError):  # as above
                 found = choice(found.form._replace(checkpoints=checkpoints), reason)
     if unsuited := why_unsuited(found.code, launch, found.most_stored):
@@ -72,9 +94,10 @@ def plan_for_cpu(
 ) -> LaunchPlan:
     """Where threads cannot collide, all cores add into one gradient; and a cotangent whose elements
     are each taken once is only read. A small launch would not repay the proof."""
-    slots, shares = instance.slots, {}
-    if is_large(launch, [x.spec for x in bindings if x.spec]):
-        shares = sharing_of_arguments(scope_of(code, launch, bindings), code.footprint, launch)
+    slots, shares, root = instance.slots, {}, scope_of(code, launch, bindings)
+    specs = [x.spec for x in bindings if x.spec]
+    if "vjp" in instance.steps and is_large(launch, specs):
+        shares = sharing_of_arguments(root, code.footprint, launch)
     of_slot = {
         s: shares.get(slots.argument_of(s)) for s in range(slots.count) if slots.is_adjoint(s)
     }
@@ -90,4 +113,28 @@ def plan_for_cpu(
         for slot, x in enumerate(plan.entries)
     )
     contended = frozenset(slot for slot in code.sums if not of_slot.get(slot))
-    return replace(plan, code=replace(code, sums=contended), entries=tuple(entries))
+    plan = replace(plan, code=replace(code, sums=contended), entries=tuple(entries))
+    is_streamed = any(x.size >= _LEAST_STREAMED for x in specs) and not code.takes_slots
+    return _with_windows(plan, root) if is_streamed and plan.can_repeat else plan
+
+
+def _with_windows(plan: LaunchPlan, root: Scope) -> LaunchPlan:
+    """No two slabs meet in an array with a window, so the cores need no copies of their own."""
+    instance, reaches, entries = plan.instance, plan.code.footprint.reaches, [*plan.entries]
+
+    @cache
+    def window(at: int) -> int:
+        own = [x for x in reaches if x.argument == at]
+        size = np.dtype(instance.args[at].dtype).itemsize
+        size *= 1 + (plan.code.footprint.is_widened and at in plan.code.widened)
+        found, rest = divmod(window_of(root, own, plan.launch), size)
+        return 0 if rest else found
+
+    for slot, x in enumerate(entries[: instance.slots.count]):
+        is_readied = x.origin is Origin.SCRATCH or x.fill != NONE
+        if x.spec and x.spec.size and is_readied and not (x.is_tagged or x.aligns):
+            found = window(at := instance.slots.argument_of(slot))
+            is_covered = found * slabs_of(plan.launch)[1] >= x.spec.size
+            entries[slot] = x._replace(window=found * (is_covered and at not in plan.code.aligned))
+    sums = frozenset(slot for slot in plan.code.sums if not entries[slot].window)
+    return replace(plan, code=replace(plan.code, sums=sums), entries=tuple(entries))

@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from ..._base.spec import Spec
 from .._abi.dtypes import DTYPES
-from .._abi.jobs import LARGEST_GRID, WARP, Code, Instance, Multiples
+from .._abi.jobs import LARGEST_GRID, WARP, Code, Instance
 from .launch import Launch
 
 WIDTHS = (32, 16, 8, 1)
@@ -19,29 +17,31 @@ _LANE_REACH = 2**31 - 1024
 _MOST_STORED = 64 << 20
 """By a vector of threads that could take turns instead."""
 _LEAST_WORK = 1 << 14
-"""With this many threads, or elements in an array, a launch repays more compiling: code for its own
-`Multiples`, and lanes for threads that synchronise, which take three times as long."""
+"""With this many threads, or elements in an array, a launch repays more compiling: code for
+coherent vectors, and lanes for threads that synchronise, which take three times as long."""
 
 
 def is_large(launch: Launch, specs: Sequence[Spec]) -> bool:
-    return max([launch.threads, *(x.size for x in specs)]) >= _LEAST_WORK
+    """Each thread may also read all of an array, as in a search or a product."""
+    elements = max([0, *(x.size for x in specs)])
+    is_quadratic = min(launch.threads, elements) >= _LEAST_WORK // 8
+    return is_quadratic or max(launch.threads, elements) >= _LEAST_WORK
 
 
-def multiples_in(launch: Launch, numbers: Sequence[np.generic | None]) -> Multiples | None:
-    """`numbers` has the C scalars by their positions."""
+def unit_of(launch: Launch) -> int:
+    """As in `CpuForm`."""
     unit = math.gcd(launch.block[0], WARP)
-    if unit < WIDTHS[-2] or max(launch.grid) > LARGEST_GRID:
-        return None
-    integers = ((at, int(x)) for at, x in enumerate(numbers) if isinstance(x, np.integer))
-    return Multiples(unit, tuple(at for at, x in integers if 0 < x < 2**31 and not x % unit))
+    return unit if unit >= WIDTHS[-2] and max(launch.grid) <= LARGEST_GRID else 1
 
 
-def lane_width(instance: Instance, launch: Launch, specs: Sequence[Spec]) -> tuple[int, str]:
+def lane_width(
+    instance: Instance, launch: Launch, specs: Sequence[Spec], is_large: bool
+) -> tuple[int, str]:
     """The lanes to ask for; and if that is 1, why."""
     least = 4 if instance.steps else 1  # a derivative holds halves in float32
     if any(x.size * max(x.dtype.itemsize, least) >= _LANE_REACH for x in specs):
         return 1, "an array has 2 GiB or more"
-    if not is_large(launch, specs) and instance.source.may_synchronise:
+    if not is_large and instance.source.may_synchronise:
         return 1, "its threads synchronise, and the launch is small"
     most = 16 if any(DTYPES[arg.dtype].llvm == "double" for arg in instance.args) else 32
     *fitting, one = (n for n in WIDTHS if n <= min(most, launch.block[0]))

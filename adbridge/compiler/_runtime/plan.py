@@ -37,6 +37,17 @@ class Binding(NamedTuple):
     result: int | None = None
     """The buffer that is to have its final contents."""
     number: np.generic | None = None
+    spread: int = 1
+    """The proofs are for the aligned range of so many integers that has the `number`."""
+
+    @property
+    def bits(self) -> range:
+        first = bits_of(self.number) & -self.spread
+        return range(first, first + self.spread)
+
+    @property
+    def for_proofs(self) -> int | range:
+        return bits_of(self.number) if self.spread == 1 else self.bits
 
 
 class Origin(enum.IntEnum):
@@ -66,6 +77,8 @@ class Entry(NamedTuple):
     has_tickets: bool = False
     aligns: int = 0
     """1 if the buffer is copied where it is not aligned to 16 bytes, and 2 if also back again."""
+    window: int = 0
+    """In elements, as windows.py describes it."""
 
     @property
     def refill(self) -> int:
@@ -90,6 +103,9 @@ class LaunchPlan:
     @property
     def shared_bytes(self) -> int:
         return shared_bytes(self.instance, self.code, self.launch)
+
+    def number_entry(self, slot: int, number: np.generic) -> Entry:
+        return _number_entry(number, self.instance.slots.argument_of(slot) in self.code.widened)
 
     @property
     def guard_slots(self) -> GuardSlots:
@@ -116,12 +132,18 @@ def bits_of(number: np.generic | None) -> int:
 
 def scope_of(code: Code, launch: Launch, bindings: Sequence[Binding]) -> Scope:
     """To work the code's footprint out in."""
-    return Scope(code.footprint.nodes, launch, [bits_of(binding.number) for binding in bindings])
+    return Scope(code.footprint.nodes, launch, [binding.for_proofs for binding in bindings])
 
 
 def _wider(dtype: DType) -> DType:
     """What code takes a widened argument as. It may be a wide array that is accessed as halves."""
     return np.dtype(FLOAT_DTYPES[dtype.name].summed_as or dtype)
+
+
+def _number_entry(number: np.generic | None, is_widened: bool) -> Entry:
+    if is_widened and number is not None:
+        number = _wider(number.dtype).type(number)
+    return Entry(Origin.NUMBER, bits_of(number))
 
 
 def extents_of(instance: Instance, bindings: Sequence[Binding]) -> tuple[int, ...]:
@@ -172,13 +194,11 @@ def plan_launch(
     unseen: list[Entry] = []
 
     def entry(slot: int, binding: Binding) -> Entry:
-        spec, given, result, number = binding
+        spec, given, result, number, _ = binding
         is_shadow = slots.is_shadow(slot)
         is_widened = slots.argument_of(slot) in code.widened
         if spec is None:
-            if is_widened and number is not None:
-                number = _wider(number.dtype).type(number)
-            return Entry(Origin.NUMBER, bits_of(number))
+            return _number_entry(number, is_widened)
         if is_shadow and not instance.arg_at(slot).is_active:
             if result is not None and zero_results:
                 unseen.append(Entry(Origin.BUFFER, result, spec, ZERO))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,6 +13,7 @@ import numpy as np
 
 from ..._base.errors import ArgumentError, CompileError, Error, MissingDependencyError
 from ..._base.spec import Array, DType, Spec
+from ..._base.static import remember
 from .._abi.checks import NO_GUARDS, Guards, Place, Space, Summary
 from .._abi.dtypes import DTYPES, FLOAT_DTYPES, WIDER_INDEX
 from .._abi.jobs import (
@@ -38,12 +39,12 @@ from .checks.checker import Checker, check_strictly
 from .checks.program_checks import GpuGuards, ProgramChecks
 from .checks.proofs import for_any_launch
 from .checks.trial import Argument
-from .cpu import Checked, LaunchDescriptor
-from .cpu_plan import Choice, choose_code, plan_for_cpu
+from .cpu_plan import Choice, Codes, choose_code, plan_for_cpu
+from .families import Family, Planned
 from .gpu import current_capability
 from .gpu_plan import GpuPlan, plan_for_gpu
 from .host import host, loading_launcher
-from .lanes import multiples_in
+from .lanes import unit_of
 from .launch import Launch
 from .plan import Binding, scope_of
 from .storage import budget, lanes_per_block
@@ -87,6 +88,7 @@ class Program:
         self.checked, self.checks = checked, None if checked is False else self._summaries
         self.source, self.owner, self.roles, self.args = source, owner, roles, source.args
         self._instances: dict[tuple[Types, Steps], Instance] = {}
+        self._families: dict[Hashable, Family] = {}
         self._cpu_codes: dict[tuple[Types, Steps, CpuForm], Code] = {}
         self._gpu_codes: dict[tuple[Types, Steps, int, int, Checkpoints | None, Guards], Code] = {}
 
@@ -195,8 +197,7 @@ class Program:
         """For a derivative. In whole warps, its shuffles can be raised to reductions; and so can
         its trees in shared memory, for one size of block."""
         source = self.source.parsed.source
-        multiples = multiples_in(launch, []) if source.may_synchronise else None
-        if not (multiples and multiples.unit == WARP):
+        if not (source.may_synchronise and unit_of(launch) == WARP):
             return types
         may_have_trees = "__shared__" in source.text and launch.block[1:] == (1, 1)
         return types._replace(has_whole_warps=True, block=launch.block[0] * may_have_trees)
@@ -290,13 +291,15 @@ class Program:
         """This compiles it."""
 
         def chosen(guards: Guards, may_use_lanes: bool) -> Choice:
-            def code_of(form: CpuForm) -> Code:
-                own = self.for_warps(types, launch) if steps and form.multiples else types
-                return self.cpu_code(own, steps, form._replace(guards=guards))
+            def key_of(form: CpuForm) -> tuple[Types, Steps, CpuForm]:
+                own = self.for_warps(types, launch) if steps and form.unit else types
+                return own, steps, form._replace(guards=guards)
 
-            return choose_code(
-                code_of, self.instance(types, steps), launch, bindings, may_use_lanes
+            codes = Codes(
+                lambda form: self.cpu_code(*key_of(form)),
+                lambda form: key_of(form) in self._cpu_codes,
             )
+            return choose_code(codes, self.instance(types, steps), launch, bindings, may_use_lanes)
 
         if not checker:
             return chosen(NO_GUARDS, may_use_lanes)
@@ -313,31 +316,32 @@ class Program:
             return found._replace(why_not_lanes="it takes slots from an atomic counter")
         return found
 
-    def for_cpu(
+    def family(
         self,
         types: Types,
         steps: Steps,
         launch: Launch,
         bindings: Sequence[Binding],
         zero_results: bool,
-    ) -> LaunchDescriptor:
-        """For an op, whose buffers do not overlap."""
-        with loading_launcher():
-            try:
-                checker = self.checker(types, launch, bindings)
-            except CompileError:  # a derivative has an error of its own
-                self.compile_for_cpu(types, steps, CpuForm())
-                raise
-            if checker:
-                checker.compile_ahead()
-            code = self.op_choice(types, steps, launch, bindings, checker).code
-        instance = self.instance(types, steps)
-        plan = plan_for_cpu(self.owner, instance, code, launch, bindings, zero_results)
-        plan = replace(plan, is_sequential=code.takes_slots)
-        if not checker or (code.guards == NO_GUARDS and not checker.may_race):
-            return LaunchDescriptor(plan)
-        again = partial(self.for_cpu, types, steps, launch, bindings, zero_results)
-        return LaunchDescriptor(plan, Checked(checker, bindings, again))
+    ) -> Family:
+        """Of an op's launches on the CPU. Their buffers do not overlap."""
+
+        def plan(bindings: Sequence[Binding]) -> Planned:
+            with loading_launcher():
+                try:
+                    checker = self.checker(types, launch, bindings)
+                except CompileError:  # a derivative has an error of its own
+                    self.compile_for_cpu(types, steps, CpuForm())
+                    raise
+                if checker:
+                    checker.compile_ahead()
+                code = self.op_choice(types, steps, launch, bindings, checker).code
+            instance = self.instance(types, steps)
+            found = plan_for_cpu(self.owner, instance, code, launch, bindings, zero_results)
+            return Planned(replace(found, is_sequential=code.takes_slots), checker)
+
+        key = types, steps, launch, zero_results, *(x[:3] for x in bindings)
+        return self._families.get(key) or remember(self._families, key, Family(plan))
 
     def for_gpu(
         self,

@@ -22,7 +22,8 @@ def _slicer(thread: Thread) -> Slicer:
 def record_accesses(thread: Thread) -> None:
     """In the kernel itself. A pullback comes to an adjoint just where that came to the array."""
     names, args = thread.function.parameter_names, enumerate(thread.instance.args)
-    _record(thread, {names[i]: i for i, arg in args if arg.is_active})
+    found = _found(thread, {names[i]: i for i, arg in args if arg.is_active})
+    thread.footprint = thread.footprint._replace(accesses=found, reaches=found)
 
 
 def record_accesses_to_adjoints(thread: Thread) -> None:
@@ -30,14 +31,19 @@ def record_accesses_to_adjoints(thread: Thread) -> None:
     to an adjoint than came to the array."""
     names, slots = thread.function.parameter_names, thread.instance.slots
     adjoints = filter(slots.is_adjoint, range(slots.count))
-    _record(thread, {names[slot]: slots.argument_of(slot) for slot in adjoints})
+    every = (slot for slot in range(slots.count) if thread.instance.arg_at(slot).is_active)
+    found, reaches = (
+        _found(thread, {names[slot]: slots.argument_of(slot) for slot in chosen})
+        for chosen in (adjoints, every)
+    )
+    thread.footprint = thread.footprint._replace(accesses=found, reaches=reaches, is_widened=True)
 
 
-def _record(thread: Thread, arguments: Mapping[str, int]) -> None:
+def _found(thread: Thread, arguments: Mapping[str, int]) -> tuple[Access, ...]:
     """`arguments` has the position that each of some parameters counts for."""
     slicer, objects = _slicer(thread), thread.objects()
     if not (slicer.is_reducible and objects.is_complete()):
-        return
+        return ()
     unclear, found = set(objects.in_rules), []
     for x, access in [(y, a) for y in thread.function for a in accesses(y)]:
         reached, size = objects(access.pointer), _bytes_moved(x)
@@ -47,8 +53,8 @@ def _record(thread: Thread, arguments: Mapping[str, int]) -> None:
             offset = slicer.node(Value("ptr", access.pointer))
             found.append(Access(slicer.path(x), arguments[min(reached)], offset, size))
     left_out = {at for name, at in arguments.items() if name in unclear}
-    clear = (access for access in found if access.argument not in left_out)
-    thread.footprint = thread.footprint._replace(nodes=tuple(slicer.nodes), accesses=tuple(clear))
+    thread.footprint = thread.footprint._replace(nodes=tuple(slicer.nodes))
+    return tuple(access for access in found if access.argument not in left_out)
 
 
 def _bytes_moved(x: Instruction) -> int | None:

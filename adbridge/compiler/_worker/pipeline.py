@@ -22,10 +22,10 @@ from .analysis.objects import Objects, accesses
 from .autodiff import synchronisation
 from .checks import bounds, checked_mode, claims, non_finite, summary
 from .cpu import backend as cpu
-from .cpu.lanes import NotVectorizable, offsets
+from .cpu.lanes import NotVectorizable, offsets, scalars
 from .cpu.lanes.moves import expand_moves
 from .cpu.lanes.private import split_into_words
-from .cpu.lanes.vectorise import Lanes, note_positive_scalars, vectorise
+from .cpu.lanes.vectorise import Lanes, vectorise
 from .derivatives import NotOnTiles, differentiate_thread, differentiate_tiles
 from .gpu import atomics as gpu_atomics
 from .gpu import backend as gpu
@@ -104,7 +104,8 @@ def _from_threads(
     job: CpuJob | GpuJob, stages: Stages, guards: Guards, checkpoints: Checkpoints | None
 ) -> tuple[Thread, Code]:
     is_checked = isinstance(job, CpuJob) and job.form.variant is Variant.CHECKED
-    thread = prepared(job.instance, stages, isinstance(job, GpuJob), guards)
+    is_large = isinstance(job, CpuJob) and bool(job.form.unit)
+    thread = prepared(job.instance, stages, isinstance(job, GpuJob), guards, is_large=is_large)
     watched = checked_mode.watched_regions(thread) if is_checked else ()
     thread.takes_slots = bool(atomics.counters(thread))
     aligned = alignment.observed_arguments(thread)
@@ -115,7 +116,7 @@ def _from_threads(
         thread.run(*[non_finite.report_at_watches] * guards.watches)
         thread.run(synchronisation.expand_reductions, arithmetic.reveal_comparisons)
     else:
-        thread.run(inlining.drop_positions)
+        thread.run(*[footprint.record_accesses] * is_large, inlining.drop_positions)
     return thread, replace(_facts(thread), watched=watched, aligned=aligned)
 
 
@@ -175,9 +176,7 @@ def _guard_on_cpu(thread: Thread) -> None:
 def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
     has_warps = thread.has_warps
     width = WARP if has_warps else job.form.width
-    thread.run_on(
-        lanes := Lanes(thread, job, width, sums.read_only_names(thread)), note_positive_scalars
-    )
+    lanes = Lanes(thread, job, width, sums.read_only_names(thread))
     if "vjp" in thread.instance.steps:
         thread.run(zero_seeds.skip_zero_seeds_in_lanes)
     if thread.instance.steps:
@@ -185,8 +184,10 @@ def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
     _guard_on_cpu(thread)
     thread.run(
         lowering.split_sincos,
+        scalars.split_vectors,
         offsets.expand_saturation,
         offsets.canonicalise_loops,
+        scalars.hold_bfloats_as_integers,
         offsets.mask_before_shifting,
         offsets.pointers_to_offsets,
         expand_moves,
@@ -248,6 +249,7 @@ def _facts(thread: Thread) -> Code:
         has_barriers=thread.has_barriers,
         static_shared=-(-shared_memory.shared_layout(thread.shared)[1] // sharers),
         dynamic_shared_factor=2 if dynamic & found.widened else 1,
+        residuals=thread.residuals,
         lines=thread.lines,
         assertions=thread.assertions,
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 
-from .._abi.checks import Guards
+from .._abi.checks import Guards, Space
 from .._abi.jobs import Instance
 from .._abi.slots import Steps
 from . import memo
@@ -13,7 +13,7 @@ from .frontends.cuda import translate as cuda
 from .frontends.triton import translate as triton
 from .ir.module import Module
 from .legalise import swaps
-from .optimise import lowering
+from .optimise import llvm, lowering
 from .prepare import (
     arithmetic,
     assertions,
@@ -57,7 +57,12 @@ def translated(
 
 
 def prepared(
-    instance: Instance, stages: Stages, is_for_gpu: bool, guards: Guards, keeps_names: bool = False
+    instance: Instance,
+    stages: Stages,
+    is_for_gpu: bool,
+    guards: Guards,
+    keeps_names: bool = False,
+    is_large: bool = False,
 ) -> Thread:
     """The kernel as one function that can be run. For a derivative, its arithmetic is in
     primitives. All derivatives and all forms of code start from the same, so jobs share it."""
@@ -70,21 +75,28 @@ def prepared(
         allows_ptx=guards.allows_ptx,
         lock_step=guards.lock_step,
     )
-    given = plain, is_for_gpu and not steps, own, keeps_names
+    # Unrolled, an index outside a local array would be optimised away, unseen.
+    unrolls = is_large and all(place.space is not Space.LOCAL for place in guards.bounds)
+    given = plain, is_for_gpu and not steps, own, keeps_names, unrolls
     key = repr(given)
     if stages.verifies or not (known := memo.recall(key)):
         thread = _simplified(stages, *given)
         known = pickle.dumps((str(thread.module), {**vars(thread), "module": "", "stages": ""}))
     memo.note(key, known)
     text, facts = pickle.loads(known)
-    of_this_job = {"stages": stages, "instance": instance, "guards": guards}
+    of_this_job = {"stages": stages, "instance": instance, "guards": guards, "is_large": is_large}
     thread = Thread(**facts | of_this_job | {"module": Module(text)})
     _check(thread)
     return thread
 
 
 def _simplified(
-    stages: Stages, instance: Instance, is_for_gpu: bool, guards: Guards, keeps_names: bool
+    stages: Stages,
+    instance: Instance,
+    is_for_gpu: bool,
+    guards: Guards,
+    keeps_names: bool,
+    unrolls: bool,
 ) -> Thread:
     thread = translated(instance, stages, guards, keeps_names)
     if instance.steps:
@@ -92,7 +104,7 @@ def _simplified(
     elif not is_for_gpu:  # which has faster forms of some
         thread.run(lowering.lower_primitives)
     thread.run(variables.find_constants, *[lock_step.run_in_lock_step] * bool(guards.lock_step))
-    thread.run(inlining.inline_and_simplify)
+    thread.run(inlining.inline_and_simplify, *[llvm.unroll_short_loops] * unrolls)
     return thread
 
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from .._abi.checks import NO_GUARDS, Guards, GuardSlots, Place, Region, Space
 from .._abi.indices import Footprint
-from .._abi.jobs import Instance, LongSum
+from .._abi.jobs import Instance, LongSum, Residuals
 from .analysis.objects import Objects
 from .intrinsics import table
 from .intrinsics.opaque import Opaque
@@ -68,6 +68,8 @@ class Thread:
     guards: Guards = NO_GUARDS
     is_for_people: bool = False
     """Whether it is to stay as like its source as may be."""
+    is_large: bool = False
+    """Whether it is for a large launch on the CPU, which repays longer code."""
     helpers: str = ""
     """A module with the functions that its operations on tiles call."""
     was_derived_as_tiles: bool = False
@@ -95,6 +97,7 @@ class Thread:
     """The results of its atomic counters, in a derivative."""
     has_doubles: bool = False
     """Whether the kernel's own arithmetic may use float64."""
+    residuals: Residuals = field(default_factory=Residuals)
     long_sums: tuple[LongSum, ...] = ()
     footprint: Footprint = field(default_factory=Footprint)
 

@@ -71,6 +71,7 @@ class InPlaceKernel:
             checked,
         )
         self._programs: dict[Hashable, Program] = {}
+        self._types: dict[Hashable, Types] = {}
         self._ops: dict[Program, Op] = {}
         self._usages: dict[Hashable, list[Usage]] = {}
         self._bare: dict[Hashable, BareLaunch] = {}
@@ -84,13 +85,15 @@ class InPlaceKernel:
 
     def types(self, arrays: Mapping[str, Spec]) -> Types:
         """It raises unless the kernel's parameters have just these arrays' dtypes."""
+        if found := self._types.get(key := tuple(arrays.items())):
+            return found
         types = self._program(self.source, Roles((), ())).types(arrays)
         for arg, dtype in zip(self.args, types.args, strict=True):
             if (x := arrays.get(arg.name)) and x.dtype.name != dtype:
                 raise ArgumentError(
                     f"{self.owner}: '{arg.name}' is {x}, but must be {dtype}. Cast it."
                 )
-        return types
+        return remember(self._types, key, types)
 
     def layout(self) -> tuple[int, ...]:
         """Where each argument lies in its parameter, in bytes. No type may be left open."""

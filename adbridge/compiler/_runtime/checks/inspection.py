@@ -93,7 +93,7 @@ class Inspection:
 
     def _arguments(self, buffers: Sequence[int], example: int) -> Iterator[Argument]:
         index = np.unravel_index(example, self._batch) if self._batch else ()
-        for (spec, given, _, number), arg in zip(
+        for (spec, given, _, number, _), arg in zip(
             self._bindings, self._plan.instance.args, strict=True
         ):
             if spec is None:

@@ -13,7 +13,7 @@ from ..._abi.jobs import WARP, Code, Instance, SummaryJob
 from ..._abi.slots import Steps
 from ..._driver.cache import summarised
 from ..launch import Launch
-from ..plan import Binding, bits_of, extents_of
+from ..plan import Binding, extents_of
 from .checker import Checker
 from .proofs import Sizes, Verdict, for_any_launch, for_steps, judge
 from .witnesses import certain_fault
@@ -104,9 +104,8 @@ class ProgramChecks:
 def _sizes(
     instance: Instance, summary: Summary, launch: Launch, bindings: Sequence[Binding]
 ) -> Sizes:
-    numbers = (
-        bits_of(bindings[at].number) * (at in summary.scalars) for at in range(len(instance.args))
-    )
+    arguments = enumerate(bindings[: len(instance.args)])
+    numbers = (x.for_proofs if at in summary.scalars else 0 for at, x in arguments)
     return Sizes(launch, extents_of(instance, bindings), tuple(numbers))
 
 

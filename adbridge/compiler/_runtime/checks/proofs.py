@@ -22,7 +22,7 @@ class Sizes(NamedTuple):
     launch: Launch
     extents: tuple[int, ...]
     """Each argument's bytes, as the kernel sees it."""
-    numbers: tuple[int, ...]
+    numbers: tuple[int | range, ...]
     """The bits of each C scalar that addresses depend on; 0 for any other argument."""
 
     def scope(self, summary: Summary) -> Scope:

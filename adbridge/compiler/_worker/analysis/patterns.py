@@ -52,16 +52,12 @@ def merged(*patterns: Pattern) -> Pattern:
 
 class Patterns:
     def __init__(
-        self,
-        function: Function,
-        width: int,
-        positive: Collection[str] | None,
-        of: Callable[[Value], Pattern],
+        self, function: Function, width: int, is_whole: bool, of: Callable[[Value], Pattern]
     ) -> None:
-        """With `positive`, the launch is as `Multiples` describes, and those are the values of its
-        C scalars. `of` gives an operand's pattern."""
-        self._width, self._is_full, self._of = width, positive is not None, of
-        self._never_negative = () if positive is None else _never_negative(function, positive)
+        """If it `is_whole`, the launch has `width` as its unit, in the sense of `CpuForm`. `of`
+        gives an operand's pattern."""
+        self._width, self._is_full, self._of = width, is_whole, of
+        self._never_negative = _never_negative(function) if is_whole else ()
 
     def constant(self, number: int) -> Pattern:
         return frozenset([Line(0, number % self._width)])
@@ -158,7 +154,7 @@ def _is_shared(collective: Instruction, given: Sequence[Pattern]) -> bool:
     return collective.callee not in UNSHUFFLES.values() and all(map(is_uniform, deciding))
 
 
-def _never_negative(function: Function, positive: Collection[str]) -> Collection[str]:
+def _never_negative(function: Function) -> Collection[str]:
     """A signed division rounds towards 0, which would cut a negative tile in two."""
     known, users = function.definitions(), function.users()
     bounds: dict[str, int | None] = {}
@@ -188,7 +184,7 @@ def _never_negative(function: Function, positive: Collection[str]) -> Collection
         return is_exact or x.opcode in ("phi", "sext", "zext", "sdiv", "srem") or is_loop_index(x)
 
     integers = [x for x in function if x.name and x.type in INTEGERS]
-    certain = {x.name for x in integers if most(x.name) is not None or x.name in positive}
+    certain = {x.name for x in integers if most(x.name) is not None}
     found = certain | {x.name for x in integers if keeps_sign(x)}
     while doubtful := {
         name

@@ -1,10 +1,13 @@
 """Differentiation of the kernel IR. The result is kernel IR too, so any order follows.
 
+searches   finds the few iterations of a search that have a derivative
 linearise  forward mode: each value gets a tangent, and each array a shadow
 transpose  reverse mode: the tangents' code, run backwards
 residuals  partial evaluation: gives that code the primal values, by the policy, from the tapes
 policy     which values are saved, and which are computed again
+staging    puts back what shared memory held, in place of a tape of its loads
 tapes      where a loop's saved values are kept
+description   what became of each, in words
 steps      the order of those, and the way from LLVM's form and back
 
 synchronisation readies barriers and warp operations for them.

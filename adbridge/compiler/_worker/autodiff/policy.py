@@ -29,8 +29,16 @@ _ITERATIONS = 16
 class Forward:
     """Where the forward sweep defines each value, and what it could be computed again from."""
 
-    def __init__(self, kernel: Kernel, objects: Objects, constant: Collection[str]) -> None:
-        """The `constant` objects are never written."""
+    def __init__(
+        self,
+        kernel: Kernel,
+        objects: Objects,
+        constant: Collection[str],
+        restored: Collection[str] = (),
+    ) -> None:
+        """The `constant` objects are never written. The reverse sweep finds memory as the
+        `restored` loads did."""
+        self._restored = restored
         self.definitions: dict[str, Instruction] = {}
         self.paths: dict[str, Path] = {}
         self.owners: dict[str, If | Loop] = {}
@@ -41,13 +49,13 @@ class Forward:
         self._note(kernel.body, ())
         self._objects, self._private = objects, objects.private()
         code = [x for x in self._order if isinstance(x, Instruction)]
-        self._writes: dict[str, list[Instruction]] = defaultdict(list)
+        self.writes: dict[str, list[Instruction]] = defaultdict(list)
         for x in code:
             written = {o for a in accesses(x) if a.writes for o in objects(a.pointer)}
             if x.callee and not is_pure(x) and any(objects(n) & objects.in_rules for n in x.uses):
                 written |= objects.in_rules
             for name in written.difference(constant):
-                self._writes[name].append(x)
+                self.writes[name].append(x)
         self.sizes = TileSizes(kernel, objects) if has_tiles(kernel) else None
         self._barriers = [x for x in code if x.callee == BARRIER]
         self._synchronises = any(x.callee in COLLECTIVES for x in code)
@@ -86,27 +94,34 @@ class Forward:
             return [found.start.name, found.step.name]
         if owner:
             return [owner.condition, *x.uses] if isinstance(owner, If) else None
-        return x.uses if is_pure(x) or (x.opcode == "load" and self._is_final(x)) else None
+        is_steady = x.opcode == "load" and (name in self._restored or self._is_final(x))
+        return x.uses if is_steady or is_pure(x) else None
 
     def _is_final(self, load: Instruction) -> bool:
         """Whether the memory that it reads is never written afterwards."""
         return all(
             self._precedes(write, load, name in self._private)
             for name in self._objects.touched(load)
-            for write in self._writes[name]
+            for write in self.writes[name]
         )
 
+    def _around(self, one: Instruction, other: Instruction) -> Path:
+        pairs = zip(self.places[one], self.places[other], strict=False)
+        return tuple(a for a, b in pairs if a == b)
+
+    def has_barrier_between(self, write: Instruction, load: Instruction) -> bool:
+        first, last, common = self._order[write], self._order[load], self._around(write, load)
+        between = (x for x in self._barriers if first < self._order[x] < last)
+        return any(self.places[x] == common for x in between)
+
     def _precedes(self, write: Instruction, load: Instruction, is_private: bool) -> bool:
-        pairs = zip(self.places[write], self.places[load], strict=False)
-        common = tuple(a for a, b in pairs if a == b)
-        first, last = self._order[write], self._order[load]
-        if first > last or any(isinstance(node, Loop) for node, _ in common):
+        is_looping = any(isinstance(node, Loop) for node, _ in self._around(write, load))
+        if is_looping or self._order[write] > self._order[load]:
             return False
         if is_private or not (self._synchronises or write.opcode != "store"):
             return True
         # Other threads write it too. A barrier on the way keeps them all behind this load.
-        between = (x for x in self._barriers if first < self._order[x] < last)
-        return write.opcode == "store" and any(self.places[x] == common for x in between)
+        return write.opcode == "store" and self.has_barrier_between(write, load)
 
 
 def is_worth_keeping(x: Instruction) -> bool:
@@ -128,6 +143,16 @@ def choose_taped(forward: Forward, needed: Iterable[str]) -> set[str]:
     closure(wanted, before)
     costs = {name: _cost(forward, name) for name in sorted(inputs)}
     return _minimum_cut(costs, inputs, wanted)
+
+
+def recomputed(forward: Forward, needed: Iterable[str], taped: Collection[str]) -> set[str]:
+    """The values in loops that the reverse sweep computes again."""
+
+    def is_computed(name: str) -> bool:
+        return bool(forward.loops(name)) and name not in taped
+
+    inputs = lambda name: filter(is_computed, forward.inputs(name) or ())  # noqa: E731
+    return closure(filter(is_computed, needed), inputs)
 
 
 def _cost(forward: Forward, name: str) -> float:

@@ -12,8 +12,9 @@ from typing import NamedTuple
 from ..analysis.objects import Objects
 from ..ir.nodes import Instruction
 from ..kernel import simplify
-from ..kernel.nodes import Builder, If, Kernel, Loop, Region, phi, walk
-from .policy import Forward, choose_taped, is_worth_keeping
+from ..kernel.nodes import Builder, If, Kernel, Loop, Node, Region, phi, remove, walk
+from .policy import Forward, choose_taped, is_worth_keeping, recomputed
+from .staging import Staging
 from .tapes import Tapes
 
 
@@ -24,14 +25,28 @@ def supply_residuals(
     constant: Collection[str],
     size_of: Callable[[str], int],
     rules: Collection[str] = (),
-) -> None:
-    """The kernel is the forward sweep, and becomes both. It never writes the `constant` objects."""
-    second, kernel.body = set(reverse), kernel.body + reverse
-    simplify.remove_dead_code(kernel)
-    reverse = [node for node in kernel.body if node in second]
-    kernel.body = [node for node in kernel.body if node not in second]
-    forward = Forward(kernel, Objects(kernel, rules), constant)
-    taped = choose_taped(forward, {name for node in walk(reverse) for name in node.uses})
+    staging: Staging | None = None,
+) -> tuple[list[Instruction], list[Instruction]]:
+    """The kernel is the forward sweep, and becomes both. It never writes the `constant` objects.
+    Gives what loops save for the reverse sweep, and what that computes again."""
+
+    def plan(ignored: Collection[Node] = ()) -> tuple[Forward, set[str], set[str]]:
+        second, kernel.body = set(reverse), kernel.body + reverse
+        simplify.remove_dead_code(kernel)
+        reverse[:] = [node for node in kernel.body if node in second]
+        kernel.body = [node for node in kernel.body if node not in second]
+        forward = Forward(
+            kernel, Objects(kernel, rules), constant, staging.loads if staging else ()
+        )
+        needed = {name for node in walk(reverse) if node not in ignored for name in node.uses}
+        return forward, (taped := choose_taped(forward, needed)), recomputed(forward, needed, taped)
+
+    if staging and (arrays := {*staging.loads.values()}):
+        *_, again = plan({*walk([*staging.code(arrays)])})
+        wanted = {array for name, array in staging.loads.items() if name in again}
+        remove(reverse, staging.code(arrays - wanted))
+        staging.keep(wanted, kernel.body)
+    forward, taped, again = plan()
     tapes = Tapes(kernel, forward, size_of)
     top = _Scope([], {})
     _Supplier(kernel, forward, taped, tapes, mirrored).region(reverse, [top])
@@ -39,6 +54,10 @@ def supply_residuals(
     kernel.body += top.region
     simplify.remove_dead_code(kernel)
     simplify.fuse_branches(kernel.body)
+    saved, repeated = (
+        [x for n, x in forward.definitions.items() if n in s] for s in (taped, again)
+    )
+    return saved, repeated
 
 
 class _Scope(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache, partial
 
+from ..analysis.objects import Objects
 from ..ir import optimiser
 from ..kernel import simplify
 from ..kernel.induction import count_iterations
@@ -13,8 +14,11 @@ from ..kernel.structurise import structurise
 from ..kernel.text import printed
 from ..kernel.verify import verify
 from ..thread import KEEP_SIMPLE, Thread
+from .description import describe_residuals
 from .linearise import linearise
 from .residuals import supply_residuals
+from .searches import shorten_searches
+from .staging import Staging
 from .transpose import transpose
 
 
@@ -35,8 +39,14 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
     for number in numbers:
         flags = thread.activity.is_active * 2**number
         active = [name for name, on in zip(kernel.parameter_names, flags, strict=True) if on]
-        stages.begin("linearise")
         is_reverse = thread.instance.steps[number] == "vjp"
+        is_plain = is_reverse and not (number or rules or thread.was_derived_as_tiles)
+        searches = 0
+        if is_plain:
+            stages.begin("shorten_searches")
+            searches = shorten_searches(kernel, Objects(kernel).active(active))
+            done()
+        stages.begin("linearise")
         linear = linearise(kernel, active, rules, size_of, is_reverse or not number, is_reverse)
         simplify.remove_dead_code(kernel)
         done()
@@ -44,11 +54,17 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
             stages.begin("transpose")
             count_iterations(kernel)
             called = thread.rule_functions
-            reverse, mirrored = transpose(kernel, linear, called)
+            first, is_last = len(thread.instance.args), thread.instance.steps == ("vjp",)
+            shared = kernel.parameter_names[first : first + len(thread.shared)]
+            staging = Staging(kernel, shared * (is_plain and is_last))
+            reverse, mirrored = transpose(kernel, linear, called, staging.restores, thread.is_large)
             if stages.dumps:
                 stages.dump(printed(Kernel([], kernel.body + reverse, kernel.fresh)), "kernel")
             stages.begin("supply_residuals")
-            supply_residuals(kernel, reverse, mirrored, thread.constant_parameters, size_of, called)
+            constant = thread.constant_parameters
+            found = supply_residuals(kernel, reverse, mirrored, constant, size_of, called, staging)
+            if not number:
+                thread.residuals = describe_residuals(thread, kernel, *found, staging, searches)
             done()
     if rules:
         stages.begin("inline_rules")

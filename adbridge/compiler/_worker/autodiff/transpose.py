@@ -8,7 +8,7 @@ value, only one takes its cotangent.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from ..._abi.refusals import NoDerivative
 from ..analysis.objects import Objects
@@ -34,16 +34,25 @@ from ..kernel.nodes import (
 from ..kernel.tiles import has_tiles
 from . import tile_rules
 
-_SHORT = 256
-"""So many float32 terms can be summed in float32."""
+_SHORT, _BLOCK = 256, 64
+"""So many float32 terms can be summed in float32; and so many of a longer sum, at a time."""
 
 
 def transpose(
-    kernel: Kernel, linear: set[Instruction], rules: Collection[str] = ()
+    kernel: Kernel,
+    linear: set[Instruction],
+    rules: Collection[str] = (),
+    restores: Mapping[Instruction, Region] | None = None,
+    sums_in_blocks: bool = False,
 ) -> tuple[Region, dict[Loop, Loop]]:
     """Gives the reverse sweep, and for each of its loops the one that it mirrors. The linear
-    instructions leave the kernel, whose rest is the forward sweep."""
+    instructions leave the kernel, whose rest is the forward sweep.
+
+    `restores` has code for the places of some stores. With `sums_in_blocks`, a long sum takes its
+    terms in float32 for a while, before it adds them to its float64.
+    """
     transposer = _Transposer(kernel, linear, Objects(kernel, rules))
+    transposer.restores, transposer.sums_in_blocks = restores or {}, sums_in_blocks
     reverse: Region = []
     transposer.region(kernel.body, reverse)
     remove(kernel.body, linear)
@@ -59,6 +68,8 @@ class _Transposer:
         self._cotangents: dict[str, Value] = {}
         """By the tangent's name. One that is not here is 0. A float's may be summed in float64."""
         self.mirrored: dict[Loop, Loop] = {}
+        self.restores: Mapping[Instruction, Region] = {}
+        self.sums_in_blocks = False
 
     def _add(self, build: Builder, tangent: Value, term: Value | None) -> None:
         if not term or tangent.name not in self._types:
@@ -87,6 +98,8 @@ class _Transposer:
             elif node in self._linear:
                 for tangent, term in self._terms(node, self._take(build, node), build):
                     self._add(build, tangent, Value(tangent.type, term))
+            elif node in self.restores:
+                reverse += self.restores[node]
             elif node.callee in (BARRIER, SYNCWARP):  # nobody reads the votes any more
                 build.copy(node.with_operand(0, "1") if node.callee == BARRIER else node)
 
@@ -181,12 +194,12 @@ class _Transposer:
         outer = [
             n for n in dict.fromkeys([*used, *passed_on]) if n in self._types and n not in inside
         ]
-        totals, widened = {}, {}
+        totals, widened, summed_as = {}, {}, "float" if self.sums_in_blocks else "double"
         for name in outer:
             kind = self._types[name]
             start = self._cotangents.get(name, Value(kind, zero(kind)))
             if is_long and start.type == "float":
-                widened[name], start = self._cotangents.get(name), Value("double", "0.0")
+                widened[name], start = self._cotangents.get(name), Value(summed_as, "0.0")
             totals[name] = start, build.fresh()
             self._label(totals[name][1], name)
             self._cotangents[name] = Value(start.type, totals[name][1])
@@ -210,14 +223,40 @@ class _Transposer:
             return Value(start.type, result.name)
 
         initial = [(x, carry(own, start, self._take(inner, x))) for x, start, own in carried]
+        blocks = {name: build.fresh() for name in widened if self.sums_in_blocks}
+        ends = self._flush(reverse, blocks) if blocks else {}
+        wide = {
+            name: carry(own, Value("double", "0.0"), ends[name]) for name, own in blocks.items()
+        }
         for name, (start, own) in totals.items():
             self._cotangents[name] = carry(own, start, self._cotangents[name])
         build.region.append(reverse)
         for name, earlier in widened.items():
+            if name in wide:
+                self._add(build, Value("float", name), _converted(build, wide[name], "float"))
             self._cotangents[name] = _converted(build, self._cotangents[name], "float")
             self._add(build, Value("float", name), earlier)
         for x, cotangent in initial:
             self._add(build, x.operands[0], cotangent)
+
+    def _flush(self, reverse: Loop, totals: Mapping[str, str]) -> dict[str, Value]:
+        """Now and then, these tangents' cotangents move to their float64 `totals`. Gives those."""
+        build, ends = Builder(self._kernel, reverse.body), {}
+        every = 1 if any(isinstance(node, Loop) for node in walk(reverse.body)) else _BLOCK
+        place = build.value(f"and i64 {reverse.index}, {every - 1}")
+        branch = If(build.value(f"icmp eq i64 {place}, {every - 1}"), [], [])
+        arm = Builder(self._kernel, branch.then)
+        for name, total in totals.items():
+            part = self._cotangents[name]
+            more = arm.value(f"fadd {_converted(arm, part, 'double')}, {total}")
+            wide = phi(build.fresh(), "double", more, total)
+            branch.results += [wide, narrow := phi(build.fresh(), "float", "0.0", part.name)]
+            ends[name], self._cotangents[name] = (
+                Value("double", wide.name),
+                Value("float", narrow.name),
+            )
+        reverse.body.append(branch)
+        return ends
 
     def _only_the_last_choice(self, loop: Loop, build: Builder) -> str:
         """A running minimum, like any tangent that a loop either keeps or replaces, depends on just

@@ -14,9 +14,11 @@ struct Entry {
   long is_tagged;          // the kernel gets its address with the lowest bit set
   long has_tickets;        // those of include/claims.h
   long aligns;             // a buffer that is not aligned as on a GPU is copied; with 2, back again
+  long window;           // the elements that each slab keeps to, if it is readied a piece at a time
 };
 struct Descriptor {
   long block[3], grid[3], shared_bytes, most_cores, storage_bytes, can_repeat, marks_pages;
+  long slabs, slabs_at_once;   // _runtime/windows.py explains them. With no windows, all are one piece.
   long key, needs_inspection;  // the key is what `inspect` knows the launch by
   long slots, guard_slots, count;
   Entry entries[];  // the kernel's slots, those of its guards, then results that are only filled
@@ -130,6 +132,7 @@ struct Launch {
   char** tables;  // for each core: an address for each entry, its shared memory, its page marks
   Report* reports;  // for each core
   bool only_marks;  // the tables of tickets hold a byte for each element, as include/claims.h explains
+  bool is_repeated;  // its storage ran out
 
   bool is_marked(const Entry& entry) { return only_marks && entry.has_tickets; }
   char** table(long core) { return tables + core * (descriptor.count + 2); }
@@ -139,11 +142,16 @@ struct Launch {
 
   bool is_realigned(const Entry& entry) { return entry.aligns && (long)buffers[entry.value] % 16; }
 
+  // One core's scratch for an entry with a window.
+  long piece(const Entry& entry) { return spaced(entry.window * descriptor.slabs_at_once * (entry.bytes / entry.elements)); }
+  long scratch_for(const Entry& entry) {
+    if (entry.origin != SCRATCH && !is_realigned(entry)) return 0;
+    return entry.window ? cores * piece(entry) : spaced(entry.bytes);
+  }
+
   bool allocate() {
     long sums = 0, scratch_bytes = 0;
-    for (long i = 0; i < descriptor.count; i++)
-      if (descriptor.entries[i].origin == SCRATCH || is_realigned(descriptor.entries[i]))
-        scratch_bytes += spaced(descriptor.entries[i].bytes);
+    for (long i = 0; i < descriptor.count; i++) scratch_bytes += scratch_for(descriptor.entries[i]);
     if (scratch_bytes) {
       if (!pooled) scratch = (char*)aligned_alloc(64, scratch_bytes);
       else if (pool.arenas[0].reserve(scratch_bytes)) scratch = pool.arenas[0].memory;
@@ -152,7 +160,7 @@ struct Launch {
     char* next = scratch;
     for (long i = 0; i < descriptor.count; i++) {
       const Entry& entry = descriptor.entries[i];
-      if (entry.origin == SCRATCH || is_realigned(entry)) tables[i] = next, next += spaced(entry.bytes);
+      if (scratch_for(entry)) tables[i] = next, next += scratch_for(entry);
       else tables[i] = entry.origin == BUFFER ? buffers[entry.value] : (char*)entry.value;
       if (entry.is_summed) sums += round_up(entry.bytes, PAGE);
     }
@@ -184,25 +192,28 @@ struct Launch {
   }
 };
 
-// One core's share of an entry, from one float type to another, by way of float. Its pieces have a
-// fixed size, which takes LLVM far less time to compile.
+template <long USUAL> void copy(void* to, const void* from, long bytes) {
+  if (bytes == USUAL) __builtin_memcpy_inline(to, from, USUAL);
+  else __builtin_memcpy(to, from, bytes);
+}
+
+// Some elements, from one float type to another, by way of float. Its pieces have a fixed size, which
+// takes LLVM far less time to compile.
 __attribute__((noinline))
-void convert(Launch& launch, long core, long elements, char* to, long to_type, const char* from,
-             long from_type) {
+void convert(long first, long end, char* to, long to_type, const char* from, long from_type) {
   constexpr long PIECE = 32;
-  const long end = launch.share(elements, core + 1);
-  for (long at = launch.share(elements, core); at < end; at += PIECE) {
+  for (long at = first; at < end; at += PIECE) {
     const long count = end - at < PIECE ? end - at : PIECE;
     float piece[PIECE];
 #define LOAD(code, T) \
   if (T given[PIECE] = {}; from_type == code) { \
-    __builtin_memcpy(given, from + at * sizeof(T), count * sizeof(T)); \
+    copy<sizeof given>(given, from + at * sizeof(T), count * sizeof(T)); \
     for (long i = 0; i < PIECE; i++) piece[i] = given[i]; \
   }
 #define STORE(code, T) \
   if (T made[PIECE]; to_type == code) { \
     for (long i = 0; i < PIECE; i++) made[i] = piece[i]; \
-    __builtin_memcpy(to + at * sizeof(T), made, count * sizeof(T)); \
+    copy<sizeof made>(to + at * sizeof(T), made, count * sizeof(T)); \
   }
     ADBRIDGE_FLOATS(LOAD)
     ADBRIDGE_FLOATS(STORE)
@@ -210,31 +221,28 @@ void convert(Launch& launch, long core, long elements, char* to, long to_type, c
 }
 
 enum : long { ADBRIDGE_INDEX_CODES };
-void widen(Launch& launch, long core, long elements, long* to, const int* from, bool is_signed) {
-  const long end = launch.share(elements, core + 1), mask = is_signed ? -1L : 0xffffffffL;
-  for (long at = launch.share(elements, core); at < end; at++) to[at] = from[at] & mask;
+// Gives some of an entry's elements, at `array`, their first contents.
+__attribute__((noinline)) void fill(Launch& launch, const Entry& entry, char* array, long first, long end) {
+  long fill = launch.is_repeated ? entry.refill : entry.fill;
+  if (fill == NONE && launch.is_realigned(entry)) fill = entry.value;
+  if (fill == NONE || first >= end) return;
+  const long size = launch.is_marked(entry) ? 1 : entry.bytes / entry.elements;
+  if (fill == ZERO) {
+    __builtin_memset(array + first * size, 0, (end - first) * size);
+  } else if (entry.type == entry.buffer_type) {
+    __builtin_memcpy(array + first * size, launch.buffers[fill] + first * size, (end - first) * size);
+  } else if (entry.buffer_type <= INT32) {
+    const long mask = entry.buffer_type == INT32 ? -1L : 0xffffffffL;
+    for (long at = first; at < end; at++) ((long*)array)[at] = ((int*)launch.buffers[fill])[at] & mask;
+  } else {
+    convert(first, end, array, entry.type, launch.buffers[fill], entry.buffer_type);
+  }
 }
 
 void fill(Launch& launch, long core) {
-  for (long i = 0; i < launch.descriptor.count; i++) {
-    const Entry& entry = launch.descriptor.entries[i];
-    const long bytes = launch.is_marked(entry) ? entry.elements : entry.bytes;
-    const long from = launch.share(bytes, core), to = launch.share(bytes, core + 1);
-    long fill = launch.outcome == OUTGROWN ? entry.refill : entry.fill;
-    if (fill == NONE && launch.is_realigned(entry)) fill = entry.value;
-    if (fill >= 0 && entry.type != entry.buffer_type && entry.buffer_type <= INT32)
-      widen(launch, core, entry.elements, (long*)launch.tables[i], (int*)launch.buffers[fill],
-            entry.buffer_type == INT32);
-    else if (fill >= 0 && entry.type != entry.buffer_type)
-      convert(launch, core, entry.elements, launch.tables[i], entry.type,
-              launch.buffers[fill], entry.buffer_type);
-    else if (from == to)
-      continue;
-    else if (fill >= 0)
-      __builtin_memcpy(launch.tables[i] + from, launch.buffers[fill] + from, to - from);
-    else if (fill == ZERO)
-      __builtin_memset(launch.tables[i] + from, 0, to - from);
-  }
+  for (long i = 0; i < launch.descriptor.count; i++)
+    if (const Entry& entry = launch.descriptor.entries[i]; !entry.window)
+      fill(launch, entry, launch.tables[i], launch.share(entry.elements, core), launch.share(entry.elements, core + 1));
 }
 
 void run(Launch& launch, long core) {
@@ -248,12 +256,28 @@ void run(Launch& launch, long core) {
   unsigned sizes[6];
   for (int axis = 0; axis < 3; axis++)
     sizes[axis] = descriptor.block[axis], sizes[3 + axis] = descriptor.grid[axis];
-  const long blocks = descriptor.grid[0] * descriptor.grid[1] * descriptor.grid[2];
-  const long first = launch.share(blocks, core), last = launch.share(blocks, core + 1);
+  const long blocks = descriptor.grid[0] * descriptor.grid[1] * descriptor.grid[2] / (descriptor.slabs ?: 1);
   char* const touched = own[descriptor.count + 1] ?: ignored;
   Report report{};
-  const int outcome = first == last ? DONE : launch.kernel(slots, sizes, first, last, touched, launch.room,
-                                                           descriptor.can_repeat, &report);
+  int outcome = DONE;
+  const long end = launch.share(descriptor.slabs, core + 1);
+  for (long first = launch.share(descriptor.slabs, core), last; first < end && outcome == DONE; first = last) {
+    last = end - first > descriptor.slabs_at_once ? first + descriptor.slabs_at_once : end;
+    const auto each_window = [&](auto work) {
+      for (long i = 0; i < descriptor.slots; i++) {
+        const Entry& entry = descriptor.entries[i];
+        if (!entry.window) continue;
+        const long from = first * entry.window, to = last * entry.window;
+        if (entry.origin == SCRATCH) slots[i] = own[i] + core * launch.piece(entry) - from * (entry.bytes / entry.elements);
+        work(entry, slots[i], from, to < entry.elements ? to : entry.elements);
+      }
+    };
+    each_window([&](const Entry& entry, char* array, long from, long to) { fill(launch, entry, array, from, to); });
+    outcome = launch.kernel(slots, sizes, first * blocks, last * blocks, touched, launch.room, descriptor.can_repeat, &report);
+    each_window([&](const Entry& entry, char* array, long from, long to) {
+      if (entry.store >= 0) convert(from, to, launch.buffers[entry.store], entry.buffer_type, array, entry.type);
+    });
+  }
   launch.reports[core] = report;
   if (outcome != DONE) __atomic_fetch_max(&launch.outcome, outcome, __ATOMIC_RELAXED);
 }
@@ -294,9 +318,9 @@ void add_up(Launch& launch, long core) {
 
 void store(Launch& launch, long core) {
   for (long i = 0; i < launch.descriptor.slots; i++)
-    if (const Entry& entry = launch.descriptor.entries[i]; entry.store >= 0)
-      convert(launch, core, entry.elements, launch.buffers[entry.store], entry.buffer_type,
-              launch.tables[i], entry.type);
+    if (const Entry& entry = launch.descriptor.entries[i]; entry.store >= 0 && !entry.window)
+      convert(launch.share(entry.elements, core), launch.share(entry.elements, core + 1),
+              launch.buffers[entry.store], entry.buffer_type, launch.tables[i], entry.type);
     else if (entry.aligns > 1 && launch.is_realigned(entry) && !core)  // it is a result
       __builtin_memcpy(launch.buffers[entry.value], launch.tables[i], entry.bytes);
 }
@@ -345,13 +369,14 @@ Outcome launch_one(Kernel* kernel, const Descriptor* descriptor, char* const* bu
     for (long i = 0; i < descriptor->count; i++) {
       const Entry& entry = descriptor->entries[i];
       const bool is_realigned = launch.is_realigned(entry);
-      fills |= entry.fill != NONE || is_realigned, stores |= entry.store != NONE || is_realigned;
+      if (!entry.window) fills |= entry.fill != NONE || is_realigned, stores |= entry.store != NONE || is_realigned;
       sums |= entry.is_summed, claims |= entry.has_tickets;
     }
     long* const known = repeating + descriptor->key % (sizeof repeating / sizeof *repeating);
     launch.only_marks = claims && descriptor->can_repeat && __atomic_load_n(known, __ATOMIC_RELAXED) != descriptor->key;
     do {
-      if (fills || launch.outcome == OUTGROWN) launch.everywhere(fill);
+      launch.is_repeated = launch.outcome == OUTGROWN;
+      if (fills || launch.is_repeated) launch.everywhere(fill);
       launch.outcome = DONE;
       launch.everywhere(run);
       if (sums && cores > 1) launch.everywhere(add_up);  // which also clears their copies

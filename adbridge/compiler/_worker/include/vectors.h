@@ -140,14 +140,6 @@ bool adbridge_collective(Vectors& warp, Request request, unsigned mask, int has_
   }
   return true;
 }
-// The same for a shuffle of words or its transpose, if all lanes are here and name the same mask.
-ADBRIDGE_DEFINE __attribute__((always_inline)) void adbridge_shuffle_all(Vectors& warp) {
-  Words found;
-  adbridge_permute(found, warp.words, warp.source), warp.words = found & warp.source >= 0;
-}
-ADBRIDGE_DEFINE __attribute__((noinline)) void adbridge_unshuffle_all(Vectors& warp) {
-  unshuffle(warp, warp.source >= 0 ? warp.source & 31 : -1);
-}
 ADBRIDGE_DEFINE void* adbridge_operand(Vectors& warp, int number) {
   void* const operands[] = {&warp.named, &warp.words, &warp.source, &warp.reader};
   return operands[number];

@@ -15,6 +15,7 @@ from .syntax import sequence_parts
 from .types import size_of
 
 _KEEP_ALIVE = "@llvm.used", "@llvm.compiler.used"
+_SIMPLIFYING = "simplify", "simplify_gently", "unroll"
 
 
 @cache
@@ -52,20 +53,29 @@ def _follow_all_uses(allowed: bool) -> None:
     llvm.set_option("adbridge", f"-capture-tracking-max-uses-to-explore={most}")
 
 
+@lru_cache(1)
+def _unroll_only_short_loops(is_so: bool) -> None:
+    """The other numbers are LLVM's own."""
+    llvm.set_option("adbridge", f"-unroll-full-max-count={8 if is_so else 2**32 - 1}")
+    llvm.set_option("adbridge", f"-unroll-threshold={200 if is_so else 300}")
+    llvm.set_option("adbridge", f"-unroll-allow-peeling={not is_so:d}")
+
+
 def run_passes(module: Any, machine: Any, *passes: str, follows_all_uses: bool = False) -> None:
     """A name is one of llvmlite's passes; "O3" is the whole pipeline; and "simplify" is that with
     no vectorisation and no duplicated code, for code that has more stages to go through. "O0" does
     only what must be done, such as splitting a coroutine into its functions. "simplify_gently" also
-    leaves the loops' counters as they are."""
+    leaves the loops' counters as they are, and "unroll" also unrolls short loops."""
     _follow_all_uses(follows_all_uses)
     for name in passes:
         options = llvm.create_pipeline_tuning_options(speed_level=0 if name == "O0" else 3)
         options.loop_vectorization = options.slp_vectorization = name == "O3"
-        options.loop_unrolling = options.loop_interleaving = name == "O3"
+        options.loop_unrolling, options.loop_interleaving = name in ("O3", "unroll"), name == "O3"
+        _unroll_only_short_loops(name == "unroll")
         builder = llvm.create_pass_builder(machine, options)
-        _allow_duplication(name not in ("simplify", "simplify_gently"))
+        _allow_duplication(name not in _SIMPLIFYING)
         _allow_new_counters(name != "simplify_gently")
-        if name in ("O0", "O3", "simplify", "simplify_gently"):
+        if name in ("O0", "O3", *_SIMPLIFYING):
             manager = builder.getModulePassManager()
         else:
             manager = llvm.create_new_module_pass_manager()

@@ -86,3 +86,9 @@ def number_of(constant: str) -> float | None:
     if constant.startswith("0x"):
         return float(struct.unpack(">d", bytes.fromhex(constant[2:].zfill(16)))[0])
     return float(constant)
+
+
+def signed(number: int, kind: str) -> int:
+    """As an integer of that type holds it."""
+    half = 1 << int(kind[1:]) - 1
+    return (number + half) % (2 * half) - half

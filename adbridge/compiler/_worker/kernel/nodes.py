@@ -153,6 +153,34 @@ def substitute_own(node: If | Loop, values: Mapping[str, str]) -> None:
         node.again, node.count = (values.get(name, name) for name in (node.again, node.count))
 
 
+def copied(kernel: Kernel, region: Region, names: dict[str, str]) -> Region:
+    """With new names for all that it defines, which are added to the `names`."""
+
+    def copy(x: Instruction) -> Instruction:
+        return x.renamed(names).but(name=names.get(x.name, ""))
+
+    def visit(region: Region) -> Iterator[Node]:
+        for node in region:
+            if isinstance(node, Instruction):
+                yield copy(node)
+                continue
+            inner, results = [[*visit(x)] for x in node.regions], [*map(copy, node.results)]
+            if isinstance(node, If):
+                yield If(names.get(node.condition, node.condition), inner[0], inner[1], results)
+                continue
+            again, count = (names.get(name, name) for name in (node.again, node.count))
+            carried = [*map(copy, node.carried)]
+            yield Loop(
+                names[node.index], inner[0], carried, results, again, count, node.is_reversed
+            )
+
+    for name in sorted(defined_in(region)):
+        names[name] = kernel.fresh()
+        if name in kernel.labels:
+            kernel.labels[names[name]] = kernel.labels[name]
+    return [*visit(region)]
+
+
 def remove(region: Region, unwanted: Container[Node]) -> None:
     """At any depth, in place."""
     region[:] = [node for node in region if node not in unwanted]

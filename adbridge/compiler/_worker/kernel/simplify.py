@@ -15,6 +15,7 @@ from .nodes import (
     Loop,
     Node,
     Region,
+    defined_in,
     is_index_arithmetic,
     is_pure,
     phi,
@@ -95,7 +96,10 @@ def _fold(region: Region, values: dict[str, str]) -> None:
             _fold_branch(node, region, values)
         else:
             node.carried = [*map(_defined, node.carried)]
-            node.results = [*map(_defined, node.results)]
+            inside, results = defined_in([node]), [*map(_defined, node.results)]
+            # Such as the next loop's first values, if that follows directly.
+            values |= {x.name: x.operands[0].name for x in results if inside.isdisjoint(x.uses)}
+            node.results = [x for x in results if x.name not in values]
             region.append(node)
 
 

@@ -28,11 +28,11 @@ class Uniformity:
         """The kernel was made from the `function`, and never writes the `constant` parameters.
 
         By default it is about all of a block's threads. `in_warps`, it is about each warp's, in a
-        launch whose blocks are whole warps, as `Multiples` describes it. There, the lanes agree on
+        launch whose blocks are whole warps, as `Instance` describes it. There, the lanes agree on
         `threadIdx.x / 32`.
         """
         self._objects, self._constant, self._in_warps = Objects(kernel), {*constant}, in_warps
-        self._rules = Patterns(function, WARP, () if in_warps else None, self._of)
+        self._rules = Patterns(function, WARP, in_warps, self._of)
         self._patterns: dict[str, Pattern] = {}
         self.controlled: set[Instruction] = set()
         """What only some threads may run, or some more often than others."""

@@ -16,7 +16,7 @@ from ..intrinsics.table import call, primitive_of
 from ..intrinsics.threads import ANY_LANE
 from ..ir import parser
 from ..ir.function import Function, Line
-from ..ir.nodes import Instruction
+from ..ir.nodes import Instruction, Value
 from ..ir.syntax import derived_name
 from ..ir.types import number_of, suffix_of
 from ..thread import Thread
@@ -84,8 +84,14 @@ def _add(function: Function, lanes: bool) -> None:
             later = [y for y in users[x.name] if y in inside and y.opcode != "select"]
             if any(y in results or y in reaches_result for y in later):
                 reaches_result.add(x)
+        tested: dict[object, Value] = {}
         for n, x in enumerate(x for x in results if x not in reaches_result):
-            yield f"{t}.nan{n} = fcmp uno {x.type} {derived_name(x.name, 'fast')}, 0.0"
+            own, key = Value(x.type, derived_name(x.name, "fast")), x.type if lanes else n
+            if key in tested:  # in lanes, a sum costs less than a test
+                yield f"{t}.sum{n} = fadd {own}, {tested[key].name}"
+            tested[key] = Value(x.type, f"{t}.sum{n}") if key in tested else own
+        for n, value in enumerate(tested.values()):
+            yield f"{t}.nan{n} = fcmp uno {value}, 0.0"
             yield f"{t}.any_nan{n} = or i1 {t}.nan{n}, {any_nan}"
             any_nan = f"{t}.any_nan{n}"
         if results:

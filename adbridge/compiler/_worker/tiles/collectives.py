@@ -14,7 +14,7 @@ from ..kernel.nodes import zero
 from .block import Array, Block, Tile
 from .indices import Index
 
-_MOST_ACCUMULATORS = 8
+_MOST_ACCUMULATORS = 2
 """A thread sums so many of a product's elements at once. They share the loads of one factor."""
 
 

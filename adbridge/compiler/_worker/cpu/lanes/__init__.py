@@ -1,14 +1,18 @@
 """Neighbouring threads as the SIMD lanes of the host, in lockstep as a GPU's warp is.
 
+    scalars    splits small vectors, and holds bfloat16 as integers
     offsets    makes every access an array and a 32-bit offset, or declines the function
     moves      expands `memcpy` and `memset`
     flow       which values are divergent, and the order in which divergent lanes take turns
-    patterns   which integers rise evenly with the lanes, and what all lanes then agree on
+    coherence  what more is uniform, or rises evenly, while all lanes branch alike
+    guesses    the tests of that
+    interleaving   which accesses make up whole rows together
     countdowns keeps the lanes of a reversed loop in step
     cost, hazards   whether it pays, and whether it is safe
     vectorise  the iteration that uses those, and decides how lanes may write to each array
     widen      the same function for all lanes at once
-    memory, private, collectives, mathematics and helpers   what that function calls
+    values, operations, accesses, collectives   its values, and its instructions of each kind
+    memory, private, shuffles, guards, mathematics, helpers   what that function calls
 
 Each lane does its thread's operations in their order. Only reductions over threads are reordered.
 """

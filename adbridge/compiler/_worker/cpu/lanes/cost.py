@@ -15,13 +15,14 @@ from ...ir.cfg import LATCH, closure
 from ...ir.nodes import Instruction
 from ...ir.types import size_of
 from .flow import Flow
+from .interleaving import MOST_FIELDS
 from .mathematics import is_instruction
 from .offsets import Address, is_private
 
 _TRIP_COUNT = 32
 """What every loop's is taken to be."""
 _SIMPLE, _DIVISION, _MATHEMATICS, _ATOMIC = (1, 0.2), (10, 2), (40, 10), (60, 15)
-_SCATTERED, _MAYBE_IN_A_ROW, _GUARD = (1, 15), (1, 5), (-3, 0)
+_SCATTERED, _MAYBE_IN_A_ROW, _FIELD, _GUARD = (1, 15), (1, 5), (1, 2), (-3, 0)
 """In turn, and in lanes. A guard's makes up for its branches, which a processor predicts."""
 
 
@@ -42,8 +43,10 @@ def gain(
             array, (_, offset) = addresses[x]
             if x.operation and array not in adjoints:
                 return _ATOMIC
-            if strides.get(offset) == size_of(x.type):
+            if strides.get(offset) in (0, size_of(x.type)):
                 return _SIMPLE
+            if offset in strides and abs(strides[offset]) <= MOST_FIELDS * size_of(x.type):
+                return _FIELD
             return _SCATTERED if offset in strides or offset in scattered else _MAYBE_IN_A_ROW
         if x.callee in (CLAIM, *WITHIN.values()):
             return _GUARD
@@ -62,18 +65,33 @@ def gain(
     wide = {name: x.uses for name, x in code.items() if x.type == "i64" and not x.address}
     sizes = {code[name] for name in closure(tests, lambda n: wide.get(n, ())) if name in wide}
     in_turn = in_lanes = 0.0
-    depth = 0
+    weights = [1]
     for block in flow.order:
-        depth += (block in heads) - block.startswith(LATCH)
+        if block in heads:
+            weights.append(weights[-1] * (1 if _is_selective(flow, code, block) else _TRIP_COUNT))
+        del weights[len(weights) - block.startswith(LATCH) :]
         for x in flow.blocks[block]:
             given = {value for _, value in x.operands}
-            spread = x.opcode == "mul" and x.name not in strides and given & strides.keys()
-            if x.name in flow.divergent and (x in addresses or spread or given & scattered):
+            spread = x.opcode == "mul" and any(map(strides.get, given))
+            is_irregular = x.name in flow.divergent and x.name not in strides
+            if is_irregular and (x in addresses or spread or given & scattered):
                 scattered.add(x.name)
             # Most integers are free addressing, and a slow path hardly ever runs.
             is_rare = block.endswith((".slow", ".outside"))
             if (x.type not in ("i32", "ptr") or x in addresses) and not is_rare and x not in sizes:
                 one, other = costs(x)
-                in_turn += one * _TRIP_COUNT**depth
-                in_lanes += other * _TRIP_COUNT**depth
+                in_turn += one * weights[-1]
+                in_lanes += other * weights[-1]
     return in_turn / in_lanes
+
+
+def _is_selective(flow: Flow, code: Mapping[str, Instruction], head: str) -> bool:
+    """Whether choices in an earlier loop decide how long this loop is, as after a search."""
+    blocks = flow.order[flow.order.index(head) : flow.order.index(LATCH + head)]
+    inside = {x.name for block in blocks for x in flow.blocks[block]}
+    branches = (flow.blocks[block][-1] for block in blocks)
+    tests = (name for x in branches if not {*x.labels} <= {*blocks} for name in x.uses)
+    used = closure(tests, lambda n: code[n].uses if n in code and code[n].opcode != "fcmp" else ())
+    joins = (b for b in flow.joins for x in flow.blocks[b] if x.name in used and x.labels[1:])
+    is_counted = any(flow.is_in_loop(block) and block not in blocks for block in joins)
+    return is_counted or any(code[name].opcode == "fcmp" for name in used & code.keys() - inside)

@@ -8,7 +8,7 @@ first. A uniform branch stays a branch. This is partial linearisation (Moll and 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from ...analysis.patterns import INTEGERS, UNIFORM, Pattern, Patterns, is_uniform, merged
 from ...intrinsics.threads import (
@@ -23,7 +23,7 @@ from ...ir.cfg import LATCH, Irreducible, arrange
 from ...ir.function import Function
 from ...ir.nodes import UNDEFINED, Instruction, Value
 from ...ir.syntax import derived_name
-from ...ir.types import integer_of
+from ...ir.types import integer_of, signed
 from . import NotVectorizable
 from .offsets import addresses, is_private
 
@@ -41,8 +41,9 @@ def _branch(terminator: Instruction) -> Instruction:
 class Flow:
     """An optimistic fixed point: all is uniform until it is found to diverge."""
 
-    def __init__(self, function: Function, width: int, multiples: Collection[str] | None) -> None:
-        """With `multiples`, every vector is full, and these C scalars are multiples of `width`."""
+    def __init__(self, function: Function, width: int, is_whole: bool) -> None:
+        """If it `is_whole`, so is every vector: the block's width is a multiple of `width`."""
+        self._width = width
         self.blocks = blocks = {b: [*x[:-1], _branch(x[-1])] for b, x in function.blocks.items()}
         """The function's, and the latches. Each ends in a branch to 0, 1 or 2 different blocks."""
         entry = next(iter(blocks))
@@ -60,9 +61,7 @@ class Flow:
                 self.blocks[b] = [Instruction("", "br", "void", labels=(head,))]
                 self._loops.append(range(self._place[head], self._place[b] + 1))
         self._where = addresses(function)
-        self._multiples = {x.name for x, at in self._where.items() if at.array in (multiples or ())}
-        positive = None if multiples is None else self._multiples
-        self._rules = Patterns(function, width, positive, self._pattern)
+        self._rules = Patterns(function, width, is_whole, self._pattern)
         self.patterns: dict[str, Pattern] = {}
         self.divergent: set[str] = set()
         self.by_lane: set[str] = set()
@@ -73,7 +72,7 @@ class Flow:
         """Blocks that control may reach with no lane."""
         self.joins: set[str] = set()
         """Blocks whose phis are filled for some lanes at a time."""
-        self._parted = 0 if multiples is None else len(self.order)
+        self._parted = len(self.order) if is_whole else 0
         """From this place on, some lanes may have ended, or be in a copy of the coroutine."""
         known = None
         while known != (known := self._facts()):
@@ -91,10 +90,6 @@ class Flow:
         """Whether all lanes run it together."""
         return not self.waiting[block] and self._place[block] < self._parted
 
-    def is_exact(self, name: str) -> bool:
-        """Whether its stride holds for all 64 bits."""
-        return all(line.residue is not None for line in self.patterns[name] or ())
-
     def stop(self, block: str, label: str) -> str:
         """Where lanes wait that branch from `block` to `label`."""
         back = self._place[label] <= self._place[block] and not block.startswith(LATCH)
@@ -106,7 +101,7 @@ class Flow:
 
     def add_first_lanes(self) -> dict[str, int]:
         """Adds the scalar instruction for the first lane of each divergent value with a pattern.
-        What is uniform takes those. Gives the strides that are certain, modulo 2**32."""
+        What is uniform takes those. Gives the strides that are certain."""
         lines = {name: found for name in self.divergent if (found := self.patterns[name])}
 
         def in_first_lane(x: Instruction) -> Instruction:
@@ -115,10 +110,20 @@ class Flow:
         for code in self.blocks.values():
             for x, following in [(x, code.index(x)) for x in reversed(code) if x.name]:
                 if x.name in lines:
-                    code.insert(following, in_first_lane(x).but(name=first_lane(x.name)))
+                    first = in_first_lane(x).but(name=first_lane(x.name))
+                    # Told each lane's number, LLVM sees what a shuffle does.
+                    is_low = x.opcode == "and" and x.operands[1].name == str(self._width - 1)
+                    is_lane = is_low and lines[x.name] == {(1, 0)}
+                    code.insert(following, first.with_operand(0, "0") if is_lane else first)
                 elif x.name not in self.divergent and x.opcode != "call" and not x.address:
                     code[following] = in_first_lane(x)
-        return {name: min(found).stride % 2**32 for name, found in lines.items() if len(found) == 1}
+        kinds = {x.name: x.type for code in self.blocks.values() for x in code}
+        return {
+            name: stride
+            for name, (line, *others) in lines.items()
+            if not others and (kinds[name] == "i32" or line.residue is not None)
+            if (stride := signed(line.stride, kinds[name]))
+        }
 
     def _stops(self, block: str, labels: Sequence[str]) -> set[str]:
         return self.waiting[block] | {self.stop(block, label) for label in labels}
@@ -143,21 +148,25 @@ class Flow:
             return self._rules.constant(number)
         return self.patterns.get(value.name, UNIFORM)
 
+    def is_in_loop(self, block: str) -> bool:
+        return any(self._place[block] in loop for loop in self._loops)
+
+    def is_exit(self, phi: Instruction, block: str) -> bool:
+        """Whether it takes a value out of a loop's iteration."""
+        here, homes = self._place[block], {self._home.get(name) for name in phi.uses}
+        left = (loop for loop in self._loops if here == loop.start or here not in loop)
+        return any(home in loop for loop in left for home in homes)
+
     def _of_phi(self, x: Instruction, block: str) -> Pattern:
         given = {v for v in x.operands if v.name not in UNDEFINED}
-        if block in self.joins:  # lanes come at different times, and only one value will do
-            here, homes = self._place[block], {self._home.get(v.name) for v in given}
-            left = (loop for loop in self._loops if here == loop.start or here not in loop)
-            if len(given) > 1 or any(home in loop for loop in left for home in homes):
-                return None
+        if block in self.joins and (len(given) > 1 or self.is_exit(x, block)):
+            return None  # lanes come at different times, and only one value will do
         seen = (v for v in given if v.name in self.patterns or v.name not in self._home)
         return merged(*map(self._pattern, seen)) or (None if self.diverges(x.operands) else UNIFORM)
 
     def _found(self, x: Instruction, block: str) -> Pattern:
         if x.opcode == "phi":
             return self._of_phi(x, block)
-        if x.name in self._multiples:
-            return self._rules.constant(0)
         if x.callee in (ANY_LANE, MOST_IN_LANES, ALLOCATE, ACTIVEMASK):
             varies = False
         elif x.address:

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ...ir.nodes import Value
-from ...ir.types import element_of, suffix_of
+from ...ir.types import element_of, size_of, suffix_of
 
 LIKELY = '!prof !{!"branch_weights", i32 100, i32 1}'
+
+
+class Folded(NamedTuple):
+    code: str
+    type: str
+    length: int
 
 
 class Helpers:
@@ -16,6 +23,8 @@ class Helpers:
         """`always_masks` suits AVX-512, where a masked access costs about what a plain one does."""
         self.width, self.always_masks = width, always_masks
         self.definitions: dict[str, str] = {}
+        self.is_cold = False
+        """Whether the code that is being written seldom runs, and is to be short."""
         self._numbers = itertools.count()
         self.masks, self.offsets, self.bits = self.wide("i1"), self.wide("i32"), f"i{width}"
 
@@ -42,6 +51,21 @@ class Helpers:
     def some(self, mask: str) -> str:
         return f"call i1 {self.intrinsic('vector.reduce.or', 'i1')}({self.masks} {mask})"
 
+    def folded(self, x: Value, name: str) -> Folded:
+        """Defines the sum of the registers that a vector of floats takes."""
+        kind, length, lines = element_of(x.type), self.width, []
+        while length * size_of(kind) > (64 if self.always_masks else 32):
+            length, t = length // 2, f"{name}.{length}"
+            for half in 0, 1:
+                order = f"<{length} x i32> {self.ramp(1, half * length, length)}"
+                lines.append(f"{t}.{half} = shufflevector {x}, {x.type} poison, {order}")
+            x = Value(f"<{length} x {kind}>", t)
+            lines.append(f"{t} = fadd {x.type} {t}.0, {t}.1")
+        return Folded("\n".join([*lines, f"{name} = bitcast {x} to {x.type}"]), x.type, length)
+
+    def every(self, mask: str) -> str:
+        return f"call i1 {self.intrinsic('vector.reduce.and', 'i1')}({self.masks} {mask})"
+
     def word_of(self, name: str, mask: str) -> str:
         """Defines an i32 with a bit for each lane."""
         return f"""{name}.bits = bitcast {self.masks} {mask} to {self.bits}
@@ -57,7 +81,13 @@ class Helpers:
             {self.splat(f"{t}.each", "i32", first)}
             {t}.same = icmp eq {kind} {t}.all, {t}.each
             {t}.fine = select {masks} %mask, {masks} {t}.same, {masks} splat (i1 true)
-            {alike} = call i1 {self.intrinsic("vector.reduce.and", "i1")}({masks} {t}.fine)"""
+            {alike} = {self.every(f"{t}.fine")}"""
+
+    def define_long(self, name: str, result: str, parameters: str, body: str) -> str:
+        """Inline, unless the code `is_cold`."""
+        return self.define(
+            name + ".cold" * self.is_cold, result, parameters, not self.is_cold, body
+        )
 
     def define(self, name: str, result: str, parameters: str, inline: bool, body: str) -> str:
         attribute = "alwaysinline" if inline else "noinline"

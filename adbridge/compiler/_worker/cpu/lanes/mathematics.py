@@ -104,7 +104,7 @@ class Mathematics:
 
     def _exp(self) -> str:
         values = self.ir.wide("float")
-        return self.ir.define("lanes.exp", values, f"{values} %x", True, self._exponential())
+        return self.ir.define_long("lanes.exp", values, f"{values} %x", self._exponential())
 
     def _exponential(self) -> str:
         """Inline, as a call would spill every register. With n = x / ln 2 rounded, e^x = 2^n e^r

@@ -8,13 +8,16 @@ collide lose nothing.
 from __future__ import annotations
 
 import enum
+import re
 
 from ...ir.nodes import Value
-from ...ir.types import size_of
-from .helpers import LIKELY, Helpers
+from ...ir.types import size_of, suffix_of
+from .helpers import Helpers
 
 PAGE_BITS, PAGE_MARKS = 12, 1 << 14
 """A sum marks its page in the table `touched`, modulo the table's size. launcher.h reads it."""
+_WIDEST_SPAN = 4
+"""A load of every so many elements reads those between them too."""
 
 
 class Write(enum.Enum):
@@ -48,30 +51,93 @@ class Memory:
         call = f"call {values} @{name}({self._passing_on(kind, offset)})"
         return f"{result} = {call}\nret {values} {result}"
 
-    def row(self, operation: str, kind: str, write: Write | None) -> str:
+    def row(self, operation: str, kind: str, write: Write | None, is_full: bool = False) -> str:
         """At consecutive elements. `operation` is "load", "store", or an atomic's."""
         name, values = f"lanes.row.{operation}.{kind}.{write and write.name}", self.ir.wide(kind)
         parameters, summed = self._passing_on(kind, "i32 %first"), write is Write.SUMMED
-        marks = _mark(0) + _mark(self.ir.width * size_of(kind) - 1) if summed else ""
-
-        def update(masked: bool) -> str:
-            return f"""%at = getelementptr i8, ptr %array, i32 %first
-                {self._update(operation, kind, values, masked)}{marks}
-                ret {values} %result"""
-
-        if self.ir.always_masks:
-            body = f"{_unless_null(values) * summed}\n{update(masked=True)}"
-            return self.ir.define(name, values, parameters, True, body)
-        self.ir.define(f"{name}.masked", values, parameters, False, update(masked=True))
-        # Masked stores are slow on some processors, so whole vectors go without.
-        body = f"""{_unless_null(values) if summed else ""}
-            %whole = call i1 {self.ir.intrinsic("vector.reduce.and", "i1")}({self.ir.masks} %mask)
-            br i1 %whole, label %plain, label %masked, {LIKELY}
+        start = f"{_unless_null(values) * summed}\n%at = getelementptr i8, ptr %array, i32 %first"
+        start += (_mark(0) + _mark(self.ir.width * size_of(kind) - 1)) * summed
+        is_cheap = self.ir.always_masks or (operation == "load" and size_of(kind) >= 4)
+        if is_full or is_cheap:
+            update = self._update(operation, kind, values, mask="" if is_full else "%mask")
+            body = f"{start}\n{update}\nret {values} %result"
+            return self.ir.define(f"{name}.{is_full}", values, parameters, True, body)
+        self.ir.define(
+            f"{name}.masked", values, parameters, False, self._in_pieces(operation, kind)
+        )
+        body = f"""{start}
+            %whole = {self.ir.every("%mask")}
+            br i1 %whole, label %plain, label %masked
             plain:
-            {update(masked=False)}
+            {self._update(operation, kind, values)}
+            ret {values} %result
             masked:
             {self._finish(f"{name}.masked", kind, "i32 %first")}"""
-        return self.ir.define(name, values, parameters, True, body)
+        return self.ir.define_long(name, values, parameters, body)
+
+    def _in_pieces(self, operation: str, kind: str) -> str:
+        """Masked stores are slow on some processors. So each register of a row goes with no mask if
+        it is full, and otherwise lane by lane."""
+        values, count = self.ir.wide(kind), min(self.ir.width, 8)
+        piece, bits = f"<{count} x {kind}>", (1 << count) - 1
+
+        def update(t: str, of: str, lane: str) -> str:
+            code = f"""%at = getelementptr {kind}, ptr %row, i32 {lane}
+                %from = getelementptr {kind}, ptr %given, i32 {lane}
+                %term = load {of}, ptr %from, align 1
+                {self._update(operation, kind, of, new="%term")}
+                store {of} %result, ptr %from, align 1"""
+            return re.sub(r"%(at|from|term|result|sum)\b", rf"%{t}.\1", code)
+
+        return f"""%given = alloca {values}
+            store {values} %new, ptr %given
+            %row = getelementptr i8, ptr %array, i32 %first
+            {self.ir.word_of("%lanes", "%mask")}
+            br label %next
+            next:
+            %due = phi i32 [ %lanes, %start ], [ %after, %piece ], [ %left, %one ]
+            %is_done = icmp eq i32 %due, 0
+            br i1 %is_done, label %done, label %more
+            more:
+            %lane = call i32 @llvm.cttz.i32(i32 %due, i1 true)
+            %run = lshr i32 %due, %lane
+            %own = and i32 %run, {bits}
+            %is_full = icmp eq i32 %own, {bits}
+            br i1 %is_full, label %piece, label %one
+            piece:
+            {update("piece", piece, "%lane")}
+            %taken = shl i32 {bits}, %lane
+            %after = xor i32 %due, %taken
+            br label %next
+            one:
+            {update("one", kind, "%lane")}
+            %below = sub i32 %due, 1
+            %left = and i32 %due, %below
+            br label %next
+            done:
+            %found = load {values}, ptr %given
+            ret {values} %found"""
+
+    def strided(self, stride: int, of: str, operation: str, kind: str, write: Write | None) -> str:
+        """For all lanes, at offsets that would rise by `stride` in an array of the type `of`."""
+        stride, ir = stride * size_of(kind) // size_of(of), self.ir
+        values, (step, rest) = ir.wide(kind), divmod(stride, size_of(kind))
+        if operation == "load" and not rest and abs(step) <= _WIDEST_SPAN:
+            span, lowest = abs(step) * (ir.width - 1) + 1, min(step * (ir.width - 1), 0)
+            whole = f"<{span} x {kind}>"
+            body = f"""%own = getelementptr i8, ptr %array, i32 %first
+                %at = getelementptr {kind}, ptr %own, i32 {lowest}
+                %all = load {whole}, ptr %at, align 1
+                %found = shufflevector {whole} %all, {whole} poison,
+                    {ir.offsets} {ir.ramp(step, -lowest)}
+                ret {values} %found"""
+        else:
+            body = f"""{_unless_null(values) * (write is Write.SUMMED)}
+                {ir.splat("%firsts", "i32", "%first")}
+                %given = add {ir.offsets} %firsts, {ir.ramp(stride)}
+                {self._finish(self._apart(operation, kind, write), kind, f"{ir.offsets} %given")}"""
+        name = f"lanes.strided.{stride % 2**32}.{operation}.{kind}.{write and write.name}"
+        return ir.define_long(name, values, self._passing_on(kind, "i32 %first"), body)
 
     def access(self, operation: str, kind: str, write: Write | None) -> str:
         """At any offsets."""
@@ -80,8 +146,7 @@ class Memory:
         parameters = self._passing_on(kind, f"{offsets} %given")
         apart = self._apart(operation, kind, write)
         if write is Write.ATOMIC:
-            return self.ir.define(name, values, parameters, False, apart)
-        self.ir.define(f"{name}.apart", values, parameters, True, apart)
+            return apart
         body = f"""{_unless_null(values) if write is Write.SUMMED else ""}
             %starts = sub {offsets} %given, {self.ir.ramp(size_of(kind))}
             {self.ir.all_alike("%starts", "%first", "%in_a_row")}
@@ -90,7 +155,7 @@ class Memory:
             {self._finish(self.row(operation, kind, write), kind, "i32 %first")}
             other:
             {self._at_one_place(operation, kind, write)}
-            {self._finish(f"{name}.apart", kind, f"{offsets} %given")}"""
+            {self._finish(apart, kind, f"{offsets} %given")}"""
         return self.ir.define(name, values, parameters, False, body)
 
     def _at_one_place(self, operation: str, kind: str, write: Write | None) -> str:
@@ -113,14 +178,12 @@ class Memory:
             {quick}
             apart:"""
 
-    def _update(
-        self, operation: str, kind: str, of: str, masked: bool = False, new: str = "%new"
-    ) -> str:
+    def _update(self, operation: str, kind: str, of: str, mask: str = "", new: str = "%new") -> str:
         """Plain code for `operation` on the value of type `of` at %at. It defines %result."""
-        under = f"ptr align 1 %at, {self.ir.masks} %mask"
+        under = f"ptr align 1 %at, {self.ir.masks} {mask}"
         load = f"%result = load {of}, ptr %at, align 1"
         store = f"store {of} %sum, ptr %at, align 1"
-        if masked:
+        if mask:
             reader = self.ir.intrinsic("masked.load", kind)
             # Without the freeze, LLVM may move the load past a store: see ir/optimiser.py.
             load = f"%own = call {of} {reader}.p0({under}, {of} poison)\n%result = freeze {of} %own"
@@ -134,6 +197,12 @@ class Memory:
         return f"{load}\n%sum = {operation} {of} %result, {new}\n{store}"
 
     def _apart(self, operation: str, kind: str, write: Write | None) -> str:
+        name = f"lanes.apart.{operation}.{kind}.{write and write.name}"
+        parameters = self._passing_on(kind, f"{self.ir.offsets} %given")
+        body = self._lane_by_lane(operation, kind, write)
+        return self.ir.define(name, self.ir.wide(kind), parameters, write is not Write.ATOMIC, body)
+
+    def _lane_by_lane(self, operation: str, kind: str, write: Write | None) -> str:
         values, offsets, masks = self.ir.wide(kind), self.ir.offsets, self.ir.masks
         if operation == "load":  # idle lanes read the first element, which spares branches
             pointers, gather = self.ir.wide("ptr"), self.ir.intrinsic("masked.gather", kind)
@@ -153,11 +222,12 @@ class Memory:
     def total(self, operation: str, kind: str, into: str, write: Write) -> str:
         """A sum at one offset, which all lanes share, in an array of the type `into`."""
         values, masks = self.ir.wide(kind), self.ir.masks
-        summed = write is Write.SUMMED
+        summed, folded = write is Write.SUMMED, self.ir.folded(Value(values, "%terms"), "%folded")
+        adder = f"@llvm.vector.reduce.fadd.v{folded.length}{suffix_of(kind)}"
         body = f"""{_unless_null(values) * summed}
             %terms = select {masks} %mask, {values} %new, {values} zeroinitializer
-            %total = call reassoc {kind} {self.ir.intrinsic("vector.reduce.fadd", kind)}(
-                {kind} -0.0, {values} %terms)
+            {folded.code}
+            %total = call reassoc {kind} {adder}({kind} -0.0, {folded.type} %folded)
             %term = {"bitcast" if into == kind else "fpext"} {kind} %total to {into}
             %at = getelementptr i8, ptr %array, i32 %offset
             {self._update(operation, into, into, new="%term")}{_mark(0) * summed}
@@ -186,7 +256,7 @@ class Memory:
             {self._finish(widened, "float", f"{offset} %offset")}
             narrow:
             {self._finish(narrow, "float", f"{offset} %offset")}"""
-        return self.ir.define(f"{narrow}.either", floats, parameters, True, body)
+        return self.ir.define_long(f"{narrow}.either", floats, parameters, body)
 
     def unless_tagged(self, exchange: str, load: str, kind: str, offset: str) -> str:
         """Takes a cotangent by `exchange`, or by `load` if its address says to leave it alone."""
@@ -200,7 +270,7 @@ class Memory:
             ret {values} %found
             take:
             {self._finish(exchange, kind, f"{offset} %offset")}"""
-        return self.ir.define(f"{exchange}.either", values, parameters, True, body)
+        return self.ir.define_long(f"{exchange}.either", values, parameters, body)
 
 
 def _unless_null(values: str) -> str:

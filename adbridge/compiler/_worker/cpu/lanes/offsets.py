@@ -134,7 +134,7 @@ def pointers_to_offsets(thread: Thread) -> None:
     most = _MOST_FROM_TILES if thread.was_derived_as_tiles else _MOST_INSTRUCTIONS
     if sum(map(len, function.blocks.values())) > most:
         raise NotVectorizable("it is too long")
-    private, groups = objects.private(), _private_arrays(objects)
+    private, groups, known = objects.private(), _private_arrays(objects), function.definitions()
     arrays = {*function.parameter_names, *thread.module.globals, *groups.values()}
     with_pointers = {
         name for x in function if x.stored and x.type == "ptr" for name in objects.touched(x)
@@ -147,13 +147,22 @@ def pointers_to_offsets(thread: Thread) -> None:
         return array
 
     def offset(x: Value) -> Value:
-        """Null may be any offset, as code that compares pointers is declined."""
+        """Null may be any offset, as code that compares such a pointer is declined."""
         if x.type != "ptr":
             return x
         if x.name in UNDEFINED:
             return Value("i32", "undef")
         at_start = x.name == "null" or array_of(x.name) == x.name
         return Value("i32", "0" if at_start else x.name)
+
+    def is_never_null(pointer: str) -> bool:
+        def sources(name: str) -> list[str]:
+            return (
+                [v.name for v in known[name].operands if v.type == "ptr"] if name in known else []
+            )
+
+        found = closure([pointer], sources)
+        return "null" not in found and not any(known[n].address for n in found & known.keys())
 
     def located(x: Instruction, positions: Sequence[int]) -> Iterator[Line]:
         for position in positions:
@@ -197,13 +206,15 @@ def pointers_to_offsets(thread: Thread) -> None:
             return [x.but(type="i32", operands=tuple(map(offset, x.operands)))]
         if x.opcode == "or" and "disjoint" in x.flags:
             return [x.but(opcode="add", flags=("nsw",))]
-        if (
-            x.opcode == "icmp"
-            and pointers
-            and not (pointers[1].name == "null" and pointers[0].name in arrays)
-        ):
-            raise NotVectorizable("it compares pointers")  # but for the test for an absent array
-        return None
+        if x.opcode != "icmp" or not pointers:
+            return None
+        if pointers[1].name == "null" and pointers[0].name in arrays:  # the array may be absent
+            return None
+        reached = {name for pointer in pointers for name in objects(pointer.name)}
+        if len(reached) > 1 or not all(objects(v.name) and is_never_null(v.name) for v in pointers):
+            raise NotVectorizable("it compares pointers into different arrays")
+        order = x.operation.replace("u", "s")  # one may point to just before its array
+        return [x.but(operands=tuple(map(offset, pointers)), operation=order, flags=())]
 
     function.rewrite(converted)
     function.parameters += [Parameter("ptr", name) for name in sorted({*groups.values()})]

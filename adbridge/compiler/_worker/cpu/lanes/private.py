@@ -116,21 +116,25 @@ class Private:
         values = self.ir.wide(kind)
         return f"ptr %array, {offset}, {values} %new, {self.ir.masks} %mask, ptr %touched"
 
-    def row(self, opcode: str, kind: str) -> str:
+    def row(self, opcode: str, kind: str, is_full: bool) -> str:
         """At one offset."""
         values = self.ir.wide(kind)
         body = f"""%long = zext i32 %offset to i64
             %at = getelementptr [{self.ir.width} x i8], ptr %array, i64 %long
             %old = load {values}, ptr %at, align {WORD}\n"""
         if opcode == "store":
-            body += f"""%both = select {self.ir.masks} %mask, {values} %new, {values} %old
-                store {values} %both, ptr %at, align {WORD}\n"""
-        name, parameters = f"lanes.private.{opcode}.{kind}", self._parameters(kind, "i32 %offset")
+            # The freeze keeps LLVM from making a masked store of it, which is slow before AVX-512.
+            kept = "bitcast" if self.ir.always_masks else "freeze"
+            body += f"""%kept = {kept} {values} %old{f" to {values}" * self.ir.always_masks}
+                %both = select {self.ir.masks} %mask, {values} %new, {values} %kept
+                store {values} {"%new" if is_full else "%both"}, ptr %at, align {WORD}\n"""
+        name = f"lanes.private.{opcode}.{kind}.{is_full}"
+        parameters = self._parameters(kind, "i32 %offset")
         return self.ir.define(name, values, parameters, True, f"{body}ret {values} %old")
 
-    def access(self, opcode: str, kind: str) -> str:
+    def access(self, opcode: str, kind: str, is_full: bool) -> str:
         """At any offsets. Most often, the lanes turn out to have the same one."""
-        values, offsets, name = self.ir.wide(kind), self.ir.offsets, self.row(opcode, kind)
+        values, offsets, name = self.ir.wide(kind), self.ir.offsets, self.row(opcode, kind, is_full)
         parameters = self._parameters(kind, f"{offsets} %given")
         step = f"""%long = zext i32 %given.one to i64
             %row = getelementptr [{self.ir.width} x i8], ptr %array, i64 %long

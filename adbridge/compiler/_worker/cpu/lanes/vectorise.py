@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ...._abi.jobs import CpuJob, Variant
-from ...analysis.patterns import INTEGERS
 from ...intrinsics.threads import COLLECTIVES
 from ...ir.cfg import LATCH
 from ...ir.nodes import Instruction
 from ...optimise.sums import long_sum_names
 from ...thread import Thread
 from . import NotVectorizable
+from .accesses import Accesses
+from .coherence import Coherence
 from .cost import gain
 from .countdowns import align_countdowns
 from .flow import Flow
@@ -22,10 +23,14 @@ from .helpers import Helpers
 from .mathematics import Mathematics
 from .memory import SUMS, Write
 from .offsets import Address, addresses, is_private
+from .operations import Operations
+from .values import Values
 from .widen import Widener
 
 _ENTRY = "adbridge_lanes"
 _LEAST_GAIN = 1.1
+_MOST_COPIED = 2000
+"""A longer function has no second copy for coherent vectors, which would take too long to compile."""
 
 
 @dataclass
@@ -44,36 +49,20 @@ class Lanes:
     is_in_step: bool = False
     """All lanes come to each collective together."""
 
-    @property
-    def multiples(self) -> list[str] | None:
-        """As `Flow` takes them."""
-        known, names = self.job.form.multiples, self.thread.function.parameter_names
-        return None if not known or known.unit % self.width else [names[i] for i in known.arguments]
-
-
-def note_positive_scalars(lanes: Lanes) -> None:
-    """The optimiser then drops the guards against a division by one of them."""
-    if names := lanes.multiples:
-
-        def noted(x: Instruction) -> list[Instruction] | None:
-            if x.opcode != "load" or x.address not in names or x.type not in INTEGERS:
-                return None
-            end = -(2 ** (int(x.type[1:]) - 1))
-            return [x.but(metadata={"range": f"!{{{x.type} {lanes.width}, {x.type} {end}}}"})]
-
-        lanes.thread.function.rewrite(noted)
-        lanes.thread.optimise("instruction_combine", "simplify_cfg")
-
 
 def vectorise(lanes: Lanes) -> None:
     """The thread's entry becomes a function that runs a vector of threads. It has more parameters,
     for what the driver keeps."""
     thread, job, slots = lanes.thread, lanes.job, lanes.thread.instance.slots
     parameters, where = thread.function.parameter_names, addresses(thread.function)
-    flow = Flow(thread.function, lanes.width, lanes.multiples)
+    is_whole = bool(job.form.unit) and not job.form.unit % lanes.width
+    flow = Flow(thread.function, lanes.width, is_whole)
     if thread.instance.steps and align_countdowns(thread.function, flow):
-        flow = Flow(thread.function, lanes.width, lanes.multiples)
+        flow = Flow(thread.function, lanes.width, is_whole)
     strides = flow.add_first_lanes()
+    is_short = sum(map(len, thread.function.blocks.values())) <= _MOST_COPIED
+    coherence = Coherence(flow, where, strides, lanes.width) if job.form.unit and is_short else None
+    coherent = coherence.strides if coherence else {}
     adjoints = [parameters[slot] for slot in range(slots.count) if slots.is_adjoint(slot)]
     shared = {x.array for x in where.values() if not is_private(x.array)}
     shared &= {*parameters[slots.count :]}
@@ -85,7 +74,8 @@ def vectorise(lanes: Lanes) -> None:
     elif shared:
         raise NotVectorizable("it uses shared memory with no barrier")
     elif (
-        job.form.variant is not Variant.LANES and gain(flow, where, strides, adjoints) < _LEAST_GAIN
+        job.form.variant is not Variant.LANES
+        and gain(flow, where, strides | coherent, adjoints) < _LEAST_GAIN
     ):
         raise NotVectorizable("its accesses are too scattered to gain")
     ways, unread = _plan_writes(lanes, where, strides)
@@ -96,7 +86,9 @@ def vectorise(lanes: Lanes) -> None:
     helpers = Helpers(lanes.width, "+avx512f" in job.host.features and not thread.guards.bounds)
     mathematics = Mathematics(helpers, job.host.vector_maths)
     taggable = {*long_sum_names(thread), *lanes.read_only}
-    widener = Widener(flow, where, strides, helpers, mathematics, writes, unread, taggable)
+    values = Values(flow, helpers, strides, coherent)
+    operations = Operations(values, Accesses(values, where, writes, unread, taggable), mathematics)
+    widener = Widener(values, operations, coherence)
     thread.module.add(widener.function(_ENTRY, parameters) + "".join(helpers.definitions.values()))
     del thread.module.functions[thread.entry]
     thread.entry = _ENTRY

@@ -1,371 +1,320 @@
-"""A thread's function for all lanes at once, under a mask of the active ones.
+"""A thread's function for all lanes at once.
 
-What passes between blocks goes through stack variables, which LLVM turns back into registers.
+The general copy of a block runs under a mask of the active lanes. coherence.py explains the other.
+Control passes between the two after a block's phis, and after any instruction with an effect.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
 
-from ...intrinsics.guards import CLAIM, CLAIM_IN_LANES, WITHIN
-from ...intrinsics.threads import (
-    ACTIVEMASK,
-    ALLOCATE,
-    ANY_LANE,
-    BARRIER,
-    COLLECTIVES,
-    JOIN,
-    MOST_IN_LANES,
-    PAUSE,
-    SYNCWARP,
-    THREAD_ID,
-)
-from ...ir.nodes import CASTS, UNDEFINED, Instruction, Value
-from ...ir.types import size_of
-from . import NotVectorizable, guards
+from ...intrinsics.threads import COLLECTIVES, PAUSE, THREAD_ID
+from ...ir.cfg import LATCH
+from ...ir.nodes import UNDEFINED, Instruction, Value
+from . import guesses
+from .coherence import Coherence
 from .collectives import Collectives
-from .flow import Flow, first_lane
-from .helpers import Helpers
-from .mathematics import Mathematics
-from .memory import UNUSED_SUMS, Memory, Write
-from .offsets import Address, is_private
-from .private import Private
+from .interleaving import Interleaving
+from .offsets import is_private
+from .operations import Operations
+from .values import ALL, Values
 
 DRIVER_PARAMETERS = "%touched", "%block", "%storage"
-_ALL = "splat (i1 true)"
-_DIVISIONS = ("udiv", "sdiv", "urem", "srem")
+_USUALLY = '!prof !{!"branch_weights", i32 12, i32 1}'
+_SELDOM_DEFAULT = '!prof !{!"branch_weights", i32 1, i32 8, i32 8}'
+_MOST_MASKED = 100
+"""Instructions, in a block that a coherent vector runs for some of its lanes."""
+
+
+def _has_effect(x: Instruction) -> bool:
+    return bool(x.stored or (x.callee and not x.intrinsic and x.callee != THREAD_ID))
 
 
 class Widener:
-    def __init__(
-        self,
-        flow: Flow,
-        addresses: Mapping[Instruction, Address],
-        strides: Mapping[str, int],
-        helpers: Helpers,
-        mathematics: Mathematics,
-        writes: Mapping[Instruction, Write],
-        unread: Collection[str],
-        taggable: Collection[str],
-    ) -> None:
-        """`writes` says how each atomic is done. Writes to the `unread` are left out.
-        A launch may tag the `taggable`, as sums.py describes."""
-        self.addresses, self.taggable = addresses, taggable
-        self.flow, self.helpers, self.writes, self.unread = flow, helpers, writes, unread
-        self.strides, self.mathematics, self.memory = strides, mathematics, Memory(helpers)
-        self.private, self.collectives = Private(helpers), Collectives(helpers)
-        self.wide, self.masks = helpers.wide, helpers.wide("i1")
-        self.lines: list[str] = []
-        self.variables: dict[str, tuple[str, str]] = {}
-        self.labels = {block: f"%block{i}" for i, block in enumerate(flow.order)}
-        self.defined = {x.name for code in flow.blocks.values() for x in code if x.name}
-        code = (x for block in flow.blocks.values() for x in block)
-        self.called_in_lanes = {x.callee for x in code if x.callee and x.name in flow.divergent}
-        self.mask = ""
-        self.unset: set[str] = set()
+    def __init__(self, values: Values, operations: Operations, coherence: Coherence | None) -> None:
+        self._values, self._operations, self._coherence = values, operations, coherence
+        self._flow, self._masks, self._emit = values.flow, values.ir.masks, values.emit
+        self._collectives = Collectives(values, lambda block: self._general(block))
+        self._labels = {block: f"block{i}" for i, block in enumerate(self._flow.order)}
+        code = {x.name: x for block in self._flow.blocks.values() for x in block}
+        self._interleaving = Interleaving(code, operations.accesses.where)
+        self._unset: set[str] = set()
         """The variables that some edge gives no value."""
 
     def function(self, name: str, parameters: Sequence[str]) -> str:
-        for block in self.flow.order:
-            self._block(block)
-        body, self.lines = self.lines, []
-        for block in sorted(self.flow.guarded):
-            self._set(f"mask {block}", self.masks, "zeroinitializer")
-        for key, (_, kind) in [*self.variables.items()]:
-            if key in self.unset:
-                self._set(key, kind, "zeroinitializer")
-        size = self._splat(Value("i32", self._emit(f"call i32 @{THREAD_ID}(i32 6)")))
-        inside = self._emit(f"icmp ult {self.wide('i32')} {self._thread_index()}, {size}")
-        self._set(f"mask {self.flow.order[0]}", self.masks, inside)
-        for array in filter(is_private, parameters):
-            self.lines.append(self.private.start(array, array in self.flow.by_lane))
-        if any(x.callee in COLLECTIVES for code in self.flow.blocks.values() for x in code):
+        values, flow, emit = self._values, self._flow, self._emit
+        for block in flow.order:
+            if self._coherence and not block.startswith(LATCH):
+                self._coherent_block(block, self._coherence)
+            self._general_block(block)
+        body, values.lines = values.lines, []
+        for block in sorted(flow.guarded):
+            values.set(f"mask {block}", self._masks, "zeroinitializer")
+        for key, (_, kind) in values.variables.items():
+            if key in self._unset:
+                values.set(key, kind, "zeroinitializer")
+        first, size = (Value("i32", emit(f"call i32 @{THREAD_ID}(i32 {n})")) for n in (0, 6))
+        inside = emit(f"icmp ult {values.line(first, 1)}, {values.splat(size)}")
+        values.set(f"mask {flow.order[0]}", self._masks, inside)
+        private = self._operations.accesses.private
+        values.lines += (private.start(x, x in flow.by_lane) for x in parameters if is_private(x))
+        if any(x.callee in COLLECTIVES for code in flow.blocks.values() for x in code):
             # So that the function that starts the coroutine needs no copy of its body.
-            self.lines.insert(0, f"  call void @{PAUSE}()")
+            values.lines.insert(0, f"  call void @{PAUSE}()")
         names = [*(p for p in parameters if not is_private(p)), *DRIVER_PARAMETERS]
-        typed = ", ".join(f"ptr {name}" for name in names)
         return "\n".join(
             [
-                f"define void @{name}({typed}) {{\nstart:",
-                *(f"  {at} = alloca {kind}" for at, kind in self.variables.values()),
-                *self.lines,
+                f"define void @{name}({', '.join(f'ptr {name}' for name in names)}) {{\nstart:",
+                *(f"  {at} = alloca {kind}" for at, kind in values.variables.values()),
+                *values.lines,
                 "  br label %block0",
                 *body,
                 "end:\n  ret void\n}\n",
             ]
         )
 
-    def _emit(self, operation: str) -> str:
-        self.lines.append(f"  {(name := self.helpers.fresh())} = {operation}")
-        return name
+    def _general(self, block: str | None) -> str:
+        return f"label %{self._labels[block] if block else 'end'}"
 
-    def _variable(self, key: str, kind: str) -> str:
-        return self.variables.setdefault(key, (self.helpers.fresh(), kind))[0]
+    def _begin(self, label: str) -> None:
+        self._values.lines.append(f"{label}:")
 
-    def _get(self, key: str, kind: str) -> str:
-        return self._emit(f"load {kind}, ptr {self._variable(key, kind)}")
+    def _go_on_if(self, condition: str, otherwise: str, weights: str = "") -> None:
+        label, weights = self._values.ir.fresh(), weights and f", {weights}"
+        self._values.lines.append(f"  br i1 {condition}, label {label}, {otherwise}{weights}")
+        self._begin(label[1:])
 
-    def _set(self, key: str, kind: str, value: str) -> None:
-        self.lines.append(f"  store {kind} {value}, ptr {self._variable(key, kind)}")
+    def _jump(self, label: str) -> None:
+        self._values.lines.append(f"  br label %{label}")
 
-    def _type(self, name: str, kind: str) -> str:
-        return self.wide(kind) if name in self.flow.divergent else kind
+    def _parts(self, block: str) -> tuple[list[Instruction], dict[int, int]]:
+        """The block's phis. And for the position of each guess, where the general copy would take
+        over: it repeats what has no effect."""
+        code, guessed = self._flow.blocks[block], self._coherence.guesses if self._coherence else ()
+        phis = [x for x in code if x.opcode == "phi"]
+        start, starts = len(phis), {}
+        for at, x in enumerate(code):
+            if x.name in guessed:
+                starts[at] = start
+            start = at + 1 if _has_effect(x) else start
+        return phis, starts
 
-    def _use(self, x: Value, wide: bool = False) -> Value:
-        kind = self._type(x.name, x.type)
-        value = "zeroinitializer" if x.name in UNDEFINED else x.name
-        if value in self.strides and (x.type == "i32" or self.flow.is_exact(value)):
-            # From its first lane, so that no vector of it has to be kept.
-            first = self._splat(self._use(Value(x.type, first_lane(value))))
-            line = min(self.flow.patterns[value] or ())
-            value = self._emit(f"add {kind} {first}, {self.helpers.ramp(line.stride, kind=x.type)}")
-        elif value in self.defined:
-            value = self._get(value, kind)
-        if wide and kind == x.type:
-            return Value(self.wide(kind), self._splat(Value(kind, value)))
-        return Value(kind, value)
+    def _instruction(self, block: str, x: Instruction) -> None:
+        is_collective = x.callee in COLLECTIVES
+        value = self._collectives.write(block, x) if is_collective else self._operations.write(x)
+        if value and x.name:
+            self._values.define(x.name, x.type, value)
 
-    def _splat(self, x: Value) -> str:
-        if x.name[0] != "%":
-            return f"splat ({x})"
-        first = self._emit(f"insertelement {self.wide(x.type)} poison, {x}, i32 0")
-        kind, zeros = self.wide(x.type), f"{self.wide('i32')} zeroinitializer"
-        return self._emit(f"shufflevector {kind} {first}, {kind} poison, {zeros}")
+    # The general copy
 
-    def _thread_index(self) -> str:
-        first = self._splat(Value("i32", self._emit(f"call i32 @{THREAD_ID}(i32 0)")))
-        return self._emit(f"add {self.wide('i32')} {first}, {self.helpers.ramp(1)}")
-
-    def _label(self, block: str | None) -> str:
-        return f"label {self.labels[block] if block else '%end'}"
-
-    def _block(self, block: str) -> None:
-        flow, label = self.flow, self.labels[block]
-        self.lines.append(f"{label[1:]}:")
-        self.mask = _ALL if flow.is_full(block) else self._get(f"mask {block}", self.masks)
+    def _general_block(self, block: str) -> None:
+        values, flow, label = self._values, self._flow, self._labels[block]
+        (phis, starts), (*code, branch) = self._parts(block), flow.blocks[block]
+        values.is_coherent, values.ir.is_cold = False, bool(self._coherence)
+        self._begin(label)
+        values.mask = ALL if flow.is_full(block) else values.get(f"mask {block}", self._masks)
         if block in flow.guarded:
-            self._set(f"mask {block}", self.masks, "zeroinitializer")
-            some = self._emit(self.helpers.some(self.mask))
-            skip = self._label(flow.next(block, []))
-            self.lines += [f"  br i1 {some}, label {label}.run, {skip}", f"{label[1:]}.run:"]
-        *code, branch = flow.blocks[block]
-        for x in code:
-            value = self._collective(block, x) if x.callee in COLLECTIVES else self._instruction(x)
-            if value and x.name:
-                self._set(x.name, self._type(x.name, x.type), value)
-        if flow.diverges(branch.operands):
-            condition, none = self._use(branch.operands[0]), f"{self.masks} zeroinitializer"
-            # A select, as an `and` would pass on the poison of idle lanes.
-            taken = self._emit(f"select {self.masks} {self.mask}, {condition}, {none}")
+            values.set(f"mask {block}", self._masks, "zeroinitializer")
+            some = self._emit(values.ir.some(values.mask))
+            self._go_on_if(some, self._general(flow.next(block, [])))
+        for x in phis:
+            if not values.stride(x.name):
+                values.define(x.name, x.type, values.get(f"phi {x.name}", self._held(x)))
+        if self._coherence and not block.startswith(LATCH):
+            self._rejoin(block, phis, self._coherence)
+        for at, x in [*enumerate(code)][len(phis) :]:
+            if at in starts.values():
+                values.set("mask", self._masks, values.mask)
+                self._jump(f"{label}.at{at}")
+                self._begin(f"{label}.at{at}")
+                values.mask = ALL if flow.is_full(block) else values.get("mask", self._masks)
+                values.set(f"is coherent {block}", "i1", "false")
+            self._instruction(block, x)
+        self._general_branch(block, branch)
+
+    def _held(self, x: Instruction) -> str:
+        return self._values.held_as(x.name, x.type)
+
+    def _general_branch(self, block: str, branch: Instruction) -> None:
+        values, flow = self._values, self._flow
+        if values.diverges(*branch.operands):
+            taken = values.active(values.use(branch.operands[0]))
             self._send(block, branch.labels[0], taken)
-            self._send(
-                block, branch.labels[1], self._emit(f"xor {self.masks} {self.mask}, {taken}")
-            )
+            others = self._emit(f"xor {self._masks} {values.mask}, {taken}")
+            self._send(block, branch.labels[1], others)
         elif branch.operands:
-            condition = self._use(branch.operands[0])
-            self.lines.append(f"  br {condition}, label {label}.0, label {label}.1")
+            t = values.ir.fresh()
+            values.lines.append(f"  br {values.use(branch.operands[0])}, label {t}.0, label {t}.1")
             for side, target in enumerate(branch.labels):
-                self.lines.append(f"{label[1:]}.{side}:")
-                self._send(block, target, self.mask)
-                self.lines.append(f"  br {self._label(flow.next(block, [target]))}")
+                self._begin(f"{t[1:]}.{side}")
+                self._send(block, target, values.mask)
+                values.lines.append(f"  br {self._general(flow.next(block, [target]))}")
             return
         elif branch.labels:
-            self._send(block, branch.labels[0], self.mask)
-        self.lines.append(f"  br {self._label(flow.next(block, branch.labels))}")
+            self._send(block, branch.labels[0], values.mask)
+        values.lines.append(f"  br {self._general(flow.next(block, branch.labels))}")
+
+    def _incoming(self, block: str, target: str) -> list[tuple[Instruction, Value]]:
+        """But for a phi with a known stride, whose first lane has a phi of its own."""
+        values, phis = self._values, (x for x in self._flow.blocks[target] if block in x.labels)
+        return [
+            (x, x.operands[x.labels.index(block)])
+            for x in phis
+            if x.opcode == "phi" and (values.is_guessed(x.name) or not values.stride(x.name))
+        ]
 
     def _send(self, block: str, target: str, mask: str) -> None:
         """The lanes in `mask` take an edge: they fill the target's phis, and wait their turn."""
-        flow = self.flow
-        for phi in flow.blocks[target]:
-            if phi.opcode == "phi" and block in phi.labels:
-                given = phi.operands[phi.labels.index(block)]
-                if given.name in UNDEFINED:
-                    self.unset.add(f"phi {phi.name}")
-                    continue
-                kind, value = self._use(given, phi.name in flow.divergent)
-                if target in flow.joins and phi.name in flow.divergent:
-                    others = self._get(f"phi {phi.name}", kind)
-                    value = self._emit(
-                        f"select {self.masks} {mask}, {kind} {value}, {kind} {others}"
-                    )
-                self._set(f"phi {phi.name}", kind, value)
+        values, flow, masks = self._values, self._flow, self._masks
+        for phi, given in self._incoming(block, target):
+            if given.name in UNDEFINED:
+                self._unset.add(f"phi {phi.name}")
+                continue
+            kind, value = values.use(given, phi.name in flow.divergent)
+            if target in flow.joins and phi.name in flow.divergent:
+                others = values.get(f"phi {phi.name}", kind)
+                value = self._emit(f"select {masks} {mask}, {kind} {value}, {kind} {others}")
+            values.set(f"phi {phi.name}", kind, value)
         stop = flow.stop(block, target)
         if stop in flow.waiting[block]:
-            mask = self._emit(f"or {self.masks} {mask}, {self._get(f'mask {stop}', self.masks)}")
-        self._set(f"mask {stop}", self.masks, mask)
+            mask = self._emit(f"or {masks} {mask}, {values.get(f'mask {stop}', masks)}")
+        values.set(f"mask {stop}", masks, mask)
 
-    def _collective(self, block: str, x: Instruction) -> str | None:
-        collectives, masks = self.collectives, self.masks
-        if x.callee == BARRIER:
-            vote = self._emit(f"icmp ne {self._use(x.operands[0], True)}, zeroinitializer")
-            none = f"{masks} zeroinitializer"
-            self._pause(block, self._emit(f"select {masks} {self.mask}, {masks} {vote}, {none}"))
-            return None
-        is_full = self.flow.is_full(block)
-        is_unanimous = is_full and not self.flow.diverges(x.operands[:1])
-        if is_unanimous and x.callee in (JOIN, ACTIVEMASK, SYNCWARP):
-            return "-1"
-        operands = (x.operands[0], Value("i32", "1")) if x.callee == JOIN else x.operands
-        given = ", ".join([f"{masks} {self.mask}", *(str(self._use(v, True)) for v in operands)])
-        done = self._emit(f"call i1 @{collectives.request(x, is_unanimous)}(ptr %block, {given})")
-        if not is_full:
-            t = self._fresh()
-            self._set("mask", masks, self.mask)
-            self.lines += [f"  br i1 {done}, label %{t}.met, label %{t}.wait", f"{t}.wait:"]
-            self._pause(block, "zeroinitializer")
-            self._set("mask", masks, self.mask)
-            self.lines += [f"  br label %{t}.met", f"{t}.met:"]
-            self.mask = self._get("mask", masks)
-        if not x.name:
-            return None
-        helper = collectives.result(x.type, x.name not in self.flow.divergent)
-        kind = self._type(x.name, x.type)
-        return self._emit(f"call {kind} @{helper}(ptr %block, {masks} {self.mask})")
+    # From one copy to the other
 
-    def _pause(self, block: str, voters: str) -> None:
-        """Meanwhile the coroutine may be copied. Each copy keeps some of the lanes."""
-        masks, t, ahead = self.masks, self._fresh(), "zeroinitializer"
-        waiting = {b: self._get(f"mask {b}", masks) for b in sorted(self.flow.waiting[block])}
-        for mask in waiting.values():
-            ahead = self._emit(f"or {masks} {mask}, {ahead}")
-        given = ", ".join(f"{masks} {mask}" for mask in (self.mask, ahead, voters))
-        self.lines.append(f"  call void @{self.collectives.arrive()}(ptr %block, {given})")
-        self.lines.append(f"  call void @{PAUSE}()")
-        if self.flow.is_full(block):
-            return
-        own = self._emit(f"call {masks} @{self.collectives.own()}(ptr %block)")
-        if not waiting:
-            self.mask = own
-            return
-        for other, mask in waiting.items():
-            self._set(f"mask {other}", masks, self._emit(f"and {masks} {mask}, {own}"))
-        self.mask = self._emit(f"and {masks} {self.mask}, {own}")
-        some, skip = self._emit(self.helpers.some(self.mask)), self.flow.next(block, [])
-        self.lines += [f"  br i1 {some}, label %{t}, {self._label(skip)}", f"{t}:"]
+    def _rejoin(self, block: str, phis: Sequence[Instruction], coherence: Coherence) -> None:
+        """Where lanes meet or a loop starts over, all may be here. A phi may have its stride again,
+        and any other value has it if the coherent copy computed that."""
+        values, flow, label = self._values, self._flow, self._labels[block]
+        values.set(f"has coherent phis {block}", "i1", "false")
+        live = coherence.live_at(block, len(phis))
+        is_certain = flow.is_full(block) and not live
+        if is_certain or block in flow.guarded or LATCH + block in flow.blocks or label == "block0":
+            own, stays = [x for x in phis if (x.type, x.name) in live], f"label %{label}.general"
+            flags = {self._flag(x.name, coherence) for x in live} - {f"has coherent phis {block}"}
+            tests = [self._emit(values.ir.every(values.mask))]
+            tests += (values.get(flag, "i1") for flag in sorted(flags))
+            self._go_on_if(values.all_of(tests), stays)
+            for x in own:
+                vector, stride = values.use(Value(x.type, x.name)), coherence.strides[x.name]
+                has_it, first = guesses.has_stride(values, vector, x.type, stride)
+                self._go_on_if(has_it, stays)
+                values.set(f"coherent {x.name}", x.type, first)
+            for x in (x for x in phis if not values.stride(x.name)):  # so that they take no room
+                values.set(f"phi {x.name}", self._held(x), "zeroinitializer")
+            self._jump(f"{label}.coherent.body")
+            self._begin(f"{label}.general")
+        values.set(f"is coherent {block}", "i1", "false")
 
-    def _fresh(self) -> str:
-        """A label."""
-        return self.helpers.fresh()[1:]
+    def _flag(self, name: str, coherence: Coherence) -> str:
+        block = coherence.home[name]
+        is_phi = any(x.name == name and x.opcode == "phi" for x in self._flow.blocks[block])
+        return f"{'has coherent phis' if is_phi else 'is coherent'} {block}"
 
-    def _instruction(self, x: Instruction) -> str | None:
-        wide, kind = x.name in self.flow.divergent, self._type(x.name, x.type)
-        if x.opcode == "phi":
-            return self._get(f"phi {x.name}", kind)
-        if x.opcode == "getelementptr":  # its access takes the array and the offset themselves
-            return None
-        if x in self.addresses:
-            return self._access(x, *self.addresses[x])
-        if x.callee == ANY_LANE:
-            holds, none = self._use(x.operands[0], True), f"{self.masks} zeroinitializer"
-            working = self._emit(f"select {self.masks} {self.mask}, {holds}, {none}")
-            some = self._emit(self.helpers.some(working))
-            return self._emit(f"call i1 @llvm.expect.i1(i1 {some}, i1 false)")
-        if x.callee == ALLOCATE:
-            array, size = x.operands
-            return self._emit(
-                self.private.allocate(array.name in self.flow.by_lane, self._most(size))
-            )
-        if x.callee == MOST_IN_LANES:
-            return self._most(x.operands[0])
-        if wide and x.callee in WITHIN.values():
-            return self._within(*x.operands)
-        if x.callee == CLAIM:
-            self._claim(*x.operands)
-            return None
-        if wide and x.callee == THREAD_ID:
-            return None  # `_use` makes it from its first lane
-        if wide and x.opcode in ("call", "frem"):
-            callee = x.callee or "frem"
-            given = [self._use(operand, operand.name[0] == "%") for operand in x.operands]
-            return self._emit(self.mathematics.call(callee, x.type, given, self.mask))
-        given = [self._use(operand, wide) for operand in x.operands]
-        listed = ", ".join(map(str, given))
-        if x.opcode == "call" and not x.name:
-            self.lines.append(f"  call void @{x.callee}({listed})")
-            return None
-        if x.callee in self.called_in_lanes:
-            return self._emit(self.mathematics.uniform_call(x.callee, kind, given))
-        if x.opcode == "call":
-            return self._emit(f"call {kind} @{x.callee}({listed})")
-        if x.opcode in CASTS:
-            return self._emit(f"{x.opcode} {listed} to {kind}")
-        if x.opcode in ("fneg", "freeze", "select"):
-            return self._emit(f"{x.opcode} {listed}")
-        right = given[1].name
-        if wide and x.opcode in _DIVISIONS and x.operands[1].name[0] == "%":
-            # An idle lane may hold any divisor, and a zero would end the process.
-            one = f"{kind} splat ({x.type} 1)"
-            right = self._emit(f"select {self.masks} {self.mask}, {given[1]}, {one}")
-        flag = x.operation or "contract" * ("contract" in x.flags)  # an idle lane keeps no others
-        return self._emit(" ".join(filter(None, [x.opcode, flag, f"{given[0]}, {right}"])))
+    def _leave(self, block: str, position: int, coherence: Coherence) -> None:
+        """Readies what the general copy needs to go on from there."""
+        values, live = self._values, coherence.live_at(block, position)
+        values.is_coherent = True
+        vectors = [values.use(x, True) for x in live]
+        values.is_coherent, values.mask = False, ALL
+        for x, vector in zip(live, vectors, strict=True):
+            values.define(x.name, x.type, vector.name)
+        for other in sorted(self._flow.waiting[block]):
+            values.set(f"mask {other}", self._masks, "zeroinitializer")
 
-    def _within(self, base: Value, index: Value, step: Value, limit: Value) -> str:
-        if self.flow.diverges([limit]):
-            raise NotVectorizable("a pointer is chosen between arrays, or is null")
-        is_row = index.name in self.strides and (
-            index.type == "i32" or self.flow.is_exact(index.name)
+    # The coherent copy
+
+    def _coherent_block(self, block: str, coherence: Coherence) -> None:
+        values, label = self._values, self._labels[block]
+        (phis, starts), (*code, branch) = self._parts(block), self._flow.blocks[block]
+        values.is_coherent, values.ir.is_cold, values.mask = True, False, ALL
+        self._begin(f"{label}.coherent")
+        for x in phis:
+            if values.is_guessed(x.name) or not values.stride(x.name):
+                values.define(x.name, x.type, values.get(f"coherent phi {x.name}", self._held(x)))
+        self._jump(f"{label}.coherent.body")
+        self._begin(f"{label}.coherent.body")
+        values.set(f"has coherent phis {block}", "i1", "true")
+        values.set(f"is coherent {block}", "i1", "true")
+        accesses = self._operations.accesses
+        found = self._interleaving.groups(code, values.stride, coherence.guesses)
+        groups = {x: group for group in found if accesses.may_join(group) for x in group}
+        for at, x in [*enumerate(code)][len(phis) :]:
+            if at in starts:
+                fails = f"label %{label}.leaves{starts[at]}"
+                self._go_on_if(guesses.holds(values, x), fails, _USUALLY)
+            if x not in groups:
+                self._instruction(block, x)
+            elif x is (min if x.opcode == "load" or x.operation == "xchg" else max)(
+                groups[x], key=code.index
+            ):
+                accesses.together(groups[x], x)
+        self._coherent_branch(block, branch, coherence)
+        for start in sorted({*starts.values()}):
+            self._begin(f"{label}.leaves{start}")
+            self._leave(block, start, coherence)
+            values.set("mask", self._masks, ALL)
+            self._jump(f"{label}.at{start}")
+
+    def _coherent_branch(self, block: str, branch: Instruction, coherence: Coherence) -> None:
+        values, t = self._values, self._values.ir.fresh()
+        may_part, sides = values.diverges(*branch.operands), f"label {t}.0, label {t}.1"
+        if not branch.operands:
+            self._jump(f"{t[1:]}.0" if branch.labels else "end")
+        else:
+            own = {x.name: x for x in self._flow.blocks[block] if x.opcode != "phi"}
+            if found := guesses.decision(values, branch.operands[0], own):
+                self._go_on_if(found[0], f"label {t}.lanes", _USUALLY)
+                values.lines.append(f"  br i1 {found[1]}, {sides}")
+                self._begin(f"{t[1:]}.lanes")
+            bits = values.ir.bits
+            word = self._emit(f"bitcast {values.use(branch.operands[0], True)} to {bits}")
+            cases = f"[ {bits} -1, label {t}.0 {bits} 0, label {t}.1 ], {_SELDOM_DEFAULT}"
+            switch = f"  switch {bits} {word}, label {t}.parts {cases}"
+            values.lines.append(switch if may_part else "  unreachable")
+        for side, target in enumerate(branch.labels):
+            self._begin(f"{t[1:]}.{side}")
+            for phi, value in self._coherent_incoming(block, target).items():
+                values.set(f"coherent phi {phi.name}", *value)
+            self._jump(f"{self._labels[target]}.coherent")
+        if may_part:
+            self._begin(f"{t[1:]}.parts")
+            if any(self._run_masked(block, side, coherence) for side in (0, 1)):
+                return
+            self._leave(block, len(self._flow.blocks[block]) - 1, coherence)
+            self._general_branch(block, branch)
+
+    def _coherent_incoming(self, block: str, target: str) -> dict[Instruction, Value]:
+        values = self._values
+        return {
+            phi: values.first(given) if self._held(phi) == phi.type else values.use(given, True)
+            for phi, given in self._incoming(block, target)
+        }
+
+    def _run_masked(self, block: str, side: int, coherence: Coherence) -> bool:
+        """If lanes part only for one short block, the vector stays coherent and keeps its strides.
+        Gives whether that is so."""
+        values, branch = self._values, self._flow.blocks[block][-1]
+        arm, join = branch.labels[:: -1 if side else 1]
+        *code, end = self._flow.blocks[arm]
+        is_simple = not any(
+            x.opcode == "phi" or x.callee in COLLECTIVES or x.name in coherence.guesses
+            for x in code
         )
-        if is_row and not self.flow.diverges([base]):
-            stride = min(self.flow.patterns[index.name] or ()).stride
-            helper = guards.row_within(self.helpers, index.type, stride)
-            given = self._use(base), self._use(Value(index.type, first_lane(index.name)))
-        else:
-            given = self._use(base), self._use(index, True)
-            helper = guards.within(self.helpers, *(x.type for x in given))
-        listed = ", ".join(map(str, [*given, step, self._use(limit)]))
-        return self._emit(f"call {self.masks} @{helper}({listed})")
-
-    def _claim(self, table: Value, index: Value, ticket: Value) -> None:
-        t, each = self.helpers.fresh(), [self._use(x, True) for x in (index, ticket)]
-        given = ", ".join(map(str, [self._use(table), *each]))
-        self.lines.append(self.helpers.word_of(t, self.mask))
-        self.lines.append(f"  call void @{CLAIM_IN_LANES}({given}, i32 {t})")
-        kinds = ", ".join(["i64", *(x.type for x in each), "i32"])
-        self.helpers.definitions[CLAIM_IN_LANES] = f"declare void @{CLAIM_IN_LANES}({kinds})\n"
-
-    def _most(self, x: Value) -> str:
-        """The largest of the active lanes' unsigned numbers."""
-        given = self._use(x)
-        if given.type == x.type:
-            return given.name
-        own = self._emit(f"select {self.masks} {self.mask}, {given}, {given.type} zeroinitializer")
-        largest = self.helpers.intrinsic("vector.reduce.umax", x.type)
-        return self._emit(f"call {x.type} {largest}({given.type} {own})")
-
-    def _access(self, x: Instruction, array: str, offset: Value) -> str | None:
-        memory = self.memory
-        is_uniform = not self.flow.diverges([offset])
-        is_plain = array not in self.flow.by_lane if is_private(array) else x.opcode == "load"
-        if is_uniform and is_plain:
-            at = self._emit(f"getelementptr i8, ptr {array}, {self._use(offset)}")
-            if x.stored:
-                self.lines.append(f"  store {self._use(x.stored)}, ptr {at}, align 1")
-                return None
-            return self._emit(f"load {x.type}, ptr {at}, align 1")
-        if array in self.unread:
-            return None
-        write, kind = self.writes.get(x), x.type
-        choose: Callable[[str], str]
-        if is_private(array):
-            choose = partial(self.private.row if is_uniform else self.private.access, x.opcode)
-            offset = self._use(offset)
-        elif write in UNUSED_SUMS and is_uniform:
-            choose = partial(memory.total, x.operation, kind, write=write)
-            offset = self._use(offset)
-        else:
-            is_consecutive = self.strides.get(offset.name) == size_of(kind) and not (
-                x.operation and write is Write.ATOMIC
-            )
-            way = memory.row if is_consecutive else memory.access
-            choose = partial(way, x.operation or x.opcode, write=write)
-            first = Value("i32", first_lane(offset.name))
-            offset = self._use(first) if is_consecutive else self._use(offset, True)
-        helper = choose(kind)
-        if array in self.taggable and x.operation == "xchg":
-            helper = memory.unless_tagged(helper, way("load", kind, None), kind, offset.type)
-        elif array in self.taggable:
-            helper = memory.either(helper, choose("double"), offset.type, converts=not is_uniform)
-        value = self._use(x.stored, True) if x.stored else f"{self.wide(kind)} poison"
-        given = f"ptr {array}, {offset}, {value}, {self.masks} {self.mask}, ptr %touched"
-        return self._emit(f"call {self.wide(kind)} @{helper}({given})")
+        phis = (x for x in self._flow.blocks[join] if x.opcode == "phi")
+        is_short = end.labels == (join,) and len(code) <= _MOST_MASKED
+        if not (is_simple and is_short) or any(values.is_guessed(x.name) for x in phis):
+            return False
+        condition, skipped = values.use(branch.operands[0]), self._coherent_incoming(block, join)
+        values.mask = self._emit(f"xor {condition}, splat (i1 {str(bool(side)).lower()})")
+        for x in code:
+            self._instruction(arm, x)
+        for phi, value in self._coherent_incoming(arm, join).items():
+            if phi.name in self._flow.divergent:
+                chosen = self._emit(f"select {self._masks} {values.mask}, {value}, {skipped[phi]}")
+            else:  # it has only one value that is defined
+                is_defined = phi.operands[phi.labels.index(arm)].name not in UNDEFINED
+                chosen = (value if is_defined else skipped[phi]).name
+            values.set(f"coherent phi {phi.name}", value.type, chosen)
+        self._jump(f"{self._labels[join]}.coherent")
+        return True

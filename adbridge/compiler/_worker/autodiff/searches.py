@@ -1,0 +1,198 @@
+"""A search, such as for the nearest point, owes its result to a few of its iterations.
+
+So it runs twice: once with no derivative, to find those; and then over those alone. Only the second
+loop is linearised and reversed. Both round alike, as prepare/fusion.py has seen to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from ..intrinsics.table import primitive_of
+from ..ir.nodes import Instruction
+from ..ir.types import integer_of
+from ..kernel.dependence import Dependence
+from ..kernel.induction import count_iterations, inductions
+from ..kernel.nodes import (
+    Builder,
+    If,
+    Kernel,
+    Loop,
+    Region,
+    copied,
+    instructions,
+    is_pure,
+    phi,
+    walk,
+)
+
+_FEWEST_ITERATIONS = 16
+_MOST_NOTED = 128
+"""After so many iterations that matter, the second loop runs all the rest."""
+_WINS = {"minnum": "olt", "maxnum": "ogt"}
+
+
+def shorten_searches(kernel: Kernel, active: Collection[str]) -> int:
+    """`active` are the floats with a derivative. Gives how many there were."""
+
+    def visit(region: Region) -> None:
+        nodes, region[:] = [*region], []
+        for node in nodes:
+            region.append(node)
+            if node in searches:
+                searches[node].split(Builder(kernel, region))
+            elif not isinstance(node, Instruction):
+                for inner in node.regions:
+                    visit(inner)
+
+    loops = (_Search(kernel, node, active) for node in walk(kernel.body) if isinstance(node, Loop))
+    if searches := {search.loop: search for search in loops if search.is_one()}:
+        count_iterations(kernel)
+        for loop in [*searches]:
+            if (integer_of(loop.count) or _FEWEST_ITERATIONS) < _FEWEST_ITERATIONS:
+                del searches[loop]
+        visit(kernel.body)
+        kernel.body[:0] = (x for search in searches.values() for x in search.allocations)
+    return len(searches)
+
+
+class _Search:
+    def __init__(self, kernel: Kernel, loop: Loop, active: Collection[str]) -> None:
+        self._kernel, self.loop, self._active = kernel, loop, active
+        self._counters = inductions(loop)
+        self._state = [x for x in loop.carried if x.name not in self._counters]
+        self._best = [x for x in self._state if x.name in active]
+        self._known = {x.name: x for x in instructions(loop.body)}
+        branches = (node for node in walk(loop.body) if isinstance(node, If))
+        self._owners = {x.name: branch for branch in branches for x in branch.results}
+        self.allocations: Region = []
+
+    def _choices(self, name: str) -> list[str]:
+        """The values that this one is chosen among, if it is."""
+        x = self._known.get(name)
+        if x and (x.opcode == "select" or name in self._owners or primitive_of(x) in _WINS):
+            return [v.name for v in x.operands[-2:]]
+        return []
+
+    def _leaves(self, name: str, depth: int = 8) -> set[str]:
+        choices = self._choices(name) if depth else []
+        return {leaf for other in choices for leaf in self._leaves(other, depth - 1)} or {name}
+
+    def is_one(self) -> bool:
+        """Whether it only chooses among floats, by comparing them with its best so far."""
+        loop, best = self.loop, {x.name for x in self._best}
+        code, later = [*self._known.values()], {x.operands[1].name for x in self._best}
+        if not (best and all(is_pure(x) or x.opcode in ("load", "phi") for x in code)):
+            return False
+        if any(x.name in self._active and x.operands[0].name not in later for x in loop.results):
+            return False
+        body = Kernel([], loop.body, self._kernel.fresh)
+        derived = Dependence(body, best).values
+        for x in self._state:
+            leaves = self._leaves(x.operands[1].name)
+            if x.name not in leaves or (x.name in best and leaves & derived - best):
+                return False
+        steps = [self._known[name] for name in later]
+        # The transpose needs no second loop where one test decides all.
+        is_plain = all(x.opcode == "select" for x in steps) and len({x.uses[0] for x in steps}) == 1
+        is_plain &= all(len(self._leaves(name)) == 2 for name in later)
+        compares = any(
+            x.type == "i1" or primitive_of(x) in _WINS for x in code if x.name in derived
+        )
+        return compares and not is_plain
+
+    def _is_kept(self, variable: str, name: str, build: Builder) -> str:
+        """Whether this value is still the variable, with its very derivative."""
+        if name == variable or variable not in self._leaves(name):
+            return str(name == variable).lower()
+        x, sides = self._known[name], self._choices(name)
+        if branch := self._owners.get(name):
+            arms = (Builder(self._kernel, arm) for arm in branch.regions)
+            kept = [self._is_kept(variable, *pair) for pair in zip(sides, arms, strict=True)]
+            branch.results.append(found := phi(build.fresh(), "i1", *kept))
+            return found.name
+        one, other = (self._is_kept(variable, side, build) for side in sides)
+        if x.opcode == "select":
+            return build.value(f"select {x.operands[0]}, i1 {one}, i1 {other}")
+        own, rival = x.operands[:: 1 if other == "false" else -1]
+        wins = build.value(f"fcmp {_WINS[primitive_of(x) or '']} {own}, {rival.name}")
+        return build.value(f"and i1 {wins}, {one if other == 'false' else other}")
+
+    def _note(self, update: Callable[[str], str]) -> str:
+        """Gives the last value of a new variable of the loop, which starts as 0."""
+        later = update(own := self._kernel.fresh())
+        self.loop.carried.append(phi(own, "i64", "0", later))
+        self.loop.results.append(result := phi(self._kernel.fresh(), "i64", later))
+        return result.name
+
+    def split(self, after: Builder) -> None:
+        loop, names = self.loop, {x.name: after.fresh() for x in self.loop.carried}
+        names[loop.index] = after.fresh()
+        body, inside = copied(self._kernel, loop.body, names), Builder(self._kernel, loop.body)
+        is_kept = "true"
+        for x in self._state:
+            own = self._is_kept(x.name, x.operands[1].name, inside)
+            is_kept = inside.value(f"and i1 {is_kept}, {own}")
+        last = self._note(
+            lambda own: inside.value(f"select i1 {is_kept}, i64 {own}, i64 {loop.index}")
+        )
+        second = Loop(after.fresh(), [])
+        build = Builder(self._kernel, second.body)
+        count, index = self._ties(last, second, after) or self._noted(is_kept, last, second, after)
+        second.count = after.value(f"call i64 @llvm.umin.i64(i64 {count}, i64 {loop.count or -1})")
+        build.effect(f"{names[loop.index]} = add i64 {index}, 0")
+        for name, counter in self._counters.items():
+            value = counter.at(build, index, counter.start.name, counter.step.name)
+            build.effect(f"{names[name]} = freeze {counter.start.type} {value}")
+        second.body += body
+        second.carried = [x.renamed(names).but(name=names[x.name]) for x in self._state]
+        second.results = [x.renamed(names) for x in loop.results if x.name in self._active]
+        loop.results = [x for x in loop.results if x.name not in self._active]
+        after.region.append(second)
+
+    def _ties(self, last: str, second: Loop, after: Builder) -> tuple[str, str] | None:
+        """The second loop's count and the iteration that it is at, for one maximum or minimum.
+        Nothing before the last outright winner matters."""
+        (variable, *others), loop = self._state, self.loop
+        step = self._known[variable.operands[1].name]
+        if others or not (wins := _WINS.get(primitive_of(step) or "")):
+            return None
+        own, rival = step.operands[:: 1 if step.operands[0].name == variable.name else -1]
+        derived = Dependence(Kernel([], loop.body, after.fresh), [variable.name]).values
+        if own.name != variable.name or rival.name in derived:
+            return None
+        inside = Builder(self._kernel, loop.body)
+        has_won = inside.value(f"fcmp {wins} {rival}, {own.name}")
+        first = self._note(
+            lambda own: inside.value(f"select i1 {has_won}, i64 {loop.index}, i64 {own}")
+        )
+        count = after.value(f"add i64 {after.value(f'sub i64 {last}, {first}')}, 1")
+        return count, Builder(self._kernel, second.body).value(f"add i64 {first}, {second.index}")
+
+    def _noted(self, is_kept: str, last: str, second: Loop, after: Builder) -> tuple[str, str]:
+        """As `_ties`, from a list of the iterations that change anything. It starts with 0."""
+        loop, build = self.loop, Builder(self._kernel, second.body)
+        notes = Builder(self._kernel, self.allocations).value(f"alloca [{_MOST_NOTED} x i64]")
+        inside = Builder(self._kernel, loop.body)
+
+        def place(build: Builder, number: str) -> str:
+            return f"ptr {build.value(f'getelementptr inbounds i64, ptr {notes}, i64 {number}')}"
+
+        def noted(count: str) -> str:
+            has_room = inside.value(f"icmp ult i64 {count}, {_MOST_NOTED}")
+            is_first = inside.value(f"icmp eq i64 {loop.index}, 0")
+            changes = inside.value(f"select i1 {is_kept}, i1 {is_first}, i1 {has_room}")
+            arm = Builder(self._kernel, (branch := If(changes, [], [])).then)
+            arm.effect(f"store i64 {loop.index}, {place(arm, count)}")
+            more = arm.value(f"add nuw nsw i64 {count}, 1")
+            branch.results.append(found := phi(arm.fresh(), "i64", more, count))
+            loop.body.append(branch)
+            return found.name
+
+        count = self._note(noted)
+        highest = after.value(f"add i64 {count}, -1")
+        latest = after.value(f"load i64, {place(after, highest)}")
+        number = build.value(f"call i64 @llvm.umin.i64(i64 {second.index}, i64 {highest})")
+        beyond = build.value(f"sub i64 {second.index}, {number}")
+        index = build.value(f"add i64 {build.value(f'load i64, {place(build, number)}')}, {beyond}")
+        return after.value(f"add i64 {count}, {after.value(f'sub i64 {last}, {latest}')}"), index

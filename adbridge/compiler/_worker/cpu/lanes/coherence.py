@@ -1,0 +1,193 @@
+"""What holds while a vector is *coherent*: all of its lanes are active, and branch alike.
+
+Most vectors are, for most of the time. So the wide function has a copy of its code for them, which
+needs no masks. That copy also *guesses* that the lanes agree on `i < n`, `i / width` and
+`min(i, n)`, as all vectors but those at an edge do. Each guess is tested. Where one fails, or where
+lanes part, the *general* copy takes over, until the lanes have met again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from ...analysis.patterns import INTEGERS
+from ...intrinsics.guards import WITHIN
+from ...intrinsics.threads import COLLECTIVES, REQUESTS, SHUFFLES
+from ...ir.cfg import LATCH, closure
+from ...ir.nodes import UNDEFINED, Instruction, Value
+from ...ir.types import integer_of, signed
+from .flow import Flow
+from .offsets import Address
+
+EXTREMES = "smin", "smax", "umin", "umax"
+WIDEST_STRIDE = 1 << 16
+"""Of a value that a guess is about."""
+
+
+def period(x: Instruction) -> int | None:
+    """For a division by a constant, or a shift or a mask that amounts to one, its divisor."""
+    number = integer_of(x.operands[1].name)
+    if number is None or x.opcode in ("udiv", "sdiv", "urem", "srem"):
+        return number
+    if x.opcode in ("lshr", "ashr"):
+        return 1 << number % 64
+    number += number & 1  # a mask's lowest bits are all ones, or all zeros
+    return number & -number
+
+
+class Coherence:
+    def __init__(
+        self, flow: Flow, where: Mapping[Instruction, Address], known: Mapping[str, int], width: int
+    ) -> None:
+        """The general copy has the `known` strides too."""
+        self._flow, self._where, self._known, self._width = flow, where, known, width
+        self._blocks = {b: flow.blocks[b] for b in flow.order if not b.startswith(LATCH)}
+        self._definitions = {x.name: x for code in self._blocks.values() for x in code if x.name}
+        self.home = {x.name: b for b, code in self._blocks.items() for x in code}
+        self._live: dict[str, set[str]] = {block: set() for block in self._blocks}
+        """After each block's phis."""
+        self._find_live()
+        self._in_addresses = self._slice(at.offset.name for at in where.values())
+        self._unsuited = self._lasting_conditions() | self._only_for_branches()
+        self._found: dict[str, int | None] = {}
+        before = None
+        while before != (before := dict(self._found)):
+            for x in self._definitions.values():
+                if x.name in flow.divergent and x.name not in known:
+                    found = self._stride(x)
+                    self._found[x.name] = found if self._found.get(x.name, found) == found else None
+        self.strides = {name: n for name, n in self._found.items() if n is not None}
+        """Of the divergent values that have one only while the vector is coherent. 0 is uniform."""
+        self.guesses = {name for name in self.strides if self._is_guess(self._definitions[name])}
+
+    def live_at(self, block: str, position: int) -> list[Value]:
+        """Those with such a stride that are still needed, just before this instruction."""
+        names = self._live_before(block, position) & self.strides.keys()
+        return [Value(self._definitions[name].type, name) for name in sorted(names)]
+
+    def _live_before(self, block: str, position: int) -> set[str]:
+        code, live = self._blocks[block], set[str]()
+        for target in code[-1].labels:
+            phis = [x for x in self._blocks[target] if x.opcode == "phi"]
+            live |= self._live[target] - {x.name for x in phis}
+            live |= {name for x in phis for name, source in x.incoming if source == block}
+        for x in (x for x in reversed(code[position:]) if x.opcode != "phi"):
+            live.discard(x.name)
+            live.update(x.uses, [self._where[x].offset.name] if x in self._where else ())
+        return live & self._flow.divergent
+
+    def _find_live(self) -> None:
+        before = None
+        while before != (before := sum(map(len, self._live.values()))):
+            for block in reversed(self._blocks):
+                self._live[block] = self._live_before(block, 0)
+
+    def _slice(self, names: Iterable[str]) -> set[str]:
+        divergent = self._flow.divergent
+        return closure(names, lambda n: self._definitions[n].uses if n in divergent else ())
+
+    def _lasting_conditions(self) -> set[str]:
+        """Those that outlive a loop's iteration. A wrong guess would keep the vector in the general
+        copy for as long."""
+        heads = (b.removeprefix(LATCH) for b in self._flow.order if b.startswith(LATCH))
+        conditions = {name for name, x in self._definitions.items() if x.type == "i1"}
+        live = (name for head in heads for name in self._live[head] & conditions)
+        return closure(live, lambda name: conditions.intersection(self._definitions[name].uses))
+
+    def _only_for_branches(self) -> set[str]:
+        """The conditions that only their own block's branch needs, and those beside a shuffle."""
+        found = {name for name, x in self._definitions.items() if x.type == "i1"}
+        others = {
+            name
+            for block, code in self._blocks.items()
+            for x in code
+            for name in found.intersection(x.uses)
+            if self.home[name] != block or x.opcode == "phi" or x.type not in ("i1", "void")
+        }
+        inputs = lambda name: found.intersection(self._definitions[name].uses)  # noqa: E731
+        shuffling = {
+            b for b, code in self._blocks.items() if any(x.callee in REQUESTS for x in code)
+        }
+        return found - closure(others, inputs) | {n for n in found if self.home[n] in shuffling}
+
+    def _of(self, value: Value) -> int | None:
+        if value.name not in self._flow.divergent:
+            return 0
+        return self._known.get(value.name, self._found.get(value.name))
+
+    def _stride(self, x: Instruction) -> int | None:
+        given = [*map(self._of, x.operands)]
+        if x.opcode == "phi":
+            return self._of_phi(x)
+        if x in self._where:
+            array, offset = self._where[x]
+            is_shared = x.opcode == "load" and array not in self._flow.by_lane
+            return 0 if is_shared and self._of(offset) == 0 else None
+        if x.callee in COLLECTIVES:
+            return 0 if x.callee in SHUFFLES.values() and given[::2] == [0, 0] else None
+        strides = [stride for stride in given if stride is not None]
+        if len(strides) < len(given) or x.opcode == "getelementptr":
+            return None
+        if not any(strides):
+            return 0
+        if x.opcode == "icmp":
+            return 0 if self._may_agree(x, *strides) else None
+        found = self._arithmetic(x, strides) if x.type in INTEGERS else None
+        return found and signed(found, x.type)
+
+    def _of_phi(self, x: Instruction) -> int | None:
+        """Where lanes meet, they often bring different values."""
+        block, flow = self.home[x.name], self._flow
+        if block in flow.joins and (x.name not in self._in_addresses or flow.is_exit(x, block)):
+            return None
+        unseen = flow.divergent - self._known.keys() - self._found.keys()
+        given = {self._of(v) for v in x.operands if v.name not in unseen | UNDEFINED}
+        return given.pop() if len(given) == 1 else None
+
+    def _may_agree(self, test: Instruction, *strides: int) -> bool:
+        if test.operation in ("eq", "ne"):
+            return strides[0] == strides[1]
+        code = (self._definitions[name] for name in test.uses if name in self._flow.divergent)
+        is_of_lane = any(
+            x.opcode in ("and", "urem", "srem") and 0 < (period(x) or 0) <= self._width
+            for x in code
+        )
+        is_unsuited = test.name in self._unsuited and test.name not in self._in_addresses
+        return max(map(abs, strides)) < WIDEST_STRIDE and not (is_of_lane or is_unsuited)
+
+    def _arithmetic(self, x: Instruction, strides: list[int]) -> int | None:
+        name, (a, b) = x.intrinsic or x.opcode, (strides[0], strides[-1])
+        number = integer_of(x.operands[-1].name)
+        if name in ("trunc", "freeze", "bitcast"):
+            return a
+        if name in ("add", "sub"):
+            return a + b if name == "add" else a - b
+        if name in ("mul", "shl") and number is not None:
+            return a * (number if name == "mul" else 1 << number % 64)
+        if name == "xor" and number == -1:
+            return -a
+        if name == "select":
+            return b if strides[1] == b else None
+        if max(abs(a), abs(b)) >= WIDEST_STRIDE:
+            return None
+        if name in ("sext", "zext"):
+            return a
+        if x.name not in self._in_addresses:
+            return None
+        if name in EXTREMES:
+            return None if a and b else a or b
+        if name not in ("udiv", "sdiv", "urem", "srem", "lshr", "ashr", "and") or b or a < 0:
+            return None
+        divisor, span = period(x), a * self._width
+        if divisor is None and name in ("lshr", "ashr", "and"):
+            return None
+        if divisor is not None and (divisor <= 0 or (divisor % span and divisor < 4 * span)):
+            return None
+        is_remainder = name.endswith("rem") or (name == "and" and bool((number or 0) & 1))
+        return a if is_remainder else 0
+
+    def _is_guess(self, x: Instruction) -> bool:
+        name = x.intrinsic or x.operation or x.opcode
+        is_certain = name in "add sub mul shl xor trunc freeze bitcast select phi eq ne".split()
+        is_certain |= x in self._where or x.callee in (*COLLECTIVES, *WITHIN.values())
+        return not is_certain and any(map(self._of, x.operands))
