@@ -50,7 +50,7 @@ def plan_for_gpu(
     shares = sharing_of_arguments(root, code.footprint, launch)
     forms = {}
     for slot in filter(slots.is_adjoint, range(slots.count)):
-        share, (_, given, result, _) = shares.get(slots.argument_of(slot)), bindings[slot]
+        share, (_, given, result, *_) = shares.get(slots.argument_of(slot)), bindings[slot]
         if slot in code.only_added | code.only_exchanged and given is result is None:
             forms[slot] = Form.ABSENT
         elif slot in code.only_exchanged and share is Sharing.ONE_ACCESS and result is None:

@@ -186,7 +186,10 @@ def bind_to_driver(thread: Thread) -> None:
     thread.module.declare("declare noalias ptr @adbridge_malloc(ptr, i64) nounwind")
     thread.module.add(_DRIVER)
     if thread.has_barriers:
+        helpers = [f for f in thread.module.definitions() if f.name.startswith("lanes.")]
         thread.module.remove_attributes(["noinline"])
+        for helper in helpers:
+            helper.attributes.append("noinline")
     else:
         thread.function.attributes = ["alwaysinline"]
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from ..._abi.dtypes import FLOAT_CODES, FLOAT_DTYPES, INDEX_CODES
 from ..._abi.jobs import Code, LauncherJob
-from ..ir.module import Module
-from ..optimise.lowering import round_by_integers
 from ..stages import Stages
 from ..toolchain.cpp import header, macros
 from .backend import compile_headers, link
@@ -22,6 +20,4 @@ def compile_launcher(job: LauncherJob, stages: Stages) -> Code:
     settings += macros(INDEX_CODES=", ".join(f"{n.upper()} = {c}" for n, c in INDEX_CODES.items()))
     settings += f"#define ADBRIDGE_FLOATS(X) {' '.join(floats)}\n"
     text = compile_headers(settings + "".join(map(header, _HEADERS)), job.host.triple)
-    for function in (module := Module(text)).definitions():
-        round_by_integers(function)
-    return Code(link([str(module)], _ENTRIES, job.host, stages))
+    return Code(link([text], _ENTRIES, job.host, stages))

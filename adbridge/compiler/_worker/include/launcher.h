@@ -2,6 +2,19 @@
 // their sums. Python and XLA both call it, with a descriptor that _runtime/cpu.py writes.
 // ADBRIDGE_FLOATS(X) lists each float type as X(code, type).
 
+// The built-in type would convert one element at a time.
+struct Bfloat {
+  unsigned short bits;
+  Bfloat() = default;
+  Bfloat(float x) {
+    const unsigned word = __builtin_bit_cast(unsigned, x);
+    bits = x != x ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+  }
+  operator float() const { return __builtin_bit_cast(float, unsigned(bits) << 16); }
+  void operator+=(Bfloat term) { *this = float(*this) + float(term); }
+};
+#define __bf16 Bfloat
+
 enum : long { NUMBER, BUFFER, SCRATCH };  // Entry::origin
 enum : long { NONE = -2, ZERO = -1 };     // Entry::fill and store; from 0 on, a buffer's index
 enum Inspection : long { PROCEED, PASSED, RECONSIDER, FINISHED, FAILED };  // as in _runtime/checks/inspection.py

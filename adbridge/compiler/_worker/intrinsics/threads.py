@@ -24,8 +24,12 @@ ANY_LANE = "adbridge_any"
 """Whether a condition holds in any SIMD lane. Only the vectoriser sees it."""
 MOST_IN_LANES = "adbridge_most"
 """The largest of the SIMD lanes' unsigned numbers."""
+USUALLY_UNIFORM = "adbridge_usually_uniform"
+"""Its operand, which the SIMD lanes may guess to be the same in all."""
 ALLOCATE = "adbridge_allocate_in_lanes"
 """A `malloc` that gives an offset in the private array that it names, the same in all lanes."""
+COPY_TAPE = "adbridge_copy_tape"
+"""In a private array: to an offset that has just been allocated, from another, so many bytes."""
 DOUBLING = '"adbridge-doubling"'
 """An attribute of a `malloc` in a loop, which runs only where the index is a power of 2."""
 PAUSE = "adbridge_pause"
@@ -201,8 +205,12 @@ THREADS = {
         cpu=lines_form(*_write_lane(site="i32 {a}")),
         declaration=f"declare void @{SITE}(i32) nounwind",
     ),
-    MOST_IN_LANES: Intrinsic(declaration=f"declare i64 @{MOST_IN_LANES}(i64) nounwind"),
+    **{
+        name: Intrinsic(declaration=f"declare i64 @{name}(i64) nounwind")
+        for name in (MOST_IN_LANES, USUALLY_UNIFORM)
+    },
     ALLOCATE: Intrinsic(declaration=f"declare i32 @{ALLOCATE}(ptr, i64) nounwind"),
+    COPY_TAPE: Intrinsic(declaration=f"declare void @{COPY_TAPE}(ptr, i32, i32, i64) nounwind"),
     PAUSE: Intrinsic(cpu=lines_form(*_PAUSE), declaration=f"declare void @{PAUSE}() nounwind"),
     ANY_LANE: Intrinsic(declaration=f"declare i1 @{ANY_LANE}(i1) nounwind willreturn memory(none)"),
     **{

@@ -57,17 +57,13 @@ def _to_odd_float(t: str, wide: Value, floats: str, words: str, flags: str) -> l
 
 
 def round_to_bfloat(thread: Thread) -> None:
-    round_by_integers(thread.function)
-
-
-def round_by_integers(function: Function) -> None:
-    """To bfloat16, for scalars and vectors. The processors that have an instruction for
+    """By integer arithmetic, for scalars and vectors. The processors that have an instruction for
     it flush subnormals there, and the others would make a call for each lane."""
 
     def lowered(x: Instruction) -> list[str] | None:
         if float_in(x.type) != "bfloat" or x.opcode not in _ROUNDING:
             return None
-        t, lines, value = function.fresh(), list[str](), x.operands[0]
+        t, lines, value = thread.function.fresh(), list[str](), x.operands[0]
         floats, words, shorts, flags = (
             x.type.replace("bfloat", k) for k in ("float", "i32", "i16", "i1")
         )
@@ -92,7 +88,7 @@ def round_by_integers(function: Function) -> None:
             f"{x.name} = bitcast {shorts} {t}.short to {x.type}",
         ]
 
-    function.rewrite(lowered)
+    thread.function.rewrite(lowered)
 
 
 def split_sincos(thread: Thread) -> None:

@@ -151,7 +151,9 @@ def _reduce_in_shared_memory(
 ) -> list[Tile]:
     t, count = block.t, outer * inner
     block.exchange()
-    sources = block.anywhere(given)
+    # Of a tile's columns, each thread first sums the elements that it owns.
+    are_owned = outer == 1 and length * inner >= block.threads
+    sources = given if are_owned else block.anywhere(given)
     results = [block.buffer(x.type, count, lasts=True) for x in given]
     if inner == 1 and length >= WARP:  # a warp for each row
         with block.sharing(outer, WARP) as row:
@@ -168,7 +170,9 @@ def _reduce_in_shared_memory(
             totals = _Totals(block, given, combiner)
             start = own % count // inner * (length * inner) + own % inner
             with block.counting(length, parts) as j:
+                block.k = j // parts
                 totals.add(sources, start + (j + own // count) * inner, j)
+            block.k = block.zero
             totals.store(partial, own)
         if parts > 1:
             block.barrier()
@@ -202,6 +206,15 @@ def _reduce_all(block: Block, given: Sequence[Tile], combiner: Combiner) -> list
         totals.store(results, lane)
     block.barrier()
     return [uniform(x.type, x.load(block.zero)) for x in results]
+
+
+def reduce_in_warps(block: Block, x: Tile, combiner: Combiner) -> str:
+    """Gives each warp's part of the result, in its first lane. It takes no barrier."""
+    totals = _Totals(block, [x], combiner)
+    with block.each(x.size) as index:
+        totals.add([x], index, block.k)
+    totals.join_lanes(WARP)
+    return totals.values()[0]
 
 
 def uniform(kind: str, value: str, size: int = 1) -> Tile:

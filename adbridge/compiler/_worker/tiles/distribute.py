@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
+from ..._abi.jobs import WARP
 from ..analysis.objects import is_block_move
 from ..intrinsics import table
 from ..intrinsics.entry import PURE
@@ -67,6 +68,8 @@ class _Distributor:
         self._factors: dict[str, Factor] = {}
         self._combined: dict[TileOperation, tuple[Region, list[Tile]]] = {}
         self._mask: Tile | None = None
+        self._in_parts: set[str] = set()
+        """The sums of which each warp has only its own part."""
 
     def _tile(self, x: Value, size: int) -> Tile:
         return self._tiles.get(x.name) or uniform(x.type, x.name, size)
@@ -193,7 +196,8 @@ class _Distributor:
     def _by_one_thread(self, x: Instruction, at: Callable[[Index], str], is_used: bool) -> None:
         block = self._block
         if not is_used:
-            with block.when(block.t < 1):
+            is_in_parts = bool(x.stored and x.stored.name in self._in_parts)
+            with block.when((block.t % WARP if is_in_parts else block.t) < 1):
                 at(block.zero)
             return
         block.exchange()
@@ -284,9 +288,18 @@ class _Distributor:
                 for v, other in zip(operands, (rows, columns), strict=True)
             )
             found = collectives.dot(block, left, right, numbers, kind is Kind.STRONG_DOT)
+        elif kind is Kind.SUM and self._may_stay_in_parts(x, numbers):
+            self._in_parts.add(x.name)
+            terms, adder = self._tile(operands[0], numbers[1]), self._combiner(operation)
+            return self._as_scalar(x, collectives.reduce_in_warps(block, terms, adder))
         else:
             found = self._combination(x, operation)
         return self._define(x, found)
+
+    def _may_stay_in_parts(self, x: Instruction, axis: Sequence[int]) -> bool:
+        """As for the gradient of a scalar that was loaded. The kernel's own sums keep their order."""
+        is_whole = axis[0] == axis[2] == 1 and axis[1] >= self._block.threads
+        return is_whole and not self._shows_loads and self._plan.is_only_added(x)
 
     def _combination(self, x: Instruction, operation: TileOperation) -> Tile:
         """A reduction or a scan. All results of one are computed together."""

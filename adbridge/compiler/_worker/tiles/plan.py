@@ -10,10 +10,13 @@ from ..intrinsics.entry import Simd
 from ..intrinsics.table import INTRINSICS, primitive_of
 from ..intrinsics.tiles import DOTS, Kind, tile_operation
 from ..ir.nodes import Instruction
+from ..ir.types import float_in
 from ..kernel.nodes import If, Kernel, Loop, Node, is_pure, walk
 from ..kernel.tiles import TileSizes
 
 _ANY_ARGUMENT = "an argument"
+_MOST_REPEATED = 4
+"""Operations on floats, for each element of a tile that several loops need."""
 
 
 class Plan:
@@ -34,6 +37,11 @@ class Plan:
         self.kept: set[str] = set()
         """The tiles that cost too much to be computed again in each loop that needs them, or that
         must have the same bits in all."""
+        self._work: dict[str, int] = defaultdict(int)
+        """For a tile of floats, the operations that an element of it takes."""
+        for x in (x for x in kernel if self.sizes[x.name] > 1 and float_in(x.type) and is_pure(x)):
+            if not (tile_operation(x) or _is_costly(x)):
+                self._work[x.name] = 1 + sum(self._work[name] for name in {*x.uses})
         for x in reversed([*kernel]):
             self._note_readers(x)
 
@@ -59,6 +67,17 @@ class Plan:
         if x.opcode == "atomicrmw" and x.operation != "xchg" and not self.users[x.name]:
             return x.operation
         return "load" * (x.opcode == "load")
+
+    def is_only_added(self, x: Instruction) -> bool:
+        """Whether it is only added to an element of an argument, which parts may be in its place."""
+        users = self.users[x.name]
+        if len(users) != 1 or not isinstance(user := users[0], Instruction):
+            return False
+        return (
+            self._commutes_as(user) == "fadd"
+            and self.sizes.of(user) == 1
+            and bool(self._arrays(user))
+        )
 
     def is_only_a_factor(self, x: Instruction) -> bool:
         """Whether it is a transposed matrix that only products use, which can then do without."""
@@ -94,7 +113,9 @@ class Plan:
                 readers.add(self._forward.owners.get(getattr(user, "name", ""), user))
         self._readers[x.name] = readers
         is_repeated = len(readers) > 1 or any(self._repeats(y, x) for y in readers)
-        if is_repeated and (_is_costly(x) or any(map(_picks_an_element, self.users[x.name]))):
+        users = self.users[x.name]
+        is_long = len(readers) > 2 and len(users) > 1 and self._work[x.name] >= _MOST_REPEATED
+        if is_long or (is_repeated and (_is_costly(x) or any(map(_picks_an_element, users)))):
             self.kept.add(x.name)
 
     def _repeats(self, reader: Node, x: Instruction) -> bool:
@@ -114,5 +135,7 @@ def _is_costly(x: Instruction) -> bool:
     operation, name = tile_operation(x), primitive_of(x) or ""
     is_in_library = bool(name) and INTRINSICS[name].simd is Simd.LIBRARY
     return (
-        is_in_library or name.startswith("fast_") or bool(operation and operation.kind is Kind.MAP)
+        is_in_library
+        or name.startswith(("fast_", "div"))
+        or bool(operation and operation.kind is Kind.MAP)
     )

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 
 from ...analysis.patterns import INTEGERS
 from ...intrinsics.guards import WITHIN
-from ...intrinsics.threads import COLLECTIVES, REQUESTS, SHUFFLES
+from ...intrinsics.threads import COLLECTIVES, REQUESTS, SHUFFLES, USUALLY_UNIFORM
 from ...ir.cfg import LATCH, closure
 from ...ir.nodes import UNDEFINED, Instruction, Value
 from ...ir.types import integer_of, signed
@@ -74,7 +74,21 @@ class Coherence:
         for x in (x for x in reversed(code[position:]) if x.opcode != "phi"):
             live.discard(x.name)
             live.update(x.uses, [self._where[x].offset.name] if x in self._where else ())
-        return live & self._flow.divergent
+        return live & self._definitions.keys()
+
+    def live_at_pauses(self) -> set[str]:
+        """All that outlives a collective, but for what follows from the lane's number alone."""
+        constant = set(self._flow.lane_numbers)
+        for x in self._definitions.values():
+            if x.uses and x.opcode not in ("phi", "call") and constant.issuperset(x.uses):
+                constant.add(x.name)
+        return {
+            name
+            for block, code in self._blocks.items()
+            for at, x in enumerate(code)
+            if x.callee in COLLECTIVES
+            for name in self._live_before(block, at + 1) - {x.name} - constant
+        }
 
     def _find_live(self) -> None:
         before = None
@@ -90,7 +104,7 @@ class Coherence:
         """Those that outlive a loop's iteration. A wrong guess would keep the vector in the general
         copy for as long."""
         heads = (b.removeprefix(LATCH) for b in self._flow.order if b.startswith(LATCH))
-        conditions = {name for name, x in self._definitions.items() if x.type == "i1"}
+        conditions = {n for n in self._flow.divergent if self._definitions[n].type == "i1"}
         live = (name for head in heads for name in self._live[head] & conditions)
         return closure(live, lambda name: conditions.intersection(self._definitions[name].uses))
 
@@ -119,6 +133,8 @@ class Coherence:
         given = [*map(self._of, x.operands)]
         if x.opcode == "phi":
             return self._of_phi(x)
+        if x.callee == USUALLY_UNIFORM:
+            return 0
         if x in self._where:
             array, offset = self._where[x]
             is_shared = x.opcode == "load" and array not in self._flow.by_lane
@@ -190,4 +206,4 @@ class Coherence:
         name = x.intrinsic or x.operation or x.opcode
         is_certain = name in "add sub mul shl xor trunc freeze bitcast select phi eq ne".split()
         is_certain |= x in self._where or x.callee in (*COLLECTIVES, *WITHIN.values())
-        return not is_certain and any(map(self._of, x.operands))
+        return not is_certain and any(self._of(v) != 0 for v in x.operands)

@@ -10,11 +10,11 @@ from collections.abc import Collection, Mapping
 
 from ...intrinsics import table
 from ...intrinsics.guards import CLAIM, WITHIN
-from ...intrinsics.threads import ANY_LANE, MOST_IN_LANES, THREAD_ID
+from ...intrinsics.threads import ANY_LANE, COPY_TAPE, MOST_IN_LANES, THREAD_ID
 from ...ir.cfg import LATCH, closure
 from ...ir.nodes import Instruction
 from ...ir.types import size_of
-from .flow import Flow
+from .flow import Flow, is_rare
 from .interleaving import MOST_FIELDS
 from .mathematics import is_instruction
 from .offsets import Address, is_private
@@ -54,7 +54,7 @@ def gain(
             return _DIVISION
         if (
             x.opcode == "call"
-            and x.callee not in (THREAD_ID, MOST_IN_LANES, ANY_LANE)
+            and x.callee not in (THREAD_ID, MOST_IN_LANES, ANY_LANE, COPY_TAPE)
             and not is_instruction(x.callee)
         ):
             return _MATHEMATICS
@@ -77,8 +77,11 @@ def gain(
             if is_irregular and (x in addresses or spread or given & scattered):
                 scattered.add(x.name)
             # Most integers are free addressing, and a slow path hardly ever runs.
-            is_rare = block.endswith((".slow", ".outside"))
-            if (x.type not in ("i32", "ptr") or x in addresses) and not is_rare and x not in sizes:
+            if (
+                (x.type not in ("i32", "ptr") or x in addresses)
+                and not is_rare(block)
+                and x not in sizes
+            ):
                 one, other = costs(x)
                 in_turn += one * weights[-1]
                 in_lanes += other * weights[-1]

@@ -8,7 +8,7 @@ own start.
 
 from __future__ import annotations
 
-from ...intrinsics.threads import COLLECTIVES, MOST_IN_LANES
+from ...intrinsics.threads import COLLECTIVES, MOST_IN_LANES, USUALLY_UNIFORM
 from ...ir import cfg, parser
 from ...ir.function import Function
 from ...ir.nodes import Instruction, Value
@@ -19,8 +19,9 @@ def align_countdowns(function: Function, flow: Flow) -> bool:
     """Gives whether there were any. The loops must be in LLVM's simplified and closed form."""
     found = [(loop, _counter(function, loop, flow)) for loop in cfg.loops(function)]
     for loop, counter in reversed(found):
+        meets = any(x.callee in COLLECTIVES for block in loop for x in function.blocks[block])
         if counter:
-            _align(function, loop, counter)
+            (_expect_one_start if meets else _align)(function, loop, counter)
     return any(counter for _, counter in found)
 
 
@@ -28,7 +29,7 @@ def _counter(function: Function, loop: list[str], flow: Flow) -> Instruction | N
     """A phi that falls by 1 until it reaches a constant."""
     (head,), leaving = cfg.entries(function, loop), cfg.exits(function, loop)
     inside = {x.name: x for block in loop for x in function.blocks[block]}
-    if len(leaving) != 1 or any(x.callee in COLLECTIVES for b in loop for x in function.blocks[b]):
+    if len(leaving) != 1:
         return None
     test = inside.get(function.blocks[leaving[0][0]][-1].operands[0].name)
     if not test or test.operation not in ("eq", "ne") or test.operands[1].name not in ("0", "1"):
@@ -47,6 +48,15 @@ def _counter(function: Function, loop: list[str], flow: Flow) -> Instruction | N
             if step and falls and test.operands[0].name in (x.name, step.name):
                 return x
     return None
+
+
+def _expect_one_start(function: Function, loop: list[str], counter: Instruction) -> None:
+    """Where lanes meet at a collective, none may wait for the counter."""
+    ((start, before),) = [(v, block) for v, block in counter.incoming if block not in loop]
+    call = f"{(name := function.fresh())} = call i64 @{USUALLY_UNIFORM}(i64 {start})"
+    function.blocks[before].insert(-1, parser.instruction(call))
+    head = next(code for block in loop if counter in (code := function.blocks[block]))
+    head[head.index(counter)] = counter.with_operand(counter.labels.index(before), name)
 
 
 def _align(function: Function, loop: list[str], counter: Instruction) -> None:

@@ -33,6 +33,11 @@ def first_lane(name: str) -> str:
     return derived_name(name, "first")
 
 
+def is_rare(block: str) -> bool:
+    """Whether it is for a NaN in a product, or for an access that a guard has stopped."""
+    return block.endswith((".slow", ".outside"))
+
+
 def _branch(terminator: Instruction) -> Instruction:
     labels = tuple(dict.fromkeys(terminator.labels))
     return Instruction("", "br", "void", terminator.operands if labels[1:] else (), labels=labels)
@@ -64,6 +69,7 @@ class Flow:
         self._rules = Patterns(function, width, is_whole, self._pattern)
         self.patterns: dict[str, Pattern] = {}
         self.divergent: set[str] = set()
+        self.lane_numbers: set[str] = set()
         self.by_lane: set[str] = set()
         """The private arrays that may differ between lanes. One copy of any other serves all."""
         self.waiting: dict[str, set[str]] = {b: set() for b in self.order}
@@ -114,6 +120,7 @@ class Flow:
                     # Told each lane's number, LLVM sees what a shuffle does.
                     is_low = x.opcode == "and" and x.operands[1].name == str(self._width - 1)
                     is_lane = is_low and lines[x.name] == {(1, 0)}
+                    self.lane_numbers.update([x.name] * is_lane)
                     code.insert(following, first.with_operand(0, "0") if is_lane else first)
                 elif x.name not in self.divergent and x.opcode != "call" and not x.address:
                     code[following] = in_first_lane(x)

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ...intrinsics.threads import USUALLY_UNIFORM
 from ...ir.nodes import Instruction, Value
 from ...ir.types import size_of
 from .coherence import EXTREMES, WIDEST_STRIDE, period
@@ -13,6 +14,8 @@ from .values import Values
 
 def holds(values: Values, x: Instruction) -> str:
     """Whether the instruction has the stride that was guessed for it."""
+    if x.callee == USUALLY_UNIFORM:
+        return has_stride(values, values.use(x.operands[0]), x.type, 0)[0]
     name, emit = x.intrinsic or x.operation or x.opcode, values.emit
     sign = "u" if name[0] in "uzl" or name == "and" else "s"
     tests, firsts, lasts = [], [], []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ...analysis.objects import is_block_move
+from ...intrinsics.threads import COPY_TAPE, DOUBLING
 from ...ir.nodes import Instruction, Value
 from ...ir.types import integer_of
 from ...thread import Thread
@@ -24,6 +25,11 @@ def expand_moves(thread: Thread) -> None:
             return None
         t, (_, source, count, _) = function.fresh(), x.operands
         places = [known[v.name].operands for v in x.operands if v.type == "ptr"]
+        allocation = known.get(places[0][1].name)
+        if allocation and DOUBLING in allocation.attributes and source.type == "ptr":
+            return [
+                f"call void @{COPY_TAPE}({places[0][0]}, {places[0][1]}, {places[1][1]}, {count})"
+            ]
         if x.intrinsic == "memmove" and places[0][0] == places[1][0]:
             raise NotVectorizable("it moves memory within an array")
         marks = x.operand_attributes or ("", "")

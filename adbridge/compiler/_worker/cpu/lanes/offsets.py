@@ -21,6 +21,7 @@ from ...intrinsics.threads import (
     ALLOCATE,
     ANY_LANE,
     COLLECTIVES,
+    DOUBLING,
     FREE_TO_MARK,
     OVERRUN,
     SET_MARK,
@@ -179,7 +180,8 @@ def pointers_to_offsets(thread: Thread) -> None:
             return []
         if x.name in private:
             size = _bytes_allocated(thread.module, x)
-            return [f"{x.name} = call i32 @{ALLOCATE}(ptr {groups[x.name]}, {size})"]
+            grows = DOUBLING * (DOUBLING in thread.module.attributes_of(x))
+            return [f"{x.name} = call i32 @{ALLOCATE}(ptr {groups[x.name]}, {size}) {grows}"]
         if x.callee == DISTANCE:
             (to, start), t = map(offset, x.operands), function.fresh()
             if len({array_of(pointer.name) for pointer in x.operands}) > 1:

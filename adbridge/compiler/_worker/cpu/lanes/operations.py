@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...intrinsics.guards import CLAIM, CLAIM_IN_LANES, WITHIN
-from ...intrinsics.threads import ALLOCATE, ANY_LANE, MOST_IN_LANES
+from ...intrinsics.threads import ALLOCATE, ANY_LANE, COPY_TAPE, MOST_IN_LANES, USUALLY_UNIFORM
 from ...ir.nodes import CASTS, Instruction, Value
 from . import NotVectorizable, guards
 from .accesses import Accesses
@@ -35,6 +35,17 @@ class Operations:
             array, size = x.operands
             by_lane = array.name in values.flow.by_lane
             return emit(self.accesses.private.allocate(by_lane, self._most(size)))
+        if x.callee == COPY_TAPE:
+            if values.diverges(*x.operands):
+                raise NotVectorizable("its threads' tapes grow at different times")
+            array, *given = map(values.first, x.operands)
+            helper = self.accesses.private.copy(array.name in values.flow.by_lane)
+            values.lines.append(f"  call void @{helper}({', '.join(map(str, [array, *given]))})")
+            return None
+        if x.callee == USUALLY_UNIFORM:
+            count = values.use(x.operands[0], wide)
+            is_held_so = count.type == values.held_as(x.name, x.type)
+            return count.name if is_held_so else emit(f"extractelement {count}, i32 0")
         if x.callee == MOST_IN_LANES:
             return self._most(x.operands[0])
         if x.callee == CLAIM:

@@ -112,6 +112,22 @@ class Private:
         field = f"{array}.at = getelementptr ptr, ptr %storage, i32 {not by_lane:d}"
         return f"{field}\n{array} = load ptr, ptr {array}.at"
 
+    def copy(self, by_lane: bool) -> str:
+        """Whole rows, idle lanes too, as nobody has used the new memory yet."""
+        count, extend = (self.ir.width, "zext") if by_lane else (1, "sext")
+        lines = [
+            f"""%{x}.long = {extend} i32 %{x} to i64
+            %{x}.at = getelementptr [{count} x i8], ptr %array, i64 %{x}.long"""
+            for x in ("to", "from")
+        ]
+        lines.append(
+            f"""%all = mul i64 %bytes, {count}
+            call void @llvm.memcpy.p0.p0.i64(ptr %to.at, ptr %from.at, i64 %all, i1 false)
+            ret void"""
+        )
+        parameters = "ptr %array, i32 %to, i32 %from, i64 %bytes"
+        return self.ir.define(f"lanes.copy.{count}", "void", parameters, False, "\n".join(lines))
+
     def _parameters(self, kind: str, offset: str) -> str:
         values = self.ir.wide(kind)
         return f"ptr %array, {offset}, {values} %new, {self.ir.masks} %mask, ptr %touched"

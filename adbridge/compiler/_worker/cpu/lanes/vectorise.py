@@ -17,7 +17,7 @@ from .accesses import Accesses
 from .coherence import Coherence
 from .cost import gain
 from .countdowns import align_countdowns
-from .flow import Flow
+from .flow import Flow, is_rare
 from .hazards import contended_updates, has_lock
 from .helpers import Helpers
 from .mathematics import Mathematics
@@ -29,7 +29,7 @@ from .widen import Widener
 
 _ENTRY = "adbridge_lanes"
 _LEAST_GAIN = 1.1
-_MOST_COPIED = 2000
+_MOST_COPIED = 5000
 """A longer function has no second copy for coherent vectors, which would take too long to compile."""
 
 
@@ -60,7 +60,7 @@ def vectorise(lanes: Lanes) -> None:
     if thread.instance.steps and align_countdowns(thread.function, flow):
         flow = Flow(thread.function, lanes.width, is_whole)
     strides = flow.add_first_lanes()
-    is_short = sum(map(len, thread.function.blocks.values())) <= _MOST_COPIED
+    is_short = sum(len(x) for b, x in flow.blocks.items() if not is_rare(b)) <= _MOST_COPIED
     coherence = Coherence(flow, where, strides, lanes.width) if job.form.unit and is_short else None
     coherent = coherence.strides if coherence else {}
     adjoints = [parameters[slot] for slot in range(slots.count) if slots.is_adjoint(slot)]

@@ -14,6 +14,7 @@ from ...ir.nodes import UNDEFINED, Instruction, Value
 from . import guesses
 from .coherence import Coherence
 from .collectives import Collectives
+from .flow import first_lane, is_rare
 from .interleaving import Interleaving
 from .offsets import is_private
 from .operations import Operations
@@ -38,13 +39,15 @@ class Widener:
         self._labels = {block: f"block{i}" for i, block in enumerate(self._flow.order)}
         code = {x.name: x for block in self._flow.blocks.values() for x in block}
         self._interleaving = Interleaving(code, operations.accesses.where)
+        rare = (code for block, code in self._flow.blocks.items() if is_rare(block))
+        self._after_rare = {label for code in rare for label in code[-1].labels}
         self._unset: set[str] = set()
         """The variables that some edge gives no value."""
 
     def function(self, name: str, parameters: Sequence[str]) -> str:
         values, flow, emit = self._values, self._flow, self._emit
         for block in flow.order:
-            if self._coherence and not block.startswith(LATCH):
+            if self._coherence and not (block.startswith(LATCH) or is_rare(block)):
                 self._coherent_block(block, self._coherence)
             self._general_block(block)
         body, values.lines = values.lines, []
@@ -53,6 +56,12 @@ class Widener:
         for key, (_, kind) in values.variables.items():
             if key in self._unset:
                 values.set(key, kind, "zeroinitializer")
+        # With two copies, a value has a phi wherever they meet, and a coroutine would save each of
+        # those anew. A volatile access keeps its variable in memory, and so in one place.
+        for value in sorted(self._coherence.live_at_pauses()) if self._coherence else ():
+            for key in values.variables.keys() & {value, first_lane(value), f"coherent {value}"}:
+                at, kind = values.variables[key]
+                emit(f"load volatile {kind}, ptr {at}")
         first, size = (Value("i32", emit(f"call i32 @{THREAD_ID}(i32 {n})")) for n in (0, 6))
         inside = emit(f"icmp ult {values.line(first, 1)}, {values.splat(size)}")
         values.set(f"mask {flow.order[0]}", self._masks, inside)
@@ -120,7 +129,7 @@ class Widener:
         for x in phis:
             if not values.stride(x.name):
                 values.define(x.name, x.type, values.get(f"phi {x.name}", self._held(x)))
-        if self._coherence and not block.startswith(LATCH):
+        if self._coherence and not (block.startswith(LATCH) or is_rare(block)):
             self._rejoin(block, phis, self._coherence)
         for at, x in [*enumerate(code)][len(phis) :]:
             if at in starts.values():
@@ -189,7 +198,8 @@ class Widener:
         values.set(f"has coherent phis {block}", "i1", "false")
         live = coherence.live_at(block, len(phis))
         is_certain = flow.is_full(block) and not live
-        if is_certain or block in flow.guarded or LATCH + block in flow.blocks or label == "block0":
+        is_meeting = block in flow.guarded or block in self._after_rare
+        if is_certain or is_meeting or LATCH + block in flow.blocks or label == "block0":
             own, stays = [x for x in phis if (x.type, x.name) in live], f"label %{label}.general"
             flags = {self._flag(x.name, coherence) for x in live} - {f"has coherent phis {block}"}
             tests = [self._emit(values.ir.every(values.mask))]
@@ -274,6 +284,11 @@ class Widener:
             values.lines.append(switch if may_part else "  unreachable")
         for side, target in enumerate(branch.labels):
             self._begin(f"{t[1:]}.{side}")
+            if is_rare(target):  # it has only a general copy
+                self._leave(block, len(self._flow.blocks[block]) - 1, coherence)
+                self._general_branch(block, branch)
+                values.is_coherent = True
+                continue
             for phi, value in self._coherent_incoming(block, target).items():
                 values.set(f"coherent phi {phi.name}", *value)
             self._jump(f"{self._labels[target]}.coherent")
@@ -303,6 +318,7 @@ class Widener:
         )
         phis = (x for x in self._flow.blocks[join] if x.opcode == "phi")
         is_short = end.labels == (join,) and len(code) <= _MOST_MASKED
+        is_short &= not is_rare(join)
         if not (is_simple and is_short) or any(values.is_guessed(x.name) for x in phis):
             return False
         condition, skipped = values.use(branch.operands[0]), self._coherent_incoming(block, join)
