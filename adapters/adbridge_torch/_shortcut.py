@@ -87,7 +87,7 @@ def varying_shortcut(
         return remember(known, key, None)
     if varying.key not in made:
         remember(made, varying.key, _make(call, inputs, active, (frozenset(keywords), rebind)))
-    return made.get(varying.key)  # type: ignore[no-any-return]
+    return made.get(varying.key)
 
 
 class _Alarmed(Exception):

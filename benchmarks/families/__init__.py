@@ -40,11 +40,11 @@ def contests_of(title: str, spelling: Spelling, scale: float) -> Iterator[Contes
 
     wide = [x.double() if x.requires_grad else x for x in given]
     expected = results(spelling.reference, *wide)
-    theirs = expected, *torch.autograd.grad(expected, floats, g.double())
-    ours, theirs = ([x.double() for x in side] for side in ((y, *backward()), theirs))
+    exact = expected, *torch.autograd.grad(expected, floats, g.double())
+    ours, theirs = ([x.double() for x in side] for side in ((y, *backward()), exact))
     tolerance = 1e-4 if y.element_size() > 2 else 2e-2
     require_agreement(f"{title}, beside PyTorch's ops", ours, theirs, tolerance)
-    del wide, expected, ours, theirs
+    del wide, expected, exact, ours, theirs
     peers = [Peer(FORWARD, lambda: op(*inputs), 4, comparable=False)]
     if spelling.by_hand:
         run = spelling.by_hand()

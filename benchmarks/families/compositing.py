@@ -12,7 +12,9 @@ from .spelling import Spelling, blocks, cuda, tiles
 
 
 @triton.jit
-def render(density, colour, y, RAYS: tl.constexpr, SAMPLES: tl.constexpr):
+def render(
+    density: tl.tensor, colour: tl.tensor, y: tl.tensor, RAYS: tl.constexpr, SAMPLES: tl.constexpr
+) -> None:
     rays = tl.program_id(0) * RAYS + tl.arange(0, RAYS)
     at = rays[:, None] * SAMPLES + tl.arange(0, SAMPLES)[None, :]
     sigma = tl.load(density + at)

@@ -13,7 +13,14 @@ from .spelling import Spelling, blocks, cuda, normal, tiles
 
 
 @triton.jit
-def bag(table, weights, tokens, y, length, WIDTH: tl.constexpr):
+def bag(
+    table: tl.tensor,
+    weights: tl.tensor,
+    tokens: tl.tensor,
+    y: tl.tensor,
+    length: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
     row, features = tl.program_id(0), tl.arange(0, WIDTH)
     total = tl.zeros((WIDTH,), tl.float32)
     for at in range(row * length, (row + 1) * length):

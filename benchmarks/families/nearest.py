@@ -13,7 +13,9 @@ from .spelling import Spelling, blocks, cuda, normal, tiles
 
 
 @triton.jit
-def nearest(p, q, y, n, m, TILE: tl.constexpr):
+def nearest(
+    p: tl.tensor, q: tl.tensor, y: tl.tensor, n: tl.tensor, m: tl.tensor, TILE: tl.constexpr
+) -> None:
     own = tl.program_id(0) * TILE + tl.arange(0, TILE)
     least = tl.full((TILE,), float("inf"), tl.float32)
     for start in range(0, m, TILE):

@@ -11,7 +11,14 @@ from .spelling import Backward, Spelling, blocks, cuda, normal, tiles
 
 
 @triton.jit
-def layer_norm(x, gain, bias, y, width, BLOCK: tl.constexpr):
+def layer_norm(
+    x: tl.tensor,
+    gain: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     columns = tl.arange(0, BLOCK)
     inside, at = columns < width, tl.program_id(0) * width + columns
     row = tl.load(x + at, mask=inside, other=0.0)

@@ -10,12 +10,14 @@ from .spelling import Spelling, blocks, cuda, normal, tiles
 
 
 @triton.jit
-def _chain(first_factor, first_sum, factor, total):
+def _chain(
+    first_factor: tl.tensor, first_sum: tl.tensor, factor: tl.tensor, total: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     return first_factor * factor, factor * first_sum + total
 
 
 @triton.jit
-def linear(x, a, y, WIDTH: tl.constexpr):
+def linear(x: tl.tensor, a: tl.tensor, y: tl.tensor, WIDTH: tl.constexpr) -> None:
     at = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     _, found = tl.associative_scan((tl.load(a + at), tl.load(x + at)), 0, _chain)
     tl.store(y + at, found)

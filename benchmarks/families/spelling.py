@@ -26,13 +26,13 @@ class Spelling(NamedTuple):
 
 def cuda(module: str, entry: str, **options: Any) -> Callable[[], adbridge.Op]:
     """From the file beside that module. By default the result is like the first input."""
-    given = {"out": lambda x, *_: x} | options
+    given: dict[str, Any] = {"out": lambda x, *_: x} | options
     return partial(adbridge.cuda_kernel, Path(module).with_suffix(".cu"), entry, **given)
 
 
 def tiles(function: Any, inputs: str, **options: Any) -> Callable[[], adbridge.Op]:
     """As `cuda`, for a Triton function whose result is `y`."""
-    given = {"out": lambda x, *_: x, "outputs": ("y",)} | options
+    given: dict[str, Any] = {"out": lambda x, *_: x, "outputs": ("y",)} | options
     return partial(adbridge.triton_kernel, function, inputs=inputs.split(), **given)
 
 

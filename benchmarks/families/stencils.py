@@ -13,7 +13,14 @@ from .spelling import Spelling, blocks, cuda, normal, tiles
 
 
 @triton.jit
-def causal(x, w, y, length, TAPS: tl.constexpr, BLOCK: tl.constexpr):
+def causal(
+    x: tl.tensor,
+    w: tl.tensor,
+    y: tl.tensor,
+    length: tl.tensor,
+    TAPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     channel, time = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for tap in tl.static_range(TAPS):

@@ -18,12 +18,12 @@ def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
 def compiled_for_a_gpu_too(monkeypatch: pytest.MonkeyPatch) -> None:
     import interpreted_gpu
 
-    capability, for_cpu = os.environ["ADBRIDGE_CAPABILITY"], Program.for_cpu
+    capability, for_cpu = os.environ["ADBRIDGE_CAPABILITY"], Program.family
 
     def for_both(program: Program, *launch: Any, **options: Any) -> Any:
         with suppress(Error):
             program.for_gpu(*launch[:4], capability=int(capability))  # type: ignore[misc]
         return for_cpu(program, *launch, **options)
 
-    monkeypatch.setattr(Program, "for_cpu", for_both)
+    monkeypatch.setattr(Program, "family", for_both)
     monkeypatch.setattr(interpreted_gpu.Device, "compute_capability", capability)

@@ -71,9 +71,9 @@ def warm(
         # A large launch has a faster form of its own.
         guards = [invocation.cpu_choice(mode).code.guards for mode in modes]
         for mode, own in zip(modes, guards, strict=True):
-            specs = [x.spec for x in invocation.all_bindings(mode) if x.spec]
+            arrays = [x.spec for x in invocation.all_bindings(mode) if x.spec]
             instance, launch = program.instance(invocation.types, mode.steps), invocation.launch
-            if (form := form_if_large(instance, launch, specs)._replace(guards=own)).unit:
+            if (form := form_if_large(instance, launch, arrays)._replace(guards=own)).unit:
                 types = (
                     program.for_warps(invocation.types, launch) if mode.steps else invocation.types
                 )

@@ -1,8 +1,8 @@
 """Lets a launch on the CPU ready its arrays a piece at a time, while that is in the cache.
 
-A *slab* is the blocks that have one index on the grid's last axis that has several. In most kernels,
-slab `i` keeps to the bytes from `i * window` up to the next slab's. Such an array can be zeroed,
-copied or converted just before a few slabs run, and its scratch memory serves the next few too.
+A *slab* is the blocks that have one index on the grid's last axis that has several. In most
+kernels, slab `i` keeps to the bytes from `i * window` up to the next slab's. Such an array can be
+zeroed, copied or converted just before a few slabs run, and its scratch memory is used again.
 """
 
 from __future__ import annotations

@@ -11,6 +11,7 @@ from . import memo
 from .checks import lock_step
 from .frontends.cuda import translate as cuda
 from .frontends.triton import translate as triton
+from .intrinsics.threads import COLLECTIVES
 from .ir.module import Module
 from .legalise import swaps
 from .optimise import llvm, lowering
@@ -104,7 +105,10 @@ def _simplified(
     elif not is_for_gpu:  # which has faster forms of some
         thread.run(lowering.lower_primitives)
     thread.run(variables.find_constants, *[lock_step.run_in_lock_step] * bool(guards.lock_step))
-    thread.run(inlining.inline_and_simplify, *[llvm.unroll_short_loops] * unrolls)
+    thread.run(inlining.inline_and_simplify)
+    # Each copy of a collective would give a derivative more values to keep across a pause.
+    if unrolls and (not instance.steps or COLLECTIVES.isdisjoint(thread.module.callees())):
+        thread.run(llvm.unroll_short_loops)
     return thread
 
 

@@ -95,7 +95,9 @@ class _Values:
     def _computed(self, position: int) -> Any:
         (_, sizes, ids), (name, _, operands, number, _) = self._given, self._nodes[position]
         if name in ("constant", "scalar"):
-            return np.uint64((sizes.numbers[number] if name == "scalar" else number) % 2**64)
+            if isinstance(value := sizes.numbers[number] if name == "scalar" else number, range):
+                raise _Unknown
+            return np.uint64(value % 2**64)
         if name == "id":
             return (*ids, *sizes.launch.block, *sizes.launch.grid)[number]
         if name in ("sext", "trunc", "zext"):

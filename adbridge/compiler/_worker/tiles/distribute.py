@@ -297,7 +297,7 @@ class _Distributor:
         return self._define(x, found)
 
     def _may_stay_in_parts(self, x: Instruction, axis: Sequence[int]) -> bool:
-        """As for the gradient of a scalar that was loaded. The kernel's own sums keep their order."""
+        """As for the gradient of a loaded scalar. The kernel's own sums keep their order."""
         is_whole = axis[0] == axis[2] == 1 and axis[1] >= self._block.threads
         return is_whole and not self._shows_loads and self._plan.is_only_added(x)
 

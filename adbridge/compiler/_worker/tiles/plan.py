@@ -69,7 +69,7 @@ class Plan:
         return "load" * (x.opcode == "load")
 
     def is_only_added(self, x: Instruction) -> bool:
-        """Whether it is only added to an element of an argument, which parts may be in its place."""
+        """Whether it is only added to an element of an argument, so its parts can be instead."""
         users = self.users[x.name]
         if len(users) != 1 or not isinstance(user := users[0], Instruction):
             return False

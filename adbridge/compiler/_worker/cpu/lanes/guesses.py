@@ -39,8 +39,8 @@ def holds(values: Values, x: Instruction) -> str:
         if name in ("sdiv", "srem"):
             tests += emit(f"icmp sge {first}, 0"), emit(f"icmp sgt {kind} {divisor}, 0")
         rest = emit(f"{name[0] if name.endswith(('div', 'rem')) else 'u'}rem {first}, {divisor}")
-        room, span = emit(f"sub {kind} {divisor}, {rest}"), emit(f"sub {lasts[0]}, {first.name}")
-        tests.append(emit(f"icmp ult {kind} {span}, {room}"))
+        room, reach = emit(f"sub {kind} {divisor}, {rest}"), emit(f"sub {lasts[0]}, {first.name}")
+        tests.append(emit(f"icmp ult {kind} {reach}, {room}"))
     return values.all_of(tests)
 
 

@@ -8,7 +8,6 @@ collide lose nothing.
 from __future__ import annotations
 
 import enum
-import re
 
 from ...ir.nodes import Value
 from ...ir.types import size_of, suffix_of
@@ -82,12 +81,11 @@ class Memory:
         piece, bits = f"<{count} x {kind}>", (1 << count) - 1
 
         def update(t: str, of: str, lane: str) -> str:
-            code = f"""%at = getelementptr {kind}, ptr %row, i32 {lane}
-                %from = getelementptr {kind}, ptr %given, i32 {lane}
-                %term = load {of}, ptr %from, align 1
-                {self._update(operation, kind, of, new="%term")}
-                store {of} %result, ptr %from, align 1"""
-            return re.sub(r"%(at|from|term|result|sum)\b", rf"%{t}.\1", code)
+            return f"""%{t}.at = getelementptr {kind}, ptr %row, i32 {lane}
+                %{t}.from = getelementptr {kind}, ptr %given, i32 {lane}
+                %{t}.new = load {of}, ptr %{t}.from, align 1
+                {self._update(operation, kind, of, new=f"%{t}.new", prefix=f"{t}.")}
+                store {of} %{t}.result, ptr %{t}.from, align 1"""
 
         return f"""%given = alloca {values}
             store {values} %new, ptr %given
@@ -178,23 +176,35 @@ class Memory:
             {quick}
             apart:"""
 
-    def _update(self, operation: str, kind: str, of: str, mask: str = "", new: str = "%new") -> str:
-        """Plain code for `operation` on the value of type `of` at %at. It defines %result."""
-        under = f"ptr align 1 %at, {self.ir.masks} {mask}"
-        load = f"%result = load {of}, ptr %at, align 1"
-        store = f"store {of} %sum, ptr %at, align 1"
+    def _update(
+        self,
+        operation: str,
+        kind: str,
+        of: str,
+        mask: str = "",
+        new: str = "%new",
+        prefix: str = "",
+    ) -> str:
+        """Plain code for `operation` with `new` on the value of type `of` at %at. It defines
+        %result. The `prefix` goes before those two names."""
+        at, result, total = (f"%{prefix}{x}" for x in ("at", "result", "sum"))
+        stored = new if operation in ("store", "xchg") else total
+        under = f"ptr align 1 {at}, {self.ir.masks} {mask}"
+        load = f"{result} = load {of}, ptr {at}, align 1"
+        store = f"store {of} {stored}, ptr {at}, align 1"
         if mask:
-            reader = self.ir.intrinsic("masked.load", kind)
+            reader, writer = (self.ir.intrinsic(f"masked.{x}", kind) for x in ("load", "store"))
             # Without the freeze, LLVM may move the load past a store: see ir/optimiser.py.
-            load = f"%own = call {of} {reader}.p0({under}, {of} poison)\n%result = freeze {of} %own"
-            store = f"call void {self.ir.intrinsic('masked.store', kind)}.p0({of} %sum, {under})"
+            load = f"""%own = call {of} {reader}.p0({under}, {of} poison)
+                {result} = freeze {of} %own"""
+            store = f"call void {writer}.p0({of} {stored}, {under})"
         if operation == "store":
-            load = f"%result = freeze {of} poison"
+            load = f"{result} = freeze {of} poison"
         if operation in ("store", "xchg"):
-            return f"{load}\n{store.replace('%sum', new)}"
+            return f"{load}\n{store}"
         if operation == "load":
             return load
-        return f"{load}\n%sum = {operation} {of} %result, {new}\n{store}"
+        return f"{load}\n{total} = {operation} {of} {result}, {new}\n{store}"
 
     def _apart(self, operation: str, kind: str, write: Write | None) -> str:
         name = f"lanes.apart.{operation}.{kind}.{write and write.name}"

@@ -30,7 +30,7 @@ from .widen import Widener
 _ENTRY = "adbridge_lanes"
 _LEAST_GAIN = 1.1
 _MOST_COPIED = 5000
-"""A longer function has no second copy for coherent vectors, which would take too long to compile."""
+"""A longer function gets no copy for coherent vectors, which would take too long to compile."""
 
 
 @dataclass
