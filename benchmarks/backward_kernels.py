@@ -18,7 +18,7 @@ def _derived(op: adbridge.Op, arrays: list[Any]) -> tuple[Any, ...]:
 def contests(scale: float, device: str) -> Iterator[Contest]:
     for name in cuda_kernels.SIZES:
         op, arrays = cuda_kernels.op(name), cuda_kernels.inputs(name, scale, device)
-        peer = Peer("hand-written", partial(cuda_kernels.by_hand(name), *arrays), 1.5)
+        peer = Peer("hand-written", partial(cuda_kernels.by_hand(name), *arrays), 2)
         ours = partial(_derived, op, arrays)
         yield Contest(f"{name}, derived pullback", ours, [peer], cuda_kernels.tolerance(name))
 

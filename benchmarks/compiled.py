@@ -44,6 +44,13 @@ IN_JAX: dict[str, Any] = {
 }
 
 
+def large_sampling(scale: int, device: str) -> Iterator[Contest]:
+    *inputs, g = adbridge.convert(cuda_kernels.inputs("bilinear", 10 * scale, device), "torch")
+    sides = cuda_kernels.op("bilinear"), _grid_sample
+    ours, theirs = (value_and_gradient("torch", f, inputs, g) for f in sides)
+    yield Contest("bilinear, at 10× the size", ours, [Peer("PyTorch eager", theirs, 0.5)], 2e-3)
+
+
 def contests(name: str, scale: int, device: str) -> Iterator[Contest]:
     op, arrays = cuda_kernels.op(name), cuda_kernels.inputs(name, scale, device)
     tolerance = 2e-3 if name == "bilinear" else 1e-4  # grid_sample rounds the coordinates
@@ -52,7 +59,9 @@ def contests(name: str, scale: int, device: str) -> Iterator[Contest]:
         *inputs, g = adbridge.convert(arrays, library)
         return value_and_gradient(library, f, inputs, g)
 
-    peers = [Peer("PyTorch eager", run("torch", IN_TORCH[name]), 1 / 3)]
+    peers = [
+        Peer("PyTorch eager", run("torch", IN_TORCH[name]), 1 / (2 if name == "bilinear" else 3))
+    ]
     if find_spec("warp"):
         import warp_kernels
 

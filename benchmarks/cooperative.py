@@ -62,7 +62,7 @@ def contests(name: str, scale: float, device: str) -> Iterator[Contest]:
         return value_and_gradient("torch", f, given, g)
 
     is_tiled = name in ("matmul", "ssim")
-    peers = [Peer("PyTorch's own ops", run(IN_TORCH[name]), None if is_tiled else 1.5)]
+    peers = [Peer("PyTorch's own ops", run(IN_TORCH[name]), None if is_tiled else 1.25)]
     if is_tiled and find_spec("warp"):
         import warp_tiles
 

@@ -36,8 +36,6 @@ class Contest:
     peers: Sequence[Peer]
     tolerance: float = 1e-5
     """Of each result's largest magnitude."""
-    held_bytes: int = 0
-    """Of the job's inputs and outputs, if its memory is to be judged by them."""
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,6 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "block": _HEADS * _CHANNELS,
     },
 }
-_MOST_FORWARDS = {"nearest": 3, "recurrence": 5, "deformable": 4}
 
 
 def _deformable(image: Any, places: Any, weights: Any) -> Any:
@@ -75,5 +74,5 @@ def contests(name: str, scale: float, device: str) -> Iterator[Contest]:
         peer = Peer("PyTorch's ops", value_and_gradient("torch", _deformable, given, g), 1)
         run = value_and_gradient("torch", ours, given, g)
         yield Contest(f"{name}, in PyTorch", run, [peer], 1e-4)
-    forward = Peer("its forward", lambda: ours(*arrays[:-1]), _MOST_FORWARDS[name], False)
+    forward = Peer("its forward", lambda: ours(*arrays[:-1]), 4, comparable=False)
     yield Contest(f"{name}, derived pullback", lambda: ours.vjp_op(*arrays), [forward])

@@ -1,17 +1,14 @@
 """Results as a Markdown table and as a plot."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import nan
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from harness import Result
 
-HEADER = (
-    "| Case | Beside | adbridge | Ratio (quartiles) | Goal | MB | At 10× | MB |\n"
-    + "|---" * 8
-    + "|"
-)
+_COLUMNS = "Case", "Beside", "adbridge", "Ratio (quartiles)", "Goal", "MB", "At 10×", "MB"
 
 
 class Row(NamedTuple):
@@ -40,14 +37,38 @@ def _peaks(result: Result) -> str:
     return f"{result.our_bytes >> 20} / {result.their_bytes >> 20}"
 
 
-def line(row: Row) -> str:
+def _row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _head(columns: Sequence[str]) -> str:
+    return f"{_row(columns)}\n{'|---' * len(columns)}|"
+
+
+def header(is_quick: bool) -> str:
+    return _head(_COLUMNS[:-2] if is_quick else _COLUMNS)
+
+
+def line(row: Row, is_quick: bool) -> str:
     r, larger = row.result, row.larger
     goal = "" if r.goal is None else f"{r.goal:.3g}: {'**missed**' if row.missed else 'met'}"
     cells = [row.title, r.peer, _time(r.ours)]
     cells += [f"{r.ratio:#.3g} ({r.low:#.3g} to {r.high:#.3g})", goal, _peaks(r)]
-    if larger:
-        cells += [f"{larger.ratio:#.3g}", _peaks(larger)]
-    return f"| {' | '.join(cells + [''] * (8 - len(cells)))} |"
+    if not is_quick:
+        cells += [f"{larger.ratio:#.3g}", _peaks(larger)] if larger else ["", ""]
+    return _row(cells)
+
+
+def by_family(families: Mapping[str, Sequence[Row]]) -> Iterator[str]:
+    """A table of each backward's time over its forward's."""
+    ratios = {
+        name: [row.result.ratio for row in rows if row.result.peer == "its forward"]
+        for name, rows in families.items()
+    }
+    yield _head(["Family", "Spellings", "Best", "Median", "Worst", "Worst over best"])
+    for name, own in [*ratios.items(), ("all", [x for xs in ratios.values() for x in xs])]:
+        figures = min(own), median(own), max(own), max(own) / min(own)
+        yield _row([name, str(len(own)), *(f"{x:.1f}" for x in figures)])
 
 
 def plot(rows: Sequence[Row], path: Path) -> None:

@@ -24,19 +24,23 @@ class Case(NamedTuple):
     """The memory without which the run at 10 times the size is left out."""
 
 
+FAMILIES = "rows", "neighbours", "scans", "stencils", "gathers", "products", "compositing"
 CASES = {
+    **{n: Case("families", "contests", (n,), scales=False) for n in FAMILIES},
     "backward": Case("backward_kernels", "contests", gpu=True),
     "graphs": Case("backward_kernels", "in_graphs", gpu=True),
     "torch": Case("small_calls", "in_torch", gpu=True),
     "jax": Case("small_calls", "in_jax"),
     "scan": Case("small_calls", "in_scan"),
     "transforms": Case("small_calls", "transformed"),
+    "changing": Case("changing_calls", "contests", scales=False),
     "tape": Case("small_calls", "on_the_tape"),
     **{
         f"large-{n}": Case("large_arrays", "contests", (n,), True, gigabytes=18)
         for n in ("torch", "jax", "tape")
     },
     **{n: Case("compiled", "contests", (n,), True) for n in ("bilinear", "stencil", "all_pairs")},
+    "bilinear-large": Case("compiled", "large_sampling", scales=False),
     **{
         n: Case("cooperative", "contests", (n,))
         for n in ("softmax", "layer_norm", "matmul", "ssim")
@@ -44,7 +48,10 @@ CASES = {
     **{n: Case("irregular", "contests", (n,)) for n in ("deformable", "nearest", "recurrence")},
     "strings": Case("strings", "contests", gpu=True, gigabytes=18),
     **{f"triton-{n}": Case("triton_forms", "contests", (n,)) for n in ("softmax", "layer_norm")},
-    **{f"triton-{n}": Case("triton_tiles", "contests", (n,)) for n in ("matmul", "attention")},
+    **{
+        f"triton-{n}": Case("triton_tiles", "contests", (n,), scales=False)
+        for n in ("matmul", "attention")
+    },
     "checks": Case("checks", "contests", scales=False),
     "first-checks": Case("checks", "first_calls", scales=False),
     "extension": Case("extension", "contests", scales=False),
@@ -94,14 +101,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if options.rounds < 1 or not CASES.keys() >= set(options.cases):
         parser.error(f"give 1 round or more, and cases among {', '.join(CASES)}")
     sys.path[:0] = child_environment()["PYTHONPATH"].split(os.pathsep)
-    rows = []
-    print(report.HEADER)
+    by_case: dict[str, list[report.Row]] = {}
+    print(report.header(options.quick))
     for device in [options.device] if options.device else ["cpu", "cuda"][: 1 + has_gpu()]:
-        for case in (CASES[name] for name in options.cases or CASES):
-            if device == "cpu" or case.gpu:
-                for row in rows_of(case, device, options.rounds, options.quick):
-                    rows.append(row)
-                    print(report.line(row), flush=True)
+        for name in options.cases or CASES:
+            if device == "cpu" or CASES[name].gpu:
+                for row in rows_of(CASES[name], device, options.rounds, options.quick):
+                    by_case.setdefault(name, []).append(row)
+                    print(report.line(row, options.quick), flush=True)
+    if families := {name: by_case[name] for name in FAMILIES if name in by_case}:
+        print("", *report.by_family(families), sep="\n")
+    rows = [row for own in by_case.values() for row in own]
     print(f"\nGoals missed: {sum(row.missed for row in rows)}.")
     if not options.no_plot:
         report.plot(rows, options.plot)

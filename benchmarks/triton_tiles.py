@@ -1,4 +1,4 @@
-"""A matrix product and attention in Triton, beside PyTorch's own ops and their own forwards."""
+"""A matrix product and attention in Triton, beside PyTorch's own ops."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,8 @@ import adbridge
 from harness import Contest, Peer
 from large_arrays import value_and_gradient
 
-_TILE, _HEADS, _WIDTH = 64, 4, 64
+_TILE, _WIDTH = 64, 64
+_LENGTHS = {"matmul": (256, 1024, 2048), "attention": (256, 1024, 4096, 8192)}
 
 
 @triton.jit
@@ -59,19 +60,20 @@ def op(name: str) -> adbridge.Op:
         outputs=("y",),
         out=lambda x, *_: x,
         values=lambda x, *_: {"n": x.shape[-2], **constants},
-        grid=lambda x, *_: (x.shape[-2] // _TILE, _HEADS if is_attention else x.shape[1] // _TILE),
+        grid=lambda x, *_: (x.shape[-2] // _TILE, x.shape[1] // (1 if is_attention else _TILE)),
     )
 
 
 def contests(name: str, scale: int, device: str) -> Iterator[Contest]:
-    is_attention, ours = name == "attention", op(name)
-    # Attention's work grows as the square of its length, and a product's as the cube.
-    n = _TILE * round(8 * scale ** (1 / 2 if is_attention else 1 / 3))
-    shape, rng = (1, _HEADS, n, _WIDTH) if is_attention else (n, n), np.random.default_rng(0)
+    return (_at_length(name, length * scale) for length in _LENGTHS[name])
+
+
+def _at_length(name: str, n: int) -> Contest:
+    is_attention, ours, title = name == "attention", op(name), f"{name} in Triton, length {n:,}"
+    heads = max(1, 2048 // n)
+    shape, rng = (1, heads, n, _WIDTH) if is_attention else (n, n), np.random.default_rng(0)
     arrays = [rng.standard_normal(shape, np.float32) for _ in range(3 + is_attention)]
     *inputs, g = adbridge.convert(arrays, "torch")
     theirs = torch.nn.functional.scaled_dot_product_attention if is_attention else torch.matmul
     peer = Peer("PyTorch's own ops", value_and_gradient("torch", theirs, inputs, g), 2)
-    yield Contest(f"{name} in Triton", value_and_gradient("torch", ours, inputs, g), [peer])
-    forward = Peer("its forward", lambda: ours(*arrays[:-1]), 4, comparable=False)
-    yield Contest(f"{name} in Triton, derived pullback", lambda: ours.vjp_op(*arrays), [forward])
+    return Contest(title, value_and_gradient("torch", ours, inputs, g), [peer])

@@ -13,9 +13,6 @@ from large_arrays import value_and_gradient
 
 from .spelling import Spelling
 
-FAMILIES = "rows", "nearest", "scans", "stencils", "gathers", "products", "compositing"
-FORWARD, BY_HAND = "its forward", "hand-written"
-
 
 def spellings(family: str) -> dict[str, Spelling]:
     return import_module(f"{__name__}.{family}").SPELLINGS
@@ -45,12 +42,11 @@ def contests_of(title: str, spelling: Spelling, scale: float) -> Iterator[Contes
     tolerance = 1e-4 if y.element_size() > 2 else 2e-2
     require_agreement(f"{title}, beside PyTorch's ops", ours, theirs, tolerance)
     del wide, expected, exact, ours, theirs
-    peers = [Peer(FORWARD, lambda: op(*inputs), 4, comparable=False)]
+    peers = [Peer("its forward", lambda: op(*inputs), 4, comparable=False)]
     if spelling.by_hand:
         run = spelling.by_hand()
-        peers.append(Peer(BY_HAND, lambda: run(g, y.detach(), *inputs), 2))
-    held = sum(x.nbytes for x in (y, *inputs))
-    yield Contest(f"{title}, backward", backward, peers, tolerance, held)
+        peers.append(Peer("hand-written", lambda: run(g, y.detach(), *inputs), 2))
+    yield Contest(f"{title}, backward", backward, peers, tolerance)
     if spelling.goal:
         both = (value_and_gradient("torch", f, inputs, g) for f in (op, spelling.reference))
         yield Contest(title, next(both), [Peer("PyTorch's own op", next(both), spelling.goal)], 0.1)

@@ -53,3 +53,17 @@ __global__ void layers(const double* colour, const double* alpha, double* out, i
     }
   }
 }
+
+// From back to front, on layers x pixels of colour and opacity.
+__global__ void paint_over(const float4* layers, float3* image, int depth, int pixels) {
+  const int pixel = blockIdx.x * blockDim.x + threadIdx.x;
+  if (pixel >= pixels) return;
+  float3 seen = {0, 0, 0};
+  for (int layer = depth - 1; layer >= 0; layer--) {
+    const float4 top = layers[layer * pixels + pixel];
+    seen.x += top.w * (top.x - seen.x);
+    seen.y += top.w * (top.y - seen.y);
+    seen.z += top.w * (top.z - seen.z);
+  }
+  image[pixel] = seen;
+}

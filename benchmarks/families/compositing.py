@@ -102,4 +102,16 @@ SPELLINGS = {
         lambda scale: [*torch.rand(2, 8 * round(1024 * scale), 128) / 8],
         lambda density, colour: (_weights(1 - (-density).exp()) * colour).sum(1),
     ),
+    "painting over": Spelling(
+        cuda(
+            __file__,
+            "paint_over",
+            out=lambda layers: Spec((layers.shape[1], 3), layers.dtype),
+            values=lambda layers: {"depth": layers.shape[0], "pixels": layers.shape[1]},
+            grid=lambda layers: blocks(layers.shape[1], 256),
+            block=256,
+        ),
+        lambda scale: [0.9 * torch.rand(16, round(40_000 * scale), 4)],
+        lambda layers: (_weights(layers[..., 3].T).T[..., None] * layers[..., :3]).sum(0),
+    ),
 }

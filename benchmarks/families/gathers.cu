@@ -43,3 +43,12 @@ __global__ void sample(const float* image, const float2* points, float* y, int c
     y[plane * count + i] = sum;
   }
 }
+
+// Each particle shares its mass between two cells of a ring.
+__global__ void deposit(const double* place, const double* mass, double* cells, int count, int size) {
+  for (long i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
+    const double at = place[i] * size, share = at - floor(at);
+    atomicAdd(cells + int(at), mass[i] * (1 - share));
+    atomicAdd(cells + (int(at) + 1) % size, mass[i] * share);
+  }
+}

@@ -28,6 +28,12 @@ def bag(
     tl.store(y + row * WIDTH + features, total)
 
 
+def _deposit(place: Any, mass: Any) -> Any:
+    cell, share = (place * 4096).long(), (place * 4096).frac()
+    lower = mass.new_zeros(4096).index_add(0, cell, mass * (1 - share))
+    return lower.index_add(0, (cell + 1) % 4096, mass * share)
+
+
 def _indices(end: int, *shape: int) -> torch.Tensor:
     return torch.randint(end, shape, dtype=torch.int32)
 
@@ -116,5 +122,17 @@ SPELLINGS = {
             _indices(8192, rows, 20),
         ],
         lambda table, w, tokens: F.embedding_bag(tokens, table, mode="sum", per_sample_weights=w),
+    ),
+    "deposit on a ring, float64": Spelling(
+        cuda(
+            __file__,
+            "deposit",
+            out=lambda place, _: Spec(4096, place.dtype),
+            values=lambda place, _: {"count": place.size, "size": 4096},
+            grid=80,
+            block=256,
+        ),
+        lambda scale: [*torch.rand(2, round(500_000 * scale), dtype=torch.float64)],
+        _deposit,
     ),
 }

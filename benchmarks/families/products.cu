@@ -65,3 +65,13 @@ __global__ void attention_by_queries(const float* q, const float* k, const float
   }
   for (int d = 0; d < D; d++) y[head + i * D + d] = total[d] / norm;
 }
+
+// The second factor comes transposed. A warp has an element, and shares its sum out.
+__global__ void product_by_warps(const float* a, const float* b, float* c, int m, int n, int k) {
+  const int row = blockIdx.y, column = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
+  float sum = 0;
+#pragma unroll 4
+  for (int j = threadIdx.x % 32; j < k; j += 32) sum += a[row * k + j] * b[column * k + j];
+  for (int mask = 1; mask < 32; mask <<= 1) sum += __shfl_xor_sync(0xffffffff, sum, mask);
+  if (threadIdx.x % 32 == 0) c[row * n + column] = sum;
+}

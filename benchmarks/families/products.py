@@ -63,4 +63,16 @@ SPELLINGS = {
     "attention in Triton": Spelling(
         partial(triton_tiles.op, "attention"), partial(_heads, 64), F.scaled_dot_product_attention
     ),
+    "product by warps": Spelling(
+        cuda(
+            __file__,
+            "product_by_warps",
+            out=lambda a, b: adbridge.Spec((a.shape[0], b.shape[0]), a.dtype),
+            values=lambda a, b: {"m": a.shape[0], "n": b.shape[0], "k": a.shape[1]},
+            grid=lambda a, b: (b.shape[0] // 8, a.shape[0]),
+            block=256,
+        ),
+        lambda scale: normal((round(128 * scale), 1024), (256, 1024)),
+        F.linear,
+    ),
 }

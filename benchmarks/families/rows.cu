@@ -140,3 +140,23 @@ __global__ void rms_norm_by_threads(const double* x, const double* gain, double*
     for (long j = 0; j < width; j++) y[row * width + j] = x[row * width + j] * scale * gain[j];
   }
 }
+
+// Two rows in each warp, with a running variance. The width is a multiple of 16.
+__global__ void standardise_by_half_warps(const float* __restrict__ x, float* __restrict__ y, int rows, int width) {
+  const size_t row = (blockIdx.x * blockDim.x + threadIdx.x) >> 4;
+  const int part = threadIdx.x & 15;
+  x += row * width, y += row * width;
+  float mean = 0, squares = 0, seen = 0;
+  for (int j = part; j < width; j += 16) {
+    const float step = x[j] - mean;
+    mean += step / ++seen;
+    squares += step * (x[j] - mean);
+  }
+  for (int reach = 8; reach; reach >>= 1, seen *= 2) {
+    const float gap = __shfl_xor_sync(~0u, mean, reach) - mean;
+    squares += __shfl_xor_sync(~0u, squares, reach) + gap * gap * seen / 2;
+    mean += gap / 2;
+  }
+  const float scale = rsqrtf(squares / width + 1e-5f);
+  for (int j = part; j < width; j += 16) y[j] = (x[j] - mean) * scale;
+}

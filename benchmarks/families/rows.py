@@ -89,4 +89,16 @@ SPELLINGS = {
         lambda scale: normal((round(2048 * scale), 768), [768], [768]),
         _layer_norm,
     ),
+    "standardising by half warps": Spelling(
+        cuda(
+            __file__,
+            "standardise_by_half_warps",
+            values=_shape,
+            grid=lambda x: x.shape[0] // 8,
+            block=128,
+        ),
+        lambda scale: normal((8 * round(512 * scale), 512)),
+        lambda x: F.layer_norm(x, x.shape[1:]),
+        goal=1.25,
+    ),
 }

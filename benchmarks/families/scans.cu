@@ -72,3 +72,16 @@ __global__ void matrix_state(const float* query, const float* key, const float* 
     y[at] = sum;
   }
 }
+
+// A filter with two poles, from the last step to the first. A thread has a row, and its own poles.
+__global__ void two_poles(const double* x, const double2* poles, double* y, int rows, int steps) {
+  const int row = blockIdx.x * blockDim.x + threadIdx.x;
+  if (row >= rows) return;
+  double last = 0, before = 0;
+  int left = steps;
+  while (left--) {
+    const double now = x[row * steps + left] + poles[row].x * last - poles[row].y * before;
+    y[row * steps + left] = now;
+    before = last, last = now;
+  }
+}

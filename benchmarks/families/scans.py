@@ -23,6 +23,13 @@ def linear(x: tl.tensor, a: tl.tensor, y: tl.tensor, WIDTH: tl.constexpr) -> Non
     tl.store(y + at, found)
 
 
+def _two_poles(x: Any, poles: Any) -> Any:
+    found: list[Any] = [0, 0]
+    for term in x.flip(1).T:
+        found.append(term + poles[:, 0] * found[-1] - poles[:, 1] * found[-2])
+    return torch.stack(found[:1:-1], 1)
+
+
 def _linear(x: Any, a: Any) -> Any:
     """Along the first axis."""
     state, rows = 0, []
@@ -91,5 +98,18 @@ SPELLINGS = {
         tiles(linear, "x a", values={"WIDTH": 1024}, grid=lambda x, _: x.shape[0]),
         lambda scale: _rows(scale, torch.float32),
         lambda x, a: _linear(x.T, a.T).T,
+    ),
+    "two poles, float64": Spelling(
+        cuda(
+            __file__,
+            "two_poles",
+            values=lambda x, _: {"rows": x.shape[0], "steps": x.shape[1]},
+            grid=lambda x, _: blocks(x.shape[0], 64),
+            block=64,
+        ),
+        lambda scale: [
+            torch.rand(round(2048 * scale), n, dtype=torch.float64) / 2 for n in (500, 2)
+        ],
+        _two_poles,
     ),
 }

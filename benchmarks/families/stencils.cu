@@ -63,3 +63,16 @@ __global__ void wave(const float* now, const float* before, const float* speed, 
   const float curvature = at(i - 1, j) + at(i + 1, j) + at(i, j - 1) + at(i, j + 1) - 4.f * at(i, j);
   next[i * n + j] = 2.f * at(i, j) - before[i * n + j] + speed[i * n + j] * speed[i * n + j] * curvature;
 }
+
+// A filter of 3 x 3 for each channel, on height x width x channels, with zeros outside.
+__global__ void depthwise(const float* x, const float* w, float* y, int height, int width, int channels) {
+  const int c = threadIdx.x, column = blockIdx.x, row = blockIdx.y;
+  float sum = 0;
+  for (int down = -1; down <= 1; ++down)
+    for (int right = -1; right <= 1; ++right) {
+      const unsigned r = row + down, k = column + right;
+      if (r >= height || k >= width) continue;
+      sum = fmaf(x[(r * width + k) * channels + c], w[(3 * down + right + 4) * channels + c], sum);
+    }
+  y[(row * width + column) * channels + c] = sum;
+}

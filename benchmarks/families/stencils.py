@@ -99,4 +99,17 @@ SPELLINGS = {
         lambda scale: normal((512, round(3000 * scale)), (512, 4), dtype=torch.bfloat16),
         lambda x, w: F.silu(F.conv1d(F.pad(x, (3, 0)), w[:, None], groups=len(w))),
     ),
+    "depthwise convolution": Spelling(
+        cuda(
+            __file__,
+            "depthwise",
+            values=lambda x, _: dict(zip(("height", "width", "channels"), x.shape, strict=True)),
+            grid=lambda x, _: (x.shape[1], x.shape[0]),
+            block=96,
+        ),
+        lambda scale: normal((round(112 * scale), 112, 96), (3, 3, 96)),
+        lambda x, w: F.conv2d(
+            x.permute(2, 0, 1), w.permute(2, 0, 1)[:, None], None, 1, 1, 1, 96
+        ).permute(1, 2, 0),
+    ),
 }

@@ -1,4 +1,4 @@
-"""Code for a launch whose sizes are multiples of the vector's width, against PyTorch's own ops."""
+"""A large launch's code for coherent vectors, against PyTorch's own ops."""
 
 import numpy as np
 import pytest
@@ -25,7 +25,7 @@ def forced():
 def rows_agree(table, x, only=("value", "pullback")):
     op = rows_kernel([*table], dtype=x.dtype, block=len(x))
     agrees(op, lambda x: torch.stack([f(x) + 0 * x for f in table.values()]), x, only=only)
-    assert all(code.lanes > 1 for _, code in loaded_codes(op))
+    assert not {code.why_not_lanes for _, code in loaded_codes(op) if code.lanes == 1}
 
 
 def test_tests_and_divisions_at_the_edge_of_a_vector():
@@ -81,6 +81,63 @@ def test_one_op_serves_sizes_that_are_multiples_and_sizes_that_are_not():
     )
     for shape in (3, 64), (3, 63), (2, 48), (4, 32):
         agrees(op, lambda x: x * x[:, :1], random(*shape, dtype=torch.float32), only=["pullback"])
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_fields_that_lie_side_by_side(count):
+    """Up to an end within a vector, and with one field that is neither read nor written."""
+    op = op_from(
+        f"""__global__ void k(const float* x, float* y, int n) {{
+          {THREAD}
+          if (i >= n) return;
+          const float* p = x + {count + 1} * i;
+          for (int j = 0; j < {count}; ++j) y[{count + 1} * i + j] = p[j] * p[(j + 1) % {count}];
+        }}""",
+        values=lambda x: {"n": x.shape[0]},
+        grid=3,
+        block=32,
+    )
+
+    def reference(x):
+        return torch.cat([x[:, :count] * x[:, :count].roll(-1, 1), 0 * x[:, count:]], 1)
+
+    for n in 96, 75:
+        x = random(n, count + 1, dtype=torch.float32)
+        agrees(op, reference, x, only=["value", "pullback"])
+
+
+def test_vector_types_and_a_loop_on_pointers():
+    op = op_from(
+        f"""__global__ void k(const float4* x, float4* y, int n) {{
+          {THREAD}
+          float4* to = y + i;
+          for (const float4* p = x + i; p < x + n; p += 64, to += 64)
+            *to = make_float4(p->x * p->w, p->y + p->z, p->z * p->z, p->x);
+        }}""",
+        values=lambda x: {"n": x.shape[0]},
+        grid=2,
+        block=32,
+    )
+
+    def reference(x):
+        a, b, c, d = x.T
+        return torch.stack([a * d, b + c, c * c, a], 1)
+
+    agrees(op, reference, random(171, 4, dtype=torch.float32), only=["value", "pullback"])
+    assert not {code.why_not_lanes for _, code in loaded_codes(op) if code.lanes == 1}
+
+
+def test_division_by_a_number_that_is_given_at_run_time_is_exact():
+    source = f"""__global__ void k(const int* x, int* y, int d) {{
+      {THREAD} y[2 * i] = x[i] / d; y[2 * i + 1] = unsigned(x[i]) % unsigned(d);
+    }}"""
+    op = op_from(source, out=lambda x: Spec((x.size, 2), x.dtype), grid=8, block=32)
+    for d in 1, 3, -7, 2**31 - 1, 46341:
+        near = np.arange(-2, 3) + np.array([[0], [d], [-d], [(2**31 - 3) // d * d]])
+        x = np.random.default_rng(0).integers(1 - 2**31, 2**31, 256)
+        x[:20] = near.ravel().clip(1 - 2**31, 2**31 - 1)
+        expected = np.stack([(x - np.fmod(x, d)) // d, x % 2**32 % (d % 2**32)], 1)
+        np.testing.assert_array_equal(op(x.astype("i"), d=d), expected.astype("i"))
 
 
 def test_the_inline_exponential_is_within_two_units_in_the_last_place():

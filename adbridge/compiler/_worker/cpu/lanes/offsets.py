@@ -191,6 +191,15 @@ def pointers_to_offsets(thread: Thread) -> None:
             if (touched := objects.touched(x)) & with_pointers and not touched <= private:
                 raise NotVectorizable("it keeps pointers in memory")
             return [*located(x, [i for i, v in enumerate(x.operands) if v.type == "ptr"])]
+        # LLVM counts a loop on pointers by the difference of their addresses.
+        is_cast = x.opcode == "ptrtoint" and x.type == "i64" and is_never_null(x.operands[0].name)
+        if is_cast and not is_private(array := array_of(x.operands[0].name)):
+            t = function.fresh()
+            return [
+                f"{t}.array = ptrtoint ptr {array} to i64",
+                f"{t} = sext {offset(x.operands[0])} to i64",
+                f"{x.name} = add i64 {t}.array, {t}",
+            ]
         if reason := _obstacle(x):
             raise NotVectorizable(reason)
         pointers = [v for v in x.operands if v.type == "ptr"]

@@ -29,7 +29,7 @@ from .widen import Widener
 
 _ENTRY = "adbridge_lanes"
 _LEAST_GAIN = 1.1
-_MOST_COPIED = 5000
+_MOST_COPIED = 3000
 """A longer function gets no copy for coherent vectors, which would take too long to compile."""
 
 

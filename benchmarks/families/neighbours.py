@@ -92,4 +92,14 @@ SPELLINGS = {
         _clouds,
         lambda p, q: _least(p, q, 1),
     ),
+    "nearest by warps": Spelling(
+        cuda(
+            __file__,
+            "nearest_by_warps",
+            out=lambda p, q: Spec(p.shape[0], p.dtype),
+            **_CLOUDS | {"grid": lambda p, q: blocks(p.shape[0], 8), "block": (32, 8)},
+        ),
+        _clouds,
+        lambda p, q: _least(p, q, 1),
+    ),
 }

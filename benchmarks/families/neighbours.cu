@@ -71,3 +71,17 @@ __global__ void max_pool(const float* x, float* y, int count, int side, int pool
     y[index] = best;
   }
 }
+
+// A warp for each point, whose lanes share the other points out.
+__global__ void nearest_by_warps(const float3* p, const float3* q, float* y, int n, int m) {
+  const int point = blockIdx.x * blockDim.y + threadIdx.y;
+  if (point >= n) return;
+  const float3 own = p[point];
+  float least = INFINITY;
+  for (const float3* other = q + threadIdx.x; other < q + m; other += warpSize) {
+    const float a = own.x - other->x, b = own.y - other->y, c = own.z - other->z;
+    least = min(least, a * a + b * b + c * c);
+  }
+  for (int reach = 16; reach > 0; reach /= 2) least = min(least, __shfl_down_sync(~0u, least, reach));
+  if (threadIdx.x == 0) y[point] = least;
+}

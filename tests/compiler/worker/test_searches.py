@@ -1,0 +1,119 @@
+"""Loops that only choose among floats, of which a derivative reverses just the iterations that
+matter. The references are PyTorch's own ops."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import adbridge
+from cuda_ops import op_from
+from forcing import as_if_large, lanes_at_any_cost
+from frameworks import assert_close
+from referee import agrees, random
+
+pytestmark = pytest.mark.slow
+FIRST_ORDER = "value", "pullback"
+
+
+@pytest.fixture(params=["small", "large"])
+def size(request):
+    is_large = request.param == "large"
+    with as_if_large() if is_large else nullcontext(), lanes_at_any_cost():
+        yield
+
+
+def search(start, step, result="best"):
+    """Thread `t` goes through the squares `d` of column `t`."""
+    return op_from(
+        f"""__global__ void k(const double* x, double* y, int n) {{
+          const int t = threadIdx.x;
+          {start};
+          for (int j = 0; j < n; ++j) {{ const double d = x[8 * j + t] * x[8 * j + t]; {step}; }}
+          y[t] = {result};
+        }}""",
+        out=lambda x: adbridge.Spec((8,), x.dtype),
+        values=lambda x: {"n": x.shape[0]},
+    )
+
+
+def best_two():
+    step = "if (d < best) { second = best; best = d; } else if (d < second) second = d"
+    return search("double best = 1e30, second = 1e30", step, "best + 3 * second")
+
+
+def two_least(x):
+    least = (x * x).topk(2, 0, largest=False).values
+    return least[0] + 3 * least[1]
+
+
+def gradient(f, x):
+    return torch.func.grad(lambda x: (f(x) * torch.arange(1, 9)).sum())(x)
+
+
+def test_a_running_minimum_has_all_derivatives():
+    op = search("double best = 1e30", "best = fmin(best, d)")
+    agrees(op, lambda x: (x * x).amin(0), random(40, 8))
+    assert "in searches: 1" in adbridge.explain(op, random(40, 8))
+
+
+def test_ties_share_as_in_a_chain_of_pytorchs_maxima(size):
+    op, x = search("double best = 4", "best = fmax(d, best)"), (random(60, 8) * 2).round()
+    x = x.clamp(-3, 3)
+    x[:, 0], x[:, 1], x[:, 2] = 1, 2, 3  # the start wins; it ties with all; all others tie
+
+    def chain(x):
+        best = torch.full((8,), 4.0, dtype=x.dtype)
+        for row in x * x:
+            best = torch.maximum(row, best)
+        return best
+
+    assert_close(gradient(op, x), gradient(chain, x), 1e-12)
+
+
+def test_the_best_two(size):
+    agrees(op := best_two(), two_least, x := random(50, 8), only=FIRST_ORDER)
+    assert "in searches: 1" in adbridge.explain(op, x)
+
+
+@pytest.mark.parametrize("n", [2, 127, 128, 129, 130, 300])
+def test_more_improvements_than_can_be_noted(n, size):
+    """In the first columns each iteration improves; in the others, each second one or few."""
+    x = torch.linspace(9, 1, n, dtype=torch.float64)[:, None].repeat(1, 8)
+    x[::2, 3:6] += 20
+    x[:, 6:] = random(n, 2)
+    agrees(best_two(), two_least, x, only=FIRST_ORDER)
+
+
+def test_a_search_with_no_iteration_passes_its_start_on(size):
+    op = op_from(
+        """__global__ void k(const double* x, double* y, int n) {
+          const int t = threadIdx.x;
+          double best = 2 * x[t];
+          for (int j = 1; j < n * (t % 2); ++j) best = fmin(best, x[8 * j + t]);
+          y[t] = best;
+        }""",
+        out=lambda x: adbridge.Spec((8,), x.dtype),
+        values=lambda x: {"n": x.shape[0]},
+    )
+
+    def reference(x):
+        return torch.where(torch.arange(8) % 2 == 1, (2 * x[0]).minimum(x[1:].amin(0)), 2 * x[0])
+
+    agrees(op, reference, random(30, 8), only=FIRST_ORDER)
+
+
+def test_a_loop_that_also_sums_or_decays_is_no_search():
+    def decayed(x):
+        best = torch.zeros(8, dtype=x.dtype)
+        for row in x * x:
+            best = torch.maximum(0.9 * best, row)
+        return best
+
+    summed = search("double best = 0, sum = 0", "best = fmax(best, d); sum += d", "best * sum")
+    for op, reference in [
+        (summed, lambda x: (x * x).amax(0) * (x * x).sum(0)),
+        (search("double best = 0", "best = fmax(0.9 * best, d)"), decayed),
+    ]:
+        agrees(op, reference, random(40, 8), only=FIRST_ORDER)
+        assert "searches" not in adbridge.explain(op, random(40, 8))
