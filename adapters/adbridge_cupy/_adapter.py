@@ -28,6 +28,7 @@ from adbridge.tape import Variable, extend
 
 from ._calculus import TapeCalculus
 from ._checking import TapeEngine, tape_harness
+from ._shortcut import varying_shortcut
 
 _ORDINARY = frozenset(map(np.dtype, "?bBhHiIlLefdFD"))
 
@@ -35,6 +36,7 @@ _ORDINARY = frozenset(map(np.dtype, "?bBhHiIlLefdFD"))
 class TapeAdapter(Adapter):
     name = "numpy"
     calculus = TapeCalculus()
+    varying_shortcut = staticmethod(varying_shortcut)
 
     def owns(self, kind: type) -> bool:
         if kind.__module__.partition(".")[0] == "cupy":

@@ -207,6 +207,10 @@ def changing_operands(change: Callable[[Array], Array] | None) -> Iterator[None]
         _change.reset(token)
 
 
+def is_changing_operands() -> bool:
+    return _change.get() is not None
+
+
 def apply(primitive: Primitive, args: Sequence[Any]) -> Sequence[Array]:
     if change := _change.get():
         with changing_operands(None):

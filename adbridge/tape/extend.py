@@ -1,7 +1,16 @@
 """The door through which an adapter puts its own operations on the tape."""
 
 from .._base.pickling import publish
-from ._engine import Primitive, Pull, apply, changing_operands, constant, is_traced, plain
+from ._engine import (
+    Primitive,
+    Pull,
+    apply,
+    changing_operands,
+    constant,
+    is_changing_operands,
+    is_traced,
+    plain,
+)
 from ._forms import Linear
 
 __all__ = [
@@ -11,6 +20,7 @@ __all__ = [
     "apply",
     "changing_operands",
     "constant",
+    "is_changing_operands",
     "is_traced",
     "plain",
 ]

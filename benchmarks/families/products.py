@@ -63,7 +63,7 @@ SPELLINGS = {
     "attention in Triton": Spelling(
         partial(triton_tiles.op, "attention"), partial(_heads, 64), F.scaled_dot_product_attention
     ),
-    "product by warps": Spelling(
+    "product of rows by warps": Spelling(
         cuda(
             __file__,
             "product_by_warps",

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import adbridge
 from adbridge.compiler._runtime import program
-from cuda_ops import SCALE, op_from, scale
+from cuda_ops import SCALE, gradient, op_from, scale
 from frameworks import assert_close
 
 pytestmark = [pytest.mark.slow, pytest.mark.not_mirrored("the CPU's plans are the subject")]
@@ -45,6 +45,19 @@ def test_each_backward_has_the_scalars_of_its_own_forward(op, steps):
 
     for ours, theirs in zip(through(op), through(stepped), strict=True):
         assert_close(ours.detach(), theirs.detach(), 1e-9)
+
+
+def test_arrays_that_are_not_plain_after_many_that_were(op):
+    x, w = (leaf.detach().numpy() for leaf in leaves())
+
+    def after_many(f):
+        for step in range(4):
+            assert_close(op(x, w, step=step, dt=0.5), np.sin(x / 2) * w[step], 1e-12)
+        return f(lambda x: op(x, w, step=3, dt=0.25))
+
+    for other in x[::-1], x.astype(">f8"), np.repeat(x, 2)[::2]:
+        assert_close(after_many(lambda f, x=other: f(x)), np.sin(other / 4) * w[3], 1e-12)
+    assert_close(after_many(lambda f: gradient(f, x)), np.cos(x / 4) / 4 * w[3], 1e-12)
 
 
 def test_a_second_derivative_after_many_calls(op):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 from ..analysis.objects import Objects, accesses
@@ -47,6 +47,7 @@ class Forward:
         self.inductions: dict[str, Induction] = {}
         self._order: dict[Node, int] = {}
         self._note(kernel.body, ())
+        self._last = {*_last_branches(kernel.body)}
         self._objects, self._private = objects, objects.private()
         code = [x for x in self._order if isinstance(x, Instruction)]
         self.writes: dict[str, list[Instruction]] = defaultdict(list)
@@ -97,6 +98,14 @@ class Forward:
         is_steady = x.opcode == "load" and (name in self._restored or self._is_final(x))
         return x.uses if is_steady or is_pure(x) else None
 
+    def is_worth_keeping(self, x: Instruction) -> bool:
+        """For a value outside all loops, which costs a register. An address is better computed
+        again, as later passes must see how it follows from the thread's index. So is a load, unless
+        the reverse sweep goes on inside its branch."""
+        if x.opcode in ("load", "fpext") and self.paths[x.name][-1][0] not in self._last:
+            return False
+        return x.type == "i1" or any(float_in(v) for v in (x.type, *(v.type for v in x.operands)))
+
     def _is_final(self, load: Instruction) -> bool:
         """Whether the memory that it reads is never written afterwards."""
         return all(
@@ -124,10 +133,12 @@ class Forward:
         return write.opcode == "store" and self.has_barrier_between(write, load)
 
 
-def is_worth_keeping(x: Instruction) -> bool:
-    """For a value outside all loops, which costs a register. An address is better computed again,
-    as later passes must see how it follows from the thread's index."""
-    return x.type == "i1" or any(float_in(v) for v in (x.type, *(v.type for v in x.operands)))
+def _last_branches(region: Region) -> Iterator[If]:
+    """Those after which the forward sweep does nothing."""
+    if region and isinstance(last := region[-1], If):
+        yield last
+        for arm in last.regions:
+            yield from _last_branches(arm)
 
 
 def choose_taped(forward: Forward, needed: Iterable[str]) -> set[str]:

@@ -13,7 +13,7 @@ from ..analysis.objects import Objects
 from ..ir.nodes import Instruction
 from ..kernel import simplify
 from ..kernel.nodes import Builder, If, Kernel, Loop, Node, Region, phi, remove, walk
-from .policy import Forward, choose_taped, is_worth_keeping, recomputed
+from .policy import Forward, choose_taped, recomputed
 from .staging import Staging
 from .tapes import Tapes
 
@@ -115,7 +115,7 @@ class _Supplier:
         forward, build = self._forward, Builder(self._kernel, scopes[-1].region)
         x, is_lost = forward.definitions[name], forward.inputs(name) is None
         if not forward.loops(name):
-            if is_lost or is_worth_keeping(x):
+            if is_lost or forward.is_worth_keeping(x):
                 return self._tapes.exported(name)
         elif is_lost or name in self._taped:
             array, slot = (self._residual(part, scopes) for part in self._tapes.tape(name))

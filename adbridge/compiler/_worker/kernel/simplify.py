@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Collection
 
 from ..analysis.objects import Objects, accesses
-from ..intrinsics.threads import VOTES
+from ..intrinsics.threads import REDUCTIONS, VOTES
 from ..ir import parser
 from ..ir.nodes import UNDEFINED, Instruction
 from .nodes import (
@@ -61,11 +61,30 @@ def remove_dead_code(kernel: Kernel, passive: Collection[str] = ()) -> None:
     remove(kernel.body, parents.keys() - live)
 
 
+def _starve_unused_reductions(kernel: Kernel) -> None:
+    """Removes dead code. Threads still meet at a reduction that nobody needs, but bring a zero."""
+
+    def starve(region: Region) -> bool:
+        found = False
+        for at, x in enumerate(region):
+            if not isinstance(x, Instruction):
+                found |= any([*map(starve, x.regions)])
+            elif x.callee in REDUCTIONS and x.name not in used and x.operands[0].name[0] == "%":
+                region[at], found = x.with_operand(0, zero(x.type)), True
+        return found
+
+    while True:
+        remove_dead_code(kernel)
+        used = {name for node in walk(kernel.body) for name in node.uses}
+        if not starve(kernel.body):
+            return
+
+
 def drop_unread(kernel: Kernel, unwanted: set[str], rules: Collection[str] = ()) -> None:
     """Removes the writes to these arrays, and to the thread's own, if nothing reads them."""
     objects = Objects(kernel, rules)
     while objects.is_complete():
-        remove_dead_code(kernel)
+        _starve_unused_reductions(kernel)
         used = {name for node in walk(kernel.body) for name in node.uses}
         reading = (a for x in kernel for a in accesses(x) if a.reads or x.name in used)
         read = {o for a in reading for o in objects(a.pointer)} | objects.in_rules

@@ -3,7 +3,7 @@
 A pullback counts each loop down from its last iteration. Where lanes made different numbers of
 iterations, each would be at another row of its tape and of the arrays, all the way down. So they
 share one counter, which starts at the highest, and each lane waits until that has come down to its
-own start.
+own start. Below the lowest start, that takes no test of each lane.
 """
 
 from __future__ import annotations
@@ -59,6 +59,10 @@ def _expect_one_start(function: Function, loop: list[str], counter: Instruction)
     head[head.index(counter)] = counter.with_operand(counter.labels.index(before), name)
 
 
+def _parsed(text: str) -> list[Instruction]:
+    return [parser.instruction(line.strip()) for line in text.splitlines()]
+
+
 def _align(function: Function, loop: list[str], counter: Instruction) -> None:
     blocks, t = function.blocks, function.fresh()
     head = next(block for block in loop if counter in blocks[block])
@@ -71,23 +75,26 @@ def _align(function: Function, loop: list[str], counter: Instruction) -> None:
         first = x.operands[x.labels.index(before)]
         return x.but(operands=(first, Value(x.type, again)), labels=(before, f"{t}.latch"))
 
-    blocks[before][-1:] = map(
-        parser.instruction, [f"{t}.top = call i64 @{MOST_IN_LANES}(i64 {start})", f"br label {t}"]
-    )
+    bounds = f"""{t}.top = call i64 @{MOST_IN_LANES}(i64 {start})
+        {t}.flipped = xor i64 {start}, -1
+        {t}.most = call i64 @{MOST_IN_LANES}(i64 {t}.flipped)
+        {t}.least = xor i64 {t}.most, -1
+        br label {t}"""
+    blocks[before][-1:] = _parsed(bounds)
     blocks[head] = [x for x in blocks[head] if x.opcode != "phi"]
     blocks[latch][-1] = blocks[latch][-1].renamed({head: f"{t}.latch"})
     header = f"""{counter.name} = phi i64 [ {t}.top, {before} ], [ {t}.next, {t}.latch ]
-        {t}.began = phi i1 [ false, {before} ], [ {t}.runs, {t}.latch ]
         {t}.next = add i64 {counter.name}, -1
-        {t}.begins = icmp eq i64 {counter.name}, {start}
-        {t}.runs = or i1 {t}.began, {t}.begins
+        {t}.all = icmp ule i64 {counter.name}, {t}.least
+        br i1 {t}.all, label {head}, label {t}.some"""
+    some = f"""{t}.runs = icmp ule i64 {counter.name}, {start}
         br i1 {t}.runs, label {head}, label {t}.latch"""
     ends = [
-        f"{name} = phi {x.type} [ {x.name}, {t} ], [ {again}, {latch} ]"
+        f"{name} = phi {x.type} [ {x.name}, {t}.some ], [ {again}, {latch} ]"
         for name, x in zip(carried, phis, strict=True)
         for again, block in x.incoming
         if block == latch
     ]
-    own = (parser.instruction(line.strip()) for line in header.splitlines())
-    blocks[t] = [*map(other_phi, phis, carried), *own]
+    blocks[t] = [*map(other_phi, phis, carried), *_parsed(header)]
+    blocks[f"{t}.some"] = _parsed(some)
     blocks[f"{t}.latch"] = [*map(parser.instruction, [*ends, f"br label {t}"])]
