@@ -46,8 +46,9 @@ def test_any_size_and_scalar_with_one_compilation():
         x = np.linspace(-1, 1, size)
         assert_close(gradient(lambda x: op(x, s=s), x), 2 * s * x)
 
+    assert_close(gradient(lambda x: op(x, s=1), np.ones(9000)), np.full(9000, 2.0))
     check()
-    assert len(loaded_codes(op)) == 2  # the kernel and its pullback
+    assert len(loaded_codes(op)) == 2  # the kernel and its pullback, for a large launch
 
 
 def test_dynamic_scalar(fw):

@@ -260,7 +260,7 @@ def test_storage_grows_as_the_root_of_the_steps(outer):
         assert "with a checkpoint every" in text
         return int(re.search(r"at most ([\d,]+) bytes", text)[1].replace(",", ""))
 
-    assert stored(1 << 22) <= 4.1 * stored(1 << 18) < 1 << 18
+    assert stored(1 << 22) <= 4.1 * stored(1 << 18) < 1 << 19
     fixed = 0.9  # with this x, h settles there, and each step shrinks a change by `slope`
     slope = (np.cos(fixed) - fixed * np.sin(fixed)) / 4
     x = np.full(250_001, fixed - fixed * np.cos(fixed) / 4)

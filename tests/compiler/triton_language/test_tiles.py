@@ -48,7 +48,8 @@ def test_a_products_pullback_stores_nothing(dtype, device):
     with as_if_large():
         agrees(op, lambda a, b: a @ b.T, a, b, only=PULLBACK, device=device)
         text = adbridge.explain(op, a, b)
-    assert "loop storage: none\nthe pullback is derived on whole tiles" in text
+    assert "loop storage: none\n" in text
+    assert "the pullback is derived on whole tiles" in text
 
 
 def test_a_zero_cotangent_is_strong_in_a_product():

@@ -49,7 +49,8 @@ def shorten_searches(kernel: Kernel, active: Collection[str]) -> int:
     if searches := {search.loop: search for search in loops if search.is_one()}:
         count_iterations(kernel)
         for loop in [*searches]:
-            if (integer_of(loop.count) or _FEWEST_ITERATIONS) < _FEWEST_ITERATIONS:
+            # With no count, a launch could not bound the second loop's storage.
+            if not loop.count or 0 < (integer_of(loop.count) or 0) < _FEWEST_ITERATIONS:
                 del searches[loop]
         visit(kernel.body)
         kernel.body[:0] = (x for search in searches.values() for x in search.allocations)
@@ -139,7 +140,7 @@ class _Search:
         second = Loop(after.fresh(), [])
         build = Builder(self._kernel, second.body)
         count, index = self._ties(last, second, after) or self._noted(is_kept, last, second, after)
-        second.count = after.value(f"call i64 @llvm.umin.i64(i64 {count}, i64 {loop.count or -1})")
+        second.count = after.value(f"call i64 @llvm.umin.i64(i64 {count}, i64 {loop.count})")
         build.effect(f"{names[loop.index]} = add i64 {index}, 0")
         for name, counter in self._counters.items():
             value = counter.at(build, index, counter.start.name, counter.step.name)
