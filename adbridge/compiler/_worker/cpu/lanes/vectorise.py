@@ -29,8 +29,9 @@ from .widen import Widener
 
 _ENTRY = "adbridge_lanes"
 _LEAST_GAIN = 1.1
-_MOST_COPIED = 3000
-"""A longer function gets no copy for coherent vectors, which would take too long to compile."""
+_MOST_COPIED, _MOST_LINES = 4000, 28_000
+"""A function with more instructions, or more lines once it is wide, gets no copy for coherent
+vectors. That would take too long to compile."""
 
 
 @dataclass
@@ -82,14 +83,20 @@ def vectorise(lanes: Lanes) -> None:
     users, atomics = thread.function.users(), [x for x in where if x.operation]
     writes = {x: ways[where[x].array] for x in atomics if where[x].array in ways}
     writes |= {x: _in_shared(x, bool(users[x.name])) for x in atomics if where[x].array in shared}
-    # A guard's mask is nearly always full, and a plain access is quicker where it misses the cache.
-    helpers = Helpers(lanes.width, "+avx512f" in job.host.features and not thread.guards.bounds)
-    mathematics = Mathematics(helpers, job.host.vector_maths)
     taggable = {*long_sum_names(thread), *lanes.read_only}
-    values = Values(flow, helpers, strides, coherent)
-    operations = Operations(values, Accesses(values, where, writes, unread, taggable), mathematics)
-    widener = Widener(values, operations, coherence)
-    thread.module.add(widener.function(_ENTRY, parameters) + "".join(helpers.definitions.values()))
+    # A guard's mask is nearly always full, and a plain access is quicker where it misses the cache.
+    always_masks = "+avx512f" in job.host.features and not thread.guards.bounds
+
+    def written(coherence: Coherence | None) -> str:
+        helpers = Helpers(lanes.width, always_masks)
+        values = Values(flow, helpers, strides, coherence.strides if coherence else {})
+        accesses = Accesses(values, where, writes, unread, taggable)
+        operations = Operations(values, accesses, Mathematics(helpers, job.host.vector_maths))
+        function = Widener(values, operations, coherence).function(_ENTRY, parameters)
+        return function + "".join(helpers.definitions.values())
+
+    text = written(coherence)
+    thread.module.add(written(None) if coherence and text.count("\n") > _MOST_LINES else text)
     del thread.module.functions[thread.entry]
     thread.entry = _ENTRY
     lanes.has_loops = any(block.startswith(LATCH) for block in flow.order)
