@@ -11,7 +11,6 @@ from . import memo
 from .checks import lock_step
 from .frontends.cuda import translate as cuda
 from .frontends.triton import translate as triton
-from .intrinsics.threads import COLLECTIVES
 from .ir.module import Module
 from .legalise import swaps
 from .optimise import llvm, lowering
@@ -106,8 +105,8 @@ def _simplified(
         thread.run(lowering.lower_primitives)
     thread.run(variables.find_constants, *[lock_step.run_in_lock_step] * bool(guards.lock_step))
     thread.run(inlining.inline_and_simplify)
-    # Each copy of a collective would give a derivative more values to keep across a pause.
-    if unrolls and (not instance.steps or COLLECTIVES.isdisjoint(thread.module.callees())):
+    # Each copy of a shuffle would give a derivative more values to keep across a pause.
+    if unrolls and not (instance.steps and thread.has_warps):
         thread.run(llvm.unroll_short_loops)
     return thread
 
