@@ -1,7 +1,8 @@
 """A small call on the CPU that comes again, as a `Function` that is written for its signature.
 
 No check is repeated here. A guard makes sure that the tensors and PyTorch's state are as they were
-when the call passed its checks, and all else takes the usual way.
+when the call passed its checks, and all else takes the usual way. PyTorch's own `TensorGuards`
+would be quicker, but they abort on a nested tensor.
 """
 
 from __future__ import annotations
