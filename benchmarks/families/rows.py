@@ -1,31 +1,14 @@
 """Row reductions and norms."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 
-from .spelling import Backward, Spelling, blocks, cuda, normal, tiles
+import triton_forms
 
-
-@triton.jit
-def layer_norm(
-    x: tl.tensor,
-    gain: tl.tensor,
-    bias: tl.tensor,
-    y: tl.tensor,
-    width: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    columns = tl.arange(0, BLOCK)
-    inside, at = columns < width, tl.program_id(0) * width + columns
-    row = tl.load(x + at, mask=inside, other=0.0)
-    centred = tl.where(inside, row - tl.sum(row, 0) / width, 0.0)
-    scale = tl.rsqrt(tl.sum(centred * centred, 0) / width + 1e-5)
-    scaled = centred * scale * tl.load(gain + columns, mask=inside)
-    tl.store(y + at, scaled + tl.load(bias + columns, mask=inside), mask=inside)
+from .spelling import Backward, Spelling, blocks, cuda, normal
 
 
 def _width(x: Any, *_: Any) -> dict[str, int]:
@@ -80,12 +63,7 @@ SPELLINGS = {
         lambda x, gain: F.rms_norm(x, gain.shape, gain, 1e-5),
     ),
     "layer norm in Triton": Spelling(
-        tiles(
-            layer_norm,
-            "x gain bias",
-            values=lambda x, *_: {"width": x.shape[1], "BLOCK": 1024},
-            grid=lambda x, *_: x.shape[0],
-        ),
+        partial(triton_forms.op, "layer_norm"),
         lambda scale: normal((round(2048 * scale), 768), [768], [768]),
         _layer_norm,
     ),

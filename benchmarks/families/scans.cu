@@ -51,28 +51,6 @@ __global__ void linear_by_warps(const __nv_bfloat16* x, const __nv_bfloat16* a, 
   }
 }
 
-// Linear attention with a decay. A block has a head, and each thread a column of its state.
-template <int HEAD>
-__global__ void matrix_state(const float* query, const float* key, const float* value, const float* decay,
-                             float* y, int steps) {
-  __shared__ float r[HEAD], k[HEAD], w[HEAD];
-  float state[HEAD] = {};
-  const int i = threadIdx.x;
-  for (int t = 0; t < steps; t++) {
-    const int at = (t * gridDim.x + blockIdx.x) * HEAD + i;
-    __syncthreads();
-    r[i] = query[at], k[i] = key[at], w[i] = __expf(-decay[at]);
-    __syncthreads();
-    const float v = value[at];
-    float sum = 0;
-    for (int j = 0; j < HEAD; j++) {
-      state[j] = state[j] * w[j] + k[j] * v;
-      sum += r[j] * state[j];
-    }
-    y[at] = sum;
-  }
-}
-
 // A filter with two poles, from the last step to the first. A thread has a row, and its own poles.
 __global__ void two_poles(const double* x, const double2* poles, double* y, int rows, int steps) {
   const int row = blockIdx.x * blockDim.x + threadIdx.x;

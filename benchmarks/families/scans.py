@@ -1,10 +1,13 @@
 """Scans and recurrences."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+
+import irregular
 
 from .spelling import Spelling, blocks, cuda, normal, tiles
 
@@ -83,14 +86,7 @@ SPELLINGS = {
         lambda x, a: _linear(x.T, a.T).T,
     ),
     "matrix state": Spelling(
-        cuda(
-            __file__,
-            "matrix_state",
-            template=[64],
-            values=lambda x, *_: {"steps": x.shape[0]},
-            grid=lambda x, *_: x.shape[1],
-            block=64,
-        ),
+        partial(irregular.op, "recurrence"),
         lambda scale: [torch.rand(round(1024 * scale), 4, 64) for _ in range(4)],
         _matrix_state,
     ),
