@@ -224,6 +224,8 @@ class CpuForm(NamedTuple):
     it divides the block's width, and no axis of the grid is over `LARGEST_GRID`."""
     checkpoints: Checkpoints | None = None
     guards: Guards = NO_GUARDS
+    may_speculate: bool = False
+    """See `Code.is_speculative`."""
 
 
 @dataclass(frozen=True)
@@ -366,6 +368,8 @@ class Code:
     has them as results, and its second is given those."""
     takes_slots: bool = False
     """It uses what atomic counters return. For an op, its threads must always run in one order."""
+    is_speculative: bool = False
+    """It has no strong zeros. Its results stand only if they have no NaN."""
     guards: Guards = NO_GUARDS
     aligned: frozenset[int] = frozenset()
     """The arguments whose addresses it computes with, so that their alignment may show."""

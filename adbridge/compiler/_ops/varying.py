@@ -8,8 +8,8 @@ from typing import Any
 
 from ..._base.static import static_key
 from .._runtime.checks.inspection import Alarmed
-from .._runtime.cpu import Patched
-from .._runtime.families import Family
+from .._runtime.cpu import LaunchDescriptor
+from .._runtime.families import Family, Planned
 from .._runtime.plan import bits_of
 from .invocation import Invocation
 
@@ -35,7 +35,7 @@ class VaryingLaunch:
         }
         self._fixed = {name: x for name, x in static.items() if name not in self._free}
         self._bits = [*map(bits_of, invocation.numbers)]
-        self._patched: dict[int, Patched] = {}
+        self._latest: tuple[Planned, LaunchDescriptor] | None = None
         self.key = family, static_key(invocation.program.owner, self._fixed)
 
     def __call__(self, keywords: Mapping[str, Any]) -> Callable[..., bool] | None:
@@ -50,9 +50,9 @@ class VaryingLaunch:
                 return None
         if not (found := self._family.find(bits)) or (found.checker and found.checker.needs_sample):
             return None
-        if not (patched := self._patched.get(id(found))):
-            self._patched = {id(found): (patched := Patched(found))}
-        launch = patched.with_numbers(bits)
+        if not (latest := self._latest) or latest[0] is not found:
+            latest = self._latest = found, LaunchDescriptor(found.plan)
+        launch = latest[1].with_numbers(bits)
 
         def tried(*addresses: int) -> bool:
             try:

@@ -73,11 +73,11 @@ def warm(
         for mode, own in zip(modes, guards, strict=True):
             arrays = [x.spec for x in invocation.all_bindings(mode) if x.spec]
             instance, launch = program.instance(invocation.types, mode.steps), invocation.launch
-            if (form := form_if_large(instance, launch, arrays)._replace(guards=own)).unit:
-                types = (
-                    program.for_warps(invocation.types, launch) if mode.steps else invocation.types
-                )
-                program.cpu_code(types, mode.steps, form)
+            types = program.for_warps(invocation.types, launch) if mode.steps else invocation.types
+            for may_speculate in True, False:
+                form = form_if_large(instance, launch, arrays, may_speculate)._replace(guards=own)
+                if form.unit and not program.cpu_code(types, mode.steps, form).is_speculative:
+                    break
         steps = (mode.steps for mode in modes)
         return [*map(partial(_for_cpu, program, invocation.types), steps, guards)]
     for mode in modes:

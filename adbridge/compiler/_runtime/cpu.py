@@ -9,7 +9,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from ..._base.spec import Array, Spec
 from .._abi.checks import NO_GUARDS
 from .._abi.dtypes import FLOAT_CODES, INDEX_CODES
 from .checks import inspection
-from .checks.checker import Checker
 from .families import Family, Planned
 from .host import launcher, load_kernel, out_of_memory, storage_limit
 from .plan import Binding, Entry, LaunchPlan, Origin
@@ -27,7 +26,7 @@ _SHARE_WITH_LOOPS, _SHARE = 1024, 32768
 """The threads or elements that make it worth waking another core."""
 _PRIVATE_BYTES = 1 << 30
 """The most memory that cores may take for their own copies of the sums."""
-_HEAD_WORDS, _ENTRY_WORDS = 18, 14
+_HEAD_WORDS, _ENTRY_WORDS = 18, 15
 """Of a `Descriptor` and of an `Entry` in include/launcher.h."""
 _PIECE_BYTES = 1 << 17
 """What a core readies at a time. Its second cache holds that, and the inputs too."""
@@ -81,7 +80,7 @@ def _words(entry: Entry, is_summed: bool) -> list[int]:
     start = entry.origin, entry.value, _bytes_of(entry), spec.size
     copies = entry.fill, entry.refill, entry.store
     flags = is_summed and entry.spec is not None, entry.is_tagged, entry.has_tickets, entry.aligns
-    return [*start, *copies, *types, *flags, entry.window]
+    return [*start, *copies, *types, *flags, entry.window, entry.refuses_nan]
 
 
 @cache
@@ -89,13 +88,13 @@ def _digest(binary: bytes) -> str:
     return hashlib.sha256(binary).hexdigest()[:32]
 
 
-class Checked(NamedTuple):
-    """What the launcher needs to have a launch checked."""
+class Inspected(NamedTuple):
+    """What the launcher needs to have a launch looked into."""
 
-    checker: Checker
+    planned: Planned
     bindings: Sequence[Binding]
     again: Callable[[], LaunchDescriptor]
-    """Plans the same launch, with the guards that the checker has by then."""
+    """Plans the same launch, with the code that it needs by then."""
 
 
 _in_programs: set[inspection.Inspection] = set()
@@ -108,13 +107,14 @@ class LaunchDescriptor:
     def __init__(
         self,
         plan: LaunchPlan,
-        checked: Checked | None = None,
+        inspected: Inspected | None = None,
         buffers: Sequence[Spec] = (),
         depth: int = 0,
     ) -> None:
         """With a `depth`, the `buffers` have so many axes of examples before the plan's own."""
         code, launch, (batch, strides) = plan.code, plan.launch, _batch_of(buffers, depth)
-        self.plan, self._checked, (kernel, self.handler) = plan, checked, load_kernel(code)
+        self.plan, self._inspected = plan, inspected
+        self._kernel, self.handler = load_kernel(code)
         head = [*launch.block, *launch.grid, plan.shared_bytes, _cores(plan), storage_limit()]
         head += [plan.can_repeat, code.lanes > 1, *_pieces(plan)]
         rest = [plan.instance.slots.count, plan.guard_slots.total, len(plan.entries)]
@@ -122,21 +122,26 @@ class LaunchDescriptor:
             rest += _words(entry, slot in code.sums)
         cores = min(math.prod(batch), _worth_waking(plan, math.prod(batch)))
         rest += [depth, len(buffers), cores, *batch, *itertools.chain(*strides)]
-        key, self._inspection = 0, None
-        if checked:
-            checker, bindings, again = checked
+        key, may_race, self._inspection = 0, False, None
+        if inspected:
+            planned, bindings, again = inspected
+            may_race = bool(planned.checker and planned.checker.may_race)
             # By content, as the `target` is.
             digests = _digest(code.binary), _digest(repr(plan.instance.source).encode())
-            content = repr((plan.owner, digests, checker.may_race, head, rest))
+            content = repr((plan.owner, digests, bool(planned.checker), may_race, head, rest))
             key = int.from_bytes(hashlib.sha256(content.encode()).digest()[:7]) | 1 << 56
             replanned = lambda: again().mapped(buffers, depth).by_addresses  # noqa: E731
-            own = inspection.Inspection(checker, plan, bindings, batch, strides, replanned)
+            own = inspection.Inspection(
+                planned._replace(plan=plan), bindings, batch, strides, replanned
+            )
             self._inspection = own.known_as(key)
         inspection.install()
-        words = [*head, key, bool(checked and checked.checker.may_race), *rest]
+        words = [*head, key, bool(inspected) and (may_race or code.is_speculative), *rest]
         self.table = np.array([word % 2**64 for word in words], np.uint64).view(np.int64)
-        run = launcher()(partial(_fail, plan, self.table, self._inspection))
-        self.by_addresses: Callable[..., None] = partial(run, kernel, self.table.ctypes.data)
+        self._run = launcher()(partial(_fail, plan, self.table, self._inspection))
+        self.by_addresses: Callable[..., None] = partial(
+            self._run, self._kernel, self.table.ctypes.data
+        )
 
     @cached_property
     def target(self) -> str:
@@ -145,43 +150,42 @@ class LaunchDescriptor:
         return f"adbridge_{_digest(self.plan.code.binary)}"
 
     def mapped(self, buffers: Sequence[Spec], depth: int) -> LaunchDescriptor:
-        return LaunchDescriptor(self.plan, self._checked, buffers, depth)
+        return LaunchDescriptor(self.plan, self._inspected, buffers, depth)
 
     def without_tickets(self) -> LaunchDescriptor:
         entries = (Entry(Origin.NUMBER) if x.has_tickets else x for x in self.plan.entries)
-        return LaunchDescriptor(replace(self.plan, entries=tuple(entries)), self._checked)
+        return LaunchDescriptor(replace(self.plan, entries=tuple(entries)), self._inspected)
 
     def run(self, buffers: Sequence[Array]) -> None:
         self.by_addresses(*[x.ctypes.data for x in buffers])
 
-
-def describe(family: Family, bindings: Sequence[Binding]) -> LaunchDescriptor:
-    plan, checker, _ = family.planned(bindings)
-    if not checker or (plan.code.guards == NO_GUARDS and not checker.may_race):
-        return LaunchDescriptor(plan)
-    return LaunchDescriptor(plan, Checked(checker, bindings, partial(describe, family, bindings)))
-
-
-class Patched:
-    """A family's launch for any scalars that it serves. An alarm raises `Alarmed`."""
-
-    def __init__(self, planned: Planned) -> None:
-        plan, self._planned = planned.plan, planned
-        self._descriptor, slots = LaunchDescriptor(plan), plan.instance.slots
-        self._table = array("Q", self._descriptor.table.tobytes())
-        self._run: Any = self._descriptor.by_addresses
-        self._places = [
+    @cached_property
+    def _scalars(self) -> tuple[array[int], list[tuple[int, int]]]:
+        """The table; and for each scalar, its place there and its argument."""
+        instance, slots = self.plan.instance, self.plan.instance.slots
+        return array("Q", self.table.tobytes()), [
             (_HEAD_WORDS + slot * _ENTRY_WORDS + 1, slots.argument_of(slot))
             for slot in range(slots.count)
-            if not plan.instance.arg_at(slot).is_array
-            if slots.argument_of(slot) not in plan.code.widened
+            if not instance.arg_at(slot).is_array
+            if slots.argument_of(slot) not in self.plan.code.widened
         ]
 
     def with_numbers(self, bits: Sequence[int]) -> Callable[..., None]:
-        table, run, kernel = self._table[:], self._run.func, self._run.args[0]
-        for place, at in self._places:
+        """As `by_addresses`, for other scalars that its plan serves. It must not be inspected, and
+        so raises `Alarmed`."""
+        (table, places), run, kernel = self._scalars, self._run, self._kernel
+        table = table[:]
+        for place, at in places:
             table[place] = bits[at]
         return lambda *addresses: run(kernel, table.buffer_info()[0], *addresses)
+
+
+def describe(family: Family, bindings: Sequence[Binding]) -> LaunchDescriptor:
+    plan, checker, *_ = planned = family.planned(bindings)
+    is_checked = checker and (plan.code.guards != NO_GUARDS or checker.may_race)
+    if not (is_checked or plan.code.is_speculative):
+        return LaunchDescriptor(plan)
+    return LaunchDescriptor(plan, Inspected(planned, bindings, partial(describe, family, bindings)))
 
 
 def _fail(plan: LaunchPlan, *kept: object) -> None:

@@ -19,7 +19,7 @@ from .checkpoints import checkpoints_for
 from .collisions import Sharing, sharing_of_arguments, without_single_terms
 from .lanes import is_large, lane_width, unit_of, why_unsuited
 from .launch import Launch
-from .plan import NONE, Binding, LaunchPlan, Origin, plan_launch, scope_of
+from .plan import NONE, Binding, LaunchPlan, Origin, can_repeat, plan_launch, scope_of
 from .storage import most_stored
 from .windows import slabs_of, window_of
 
@@ -44,9 +44,12 @@ class Codes(NamedTuple):
     is_loaded: Callable[[CpuForm], bool]
 
 
-def form_if_large(instance: Instance, launch: Launch, specs: Sequence[Spec]) -> CpuForm:
+def form_if_large(
+    instance: Instance, launch: Launch, specs: Sequence[Spec], may_speculate: bool
+) -> CpuForm:
     width, _ = lane_width(instance, launch, specs, True)
-    return CpuForm(width=width, unit=unit_of(launch) * (1 < width <= launch.block[0]))
+    unit = unit_of(launch) * (1 < width <= launch.block[0])
+    return CpuForm(width=width, unit=unit, may_speculate=may_speculate and bool(instance.steps))
 
 
 def choose_code(
@@ -54,10 +57,11 @@ def choose_code(
     instance: Instance,
     launch: Launch,
     bindings: Sequence[Binding],
-    may_use_lanes: bool = True,
+    may_use_lanes: bool,
+    may_speculate: bool,
 ) -> Choice:
     specs = [x.spec for x in bindings if x.spec]
-    fastest = form_if_large(instance, launch, specs)
+    fastest = form_if_large(instance, launch, specs, may_speculate and can_repeat(bindings))
     # So that a short sequence among long ones does not wait for code of its own.
     is_fast = is_large(launch, specs) or bool(fastest.unit and codes.is_loaded(fastest))
     width, reason = lane_width(instance, launch, specs, is_fast) if may_use_lanes else (1, "")

@@ -7,7 +7,7 @@ number, the proofs are repeated for a whole range of values once it is seen to c
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .checks.checker import Checker
@@ -18,16 +18,26 @@ _SPREADS = 1 << 12, 1 << 8, 1 << 4
 _MOST_KEPT, _MOST_FAILURES = 64, 32
 
 
+@dataclass
+class Speculation:
+    """A derivative that has once needed its strong zeros is likely to need them again."""
+
+    has_failed: bool = False
+
+
 class Planned(NamedTuple):
     plan: LaunchPlan
     checker: Checker | None
+    speculation: Speculation
     ranges: Mapping[int, range] = {}
     """By their positions, the bits that the scalars which matter may have."""
 
     def is_current(self) -> bool:
-        """A sample may have changed the checker's guards."""
-        steps, guards = self.plan.instance.steps, self.plan.code.guards
-        return not self.checker or self.checker.guards(steps) == guards
+        """A sample may have changed the checker's guards, or a NaN have ended speculation."""
+        steps, code = self.plan.instance.steps, self.plan.code
+        if code.is_speculative and self.speculation.has_failed:
+            return False
+        return not self.checker or self.checker.guards(steps) == code.guards
 
 
 class Family:

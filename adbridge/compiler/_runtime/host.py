@@ -39,7 +39,7 @@ class Outcome(enum.IntEnum):
 
 
 class Report(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_int64) for name in ("alarm", "first", "last", "claims"))
+    _fields_ = tuple((name, ctypes.c_int64) for name in "alarm first last claims has_nan".split())
 
 
 def _llvm() -> Any:

@@ -79,6 +79,8 @@ class Entry(NamedTuple):
     """1 if the buffer is copied where it is not aligned to 16 bytes, and 2 if also back again."""
     window: int = 0
     """In elements, as windows.py describes it."""
+    refuses_nan: bool = False
+    """It is a result of speculative code."""
 
     @property
     def refill(self) -> int:
@@ -128,6 +130,11 @@ def shared_bytes(instance: Instance, code: Code, launch: Launch) -> int:
 
 def bits_of(number: np.generic | None) -> int:
     return 0 if number is None else int.from_bytes(number.tobytes(), "little")
+
+
+def can_repeat(bindings: Sequence[Binding]) -> bool:
+    """As in `LaunchPlan`."""
+    return all(x.given is None or x.given != x.result for x in bindings)
 
 
 def scope_of(code: Code, launch: Launch, bindings: Sequence[Binding]) -> Scope:
@@ -229,9 +236,14 @@ def plan_launch(
         return Entry(Origin.SCRATCH, 0, Spec(spec.shape, dtype), fill, store, spec.dtype, is_tagged)
 
     entries = [*map(entry, range(slots.count), bindings)]
-    can_repeat = all(x.given is None or x.given != x.result for x in bindings)
-    for at in code.aligned if can_repeat else ():  # a bare launch keeps its caller's addresses
+    for at in (
+        code.aligned if can_repeat(bindings) else ()
+    ):  # a bare launch keeps its caller's addresses
         if entries[at].origin is Origin.BUFFER:
             entries[at] = entries[at]._replace(aligns=1 + (bindings[at].result is not None))
+    for slot, x in enumerate(entries) if code.is_speculative else ():
+        if slots.is_shadow(slot) and bindings[slot].result is not None and x.spec:
+            assert x.spec.dtype.name in ("float32", "float64"), x.spec
+            entries[slot] = x._replace(refuses_nan=True)
     entries += _guard_entries(instance, code, launch, bindings)
-    return LaunchPlan(owner, instance, code, launch, (*entries, *unseen), can_repeat)
+    return LaunchPlan(owner, instance, code, launch, (*entries, *unseen), can_repeat(bindings))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -40,7 +41,7 @@ from .checks.program_checks import GpuGuards, ProgramChecks
 from .checks.proofs import for_any_launch
 from .checks.trial import Argument
 from .cpu_plan import Choice, Codes, choose_code, plan_for_cpu
-from .families import Family, Planned
+from .families import Family, Planned, Speculation
 from .gpu import current_capability
 from .gpu_plan import GpuPlan, plan_for_gpu
 from .host import host, loading_launcher
@@ -89,6 +90,7 @@ class Program:
         self.source, self.owner, self.roles, self.args = source, owner, roles, source.args
         self._instances: dict[tuple[Types, Steps], Instance] = {}
         self._families: dict[Hashable, Family] = {}
+        self._speculations = defaultdict[Steps, Speculation](Speculation)
         self._cpu_codes: dict[tuple[Types, Steps, CpuForm], Code] = {}
         self._gpu_codes: dict[tuple[Types, Steps, int, int, Checkpoints | None, Guards], Code] = {}
 
@@ -299,7 +301,8 @@ class Program:
                 lambda form: self.cpu_code(*key_of(form)),
                 lambda form: key_of(form) in self._cpu_codes,
             )
-            return choose_code(codes, self.instance(types, steps), launch, bindings, may_use_lanes)
+            allowed = may_use_lanes, not self._speculations[steps].has_failed
+            return choose_code(codes, self.instance(types, steps), launch, bindings, *allowed)
 
         if not checker:
             return chosen(NO_GUARDS, may_use_lanes)
@@ -338,7 +341,8 @@ class Program:
                 code = self.op_choice(types, steps, launch, bindings, checker).code
             instance = self.instance(types, steps)
             found = plan_for_cpu(self.owner, instance, code, launch, bindings, zero_results)
-            return Planned(replace(found, is_sequential=code.takes_slots), checker)
+            found = replace(found, is_sequential=code.takes_slots)
+            return Planned(found, checker, self._speculations[steps])
 
         key = types, steps, launch, zero_results, *(x[:3] for x in bindings)
         return self._families.get(key) or remember(self._families, key, Family(plan))

@@ -145,6 +145,7 @@ def build(job: CpuJob | GpuJob, stages: Stages) -> Code:
 
 
 def _for_cpu(thread: Thread, job: CpuJob, code: Code) -> Code:
+    code = replace(code, is_speculative=job.form.may_speculate and fast_path.can_speculate(thread))
     if job.form.width > 1:
         try:
             return _in_lanes(thread.copy(), job, code)
@@ -161,7 +162,8 @@ def _for_cpu(thread: Thread, job: CpuJob, code: Code) -> Code:
     if thread.instance.steps:
         if "vjp" in thread.instance.steps:
             thread.run(sums.spare_tagged_cotangents)
-        thread.run(fast_path.add_fast_paths, lowering.lower_primitives, llvm.clean_up)
+        products = fast_path.multiply_plainly if code.is_speculative else fast_path.add_fast_paths
+        thread.run(products, lowering.lower_primitives, llvm.clean_up)
         # A coroutine is slow anyway.
         thread.run(sums.check_tags_in_place if thread.has_barriers else sums.check_tags_once)
     thread.run(sums.drop_private_atomics)
@@ -180,7 +182,9 @@ def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
     if "vjp" in thread.instance.steps:
         thread.run(zero_seeds.skip_zero_seeds_in_lanes)
     if thread.instance.steps:
-        thread.run(fast_path.add_fast_paths_for_lanes, lowering.lower_primitives, llvm.clean_up)
+        careful = fast_path.add_fast_paths_for_lanes
+        thread.run(fast_path.multiply_plainly if code.is_speculative else careful)
+        thread.run(lowering.lower_primitives, llvm.clean_up)
     _guard_on_cpu(thread)
     thread.run(
         lowering.split_sincos,

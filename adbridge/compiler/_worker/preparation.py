@@ -105,9 +105,7 @@ def _simplified(
         thread.run(lowering.lower_primitives)
     thread.run(variables.find_constants, *[lock_step.run_in_lock_step] * bool(guards.lock_step))
     thread.run(inlining.inline_and_simplify)
-    # Each copy of a shuffle would give a derivative more values to keep across a pause.
-    if unrolls and not (instance.steps and thread.has_warps):
-        thread.run(llvm.unroll_short_loops)
+    thread.run(*[llvm.unroll_short_loops] * unrolls)
     return thread
 
 

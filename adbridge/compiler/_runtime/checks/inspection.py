@@ -1,4 +1,5 @@
-"""The native launcher calls the checker before a kind of launch first runs, and after an alarm.
+"""The native launcher calls Python before a kind of launch first runs, after an alarm, and after
+speculative code has given a NaN.
 
 XLA launches with no Python in between, and has the data only then. So the call goes that way round.
 """
@@ -15,7 +16,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from ..._abi.checks import Alarm
+from ..._abi.checks import Alarm, Guards
+from ..families import Planned
 from ..host import Report, launcher_entries
 from ..plan import Binding, LaunchPlan
 from .checker import Checker
@@ -32,7 +34,7 @@ class _Answer(enum.IntEnum):
     PASSED = 1
     """And there is no need to ask again."""
     RECONSIDER = 2
-    """The checker has other guards now, so launches that have passed are to ask again."""
+    """Other code is needed from now on, so launches that have passed are to ask again."""
     FINISHED = 3
     """The launch has been run in another form."""
     FAILED = 4
@@ -43,7 +45,7 @@ class Alarmed(Exception):
 
     def __init__(self, report: Report, is_stopped: bool) -> None:
         self.alarm, self.is_stopped = Alarm(report.alarm), is_stopped
-        self.blocks = range(report.first, report.last + 1)
+        self.blocks, self.has_nan = range(report.first, report.last + 1), bool(report.has_nan)
 
 
 def look_into(
@@ -73,18 +75,20 @@ class Inspection:
 
     def __init__(
         self,
-        checker: Checker,
-        plan: LaunchPlan,
+        planned: Planned,
         bindings: Sequence[Binding],
         batch: Sequence[int],
         strides: Sequence[Sequence[int]],
         again: Callable[[], Callable[..., None]],
     ) -> None:
-        self.checker, self._plan, self._batch, self._strides = checker, plan, batch, strides
-        self._bindings, self._again = bindings[: len(plan.instance.args)], cache(again)
-        self._guards = checker.guards(plan.instance.steps)
+        self._planned, self._plan, self._checker = planned, planned.plan, planned.checker
+        self._batch, self._strides, self._again = batch, strides, cache(again)
+        self._bindings, self._guards = bindings[: len(self._plan.instance.args)], self._own_guards()
         positions = (at for x in bindings for at in (x.given, x.result) if at is not None)
         self._count = 1 + max(positions, default=-1)
+
+    def _own_guards(self) -> Guards | None:
+        return self._checker and self._checker.guards(self._plan.instance.steps)
 
     def known_as(self, key: int) -> Inspection:
         """It, or its like. That serves for as long as somebody holds it."""
@@ -107,19 +111,37 @@ class Inspection:
                 array = np.frombuffer(memoryview(memory.from_address(start)), spec.dtype)
                 yield Operand.of(array.astype(arg.dtype, copy=False))
 
+    def _run_again(self, buffers: Sequence[int]) -> None:
+        self._again()(*(buffers[i] or 0 for i in range(self._count)))
+
     def before(self, buffers: Sequence[int]) -> _Answer:
-        checker = self.checker
-        if checker.needs_sample and 0 not in self._batch:
+        checker = self._checker
+        if checker and checker.needs_sample and 0 not in self._batch:
             checker.sample([*self._arguments(buffers, 0)])
-        if checker.guards(self._plan.instance.steps) != self._guards:
-            self._again()(*(buffers[i] or 0 for i in range(self._count)))
+        has_failed = self._plan.code.is_speculative and self._planned.speculation.has_failed
+        if has_failed or self._own_guards() != self._guards:
+            self._run_again(buffers)
             return _Answer.FINISHED
-        return _Answer.PROCEED if checker.needs_sample else _Answer.PASSED
+        return _Answer.PROCEED if checker and checker.needs_sample else _Answer.PASSED
 
     def after(self, buffers: Sequence[int], found: Alarmed) -> _Answer:
-        look_into(self.checker, self._plan, found, lambda at: [*self._arguments(buffers, at)])
-        has_repeats = self._plan.code.guards.claims and self.checker.note_repeats()
-        return _Answer.RECONSIDER if has_repeats else _Answer.PROCEED
+        has_repeats = False
+        if found.alarm and (checker := self._checker):
+            look_into(checker, self._plan, found, lambda at: [*self._arguments(buffers, at)])
+            has_repeats = bool(self._plan.code.guards.claims) and checker.note_repeats()
+        if found.has_nan:
+            self._planned.speculation.has_failed = True
+            self._zero_results(buffers)
+            self._run_again(buffers)
+        return _Answer.RECONSIDER if has_repeats or found.has_nan else _Answer.PROCEED
+
+    def _zero_results(self, buffers: Sequence[int]) -> None:
+        """Those that the caller had zeroed."""
+        for x in self._plan.entries:
+            if x.spec and x.comes_zeroed and 0 not in self._batch:
+                axes = zip(self._batch, self._strides, strict=True)
+                last = sum((size - 1) * strides[x.value] for size, strides in axes)
+                ctypes.memset(buffers[x.value], 0, last + x.spec.size * x.spec.dtype.itemsize)
 
 
 @ctypes.CFUNCTYPE(

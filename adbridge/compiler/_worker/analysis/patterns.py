@@ -8,7 +8,7 @@ then agree in a comparison with such a multiple, and in a division by one.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ..._abi.jobs import LARGEST_GRID, WARP
@@ -144,6 +144,17 @@ class Patterns:
         if name in ("udiv", "urem") and b == (0, 0) and self._is_tile(a):
             return a if name == "urem" else Line(0, None)
         return None if a.stride or b.stride else Line(0, None)
+
+
+def fits_32_bits(name: str, known: Mapping[str, Instruction]) -> bool:
+    """As most trip counts do, though they have 64."""
+    if not (x := known.get(name)):
+        return name.isdigit() and int(name) < 2**32
+    if x.opcode in ("select", "xor") or x.intrinsic == "umax":
+        return all(fits_32_bits(v.name, known) for v in x.operands[-2:])
+    if x.intrinsic == "umin":
+        return any(fits_32_bits(v.name, known) for v in x.operands)
+    return x.opcode == "zext" and x.operands[0].type == "i32"
 
 
 def _is_shared(collective: Instruction, given: Sequence[Pattern]) -> bool:

@@ -6,13 +6,13 @@ loop is linearised and reversed. Both round alike, as prepare/fusion.py has seen
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Container
 
 from ..intrinsics.table import primitive_of
 from ..ir.nodes import Instruction
 from ..ir.types import integer_of
 from ..kernel.dependence import Dependence
-from ..kernel.induction import count_iterations, inductions
+from ..kernel.induction import count_iterations, inductions, note_last
 from ..kernel.nodes import (
     Builder,
     If,
@@ -55,6 +55,25 @@ def shorten_searches(kernel: Kernel, active: Collection[str]) -> int:
         visit(kernel.body)
         kernel.body[:0] = (x for search in searches.values() for x in search.allocations)
     return len(searches)
+
+
+def skip_unseeded(kernel: Kernel, region: Region, reversed_searches: Container[Loop]) -> None:
+    """Where threads share a search out, all but the winner have zeros to hand back. This is only
+    for a derivative's last step, as a zero may have a tangent."""
+    nodes, region[:], build = [*region], [], Builder(kernel, region)
+    for node in nodes:
+        for inner in () if isinstance(node, Instruction) else node.regions:
+            skip_unseeded(kernel, inner, reversed_searches)
+        if isinstance(node, Loop) and node in reversed_searches:
+            is_seeded = "false"
+            for seed in (x.operands[0] for x in node.carried):
+                own = build.value(f"fcmp une {seed}, 0.0")
+                is_seeded = build.value(f"or i1 {own}, {is_seeded}")
+            inside = [x.but(name=kernel.fresh()) for x in node.results]
+            pairs = zip(node.results, inside, strict=True)
+            results = [phi(x.name, x.type, y.name, "0.0") for x, y in pairs]
+            node.results, node = inside, If(is_seeded, [node], [], results)
+        region.append(node)
 
 
 class _Search:
@@ -119,13 +138,6 @@ class _Search:
         wins = build.value(f"fcmp {_WINS[primitive_of(x) or '']} {own}, {rival.name}")
         return build.value(f"and i1 {wins}, {one if other == 'false' else other}")
 
-    def _note(self, update: Callable[[str], str]) -> str:
-        """Gives the last value of a new variable of the loop, which starts as 0."""
-        later = update(own := self._kernel.fresh())
-        self.loop.carried.append(phi(own, "i64", "0", later))
-        self.loop.results.append(result := phi(self._kernel.fresh(), "i64", later))
-        return result.name
-
     def split(self, after: Builder) -> None:
         loop, names = self.loop, {x.name: after.fresh() for x in self.loop.carried}
         names[loop.index] = after.fresh()
@@ -134,10 +146,8 @@ class _Search:
         for x in self._state:
             own = self._is_kept(x.name, x.operands[1].name, inside)
             is_kept = inside.value(f"and i1 {is_kept}, {own}")
-        last = self._note(
-            lambda own: inside.value(f"select i1 {is_kept}, i64 {own}, i64 {loop.index}")
-        )
-        second = Loop(after.fresh(), [])
+        last = note_last(loop, is_kept, False, after, 0)
+        second = Loop(after.fresh(), [], is_search=True)
         build = Builder(self._kernel, second.body)
         count, index = self._ties(last, second, after) or self._noted(is_kept, last, second, after)
         second.count = after.value(f"call i64 @llvm.umin.i64(i64 {count}, i64 {loop.count})")
@@ -164,9 +174,7 @@ class _Search:
             return None
         inside = Builder(self._kernel, loop.body)
         has_won = inside.value(f"fcmp {wins} {rival}, {own.name}")
-        first = self._note(
-            lambda own: inside.value(f"select i1 {has_won}, i64 {loop.index}, i64 {own}")
-        )
+        first = note_last(loop, has_won, True, after, 0)
         count = after.value(f"add i64 {after.value(f'sub i64 {last}, {first}')}, 1")
         return count, Builder(self._kernel, second.body).value(f"add i64 {first}, {second.index}")
 
@@ -180,17 +188,21 @@ class _Search:
             return f"ptr {build.value(f'getelementptr inbounds i64, ptr {notes}, i64 {number}')}"
 
         def noted(count: str) -> str:
-            has_room = inside.value(f"icmp ult i64 {count}, {_MOST_NOTED}")
+            has_room = inside.value(f"icmp ult i32 {count}, {_MOST_NOTED}")
             is_first = inside.value(f"icmp eq i64 {loop.index}, 0")
             changes = inside.value(f"select i1 {is_kept}, i1 {is_first}, i1 {has_room}")
             arm = Builder(self._kernel, (branch := If(changes, [], [])).then)
-            arm.effect(f"store i64 {loop.index}, {place(arm, count)}")
-            more = arm.value(f"add nuw nsw i64 {count}, 1")
-            branch.results.append(found := phi(arm.fresh(), "i64", more, count))
+            at = place(arm, arm.value(f"zext i32 {count} to i64"))
+            arm.effect(f"store i64 {loop.index}, {at}")
+            more = arm.value(f"add nuw nsw i32 {count}, 1")
+            branch.results.append(found := phi(arm.fresh(), "i32", more, count))
             loop.body.append(branch)
             return found.name
 
-        count = self._note(noted)
+        later = noted(own := after.fresh())
+        loop.carried.append(phi(own, "i32", "0", later))
+        loop.results.append(result := phi(after.fresh(), "i32", later))
+        count = after.value(f"zext i32 {result.name} to i64")
         highest = after.value(f"add i64 {count}, -1")
         latest = after.value(f"load i64, {place(after, highest)}")
         number = build.value(f"call i64 @llvm.umin.i64(i64 {second.index}, i64 {highest})")

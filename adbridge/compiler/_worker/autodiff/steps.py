@@ -17,7 +17,7 @@ from ..thread import KEEP_SIMPLE, Thread
 from .description import describe_residuals
 from .linearise import linearise
 from .residuals import supply_residuals
-from .searches import shorten_searches
+from .searches import shorten_searches, skip_unseeded
 from .staging import Staging
 from .transpose import transpose
 
@@ -63,6 +63,8 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
             stages.begin("supply_residuals")
             constant = thread.constant_parameters
             found = supply_residuals(kernel, reverse, mirrored, constant, size_of, called, staging)
+            if is_last and searches:
+                skip_unseeded(kernel, kernel.body, {x for x in mirrored if mirrored[x].is_search})
             if not number:
                 thread.residuals = describe_residuals(thread, kernel, *found, staging, searches)
             done()

@@ -18,6 +18,7 @@ from ..intrinsics.tiles import tile_operation
 from ..ir.nodes import Instruction, Value
 from ..ir.syntax import sequence_parts, split
 from ..ir.types import integer_of
+from ..kernel.induction import note_last
 from ..kernel.nodes import (
     Builder,
     If,
@@ -278,11 +279,7 @@ class _Transposer:
                 choices.setdefault((choice.operands[0].name, kept), []).append(choice)
         forward, found = Builder(self._kernel, loop.body), ""
         for (condition, kept), selects in choices.items():
-            own, found = build.fresh(), build.fresh()
-            sides = [f"i64 {own}", f"i64 {loop.index}"][:: 1 if kept == 1 else -1]
-            later = forward.value(f"select i1 {condition}, {', '.join(sides)}")
-            loop.carried.append(phi(own, "i64", "-1", later))
-            loop.results.append(phi(found, "i64", later))
+            found = note_last(loop, condition, kept == 2, build, -1)
             # It reads the loop's own result, so only the reverse sweep can compute it.
             test = forward.value(f"icmp {'ne' if kept == 1 else 'eq'} i64 {loop.index}, {found}")
             for x in selects:

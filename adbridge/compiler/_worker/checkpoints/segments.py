@@ -88,14 +88,10 @@ def split_into_segments(segments: Segments) -> None:
         ]
         first += count
     blocks[f"{t}.{len(blocks)}"] = ["ret void"]
-    entries = {name: _parsed(*lines) for name, lines in blocks.items()}
+    entries = {name: parser.instructions(*lines) for name, lines in blocks.items()}
     entries[t][:0] = splitter.prologue
     function.blocks = entries | function.blocks
     thread.optimise("sroa", "dead_code_elimination")
-
-
-def _parsed(*lines: str) -> list[Instruction]:
-    return [*map(parser.instruction, lines)]
 
 
 class _Splitter:
@@ -162,14 +158,16 @@ class _Splitter:
         return phi in self.counters
 
     def _slot(self, kind: str) -> str:
-        self.prologue += _parsed(f"{(name := self.function.fresh())} = alloca {kind}")
+        self.prologue += parser.instructions(f"{(name := self.function.fresh())} = alloca {kind}")
         return name
 
     def _phis_to_slots(self, phis: Sequence[Instruction]) -> dict[str, str]:
         blocks, slots = self.function.blocks, {x.name: self._slot(x.type) for x in phis}
         for x in phis:
             for value, block in dict.fromkeys(x.incoming):
-                blocks[block][-1:-1] = _parsed(f"store {x.type} {value}, ptr {slots[x.name]}")
+                blocks[block][-1:-1] = parser.instructions(
+                    f"store {x.type} {value}, ptr {slots[x.name]}"
+                )
         self.function.rewrite(
             lambda x: [f"{x.name} = load {x.type}, ptr {slots[x.name]}"] if x in phis else None
         )
@@ -181,7 +179,7 @@ class _Splitter:
 
         def loaded(name: str) -> tuple[str, list[Instruction]]:
             new = function.fresh()
-            return new, _parsed(f"{new} = load {types[name]}, ptr {slots[name]}")
+            return new, parser.instructions(f"{new} = load {types[name]}, ptr {slots[name]}")
 
         def changed(x: Instruction) -> list[Line]:
             found = {name: loaded(name) for name in x.uses if name in slots and x.opcode != "phi"}
@@ -192,7 +190,9 @@ class _Splitter:
         for code in function.blocks.values():
             for x in [x for x in code if x.name in slots]:
                 after = max(code.index(x) + 1, sum(y.opcode == "phi" for y in code))
-                code[after:after] = _parsed(f"store {x.type} {x.name}, ptr {slots[x.name]}")
+                code[after:after] = parser.instructions(
+                    f"store {x.type} {x.name}, ptr {slots[x.name]}"
+                )
         for code in function.blocks.values():
             for x in [x for x in code if x.opcode == "phi" and x not in self.counters]:
                 given = {pair: pair[0] for pair in x.incoming}
@@ -221,7 +221,7 @@ class _Splitter:
         for i, x in reversed([*enumerate(blocks[head])]):
             if x in self.counters:
                 s, (start, step) = function.fresh(), self.counters[x]
-                blocks[head][i : i + 1] = _parsed(
+                blocks[head][i : i + 1] = parser.instructions(
                     f"{s} = {'bitcast' if x.type == 'i64' else 'trunc'} i64 {t}.count to {x.type}",
                     f"{s}.gone = mul {x.type} {s}, {step}",
                     f"{x.name} = add {x.type} {start}, {s}.gone",
@@ -271,7 +271,7 @@ class _Splitter:
                 f"{t}.is{i} = icmp eq i32 {t}.goal{i}, {i}",
                 f"br i1 {t}.is{i}, label {targets[i]}, label {t}.test{i - 1}",
             ]
-        blocks |= {name: _parsed(*lines) for name, lines in added.items()}
+        blocks |= {name: parser.instructions(*lines) for name, lines in added.items()}
         return t
 
 

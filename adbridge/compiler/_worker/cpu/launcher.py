@@ -17,7 +17,8 @@ def compile_launcher(job: LauncherJob, stages: Stages) -> Code:
     stages.begin("clang")
     floats = (f"X({code}, {FLOAT_DTYPES[name].builtins[0]})" for name, code in FLOAT_CODES.items())
     settings = macros(PAGE_BITS=PAGE_BITS, PAGE_MARKS=PAGE_MARKS)
-    settings += macros(INDEX_CODES=", ".join(f"{n.upper()} = {c}" for n, c in INDEX_CODES.items()))
+    codes = (f"{name.upper()} = {code}" for name, code in (FLOAT_CODES | INDEX_CODES).items())
+    settings += macros(DTYPE_CODES=", ".join(codes))
     settings += f"#define ADBRIDGE_FLOATS(X) {' '.join(floats)}\n"
     text = compile_headers(settings + "".join(map(header, _HEADERS)), job.host.triple)
     return Code(link([text], _ENTRIES, job.host, stages))

@@ -15,6 +15,7 @@ struct Bfloat {
 };
 #define __bf16 Bfloat
 
+enum : long { ADBRIDGE_DTYPE_CODES };
 enum : long { NUMBER, BUFFER, SCRATCH };  // Entry::origin
 enum : long { NONE = -2, ZERO = -1 };     // Entry::fill and store; from 0 on, a buffer's index
 enum Inspection : long { PROCEED, PASSED, RECONSIDER, FINISHED, FAILED };  // as in _runtime/checks/inspection.py
@@ -28,6 +29,7 @@ struct Entry {
   long has_tickets;        // those of include/claims.h
   long aligns;             // a buffer that is not aligned as on a GPU is copied; with 2, back again
   long window;           // the elements that each slab keeps to, if it is readied a piece at a time
+  long refuses_nan;      // it is a result of speculative code
 };
 struct Descriptor {
   long block[3], grid[3], shared_bytes, most_cores, storage_bytes, can_repeat, marks_pages;
@@ -43,7 +45,7 @@ struct Batch {
 };
 typedef Outcome Kernel(char** slots, const unsigned* sizes, long first, long last, char* touched,
                        long storage_bytes, bool can_repeat, Report* report);
-// Python's. It is asked before a launch with no report, and after one that raised an alarm.
+// Python's. It is asked before a launch with no report, and after one with an alarm or a NaN.
 typedef Inspection Inspector(long key, char* const* buffers, const Report* report, bool is_stopped,
                              const char** message);
 
@@ -205,35 +207,41 @@ struct Launch {
   }
 };
 
-template <long USUAL> void copy(void* to, const void* from, long bytes) {
-  if (bytes == USUAL) __builtin_memcpy_inline(to, from, USUAL);
-  else __builtin_memcpy(to, from, bytes);
+// Unrolled, such loops would take LLVM far longer to compile.
+#define ADBRIDGE_PLAIN_VECTORS _Pragma("clang loop vectorize_width(16) interleave_count(1) unroll(disable)")
+
+template <class To, class From> void convert(To* __restrict to, const From* __restrict from, long count) {
+  ADBRIDGE_PLAIN_VECTORS
+  for (long i = 0; i < count; i++) to[i] = float(from[i]);
 }
 
-// Some elements, from one float type to another, by way of float. Its pieces have a fixed size, which
-// takes LLVM far less time to compile.
+// Some elements, from one float type to another, by way of float.
 __attribute__((noinline))
 void convert(long first, long end, char* to, long to_type, const char* from, long from_type) {
-  constexpr long PIECE = 32;
+  constexpr long PIECE = 2048;
   for (long at = first; at < end; at += PIECE) {
     const long count = end - at < PIECE ? end - at : PIECE;
     float piece[PIECE];
-#define LOAD(code, T) \
-  if (T given[PIECE] = {}; from_type == code) { \
-    copy<sizeof given>(given, from + at * sizeof(T), count * sizeof(T)); \
-    for (long i = 0; i < PIECE; i++) piece[i] = given[i]; \
-  }
-#define STORE(code, T) \
-  if (T made[PIECE]; to_type == code) { \
-    for (long i = 0; i < PIECE; i++) made[i] = piece[i]; \
-    copy<sizeof made>(to + at * sizeof(T), made, count * sizeof(T)); \
-  }
+    float* const floats = to_type == FLOAT32 ? (float*)to + at : from_type == FLOAT32 ? (float*)from + at : piece;
+#define LOAD(code, T) if (code != FLOAT32 && from_type == code) convert(floats, (const T*)from + at, count);
+#define STORE(code, T) if (code != FLOAT32 && to_type == code) convert((T*)to + at, floats, count);
     ADBRIDGE_FLOATS(LOAD)
     ADBRIDGE_FLOATS(STORE)
   }
 }
 
-enum : long { ADBRIDGE_INDEX_CODES };
+template <class T> bool has_nan(const T* array, long first, long end) {
+  int found = 0;
+  ADBRIDGE_PLAIN_VECTORS
+  for (long at = first; at < end; at++) found |= -(array[at] != array[at]);
+  return found;
+}
+
+// A derivative computes in these two types alone.
+__attribute__((noinline)) bool has_nan(const Entry& entry, const char* array, long first, long end) {
+  return entry.type == FLOAT32 ? has_nan((float*)array, first, end) : has_nan((double*)array, first, end);
+}
+
 // Gives some of an entry's elements, at `array`, their first contents.
 __attribute__((noinline)) void fill(Launch& launch, const Entry& entry, char* array, long first, long end) {
   long fill = launch.is_repeated ? entry.refill : entry.fill;
@@ -288,6 +296,7 @@ void run(Launch& launch, long core) {
     each_window([&](const Entry& entry, char* array, long from, long to) { fill(launch, entry, array, from, to); });
     outcome = launch.kernel(slots, sizes, first * blocks, last * blocks, touched, launch.room, descriptor.can_repeat, &report);
     each_window([&](const Entry& entry, char* array, long from, long to) {
+      if (entry.refuses_nan) report.has_nan |= has_nan(entry, array, from, to);
       if (entry.store >= 0) convert(from, to, launch.buffers[entry.store], entry.buffer_type, array, entry.type);
     });
   }
@@ -323,19 +332,24 @@ void add_up(Launch& launch, long core) {
       for (long helper = 1; helper < launch.cores; helper++) {
         char* part = launch.table(helper)[i] + at;
         const char* marks = launch.table(helper)[descriptor.count + 1];
-        if (marks[(size_t)part / PAGE % MARKS] && !is_zero(part))
+        const size_t page = (size_t)part / PAGE;  // a row that starts in the one before may reach it
+        if ((marks[page % MARKS] || marks[(page - 1) % MARKS]) && !is_zero(part))
           adder(launch.tables[i] + at, part, bytes - at < PAGE ? bytes - at : PAGE);
       }
   }
 }
 
-void store(Launch& launch, long core) {
-  for (long i = 0; i < launch.descriptor.slots; i++)
-    if (const Entry& entry = launch.descriptor.entries[i]; entry.store >= 0 && !entry.window)
-      convert(launch.share(entry.elements, core), launch.share(entry.elements, core + 1),
-              launch.buffers[entry.store], entry.buffer_type, launch.tables[i], entry.type);
+void finish(Launch& launch, long core) {
+  for (long i = 0; i < launch.descriptor.slots; i++) {
+    const Entry& entry = launch.descriptor.entries[i];
+    if (entry.window) continue;
+    const long first = launch.share(entry.elements, core), end = launch.share(entry.elements, core + 1);
+    if (entry.refuses_nan) launch.reports[core].has_nan |= has_nan(entry, launch.tables[i], first, end);
+    if (entry.store >= 0)
+      convert(first, end, launch.buffers[entry.store], entry.buffer_type, launch.tables[i], entry.type);
     else if (entry.aligns > 1 && launch.is_realigned(entry) && !core)  // it is a result
       __builtin_memcpy(launch.buffers[entry.value], launch.tables[i], entry.bytes);
+  }
 }
 
 template <class T> long count_nonzero(const T* table, long from, long to) {
@@ -378,11 +392,12 @@ Outcome launch_one(Kernel* kernel, const Descriptor* descriptor, char* const* bu
   __builtin_memset(launch.tables = tables, 0, sizeof tables), launch.reports = reports;
   const bool enough = launch.allocate();
   if (enough) {
-    bool fills = false, sums = false, stores = false, claims = false;
+    bool fills = false, sums = false, finishes = false, claims = false;
     for (long i = 0; i < descriptor->count; i++) {
       const Entry& entry = descriptor->entries[i];
       const bool is_realigned = launch.is_realigned(entry);
-      if (!entry.window) fills |= entry.fill != NONE || is_realigned, stores |= entry.store != NONE || is_realigned;
+      fills |= !entry.window && (entry.fill != NONE || is_realigned);
+      finishes |= !entry.window && (entry.store != NONE || is_realigned || entry.refuses_nan);
       sums |= entry.is_summed, claims |= entry.has_tickets;
     }
     long* const known = repeating + descriptor->key % (sizeof repeating / sizeof *repeating);
@@ -398,9 +413,9 @@ Outcome launch_one(Kernel* kernel, const Descriptor* descriptor, char* const* bu
         launch.only_marks = false, launch.outcome = OUTGROWN;
       }
     } while (launch.outcome == OUTGROWN);
-    if (stores) launch.everywhere(store);
+    if (finishes) launch.everywhere(finish);
     const long blocks = descriptor->grid[0] * descriptor->grid[1] * descriptor->grid[2], first = example * blocks;
-    for (const Report& own : reports) report.add(own.alarm, first + own.first, first + own.last);
+    for (const Report& own : reports) report.add(own.alarm, first + own.first, first + own.last), report.has_nan |= own.has_nan;
     if (claims && !launch.only_marks && cores > 1 && has_lost_claims(launch)) report.add(CLAIM_ALARM, first, first + blocks - 1);
   }
   launch.release();
@@ -443,7 +458,7 @@ Outcome launch_all(Kernel* kernel, const Descriptor* descriptor, char* const* bu
     Report reports[all.cores];
     __builtin_memset(all.reports = reports, 0, sizeof reports);
     on_cores(all.cores, run_examples, all);
-    for (const Report& own : reports) report.add(own.alarm, own.first, own.last);
+    for (const Report& own : reports) report.add(own.alarm, own.first, own.last), report.has_nan |= own.has_nan;
   } else {
     all.outcome = launch_one(kernel, descriptor, buffers, is_large, 1, 0, report);
   }
@@ -472,7 +487,8 @@ static bool adbridge_launch(Kernel* kernel, const Descriptor* descriptor, char* 
   Report report{};
   const Outcome outcome = launch_all(kernel, descriptor, buffers, report);
   if (outcome == EXHAUSTED) return false;
-  const Inspection answer = report.alarm ? inspect(key, buffers, &report, outcome == STOPPED, message) : PROCEED;
+  if (!report.alarm && !report.has_nan) return true;
+  const Inspection answer = inspect(key, buffers, &report, outcome == STOPPED, message);
   if (answer == RECONSIDER) __builtin_memset(passed, 0, sizeof passed);
   return answer != FAILED;
 }

@@ -7,6 +7,7 @@ struct Report {
   long alarm;        // the gravest
   long first, last;  // the blocks that raised one. Under `vmap`, the examples' are counted on.
   long claims;       // of elements that nobody had claimed
+  long has_nan;      // in a result of speculative code
 
   void add(long raised, long from, long to) {
     if (raised > REPEAT_ALARM && (alarm <= REPEAT_ALARM || from < first)) first = from;

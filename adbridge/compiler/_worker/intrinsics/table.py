@@ -253,14 +253,11 @@ _NO_DERIVATIVE = {
     "powi": Intrinsic(simd=Simd.LIBRARY),
     **dict.fromkeys(
         "roundeven abs minimum maximum minimumnum maximumnum smin smax umin umax "
+        "ctpop fshl fshr bswap bitreverse sadd.sat ssub.sat uadd.sat usub.sat "
         "is.fpclass arithmetic.fence".split(),
         Intrinsic(simd=Simd.INSTRUCTION),
     ),
-    **dict.fromkeys(
-        "scmp ucmp ctpop ctlz cttz fshl fshr bswap bitreverse sadd.sat ssub.sat uadd.sat "
-        "usub.sat".split(),
-        Intrinsic(simd=Simd.LIBRARY),
-    ),
+    **dict.fromkeys("scmp ucmp ctlz cttz".split(), Intrinsic(simd=Simd.LIBRARY)),
 }
 
 _BY_TARGET = THREADS | GUARDS

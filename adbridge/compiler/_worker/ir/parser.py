@@ -117,6 +117,10 @@ def instruction(line: str, metadata: Mapping[str, str] | None = None) -> Instruc
 
 
 @lru_cache(1 << 16)
+def instructions(*lines: str) -> list[Instruction]:
+    return [instruction(line.strip()) for text in lines for line in text.splitlines()]
+
+
 def _fields(opcode: str, text: str) -> dict[str, Any]:
     if opcode == "call":
         return _call(text)

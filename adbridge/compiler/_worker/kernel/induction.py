@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from ..intrinsics.threads import THREAD_ID
 from ..ir.nodes import BINARY, Instruction, Value
 from ..ir.types import integer_of, is_integer, is_scalar
 from .constants import constant_of, folded, is_on_integers
-from .nodes import Builder, Kernel, Loop, Region, defined_in
+from .nodes import Builder, Kernel, Loop, Region, defined_in, phi
 
 _NEGATED = {"eq": "ne", "lt": "ge", "le": "gt"}
 _NEGATED |= {b: a for a, b in _NEGATED.items()}
 _LONGEST_RUN = 66
 _VAST = 2**61
+_FIRST_SIZE = 6
+"""Among a thread's ids."""
 _SWAPPED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 
 
@@ -82,7 +85,7 @@ def count_iterations(kernel: Kernel) -> None:
         for node in nodes:
             if isinstance(node, Loop) and not node.count:
                 code: Region = []
-                node.count = _trip_count(node, Builder(kernel, code))
+                node.count = _trip_count(node, Builder(kernel, code), sizes)
                 used = {name for x in code for name in x.uses}
                 homes = [level for level in levels if used & level[1]] or levels[:1]
                 homes[-1][0].extend(code if node.count else ())
@@ -97,7 +100,19 @@ def count_iterations(kernel: Kernel) -> None:
                 visible.update(x.name for x in node.results)
             region.append(node)
 
+    sizes = _launch_sizes(kernel)
     visit(kernel.body, [])
+
+
+def _launch_sizes(kernel: Kernel) -> set[str]:
+    """The numbers that are made of `blockDim` and `gridDim` alone."""
+    found: set[str] = set()
+    for x in kernel:
+        is_size = x.callee == THREAD_ID and (integer_of(x.operands[0].name) or 0) >= _FIRST_SIZE
+        is_scaled = x.opcode in ("mul", "shl", "lshr", "udiv", "zext", "sext")
+        if is_size or (is_scaled and x.uses and found.issuperset(x.uses)):
+            found.add(x.name)
+    return found
 
 
 class _Test(NamedTuple):
@@ -145,6 +160,21 @@ def _as_induction(
     return (found, offset) if found and is_affine else None
 
 
+def note_last(loop: Loop, condition: str, is_set: bool, after: Builder, otherwise: int) -> str:
+    """The index of the last iteration in which the `condition` `is_set`; `otherwise` is 0 or -1.
+    SIMD lanes hold 32 bits in half the registers."""
+    test, inside, own = _exit_test(loop), Builder(after.kernel, loop.body), after.fresh()
+    is_short = test and test.offset and test.sign and test.induction.step.type == "i32"
+    kind = "i32" if is_short else "i64"
+    number = inside.value(f"add {kind} {_narrowed(inside, loop.index, kind)}, {-otherwise}")
+    sides = [f"{kind} {number}", f"{kind} {own}"][:: 1 if is_set else -1]
+    later = inside.value(f"select i1 {condition}, {', '.join(sides)}")
+    loop.carried.append(phi(own, kind, "0", later))
+    loop.results.append(result := phi(after.fresh(), kind, later))
+    numbers = _Numbers(after, kind)
+    return _Numbers(after, "i64").of("add", numbers.extended("u", result.name), str(otherwise))
+
+
 def _count_by_running(loop: Loop) -> int | None:
     """For a short loop on constants, like `for (int step = 16; step; step /= 2)`."""
     values = {x.name: constant_of(x.operands[0].name) for x in loop.carried}
@@ -162,8 +192,9 @@ def _count_by_running(loop: Loop) -> int | None:
     return None
 
 
-def _trip_count(loop: Loop, build: Builder) -> str:
-    """Empty unless it is exact. A counter that may wrap around has to take steps of 1."""
+def _trip_count(loop: Loop, build: Builder, sizes: Collection[str]) -> str:
+    """Empty unless it is exact. A counter that may wrap around has to take steps of a power of 2:
+    if it wrapped, it would repeat its values for ever. Or else its step is among the `sizes`."""
     if count := _count_by_running(loop):
         return str(count)
     if not (test := _exit_test(loop)) or test.relation == "eq":
@@ -177,7 +208,9 @@ def _trip_count(loop: Loop, build: Builder) -> str:
     if number is not None and step.name.startswith("-"):  # as an unsigned step, it is a huge one
         promises[0].discard("nuw")
     cannot_wrap = all(f"n{test.sign}w" in p if test.sign else p for p in promises)
-    if number == 0 or not (number == 1 or cannot_wrap):
+    is_power = bool(number) and (number or 0).bit_count() == 1 and (kind != "i64" or number == 1)
+    is_strided = step.name in sizes and rises and test.relation == "lt"
+    if number == 0 or not (is_power or cannot_wrap or is_strided):
         return ""
     if number is None if test.relation == "ne" else rises != (test.relation[0] == "l"):
         return ""
@@ -188,6 +221,12 @@ def _trip_count(loop: Loop, build: Builder) -> str:
         first = numbers.of(offset.opcode, first, added)
     low, high = (first, test.bound) if rises else (test.bound, first)
     wide = _Numbers(build, "i64")
+    if is_strided or (kind == "i32" and test.relation in ("lt", "gt")):
+        by = f"{number}" if number else numbers.of(f"{test.sign}max", step.name, "1")
+        passed = numbers.steps_below(test.sign, low, high, by)
+        if not (is_power or cannot_wrap):
+            passed = _endless_if_it_wraps(build, test, first, passed)
+        return wide.of("add", numbers.extended("u", passed), "1")
     if test.relation == "ne":
         passed = wide.of("udiv", numbers.extended("u", numbers.of("sub", high, low)), f"{number}")
     else:
@@ -203,6 +242,20 @@ def _trip_count(loop: Loop, build: Builder) -> str:
             distance = wide.of("usub.sat", end, low)
         passed = wide.of("udiv", distance, by)
     return wide.of("add", passed, "1")
+
+
+def _endless_if_it_wraps(build: Builder, test: _Test, first: str, passed: str) -> str:
+    """For `i += blockDim.x`, which C++ adds as unsigned numbers. A counter that wrapped around
+    would start again at the least number, far outside any array."""
+    (kind, step), sign, bound = test.induction.step, test.sign, test.bound
+    own, greatest = _Numbers(build, kind), 2 ** (int(kind[1:]) - 1) - 1 if sign == "s" else -1
+    # A launch can see that this fails, and so bound the storage.
+    is_near = build.value(f"icmp {sign}gt {kind} {bound}, {own.of('sub', str(greatest), step)}")
+    last = own.of("add", first, own.of("mul", passed, step))
+    wraps = build.value(f"and i1 {is_near}, {build.value(f'icmp {sign}lt {kind} {last}, {bound}')}")
+    return build.value(
+        f"select i1 {wraps}, {kind} {-1 if kind == 'i32' else _VAST}, {kind} {passed}"
+    )
 
 
 class _Numbers:
@@ -221,12 +274,24 @@ class _Numbers:
         if a is not None and b is not None:
             u, v = a % self._modulus, b % self._modulus
             results = {"add": a + b, "sub": a - b, "smax": max(a, b), "umax": max(u, v)}
-            results |= {"smin": min(a, b), "usub.sat": max(u - v, 0)}
+            results |= {"smin": min(a, b), "umin": min(u, v), "usub.sat": max(u - v, 0)}
             return str(self._signed(u // v if operation == "udiv" else results[operation]))
         if operation not in BINARY:
             given = f"{kind} {left}, {kind} {right}"
             return self._build.value(f"call {kind} @llvm.{operation}.{kind}({given})")
         return self._build.value(f"{operation} {kind} {left}, {right}")
+
+    def steps_below(self, sign: str, low: str, high: str, by: str) -> str:
+        """How many of `low`, `low + by`, ... are below `high`. Nothing in it overflows."""
+        last, kind = self.of("sub", high, "1"), self._kind
+        gap = self.of("sub", last, self.of(f"{sign}min", low, last))
+        steps = self.of("add", self.of("udiv", gap, by), "1")
+        if (a := integer_of(low)) is not None and (b := integer_of(high)) is not None:
+            return (
+                steps if (a < b if sign == "s" else a % self._modulus < b % self._modulus) else "0"
+            )
+        is_below = self._build.value(f"icmp {sign}lt {kind} {low}, {high}")
+        return self._build.value(f"select i1 {is_below}, {kind} {steps}, {kind} 0")
 
     def extended(self, sign: str, name: str) -> str:
         """To 64 bits."""

@@ -61,6 +61,8 @@ class Loop:
     """The trip count, an i64, if that is known before the loop starts."""
     is_reversed: bool = False
     """The index falls from `count` - 1."""
+    is_search: bool = False
+    """It only chooses among floats, and has no effect."""
 
     @property
     def regions(self) -> tuple[Region, ...]:
@@ -215,7 +217,7 @@ class Builder:
     """Appends instructions to a region."""
 
     def __init__(self, kernel: Kernel, region: Region) -> None:
-        self.fresh, self.region = kernel.fresh, region
+        self.kernel, self.fresh, self.region = kernel, kernel.fresh, region
         self.metadata: Mapping[str, str] = {}
         """The source position of what it writes."""
 

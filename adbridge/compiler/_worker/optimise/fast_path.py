@@ -3,6 +3,8 @@
 A product differs from a multiplication only where that gives NaN, and a NaN spreads through all the
 sums and products after it. So each stretch of such arithmetic runs with plain multiplications. Only
 if one of its results is NaN does it run again, carefully. Its stores wait until that is known.
+
+*Speculative* code takes the whole launch as one stretch, and leaves the test to the launcher.
 """
 
 from __future__ import annotations
@@ -43,6 +45,19 @@ def fold_constant_factors(thread: Thread) -> None:
 
     function.rewrite(folded)
     function.substitute(values)
+
+
+def can_speculate(thread: Thread) -> bool:
+    """A user's rule may swallow a NaN, as by clipping it. Atomic extrema take two launches, which
+    must run the same code."""
+    has_products = any(primitive_of(x) == "product" for x in thread.function)
+    return has_products and not (thread.instance.source.rules or thread.extrema)
+
+
+def multiply_plainly(thread: Thread) -> None:
+    thread.function.rewrite(
+        lambda x: [f"{x.name} = {call('mul', x.operands)}" if primitive_of(x) == "product" else x]
+    )
 
 
 def add_fast_paths(thread: Thread) -> None:

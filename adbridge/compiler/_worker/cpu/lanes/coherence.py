@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 
 from ...analysis.patterns import INTEGERS
 from ...intrinsics.guards import WITHIN
-from ...intrinsics.threads import COLLECTIVES, REQUESTS, SHUFFLES, USUALLY_UNIFORM
+from ...intrinsics.threads import BARRIER, COLLECTIVES, REQUESTS, SHUFFLES, USUALLY_UNIFORM
 from ...ir.cfg import LATCH, closure
 from ...ir.nodes import UNDEFINED, Instruction, Value
 from ...ir.types import integer_of, signed
@@ -77,7 +77,8 @@ class Coherence:
         return live & self._definitions.keys()
 
     def live_at_pauses(self) -> set[str]:
-        """All that outlives a collective, but for what follows from the lane's number alone."""
+        """All that outlives a collective that may wait, but for what follows from the lane's number
+        alone."""
         constant = set(self._flow.lane_numbers)
         for x in self._definitions.values():
             if x.uses and x.opcode not in ("phi", "call") and constant.issuperset(x.uses):
@@ -86,7 +87,7 @@ class Coherence:
             name
             for block, code in self._blocks.items()
             for at, x in enumerate(code)
-            if x.callee in COLLECTIVES
+            if x.callee == BARRIER or (x.callee in COLLECTIVES and not self._flow.is_full(block))
             for name in self._live_before(block, at + 1) - {x.name} - constant
         }
 
@@ -156,9 +157,16 @@ class Coherence:
         block, flow = self.home[x.name], self._flow
         if block in flow.joins and (x.name not in self._in_addresses or flow.is_exit(x, block)):
             return None
+        if block in flow.joins and self._is_tally(x):
+            return None
         unseen = flow.divergent - self._known.keys() - self._found.keys()
         given = {self._of(v) for v in x.operands if v.name not in unseen | UNDEFINED}
         return given.pop() if len(given) == 1 else None
+
+    def _is_tally(self, phi: Instruction) -> bool:
+        """As in `if (found) count++`. Once lanes differ in that, they do for good."""
+        is_choice = len({*phi.uses}) > 1 and LATCH + self.home[phi.name] not in self._flow.blocks
+        return is_choice and phi.name in self._slice(phi.uses)
 
     def _may_agree(self, test: Instruction, *strides: int) -> bool:
         if test.operation in ("eq", "ne"):

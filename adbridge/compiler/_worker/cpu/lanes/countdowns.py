@@ -8,6 +8,7 @@ own start. Below the lowest start, that takes no test of each lane.
 
 from __future__ import annotations
 
+from ...analysis.patterns import fits_32_bits
 from ...intrinsics.threads import COLLECTIVES, MOST_IN_LANES, USUALLY_UNIFORM
 from ...ir import cfg, parser
 from ...ir.function import Function
@@ -59,10 +60,6 @@ def _expect_one_start(function: Function, loop: list[str], counter: Instruction)
     head[head.index(counter)] = counter.with_operand(counter.labels.index(before), name)
 
 
-def _parsed(text: str) -> list[Instruction]:
-    return [parser.instruction(line.strip()) for line in text.splitlines()]
-
-
 def _align(function: Function, loop: list[str], counter: Instruction) -> None:
     blocks, t = function.blocks, function.fresh()
     head = next(block for block in loop if counter in blocks[block])
@@ -75,12 +72,13 @@ def _align(function: Function, loop: list[str], counter: Instruction) -> None:
         first = x.operands[x.labels.index(before)]
         return x.but(operands=(first, Value(x.type, again)), labels=(before, f"{t}.latch"))
 
+    ones = 2**32 - 1 if fits_32_bits(start, function.definitions()) else -1
     bounds = f"""{t}.top = call i64 @{MOST_IN_LANES}(i64 {start})
-        {t}.flipped = xor i64 {start}, -1
+        {t}.flipped = xor i64 {start}, {ones}
         {t}.most = call i64 @{MOST_IN_LANES}(i64 {t}.flipped)
-        {t}.least = xor i64 {t}.most, -1
+        {t}.least = xor i64 {t}.most, {ones}
         br label {t}"""
-    blocks[before][-1:] = _parsed(bounds)
+    blocks[before][-1:] = parser.instructions(bounds)
     blocks[head] = [x for x in blocks[head] if x.opcode != "phi"]
     blocks[latch][-1] = blocks[latch][-1].renamed({head: f"{t}.latch"})
     header = f"""{counter.name} = phi i64 [ {t}.top, {before} ], [ {t}.next, {t}.latch ]
@@ -95,6 +93,6 @@ def _align(function: Function, loop: list[str], counter: Instruction) -> None:
         for again, block in x.incoming
         if block == latch
     ]
-    blocks[t] = [*map(other_phi, phis, carried), *_parsed(header)]
-    blocks[f"{t}.some"] = _parsed(some)
+    blocks[t] = [*map(other_phi, phis, carried), *parser.instructions(header)]
+    blocks[f"{t}.some"] = parser.instructions(some)
     blocks[f"{t}.latch"] = [*map(parser.instruction, [*ends, f"br label {t}"])]

@@ -70,6 +70,8 @@ class Flow:
         self.patterns: dict[str, Pattern] = {}
         self.divergent: set[str] = set()
         self.lane_numbers: set[str] = set()
+        self.in_each_lane: dict[str, str] = {}
+        """The constant vectors that some values are."""
         self.by_lane: set[str] = set()
         """The private arrays that may differ between lanes. One copy of any other serves all."""
         self.waiting: dict[str, set[str]] = {b: set() for b in self.order}
@@ -122,6 +124,9 @@ class Flow:
                     is_lane = is_low and lines[x.name] == {(1, 0)}
                     self.lane_numbers.update([x.name] * is_lane)
                     code.insert(following, first.with_operand(0, "0") if is_lane else first)
+                elif x.name in self.divergent and (found := self._low_bits(x)):
+                    self.in_each_lane[x.name] = found
+                    self.lane_numbers.add(x.name)
                 elif x.name not in self.divergent and x.opcode != "call" and not x.address:
                     code[following] = in_first_lane(x)
         kinds = {x.name: x.type for code in self.blocks.values() for x in code}
@@ -131,6 +136,17 @@ class Flow:
             if not others and (kinds[name] == "i32" or line.residue is not None)
             if (stride := signed(line.stride, kinds[name]))
         }
+
+    def _low_bits(self, x: Instruction) -> str:
+        """As in `(threadIdx.x + 1) % 32`. Empty unless they are known."""
+        mask = integer_of(x.operands[1].name) if x.opcode == "and" else None
+        if mask is None or not 0 <= mask < self._width or x.type not in INTEGERS:
+            return ""
+        (stride, residue), *others = self._pattern(x.operands[0]) or [(0, None)]
+        if others or residue is None:
+            return ""
+        numbers = (residue + lane * stride & mask for lane in range(self._width))
+        return f"<{', '.join(f'{x.type} {n}' for n in numbers)}>"
 
     def _stops(self, block: str, labels: Sequence[str]) -> set[str]:
         return self.waiting[block] | {self.stop(block, label) for label in labels}

@@ -1,8 +1,10 @@
-"""The tests of checks/bounds.py for all lanes. Each gives the lanes that iteration."""
+"""The tests of checks/bounds.py for all lanes. Each gives the lanes that pass."""
 
 from __future__ import annotations
 
+from ...ir.nodes import Value
 from .helpers import LIKELY, Helpers
+from .values import Values
 
 
 def within(ir: Helpers, base: str, index: str) -> str:
@@ -41,24 +43,38 @@ def within(ir: Helpers, base: str, index: str) -> str:
     return ir.define(name, ir.masks, parameters, True, body)
 
 
-def row_within(ir: Helpers, kind: str, stride: int) -> str:
-    """For one base, and an index that rises by `stride` from the first lane's. If the first and the
-    last lane pass, so do all."""
-    each, indices = within(ir, "i64", ir.wide(kind)), ir.wide(kind)
+def _row_within(ir: Helpers, kind: str) -> str:
+    """Whether offsets pass that rise evenly by `span` in all. They do if both ends do."""
     body = f"""%wide = {"bitcast" if kind == "i64" else "sext"} {kind} %first to i64
         %bytes = mul i64 %wide, %step
         %low = add i64 %bytes, %base
-        %span = mul i64 %step, {stride * (ir.width - 1)}
         %end = add i64 %low, %span
         %farthest = call i64 @llvm.umax.i64(i64 %low, i64 %end)
         %all = icmp ult i64 %farthest, %limit
-        br i1 %all, label %whole, label %part, {LIKELY}
+        ret i1 %all"""
+    parameters = f"i64 %base, {kind} %first, i64 %step, i64 %limit, i64 %span"
+    return ir.define(f"lanes.row.within.{kind}", "i1", parameters, True, body)
+
+
+def all_within(values: Values, base: Value, index: Value, step: Value, limit: Value) -> str:
+    """A test on scalars alone. Empty if there is none."""
+    of_base, of_index = values.stride(base.name), values.stride(index.name)
+    if of_base is None or of_index is None or values.diverges(limit):
+        return ""
+    span = (of_base + of_index * int(step.name)) * (values.ir.width - 1)
+    if abs(span) >= 2**31:
+        return ""
+    given = ", ".join(map(str, [values.first(base), values.first(index), step, values.use(limit)]))
+    return values.emit(f"call i1 @{_row_within(values.ir, index.type)}({given}, i64 {span})")
+
+
+def unless_all(ir: Helpers, each: str, base: str, index: str) -> str:
+    """As the helper `each`, which it skips if its first parameter is true."""
+    parameters = f"{base} %base, {index} %index, i64 %step, i64 %limit"
+    body = f"""br i1 %all, label %whole, label %part, {LIKELY}
         whole:
         ret {ir.masks} splat (i1 true)
         part:
-        {ir.splat("%firsts", kind, "%first")}
-        %index = add {indices} %firsts, {ir.ramp(stride, kind=kind)}
-        %inside = call {ir.masks} @{each}(i64 %base, {indices} %index, i64 %step, i64 %limit)
+        %inside = call {ir.masks} @{each}({parameters})
         ret {ir.masks} %inside"""
-    parameters = f"i64 %base, {kind} %first, i64 %step, i64 %limit"
-    return ir.define(f"lanes.row.within.{kind}.{stride}", ir.masks, parameters, True, body)
+    return ir.define(f"{each}.unless", ir.masks, f"i1 %all, {parameters}", True, body)

@@ -5,10 +5,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ...intrinsics.guards import WITHIN
 from ...intrinsics.threads import USUALLY_UNIFORM
 from ...ir.nodes import Instruction, Value
 from ...ir.types import size_of
 from .coherence import EXTREMES, WIDEST_STRIDE, period
+from .guards import all_within
 from .values import Values
 
 
@@ -52,6 +54,8 @@ def decision(
     x, emit = code.get(condition.name), values.emit
     if not values.diverges(condition):
         return "true", values.first(condition).name
+    if x and x.callee in WITHIN.values():
+        return (passes, "true") if (passes := all_within(values, *x.operands)) else None
     if x and x.opcode == "icmp" and x.operation not in ("eq", "ne"):
         strides = [values.stride(v.name) for v in x.operands]
         if any(stride is None or abs(stride) >= WIDEST_STRIDE for stride in strides):

@@ -28,6 +28,12 @@ class Helpers:
         self._numbers = itertools.count()
         self.masks, self.offsets, self.bits = self.wide("i1"), self.wide("i32"), f"i{width}"
 
+    def narrowed(self, width: int) -> Helpers:
+        """For a part of the lanes, in the same module."""
+        found = Helpers(width, self.always_masks)
+        found.definitions, found._numbers = self.definitions, self._numbers
+        return found
+
     def fresh(self) -> str:
         return f"%v{next(self._numbers)}"
 

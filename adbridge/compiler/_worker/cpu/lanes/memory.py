@@ -14,7 +14,10 @@ from ...ir.types import size_of, suffix_of
 from .helpers import Helpers
 
 PAGE_BITS, PAGE_MARKS = 12, 1 << 14
-"""A sum marks its page in the table `touched`, modulo the table's size. launcher.h reads it."""
+"""A sum marks the page where it starts in the table `touched`, modulo the table's size. launcher.h
+reads it."""
+_REGISTER = 8
+"""Lanes."""
 _WIDEST_SPAN = 4
 """A load of every so many elements reads those between them too."""
 
@@ -55,7 +58,7 @@ class Memory:
         name, values = f"lanes.row.{operation}.{kind}.{write and write.name}", self.ir.wide(kind)
         parameters, summed = self._passing_on(kind, "i32 %first"), write is Write.SUMMED
         start = f"{_unless_null(values) * summed}\n%at = getelementptr i8, ptr %array, i32 %first"
-        start += (_mark(0) + _mark(self.ir.width * size_of(kind) - 1)) * summed
+        start += _mark("%at") * summed
         is_cheap = self.ir.always_masks or (operation == "load" and size_of(kind) >= 4)
         if is_full or is_cheap:
             update = self._update(operation, kind, values, mask="" if is_full else "%mask")
@@ -77,7 +80,7 @@ class Memory:
     def _in_pieces(self, operation: str, kind: str) -> str:
         """Masked stores are slow on some processors. So each register of a row goes with no mask if
         it is full, and otherwise lane by lane."""
-        values, count = self.ir.wide(kind), min(self.ir.width, 8)
+        values, count = self.ir.wide(kind), min(self.ir.width, _REGISTER)
         piece, bits = f"<{count} x {kind}>", (1 << count) - 1
 
         def update(t: str, of: str, lane: str) -> str:
@@ -153,8 +156,64 @@ class Memory:
             {self._finish(self.row(operation, kind, write), kind, "i32 %first")}
             other:
             {self._at_one_place(operation, kind, write)}
+            {self._in_runs(operation, kind, write)}
             {self._finish(apart, kind, f"{offsets} %given")}"""
         return self.ir.define(name, values, parameters, False, body)
+
+    def _in_runs(self, operation: str, kind: str, write: Write | None) -> str:
+        """Returns early if some register's lanes are in a row, as where a vector has two rows of an
+        array. Those go together, and the others lane by lane."""
+        ir, values, size = self.ir, self.ir.wide(kind), size_of(kind)
+        if ir.width <= _REGISTER:
+            return ""
+        piece, leads = f"<{_REGISTER} x {kind}>", range(0, ir.width, _REGISTER)
+        order = ", ".join(f"i32 {lane - lane % _REGISTER}" for lane in range(ir.width))
+        lines = [
+            f"""%defined = freeze {ir.offsets} %starts
+            %leads = shufflevector {ir.offsets} %defined, {ir.offsets} poison,
+                {ir.offsets} <{order}>
+            %follows = icmp eq {ir.offsets} %defined, %leads
+            %ready = and {ir.masks} %follows, %mask
+            %bytes = bitcast {ir.masks} %ready to <{len(leads)} x i8>
+            %full = icmp eq <{len(leads)} x i8> %bytes, splat (i8 -1)
+            %some = call i1 @llvm.vector.reduce.or.v{len(leads)}i1(<{len(leads)} x i1> %full)
+            br i1 %some, label %runs, label %no.runs
+            runs:
+            %results = alloca {values}
+            br label %run0"""
+        ]
+        one = self._apart(operation, kind, write, _REGISTER)
+        for n, lead in enumerate(leads):
+            t, own = f"run{n}", f"<{_REGISTER} x i32> {ir.ramp(1, lead, _REGISTER)}"
+            lines.append(
+                f"""{t}:
+                %{t}.new = shufflevector {values} %new, {values} poison, {own}
+                %{t}.is_full = extractelement <{len(leads)} x i1> %full, i32 {n}
+                br i1 %{t}.is_full, label %{t}.row, label %{t}.lanes
+                {t}.row:
+                %{t}.start = extractelement {ir.offsets} %defined, i32 {lead}
+                %{t}.first = add i32 %{t}.start, {lead * size}
+                %{t}.at = getelementptr i8, ptr %array, i32 %{t}.first
+                {self._update(operation, kind, piece, new=f"%{t}.new", prefix=f"{t}.")}
+                {_mark(f"%{t}.at") * (write is Write.SUMMED)}
+                br label %{t}.done
+                {t}.lanes:
+                %{t}.mask = shufflevector {ir.masks} %mask, {ir.masks} poison, {own}
+                %{t}.given = shufflevector {ir.offsets} %given, {ir.offsets} poison, {own}
+                %{t}.any = call i1 @llvm.vector.reduce.or.v{_REGISTER}i1(<{_REGISTER} x i1> %{t}.mask)
+                br i1 %{t}.any, label %{t}.each, label %run{n + 1}
+                {t}.each:
+                %{t}.apart = call {piece} @{one}(ptr %array, <{_REGISTER} x i32> %{t}.given,
+                    {piece} %{t}.new, <{_REGISTER} x i1> %{t}.mask, ptr %touched)
+                br label %{t}.done
+                {t}.done:
+                %{t}.found = phi {piece} [ %{t}.result, %{t}.row ], [ %{t}.apart, %{t}.each ]
+                %{t}.to = getelementptr {kind}, ptr %results, i32 {lead}
+                store {piece} %{t}.found, ptr %{t}.to, align 1
+                br label %run{n + 1}"""
+            )
+        lines.append(f"run{len(leads)}:\n%each = load {values}, ptr %results\nret {values} %each")
+        return "\n".join([*lines, "no.runs:"])
 
     def _at_one_place(self, operation: str, kind: str, write: Write | None) -> str:
         """Returns early from a load or a sum if the lanes turn out to have one offset."""
@@ -206,8 +265,10 @@ class Memory:
             return load
         return f"{load}\n{total} = {operation} {of} {result}, {new}\n{store}"
 
-    def _apart(self, operation: str, kind: str, write: Write | None) -> str:
-        name = f"lanes.apart.{operation}.{kind}.{write and write.name}"
+    def _apart(self, operation: str, kind: str, write: Write | None, width: int = 0) -> str:
+        if width:
+            return Memory(self.ir.narrowed(width))._apart(operation, kind, write)
+        name = f"lanes.apart.{self.ir.width}.{operation}.{kind}.{write and write.name}"
         parameters = self._passing_on(kind, f"{self.ir.offsets} %given")
         body = self._lane_by_lane(operation, kind, write)
         return self.ir.define(name, self.ir.wide(kind), parameters, write is not Write.ATOMIC, body)
@@ -226,7 +287,7 @@ class Memory:
             step += f"%result = atomicrmw {operation} ptr %at, {kind} %new.one monotonic"
         else:
             step += self._update(operation, kind, kind, new="%new.one")
-            step += _mark(0) if write is Write.SUMMED else ""
+            step += _mark("%at") * (write is Write.SUMMED)
         return self.ir.each_lane([Value(offsets, "%given"), Value(values, "%new")], kind, step)
 
     def total(self, operation: str, kind: str, into: str, write: Write) -> str:
@@ -240,7 +301,7 @@ class Memory:
             %total = call reassoc {kind} {adder}({kind} -0.0, {folded.type} %folded)
             %term = {"bitcast" if into == kind else "fpext"} {kind} %total to {into}
             %at = getelementptr i8, ptr %array, i32 %offset
-            {self._update(operation, into, into, new="%term")}{_mark(0) * summed}
+            {self._update(operation, into, into, new="%term")}{_mark("%at") * summed}
             ret {values} poison"""
         parameters = self._passing_on(kind, "i32 %offset")
         name = f"lanes.total.{operation}.{kind}.{into}.{write.name}"
@@ -291,11 +352,10 @@ def _unless_null(values: str) -> str:
         wanted:"""
 
 
-def _mark(byte: int) -> str:
+def _mark(at: str) -> str:
     return f"""
-        %address{byte} = ptrtoint ptr %at to i64
-        %byte{byte} = add i64 %address{byte}, {byte}
-        %page{byte} = lshr i64 %byte{byte}, {PAGE_BITS}
-        %mark{byte} = and i64 %page{byte}, {PAGE_MARKS - 1}
-        %mark{byte}.at = getelementptr i8, ptr %touched, i64 %mark{byte}
-        store i8 1, ptr %mark{byte}.at"""
+        {at}.address = ptrtoint ptr {at} to i64
+        {at}.page = lshr i64 {at}.address, {PAGE_BITS}
+        {at}.number = and i64 {at}.page, {PAGE_MARKS - 1}
+        {at}.mark = getelementptr i8, ptr %touched, i64 {at}.number
+        store i8 1, ptr {at}.mark"""

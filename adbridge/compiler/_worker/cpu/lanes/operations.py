@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...analysis.patterns import fits_32_bits
 from ...intrinsics.guards import CLAIM, CLAIM_IN_LANES, WITHIN
 from ...intrinsics.threads import ALLOCATE, ANY_LANE, COPY_TAPE, MOST_IN_LANES, USUALLY_UNIFORM
 from ...ir.nodes import CASTS, Instruction, Value
@@ -53,6 +54,8 @@ class Operations:
             return None
         if wide and x.callee in WITHIN.values():
             return self._within(*x.operands)
+        if wide and (found := values.flow.in_each_lane.get(x.name)):
+            return found
         if wide and values.stride(x.name):
             return None  # each use makes it from its first lane
         if wide and x.opcode in ("call", "frem"):
@@ -110,13 +113,12 @@ class Operations:
         values = self._values
         if values.diverges(limit):
             raise NotVectorizable("a pointer is chosen between arrays, or is null")
-        if (stride := values.stride(index.name)) and not values.diverges(base):
-            helper = guards.row_within(self._ir, index.type, stride)
-            given = values.use(base), values.first(index)
-        else:
-            given = values.use(base), values.use(index, True)
-            helper = guards.within(self._ir, *(x.type for x in given))
-        listed = ", ".join(map(str, [*given, step, values.use(limit)]))
+        given = [values.use(base), values.use(index, True), step, values.use(limit)]
+        helper = guards.within(self._ir, given[0].type, given[1].type)
+        if passes := guards.all_within(values, base, index, step, limit):
+            helper = guards.unless_all(self._ir, helper, given[0].type, given[1].type)
+            given.insert(0, Value("i1", passes))
+        listed = ", ".join(map(str, given))
         return self._emit(f"call {self._ir.masks} @{helper}({listed})")
 
     def _claim(self, table: Value, index: Value, ticket: Value) -> None:
@@ -133,6 +135,9 @@ class Operations:
         given, mask = self._values.use(x), f"{self._ir.masks} {self._values.mask}"
         if given.type == x.type:
             return given.name
-        own = self._emit(f"select {mask}, {given}, {given.type} zeroinitializer")
-        largest = self._ir.intrinsic("vector.reduce.umax", x.type)
-        return self._emit(f"call {x.type} {largest}({given.type} {own})")
+        kind = "i32" if fits_32_bits(x.name, self._known) else x.type
+        words, largest = self._ir.wide(kind), self._ir.intrinsic("vector.reduce.umax", kind)
+        own = given.name if kind == x.type else self._emit(f"trunc {given} to {words}")
+        own = self._emit(f"select {mask}, {words} {own}, {words} zeroinitializer")
+        found = self._emit(f"call {kind} {largest}({words} {own})")
+        return found if kind == x.type else self._emit(f"zext {kind} {found} to {x.type}")
