@@ -1,12 +1,16 @@
 """Calls that differ from the last in a scalar or a length, and repeated bare launches."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import count, cycle
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 
 import adbridge
+from adbridge import tape
 from harness import Contest, Peer, random
 
 SOURCE = """__global__ void step(const float* x, float* y, int n, int turn, float dt) {
@@ -14,6 +18,12 @@ SOURCE = """__global__ void step(const float* x, float* y, int n, int turn, floa
   if (i < n) y[i] = sinf(x[i] * dt) + turn % 7 * x[i];
 }"""
 _SIZE, _BLOCK = 16384, 128
+
+
+@triton.jit
+def _tiled_step(x: tl.tensor, y: tl.tensor, dt: tl.tensor, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, tl.sin(tl.load(x + at) * dt))
 
 
 def contests(scale: int, device: str) -> Iterator[Contest]:
@@ -42,6 +52,21 @@ def contests(scale: int, device: str) -> Iterator[Contest]:
     peer = Peer("a constant one", on_numpy, 1.2, comparable=False)
     yield Contest("A changing int, on NumPy arrays", lambda: on_numpy(next(turns)), [peer])
 
+    def on_the_tape(turn: int = 3) -> Any:
+        return tape.vjp(lambda x: op(x, turn=turn, dt=0.1), plain)[1](longer[:n])
+
+    peer = Peer("a constant one", on_the_tape, 1.2, comparable=False)
+    yield Contest("A changing int, on the tape", lambda: on_the_tape(next(turns)), [peer])
+    tiled = adbridge.triton_kernel(
+        _tiled_step, inputs=["x"], outputs=["y"], out=lambda x: x, grid=lambda x: x.size // _BLOCK
+    )
+
+    def in_triton(dt: float = 0.1) -> Any:
+        return torch.autograd.grad(tiled(x, dt=dt, BLOCK=_BLOCK), x, g[:n])
+
+    peer = Peer("a constant one", in_triton, 1.2, comparable=False)
+    yield Contest("A changing float, in Triton", lambda: in_triton(1 / next(turns)), [peer])
+
     def at_length(length: int) -> Any:
         own = g[:length].detach().requires_grad_()
         return torch.autograd.grad(op(own, turn=3, dt=0.1), own, g[:length])
@@ -52,8 +77,8 @@ def contests(scale: int, device: str) -> Iterator[Contest]:
 
     kernel = adbridge.kernel(SOURCE, "step")
 
-    def bare(given: Any, out: Any) -> Any:
-        kernel(given, out, n, 3, 0.1, grid=n // _BLOCK, block=_BLOCK)
+    def bare(given: Any, out: Any, turn: int = 3) -> Any:
+        kernel(given, out, n, turn, 0.1, grid=n // _BLOCK, block=_BLOCK)
         return (out,)
 
     peer = Peer("the op", on_numpy, 1)
@@ -61,3 +86,12 @@ def contests(scale: int, device: str) -> Iterator[Contest]:
     given, out = torch.from_numpy(plain), torch.from_numpy(result)
     peer = Peer("the op", lambda: (op(given, turn=3, dt=0.1),), 1)
     yield Contest("A bare launch, on tensors", lambda: bare(given, out), [peer])
+
+    def changing(launch: Any) -> Any:
+        return launch(next(turns))
+
+    for name, arrays in ("NumPy arrays", (plain, result)), ("tensors", (given, out)):
+        same = partial(bare, *arrays)
+        peer = Peer("a constant one", same, 1.2, comparable=False)
+        title = f"A changing int, in a bare launch on {name}"
+        yield Contest(title, partial(changing, same), [peer])

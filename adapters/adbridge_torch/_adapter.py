@@ -18,6 +18,7 @@ from ._checking import torch_harness
 from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, lazy_state, tensor_on, view_of
 from ._host.scope import local
 from ._launches.bare import launch_bare
+from ._repeated import repetition
 from ._shortcut import shortcut, varying_shortcut
 from ._trees import open_container
 
@@ -101,11 +102,12 @@ class TorchAdapter(TorchOps, Adapter):
     varying_shortcut = staticmethod(varying_shortcut)
     open_container = staticmethod(open_container)
 
-    def launch(self, kernel: Any, values: Sequence[Any], sizes: tuple[Any, Any, Any]) -> None:
+    def launch(self, kernel: Any, values: Sequence[Any], sizes: tuple[Any, Any, Any]) -> Any:
         if torch.compiler.is_dynamo_compiling():  # it stays outside the graph
             return torch.compiler.disable(self.launch)(kernel, values, sizes)
         with torch._C.DisableTorchFunction():
-            return launch_bare(kernel, values, sizes, local.scope is not None)
+            plan = launch_bare(kernel, values, sizes, local.scope is not None)
+            return plan and repetition(plan, values)
 
     def is_tracing(self) -> bool:
         return torch.compiler.is_dynamo_compiling()

@@ -49,12 +49,12 @@ _CONSTANTS = {
 }
 _IS_ORDINARY = "not (in_torch_func() or dispatch_modes() or is_jit_tracing())"
 _IS_ORDINARY += " and forward_ad._current_level < 0 and not profiler._is_profiler_enabled"
-_is_ordinary = flat_function("is_ordinary()", [f"return {_IS_ORDINARY}"], _CONSTANTS)
+is_ordinary = flat_function("is_ordinary()", [f"return {_IS_ORDINARY}"], _CONSTANTS)
 
 
 def shortcut(call: RuleCall, args: Sequence[Tensor]) -> Callable[..., Any] | None:
     """It is made when a signature comes for the second time."""
-    if not (PLAIN.issuperset(map(type, args)) and args[0].is_cpu and _is_ordinary()):
+    if not (PLAIN.issuperset(map(type, args)) and args[0].is_cpu and is_ordinary()):
         return None
     records = torch.is_grad_enabled()
     key = call.rules.revision(), *[(x.shape, x.dtype, records and x.requires_grad) for x in args]
@@ -76,7 +76,7 @@ def varying_shortcut(
     known: dict[Any, Any],
 ) -> Callable[..., Any] | None:
     """As `shortcut`, for a compiled kernel whose scalars may change from call to call."""
-    if not (PLAIN.issuperset(map(type, args)) and args[0].is_cpu and _is_ordinary()):
+    if not (PLAIN.issuperset(map(type, args)) and args[0].is_cpu and is_ordinary()):
         return None
     active = tuple(torch.is_grad_enabled() and x.requires_grad for x in args)
     key = call.rules.revision(), active, *keywords, *[(x.shape, x.dtype) for x in args]
@@ -213,7 +213,7 @@ def _function(call: RuleCall, run: _Run, active: Mask, results: str, rebind: Reb
     def first_backward(ctx: Any, *cotangents: Tensor | None) -> Any:
         """Until now, nobody has asked for a pullback to exist."""
         found = usually(ctx, ctx.saved_tensors, *cotangents)
-        if _is_ordinary() and not torch.compiler.is_dynamo_compiling():
+        if is_ordinary() and not torch.compiler.is_dynamo_compiling():
             # What the engine calls. PyTorch's own looks `backward` up first, on every call.
             type(ctx).apply = _backward(call, run, kept, active, usually)
         return found

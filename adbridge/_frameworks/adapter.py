@@ -83,10 +83,10 @@ class Adapter(FrameworkOps, Protocol):
         It only saves time, so `None` is always right."""
         return None
 
-    def launch(self, kernel: Any, values: Sequence[Any], sizes: tuple[Any, Any, Any]) -> None:
+    def launch(self, kernel: Any, values: Sequence[Any], sizes: tuple[Any, Any, Any]) -> Any:
         """A bare launch on the framework's own arrays, which it updates in place. `kernel` is an
         `InPlaceKernel` of `adbridge.compiler.host_code`, and `sizes` are the grid, the block and
-        the shared bytes."""
+        the shared bytes. It may give the plan that ran and an `OnArrays`, to repeat it quickly."""
         raise ArgumentError(
             f"{kernel.owner}: a bare launch cannot update {self.name} arrays in place. Pass NumPy "
             "or CuPy arrays or PyTorch tensors, or make an op of the kernel."

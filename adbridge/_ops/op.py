@@ -73,13 +73,12 @@ class Op:
         if keywords and self._varying and (found := self._varying(args, keywords)) is not None:
             return found
         adapter, call, arrays = bind_arguments(self._definition, args, keywords)
-        find = getattr(adapter, "shortcut", None)
-        if keywords and (vary := getattr(adapter, "varying_shortcut", None)):
-            is_as_given = len(args) == len(arrays) and all(map(is_, args, arrays))
-            if is_as_given and not self._definition.parent:
-                self._varying = vary(call, arrays, keywords, self._rebound, self._seen)
+        find, vary = getattr(adapter, "shortcut", None), getattr(adapter, "varying_shortcut", None)
+        is_as_given = len(args) == len(arrays) and all(map(is_, args, arrays))
+        if keywords and vary and is_as_given and not self._definition.parent:
+            self._varying = vary(call, arrays, keywords, self._rebound, self._seen)
         if find and (shortcut := find(call, arrays)) and (found := shortcut(arrays)) is not None:
-            if not keywords and len(args) == len(arrays) and all(map(is_, args, arrays)):
+            if is_as_given and not keywords:
                 self._shortcut = shortcut
             return found
         return call.pack(adapter.apply(call, arrays))

@@ -7,6 +7,7 @@ from ._abi.jobs import FLUSH_SUBNORMALS, KernelArg
 from ._driver.folders import cache_folder
 from ._driver.instances import read_instance
 from ._ops.in_place import InPlaceKernel, InPlaceLaunch, Span, Window
+from ._ops.repeated import OnArrays, are_apart
 from ._ops.views import follows_strides
 
 __all__ = [
@@ -14,8 +15,10 @@ __all__ = [
     "InPlaceKernel",
     "InPlaceLaunch",
     "KernelArg",
+    "OnArrays",
     "Span",
     "Window",
+    "are_apart",
     "cache_folder",
     "follows_strides",
     "read_instance",

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from adbridge import ArgumentError, ConversionError, Spec
-from adbridge.compiler.host_code import InPlaceKernel, KernelArg, follows_strides
+from adbridge.compiler.host_code import InPlaceKernel, InPlaceLaunch, KernelArg, follows_strides
 
 from .._exchange import NUMPY_DTYPE, lazy_state
 from .launch import as_sizes, launch
@@ -20,8 +20,9 @@ from .pointers import Pointer
 
 def launch_bare(
     kernel: InPlaceKernel, given: Sequence[Any], sizes: tuple[Any, Any, Any], in_host_code: bool
-) -> None:
-    """`in_host_code`, a tensor is its address, and the kernel may reach all of its storage."""
+) -> InPlaceLaunch | None:
+    """`in_host_code`, a tensor is its address, and the kernel may reach all of its storage. Gives
+    the plan, if it ran on just these tensors and with no derivative."""
     is_triton = kernel.source.parsed.source.triton is not None
     named = dict(zip((arg.name for arg in kernel.args), given, strict=True))
     device = next(
@@ -48,10 +49,11 @@ def launch_bare(
             specs[arg.name] = _spec(kernel, arg, x)
             strides = x.stride()[: arg.rank] if arg.rank and not x.is_contiguous() else ()
             values.append(Pointer(x, 0, tuple(n // arg.width for n in strides)))
-    launch(kernel, values, as_sizes(*sizes), in_host_code, kernel.types(specs))
+    plan = launch(kernel, values, as_sizes(*sizes), in_host_code, kernel.types(specs))
     for x, copy, version in copies.values():
         if copy._version != version:
             distinct(x).copy_(distinct(copy))
+    return None if copies or in_host_code else plan
 
 
 def _stand_in(kernel: InPlaceKernel, arg: KernelArg, x: Tensor, is_raw: bool, named: Any) -> Tensor:

@@ -184,6 +184,7 @@ class GuardSlots(NamedTuple):
 class Alarm(enum.IntEnum):
     """What a guard has noticed. A later one is the graver. include/outcome.h has the numbers."""
 
+    NONE = 0
     REPEAT = 1
     """Two blocks have stored the same value to one element. That is no fault."""
     LOAD = 2

@@ -2,59 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from functools import cached_property
-from itertools import pairwise
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property, partial
+from types import NoneType
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..._base.errors import ArgumentError
-from ..._base.memory import address_of, device_of, is_kernel_array, layout_obstacle, on_device_of
+from ..._base.memory import device_of, is_kernel_array, layout_obstacle, on_device_of
 from ..._base.spec import spec_of
-from ..._base.static import remember, value_key
+from ..._base.static import remember
 from ..._frameworks.adapter import Adapter
-from ..._frameworks.dispatch import adapter_of
+from ..._frameworks.dispatch import adapter_of, tracing_adapter
 from .._abi.jobs import KernelArg
 from .._driver.source import Source
 from .._runtime.bare import BareLaunch
 from .._runtime.launch import Launch
 from .._runtime.program import Program, Roles, Types
 from .in_place import InPlaceKernel
+from .repeated import Repeated, likeness, on_numpy
 from .stored_kernel import restore_checked, restore_source, store_source
 
-
-class _Repeated(NamedTuple):
-    launch: BareLaunch
-    arrays: Sequence[int]
-    """Where the launch's stand among the caller's arguments."""
-
-    def run_again(self, given: Sequence[Any]) -> bool:
-        """Unless two arrays overlap."""
-        arrays = [given[at] for at in self.arrays]
-        addresses = [*map(address_of, arrays)]
-        spans = sorted([(at, at + x.nbytes) for at, x in zip(addresses, arrays, strict=True)])
-        if any([end > start for (_, end), (start, _) in pairwise(spans)]):
-            return False
-        self.launch.run_at(addresses, "cpu")
-        return True
-
-
-def _likeness(args: Sequence[Any], named: Mapping[str, Any], sizes: tuple[Any, ...]) -> Hashable:
-    """It is equal for calls that differ only in their NumPy arrays' contents and addresses."""
-    parts: list[Any] = [*named]
-    for x in (*args, *named.values(), *sizes):
-        if type(x) is np.ndarray and x.ndim and x.size:
-            parts.append((x.shape, x.dtype, x.flags.num))
-        elif x is None or isinstance(x, int | float | np.generic) or _are_sizes(x):
-            parts.append(value_key(x))
-        else:
-            return None
-    return tuple(parts)
-
-
-def _are_sizes(x: Any) -> bool:
-    return type(x) is tuple and all([type(n) is int for n in x])
+_Repeater: TypeAlias = Callable[[Mapping[str, Any]], Repeated]
+_PLAIN = np.ndarray, int, float, bool, NoneType
+"""The arguments of which `likeness` tells enough."""
 
 
 class Kernel:
@@ -63,20 +35,30 @@ class Kernel:
     def __init__(self, source: Source, checked: bool | None) -> None:
         self._source, self._checked = source, checked
         self._programs: dict[tuple[str, ...], Program] = {}
-        self._repeated: dict[Hashable, _Repeated] = {}
+        self._repeated: dict[Hashable, Repeated] = {}
 
     def __repr__(self) -> str:
         return f"<adbridge kernel {self._source.entry}>"
 
     def __call__(self, /, *args: Any, grid: Any, block: Any, shared: int = 0, **named: Any) -> None:
         """Pass the C parameters in order, or by name. A struct counts as its fields."""
-        key = _likeness(args, named, (grid, block, shared))
-        if (known := self._repeated.get(key)) and known.run_again([*args, *named.values()]):
-            return None
+        sizes, values = (grid, block, shared), [*args, *named.values()]
+        key = None if tracing_adapter() else likeness(args, named, sizes)
+        if (known := self._repeated.get(key) if key else None) and known.run_again(values):
+            return
         given = self._bind(args, named)
+        found = self._launch(given, sizes)
+        if key and found:
+            names = [arg.name for arg in self._source.args if not arg.size_of][: len(args)]
+            repeated = found(dict(zip([*names, *named], values, strict=True)))
+            if known and known.has_other_numbers(values):
+                repeated.bare.share_plan()
+            remember(self._repeated, key, repeated)
+
+    def _launch(self, given: dict[str, Any], sizes: tuple[Any, Any, Any]) -> _Repeater | None:
         for x in (given[arg.name] for arg in self._source.args if arg.width):
             if not is_kernel_array(x) and (adapter := adapter_of(x)):
-                return self._launch_in(adapter, given, grid, block, shared)
+                return self._launch_in(adapter, given, sizes)
         arrays = {arg.name: given[arg.name] for arg in self._source.args if arg.width}
         for arg in self._source.args:
             if arg.width and given[arg.name] is not None:
@@ -88,7 +70,7 @@ class Kernel:
             )
         program, types = self._instance(given)
         given |= program.sizes(arrays)
-        launch = Launch.of(program.owner, grid, block, shared)
+        launch = Launch.of(program.owner, *sizes)
         values = [
             given[arg.name]
             if arg.width
@@ -101,17 +83,16 @@ class Kernel:
         ]
         with on_device_of(arrays[next(iter(devices))]):
             (bare := BareLaunch(program, types, launch, specs)).run(values)
-        if key:
-            order = [*(arg.name for arg in program.args if not arg.size_of)][: len(args)]
-            places = [*order, *named]
-            remember(self._repeated, key, _Repeated(bare, [*map(places.index, devices)]))
-        return None
+        is_plain = all(type(x) in _PLAIN or isinstance(x, np.generic) for x in given.values())
+        return partial(Repeated, bare, arrays=[*devices], on_arrays=on_numpy) if is_plain else None
 
     @cached_property
     def _in_place(self) -> InPlaceKernel:
         return InPlaceKernel(self._source, self._checked)
 
-    def _launch_in(self, adapter: Adapter, given: Mapping[str, Any], *sizes: Any) -> None:
+    def _launch_in(
+        self, adapter: Adapter, given: Mapping[str, Any], sizes: tuple[Any, Any, Any]
+    ) -> _Repeater | None:
         """On a framework's own arrays."""
         for arg in self._source.args:
             if arg.width and (x := given[arg.name]) is not None and adapter_of(x) is not adapter:
@@ -119,7 +100,14 @@ class Kernel:
                     f"{self._source.entry}: '{arg.name}' is a {type(x).__name__}, but another "
                     f"array belongs to {adapter.name}. Pass arrays of one framework."
                 )
-        adapter.launch(self._in_place, [given.get(arg.name) for arg in self._source.args], sizes)
+        args = self._source.args
+        if not (found := adapter.launch(self._in_place, [given.get(x.name) for x in args], sizes)):
+            return None
+        (plan, on_arrays), scalars = found, (given.get(x.name) for x in args if not x.width)
+        if not all(type(x) in _PLAIN or isinstance(x, np.generic) for x in scalars):
+            return None
+        arrays = [x.name for x in args if x.width and given[x.name] is not None]
+        return partial(Repeated, plan.bare, arrays=arrays, on_arrays=on_arrays, fixed=plan.decisive)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_source": store_source(self._source), "_checked": self._checked}

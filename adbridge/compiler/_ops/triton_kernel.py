@@ -57,6 +57,8 @@ def triton_kernel(
     made = TritonKernel(declaration.name, jit.place, roles, *given)
     made.function, made.sources = jit, TritonSources(declaration.name, jit)
     made.programs = {}
+    if not jit.looks_at_arguments:
+        made.note_functions([*sizes.values(), out, options.get("saved")])
     return declaration.make(made, made.derived_rules)
 
 
@@ -115,4 +117,6 @@ class TritonKernel(LaunchedKernel):
         program = self.programs[id(source)]
         launch = Launch.of(owner, self.size("grid", inputs, known), threads, 0)
         numbers = {arg.name: split.passed[arg.name] for arg in source.args if not arg.width}
-        return Invocation(program, program.types(arrays), launch, inputs, results, numbers)
+        found = Invocation(program, program.types(arrays), launch, inputs, results, numbers)
+        found.free = self.free_scalars(inputs, static)
+        return found

@@ -16,9 +16,11 @@ from .checks.inspection import Alarmed
 from .checks.trial import Trial
 from .cpu import LaunchDescriptor
 from .cpu_plan import plan_for_cpu
+from .families import Family
 from .gpu import GpuLaunch
 from .launch import Launch
-from .plan import Binding
+from .numbers import Relaunch
+from .plan import Binding, LaunchPlan
 from .program import Program, Types
 
 
@@ -42,21 +44,50 @@ class BareLaunch:
             result = given if arg.name in program.roles.outputs else None
             self._bindings.append(Binding(number=x) if given is None else Binding(x, given, result))
         self._on_gpu: dict[str, GpuLaunch] = {}
-        self._passed: Callable[..., None] | None = None
-        """The machine code, once these sizes have passed the checks."""
-        self._at_risk: Sequence[tuple[int, int]] = ()
-        """The buffers to put back if a guard raises an alarm, with their bytes."""
+        self._passed: tuple[LaunchPlan, Callable[..., None]] | None = None
+        """With its machine code, once these sizes have passed the checks."""
 
     def run_at(self, addresses: Sequence[int], device: str) -> None:
         """One address for each array. No array that is written overlaps another."""
-        if self._passed and device == "cpu":
-            before = [ctypes.string_at(addresses[at], size) for at, size in self._at_risk]
-            try:
-                return self._passed(*addresses)
-            except Alarmed:  # the launch below looks into it
-                for (at, size), content in zip(self._at_risk, before, strict=True):
-                    ctypes.memmove(addresses[at], content, size)
-        return self.run(self._values_at(addresses, device))
+        if not (device == "cpu" and self.try_at(addresses)):
+            self.run(self._values_at(addresses, device))
+
+    def try_at(self, addresses: Sequence[int], bits: Sequence[int] = ()) -> bool:
+        """As `run_at` on the CPU, perhaps with other numbers. If that takes planning, or a guard
+        raises an alarm, this changes nothing and gives false."""
+        if not (found := self._passed and (self._relaunch(bits) if bits else self._passed)):
+            return False
+        plan, launch = found
+        at_risk = self._written if plan.code.guards.may_alarm else ()
+        if sum([size for _, size in at_risk]) >= in_place.COSTLY_COPY:
+            return False
+        before = [ctypes.string_at(addresses[at], size) for at, size in at_risk]
+        try:
+            launch(*addresses)
+        except Alarmed:
+            for (at, size), content in zip(at_risk, before, strict=True):
+                ctypes.memmove(addresses[at], content, size)
+            return False
+        return True
+
+    def share_plan(self) -> None:
+        """After it has run, for `try_at` with other numbers."""
+        if self._passed:
+            self._family.planned(self._bindings)
+
+    @cached_property
+    def _family(self) -> Family:
+        return self.program.family(self.types, (), self.launch, self._bindings, False)
+
+    @cached_property
+    def _relaunch(self) -> Relaunch:
+        return Relaunch(self._family)
+
+    @cached_property
+    def _written(self) -> list[tuple[int, int]]:
+        """The buffers to put back after an alarm, with their bytes."""
+        own = (self._bindings[at] for at in self._outputs)
+        return [(x.given or 0, x.spec.size * x.spec.dtype.itemsize) for x in own if x.spec]
 
     def _values_at(self, addresses: Sequence[int], device: str) -> list[Any]:
         values = [*self.specs]
@@ -87,7 +118,7 @@ class BareLaunch:
         else:
             (descriptor := planned()).run(buffers)
         if not (shared or program.checked or (checker and checker.needs_sample)):
-            self._remember(descriptor)
+            self._passed = descriptor.plan, descriptor.by_addresses
         return None
 
     @cached_property
@@ -105,14 +136,6 @@ class BareLaunch:
         return LaunchDescriptor(
             replace(plan, is_sequential=code.takes_slots and self._has_derivative)
         )
-
-    def _remember(self, descriptor: Any) -> None:
-        written = (
-            self._bindings[at] for at in self._outputs if descriptor.plan.code.guards.may_alarm
-        )
-        at_risk = [(x.given or 0, x.spec.size * x.spec.dtype.itemsize) for x in written if x.spec]
-        if sum(size for _, size in at_risk) < in_place.COSTLY_COPY:
-            self._at_risk, self._passed = at_risk, descriptor.by_addresses
 
     def tried(self, addresses: Sequence[int]) -> dict[int, range]:
         """The bytes that it uses of each large array that it writes, by the array's position. Empty

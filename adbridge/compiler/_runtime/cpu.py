@@ -8,7 +8,7 @@ import math
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -70,7 +70,8 @@ def _batch_of(buffers: Sequence[Spec], depth: int) -> tuple[tuple[int, ...], lis
     return buffers[-1].shape[:depth] if depth else (), strides
 
 
-def _words(entry: Entry, is_summed: bool) -> list[int]:
+@lru_cache(1024)
+def _words(entry: Entry, is_summed: bool) -> tuple[int, ...]:
     """The `Entry` of include/launcher.h."""
     spec = entry.spec or Spec(0, bool)
     buffer_dtype = spec.dtype if entry.buffer_dtype is None else entry.buffer_dtype
@@ -80,7 +81,7 @@ def _words(entry: Entry, is_summed: bool) -> list[int]:
     start = entry.origin, entry.value, _bytes_of(entry), spec.size
     copies = entry.fill, entry.refill, entry.store
     flags = is_summed and entry.spec is not None, entry.is_tagged, entry.has_tickets, entry.aligns
-    return [*start, *copies, *types, *flags, entry.window, entry.refuses_nan]
+    return *start, *copies, *types, *flags, entry.window, entry.refuses_nan
 
 
 @cache
@@ -132,7 +133,7 @@ class LaunchDescriptor:
             key = int.from_bytes(hashlib.sha256(content.encode()).digest()[:7]) | 1 << 56
             replanned = lambda: again().mapped(buffers, depth).by_addresses  # noqa: E731
             own = inspection.Inspection(
-                planned._replace(plan=plan), bindings, batch, strides, replanned
+                planned.checker, planned.speculation, plan, bindings, batch, strides, replanned
             )
             self._inspection = own.known_as(key)
         inspection.install()

@@ -7,22 +7,16 @@ number, the proofs are repeated for a whole range of values once it is seen to c
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from .checks.checker import Checker
+from .checks.inspection import Speculation
 from .plan import Binding, LaunchPlan, bits_of
 
 _SPREADS = 1 << 12, 1 << 8, 1 << 4
 """The sizes of the ranges that are tried."""
 _MOST_KEPT, _MOST_FAILURES = 64, 32
-
-
-@dataclass
-class Speculation:
-    """A derivative that has once needed its strong zeros is likely to need them again."""
-
-    has_failed: bool = False
 
 
 class Planned(NamedTuple):

@@ -37,11 +37,12 @@ from .._driver.cache import compiled
 from .._driver.source import Source
 from .checkpoints import checkpoints_for
 from .checks.checker import Checker, check_strictly
+from .checks.inspection import Speculation
 from .checks.program_checks import GpuGuards, ProgramChecks
 from .checks.proofs import for_any_launch
 from .checks.trial import Argument
 from .cpu_plan import Choice, Codes, choose_code, plan_for_cpu
-from .families import Family, Planned, Speculation
+from .families import Family, Planned
 from .gpu import current_capability
 from .gpu_plan import GpuPlan, plan_for_gpu
 from .host import host, loading_launcher

@@ -6,6 +6,8 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import triton
+import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -18,6 +20,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.not_mirrored("the CPU's plans are th
 STEPPED = """__global__ void k(const double* x, const double* w, double* y, int step, double dt) {
   y[threadIdx.x] = sin(dt * x[threadIdx.x]) * w[step];
 }"""
+
+
+@triton.jit
+def _by_parity(x, y, s):
+    at = tl.arange(0, 8)
+    tl.store(y + at, tl.load(x + at) * (s - (s - 1) + s % 2))
 
 
 def leaves():
@@ -152,3 +160,75 @@ class TestARepeatedBareLaunch:
             launch(np.ones(8), y, 2.0)
         with pytest.raises(adbridge.OutOfBoundsError, match="'y'"):
             launch(np.ones(8), np.ones(7), 2.0)
+
+
+def test_a_triton_op_takes_each_number_as_triton_would():
+    """An integer 1 is a constant to Triton, and a float for an integer is another kernel."""
+    op = adbridge.triton_kernel(_by_parity, inputs=["x"], outputs=["y"], out=lambda x: x, grid=1)
+    x = torch.linspace(1, 2, 8, requires_grad=True)
+    for s in 3, 4, 5, 6, 1, 7, 0.5, 1.5, 2.5, 3.5, 2**24 + 1, 2**31 + 5, 2:
+        y, factor = op(x, s=s), s - (s - 1) + s % 2
+        assert_close(y.detach(), factor * x.detach(), 1e-6)
+        assert torch.autograd.grad(y.sum(), x)[0].tolist() == [factor] * 8
+
+
+@pytest.mark.parametrize("library", ["torch", "numpy"])
+class TestABareLaunchWithOtherNumbers:
+    @pytest.fixture
+    def arrays(self, library):
+        return adbridge.convert([*(x.detach() for x in leaves()), torch.zeros(8).double()], library)
+
+    def test_each_launch_has_its_own(self, arrays):
+        kernel, (x, w, y) = adbridge.kernel(STEPPED, "k"), map(np.asarray, arrays)
+        for step, dt in [*((3, n / 7) for n in range(6)), *((n, 0.5) for n in range(560, 600))]:
+            kernel(*arrays, step, dt, grid=1, block=8)
+            assert_close(y, np.sin(dt * x) * w[step], 1e-12)
+        before = y.copy()
+        for wrong, error in (600, adbridge.OutOfBoundsError), (2**31, adbridge.ArgumentError):
+            with pytest.raises(error):
+                kernel(*arrays, wrong, 0.5, grid=1, block=8)
+        assert y.tolist() == before.tolist()
+
+    def test_an_alarm_puts_the_arrays_back(self, library):
+        source = """__global__ void k(const int* at, double* y, double s) {
+          y[at[threadIdx.x]] += s;
+        }"""
+        kernel = adbridge.kernel(source, "k")
+        at, y = adbridge.convert([np.arange(8, dtype="i"), np.zeros(8)], library)
+        for s in 1.0, 2.0, 3.0, 4.0:
+            kernel(at, y, s, grid=1, block=8)
+        at[7] = 8
+        with pytest.raises(adbridge.OutOfBoundsError):
+            kernel(at, y, 5.0, grid=1, block=8)
+        assert y.tolist() == [10] * 8
+
+
+class TestARepeatedLaunchOnTensors:
+    @pytest.fixture
+    def launch(self):
+        kernel = adbridge.kernel(TestARepeatedBareLaunch.SHIFT, "k")
+        for s in 1.0, 2.0, 3.0:
+            kernel(*torch.ones(2, 8).double(), s, grid=1, block=1)
+        return lambda x, y: kernel(x, y, 2.0, grid=1, block=1) or y
+
+    def test_it_is_recorded_once_a_derivative_is_wanted(self, launch):
+        x, ones = leaves()[0], torch.ones(8).double()
+        _, tangent = torch.func.jvp(lambda x: launch(x, torch.zeros_like(x)), (ones,), (ones,))
+        assert tangent.tolist() == [2] * 8
+        assert torch.autograd.grad(launch(x, 0 * ones).sum(), x)[0].tolist() == [2] * 8
+
+    def test_it_sees_views_overlaps_and_other_sizes(self, launch):
+        x, both = torch.arange(16.0).double(), torch.ones(9).double()
+        assert launch(x[::2], x.new_zeros(8)).tolist() == [*range(0, 32, 4)]
+        assert launch(torch._neg_view(x[:8]), x.new_zeros(8)).tolist() == [*range(0, -16, -2)]
+        launch(both[:8], both[1:])
+        assert both.tolist() == [2**i for i in range(9)]
+        with pytest.raises(adbridge.OutOfBoundsError):
+            launch(x[:8], x.new_zeros(7))
+
+    def test_autograd_learns_of_the_write(self, launch):
+        x, factor = leaves()[0], torch.ones(8).double()
+        y = x * factor
+        launch(torch.ones(8).double(), factor)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            y.sum().backward()

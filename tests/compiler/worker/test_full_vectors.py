@@ -186,3 +186,53 @@ def test_passes_with_a_zero_cotangent_are_skipped_with_no_trace(block, step):
     )
     p, q = random(64, 3, dtype=torch.float32), random(50, 3, dtype=torch.float32, seed=1)
     agrees(op, lambda p, q: (p[:, None] - q).norm(dim=-1).amin(1), p, q, only=["pullback"])
+
+
+@pytest.mark.parametrize("counter", ["int", "unsigned", "size_t", "long"])
+def test_loops_that_stride_by_the_block_or_the_grid(counter):
+    """With no iteration, one, or one more in some lanes."""
+    op = op_from(
+        f"""__global__ void k(const double* x, double* y, int n) {{
+          {THREAD} double r = 1;
+          for ({counter} j = i; j < n; j += blockDim.x * gridDim.x) r *= cos(x[j]);
+          for ({counter} j = threadIdx.x; j < n; j += blockDim.x) r = sin(r + x[j]);
+          for ({counter} j = threadIdx.x; j < n; j += 64) r = sin(r - x[j]);
+          y[i] = r;
+        }}""",
+        out=lambda x: Spec((96,), x.dtype),
+        values=lambda x: {"n": x.size},
+        grid=2,
+        block=48,
+    )
+
+    def reference(x):
+        def thread(i):
+            r = x[i::96].cos().prod()
+            for term in (*x[i % 48 :: 48], *-x[i % 48 :: 64]):
+                r = (r + term).sin()
+            return r
+
+        return torch.stack([*map(thread, range(96))])
+
+    for n in 5, 96, 97, 200:
+        agrees(op, reference, random(n), only=["value", "pullback"])
+
+
+def test_runs_of_lanes_beside_scattered_ones_and_low_bits():
+    places = ["t / 16 * 13 + t % 16", "t / 8 * 3 + t % 8", "t / 12 * 5 + t % 12", "(t + 5) & 31"]
+    places += ["(t & 8) * t % 96 + (t & 7) * (1 - (t >> 3 & 1))", "(2 * t + 1) & 15", "(n - t) & 7"]
+    table = {}
+    for at in places:
+        index = eval(at.replace("/", "//"), {"t": T, "n": 96})
+        table[f"r = v * x[{at}]"] = lambda x, index=index: x * x[index]
+        table[f"if (t % 29) r = x[{at}]"] = lambda x, index=index: x[index] * (T % 29 > 0)
+    rows_agree(table, random(96, dtype=torch.float32))
+
+
+def test_a_count_in_which_lanes_come_to_differ():
+    body = "int c = 0; for (int j = 0; j < 40; ++j) { if (x[j] > v) ++c; r += sin(x[c]); }"
+
+    def reference(x):
+        return x[(x[:40] > x[:, None]).cumsum(1)].sin().sum(1)
+
+    rows_agree({body: reference}, random(96, dtype=torch.float32))

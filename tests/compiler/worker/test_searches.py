@@ -117,3 +117,31 @@ def test_a_loop_that_also_sums_or_decays_is_no_search():
     ]:
         agrees(op, reference, random(40, 8), only=FIRST_ORDER)
         assert "searches" not in adbridge.explain(op, random(40, 8))
+
+
+def test_a_block_that_shares_a_search_out(size):
+    """Only the winner has a cotangent to hand back. Its second derivative needs the others too."""
+    op = op_from(
+        """__global__ void k(const double* x, double* y, int n) {
+          double best = -1;
+          for (int j = threadIdx.x; j < n; j += blockDim.x) best = fmax(best, x[j] * x[j]);
+          for (int reach = 16; reach; reach /= 2)
+            best = fmax(best, __shfl_xor_sync(~0u, best, reach));
+          if (threadIdx.x == 0) *y = best;
+        }""",
+        out=lambda x: adbridge.Spec((), x.dtype),
+        values=lambda x: {"n": x.size},
+        block=32,
+    )
+    agrees(op, lambda x: (x * x).amax(), random(700), only=[*FIRST_ORDER, "Hessian"])
+    assert "in searches: 1" in adbridge.explain(op, random(700))
+
+
+def test_a_zero_cotangent_may_have_a_tangent():
+    op, x = search("double best = 1e30", "best = fmin(best, d)"), random(40, 8)
+
+    def mixed(f):
+        pullback = torch.func.vjp(f, x)[1]
+        return torch.func.jvp(pullback, (0 * x[0],), (x[1],))[1][0]
+
+    assert_close(mixed(op), mixed(lambda x: (x * x).amin(0)), 1e-12)

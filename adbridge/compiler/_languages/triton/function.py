@@ -73,6 +73,12 @@ class Function:
             )
         self._config = config
 
+    @property
+    def looks_at_arguments(self) -> bool:
+        """Whether a function of its author's does, before the launch."""
+        hooks = "values", "early_config_prune"
+        return any(getattr(x, name, None) for x in self._decorators for name in hooks)
+
     def completed(self, owner: str, given: Mapping[str, Any]) -> Completed:
         """With the arguments of the defaults, the configuration and the heuristics. An array is a
         Spec, or one of PyTorch's tensors."""

@@ -34,6 +34,8 @@ class InPlaceLaunch:
     bare: BareLaunch
     again: Callable[[Mapping[int, Range]], InPlaceLaunch] = field(repr=False)
     """Plans it anew, given what some of its pointers touch."""
+    decisive: frozenset[str]
+    """The scalars that its windows depend on."""
 
     def narrowed(self, addresses: Sequence[int]) -> InPlaceLaunch:
         """On the CPU, where data decides which small part of a large window it writes."""
@@ -156,9 +158,9 @@ class InPlaceKernel:
             return program, Types(own.template, tuple(dtypes)), found
 
         writable = tuple(arg.name for arg in source.args if arg.width and not arg.const)
-        used = [
-            *self._used(*typed(source, values, Roles((), writable, (), dynamic)), launch, device)
-        ]
+        first = typed(source, values, Roles((), writable, (), dynamic))
+        used, summary = [*self._used(*first, launch, device)], first[0].summary(first[1])
+        decisive = frozenset(source.args[at].name for at in (summary.scalars if summary else ()))
         for at, x in touched.items():
             used[at] = used[at]._replace(touched=x)
         windows = windows_for(spans, used, has_derivative)
@@ -180,7 +182,7 @@ class InPlaceKernel:
         def again(touched: Mapping[int, Range]) -> InPlaceLaunch:
             return self._planned(given, sizes, device, has_derivative, own, touched)
 
-        return InPlaceLaunch(self, [window for _, window in ordered], bare, again)
+        return InPlaceLaunch(self, [window for _, window in ordered], bare, again, decisive)
 
     def _used(
         self, program: Program, types: Types, values: Sequence[Any], launch: Launch, device: str

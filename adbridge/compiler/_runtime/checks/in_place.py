@@ -23,6 +23,7 @@ class Descriptor(Protocol):
     """The CPU's executor."""
 
     plan: LaunchPlan
+    by_addresses: Callable[..., None]
 
     def run(self, buffers: Sequence[Any]) -> None: ...
     def without_tickets(self) -> Descriptor: ...

@@ -10,6 +10,7 @@ import ctypes
 import enum
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
@@ -17,7 +18,6 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from ..._abi.checks import Alarm, Guards
-from ..families import Planned
 from ..host import Report, launcher_entries
 from ..plan import Binding, LaunchPlan
 from .checker import Checker
@@ -38,6 +38,13 @@ class _Answer(enum.IntEnum):
     FINISHED = 3
     """The launch has been run in another form."""
     FAILED = 4
+
+
+@dataclass
+class Speculation:
+    """A derivative that has once needed its strong zeros is likely to need them again."""
+
+    has_failed: bool = False
 
 
 class Alarmed(Exception):
@@ -75,20 +82,22 @@ class Inspection:
 
     def __init__(
         self,
-        planned: Planned,
+        checker: Checker | None,
+        speculation: Speculation,
+        plan: LaunchPlan,
         bindings: Sequence[Binding],
         batch: Sequence[int],
         strides: Sequence[Sequence[int]],
         again: Callable[[], Callable[..., None]],
     ) -> None:
-        self._planned, self._plan, self._checker = planned, planned.plan, planned.checker
+        self._checker, self._speculation, self._plan = checker, speculation, plan
         self._batch, self._strides, self._again = batch, strides, cache(again)
         self._bindings, self._guards = bindings[: len(self._plan.instance.args)], self._own_guards()
         positions = (at for x in bindings for at in (x.given, x.result) if at is not None)
         self._count = 1 + max(positions, default=-1)
 
     def _own_guards(self) -> Guards | None:
-        return self._checker and self._checker.guards(self._plan.instance.steps)
+        return self._checker.guards(self._plan.instance.steps) if self._checker else None
 
     def known_as(self, key: int) -> Inspection:
         """It, or its like. That serves for as long as somebody holds it."""
@@ -118,7 +127,7 @@ class Inspection:
         checker = self._checker
         if checker and checker.needs_sample and 0 not in self._batch:
             checker.sample([*self._arguments(buffers, 0)])
-        has_failed = self._plan.code.is_speculative and self._planned.speculation.has_failed
+        has_failed = self._plan.code.is_speculative and self._speculation.has_failed
         if has_failed or self._own_guards() != self._guards:
             self._run_again(buffers)
             return _Answer.FINISHED
@@ -130,7 +139,7 @@ class Inspection:
             look_into(checker, self._plan, found, lambda at: [*self._arguments(buffers, at)])
             has_repeats = bool(self._plan.code.guards.claims) and checker.note_repeats()
         if found.has_nan:
-            self._planned.speculation.has_failed = True
+            self._speculation.has_failed = True
             self._zero_results(buffers)
             self._run_again(buffers)
         return _Answer.RECONSIDER if has_repeats or found.has_nan else _Answer.PROCEED

@@ -124,8 +124,8 @@ class Flow:
                     is_lane = is_low and lines[x.name] == {(1, 0)}
                     self.lane_numbers.update([x.name] * is_lane)
                     code.insert(following, first.with_operand(0, "0") if is_lane else first)
-                elif x.name in self.divergent and (found := self._low_bits(x)):
-                    self.in_each_lane[x.name] = found
+                elif x.name in self.divergent and (vector := self._low_bits(x)):
+                    self.in_each_lane[x.name] = vector
                     self.lane_numbers.add(x.name)
                 elif x.name not in self.divergent and x.opcode != "call" and not x.address:
                     code[following] = in_first_lane(x)

@@ -200,7 +200,8 @@ class Memory:
                 {t}.lanes:
                 %{t}.mask = shufflevector {ir.masks} %mask, {ir.masks} poison, {own}
                 %{t}.given = shufflevector {ir.offsets} %given, {ir.offsets} poison, {own}
-                %{t}.any = call i1 @llvm.vector.reduce.or.v{_REGISTER}i1(<{_REGISTER} x i1> %{t}.mask)
+                %{t}.any = call i1 @llvm.vector.reduce.or.v{_REGISTER}i1(
+                    <{_REGISTER} x i1> %{t}.mask)
                 br i1 %{t}.any, label %{t}.each, label %run{n + 1}
                 {t}.each:
                 %{t}.apart = call {piece} @{one}(ptr %array, <{_REGISTER} x i32> %{t}.given,
