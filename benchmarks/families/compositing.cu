@@ -67,3 +67,20 @@ __global__ void paint_over(const float4* layers, float3* image, int depth, int p
   }
   image[pixel] = seen;
 }
+
+struct Disc { float x, y, radius, depth, shade; };
+
+// Soft discs in any order. The nearer ones weigh more, and what none covers is black.
+__global__ void blend_discs(const float* given, float* image, int count, int side) {
+  const Disc* discs = reinterpret_cast<const Disc*>(given);
+  const int pixel = blockIdx.x * blockDim.x + threadIdx.x;
+  const float u = (pixel % side + 0.5f) / side, v = (pixel / side + 0.5f) / side;
+  float clear = 1, weights = 1e-3f, sum = 0;
+  for (int k = 0; k != count; ++k) {
+    const Disc disc = discs[k];
+    const float cover = 1 / (1 + __expf(40 * (hypotf(u - disc.x, v - disc.y) - 0.1f * disc.radius)));
+    const float weight = cover * __expf(-4 * disc.depth);
+    clear *= 1 - cover, weights += weight, sum += weight * disc.shade;
+  }
+  image[pixel] = (1 - clear) * sum / weights;
+}

@@ -22,6 +22,14 @@ def render(
     tl.store(y + rays, tl.sum(weights * tl.load(colour + at), 1))
 
 
+def _discs(discs: Any) -> Any:
+    x, y, radius, depth, shade = discs.T
+    u = (torch.arange(128)[:, None] + 0.5) / 128
+    cover = (40 * (0.1 * radius - torch.hypot(u - x, u[:, None] - y))).sigmoid()
+    weight = cover * (-4 * depth).exp()
+    return (1 - (1 - cover).prod(2)) * (weight * shade).sum(2) / (weight.sum(2) + 1e-3)
+
+
 def _weights(alpha: Any) -> Any:
     """Along the last axis."""
     return alpha * (1 - alpha).cumprod(-1) / (1 - alpha)
@@ -113,5 +121,17 @@ SPELLINGS = {
         ),
         lambda scale: [0.9 * torch.rand(16, round(40_000 * scale), 4)],
         lambda layers: (_weights(layers[..., 3].T).T[..., None] * layers[..., :3]).sum(0),
+    ),
+    "soft discs": Spelling(
+        cuda(
+            __file__,
+            "blend_discs",
+            out=lambda discs: Spec((128, 128), discs.dtype),
+            values=lambda discs: {"count": discs.shape[0], "side": 128},
+            grid=128,
+            block=128,
+        ),
+        lambda scale: [torch.rand(round(100 * scale), 5)],
+        _discs,
     ),
 }

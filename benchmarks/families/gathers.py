@@ -28,6 +28,24 @@ def bag(
     tl.store(y + row * WIDTH + features, total)
 
 
+@triton.jit
+def combine(
+    results: tl.tensor,
+    weights: tl.tensor,
+    slots: tl.tensor,
+    y: tl.tensor,
+    width: tl.tensor,
+    TOP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, features = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    chosen, inside = token * TOP + tl.arange(0, TOP), features < width
+    places = results + tl.load(slots + chosen)[:, None] * width + features[None, :]
+    rows = tl.load(places, mask=inside[None, :], other=0).to(tl.float32)
+    total = tl.sum(rows * tl.load(weights + chosen)[:, None], axis=0)
+    tl.store(y + token * width + features, total, mask=inside)
+
+
 def _deposit(place: Any, mass: Any) -> Any:
     cell, share = (place * 4096).long(), (place * 4096).frac()
     lower = mass.new_zeros(4096).index_add(0, cell, mass * (1 - share))
@@ -134,5 +152,19 @@ SPELLINGS = {
         ),
         lambda scale: [*torch.rand(2, round(500_000 * scale), dtype=torch.float64)],
         _deposit,
+    ),
+    "experts' results in Triton, bfloat16": Spelling(
+        tiles(
+            combine,
+            "results weights slots",
+            out=lambda x, weights, _: Spec((weights.shape[0], x.shape[1]), x.dtype),
+            values=lambda x, weights, _: {"width": x.shape[1], "TOP": 2, "BLOCK": 256},
+            grid=lambda x, weights, _: (weights.shape[0], blocks(x.shape[1], 256)),
+        ),
+        lambda scale: [
+            *normal((2 * (n := round(2048 * scale)), 640), (n, 2), dtype=torch.bfloat16),
+            torch.randperm(2 * n).view(n, 2),
+        ],
+        lambda x, weights, slots: (x[slots] * weights[..., None]).sum(1),
     ),
 }

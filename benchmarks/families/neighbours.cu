@@ -85,3 +85,18 @@ __global__ void nearest_by_warps(const float3* p, const float3* q, float* y, int
   for (int reach = 16; reach > 0; reach /= 2) least = min(least, __shfl_down_sync(~0u, least, reach));
   if (threadIdx.x == 0) y[point] = least;
 }
+
+// A smooth density from the first few points that lie within a radius.
+__global__ void density_in_balls(const float* p, const float* q, float* density, int n, int m, float reach, int most) {
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += blockDim.x * gridDim.x) {
+    float sum = 0;
+    for (int j = 0, found = 0; j < m && found < most; j++) {
+      float square = 0;
+      for (int axis = 0; axis < 3; axis++) square += powf(p[3 * i + axis] - q[3 * j + axis], 2);
+      if (square >= reach) continue;
+      sum += (reach - square) * (reach - square);
+      found++;
+    }
+    density[i] = sum;
+  }
+}

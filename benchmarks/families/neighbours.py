@@ -31,6 +31,11 @@ def _clouds(scale: float) -> list[torch.Tensor]:
     return normal(*[(64 * round(64 * scale**0.5), 3)] * 2)
 
 
+def _in_balls(p: Any, q: Any) -> Any:
+    room = (0.125 - (p[:, None] - q).square().sum(2)).relu()
+    return (room.square() * ((room > 0).cumsum(1) <= 32)).sum(1)
+
+
 def _least(p: Any, q: Any, count: int) -> Any:
     index = torch.cat([torch.cdist(x, q).topk(count, 1, False)[1] for x in p.detach().split(1024)])
     return (p[:, None] - q[index]).square().sum(2).squeeze(1)
@@ -101,5 +106,17 @@ SPELLINGS = {
         ),
         _clouds,
         lambda p, q: _least(p, q, 1),
+    ),
+    "density in balls": Spelling(
+        cuda(
+            __file__,
+            "density_in_balls",
+            out=lambda p, q: Spec(p.shape[0], p.dtype),
+            values=lambda p, q: {"n": p.shape[0], "m": q.shape[0], "reach": 0.125, "most": 32},
+            grid=8,
+            block=128,
+        ),
+        lambda scale: [(x * 256).round() / 256 for x in _clouds(scale / 2)],
+        _in_balls,
     ),
 }

@@ -75,3 +75,14 @@ __global__ void product_by_warps(const float* a, const float* b, float* c, int m
   for (int mask = 1; mask < 32; mask <<= 1) sum += __shfl_xor_sync(0xffffffff, sum, mask);
   if (threadIdx.x % 32 == 0) c[row * n + column] = sum;
 }
+
+// Each pixel's features times those of its neighbours in another image. Both are channels x side x side.
+__global__ void correlate(const float* one, const float* other, float* cost, int channels, int side, int reach) {
+  const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
+  const int span = 2 * reach + 1, there_x = x + int(blockIdx.z) % span - reach, there_y = y + int(blockIdx.z) / span - reach;
+  if (x >= side || y >= side || min(there_x, there_y) < 0 || max(there_x, there_y) >= side) return;
+  const float *a = one + y * side + x, *b = other + there_y * side + there_x;
+  float dot = 0;
+  for (int c = channels; c > 0; c--, a += side * side, b += side * side) dot += *a * *b;
+  cost[(blockIdx.z * side + y) * side + x] = dot / channels;
+}

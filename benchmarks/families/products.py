@@ -75,4 +75,16 @@ SPELLINGS = {
         lambda scale: normal((round(128 * scale), 1024), (256, 1024)),
         F.linear,
     ),
+    "correlation": Spelling(
+        cuda(
+            __file__,
+            "correlate",
+            out=lambda a, _: adbridge.Spec((49, *a.shape[1:]), a.dtype),
+            values=lambda a, _: {"channels": a.shape[0], "side": a.shape[1], "reach": 3},
+            grid=(5, 5, 49),
+            block=(16, 16),
+        ),
+        lambda scale: normal(*[(round(48 * scale), 72, 72)] * 2),
+        lambda a, b: (F.unfold(b, 7, padding=3).view(-1, 49, 72, 72) * a[:, None]).mean(0),
+    ),
 }

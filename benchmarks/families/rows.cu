@@ -1,6 +1,9 @@
 // Row reductions and norms.
 #include <cuda_fp16.h>
 
+#include <cfloat>
+#include <cub/cub.cuh>
+
 // A block for each row, with trees in shared memory.
 __global__ void softmax_by_blocks(const float* x, float* y, int width) {
   extern __shared__ float partial[];
@@ -159,4 +162,25 @@ __global__ void standardise_by_half_warps(const float* __restrict__ x, float* __
   }
   const float scale = rsqrtf(squares / width + 1e-5f);
   for (int j = part; j < width; j += 16) y[j] = (x[j] - mean) * scale;
+}
+
+struct Larger {
+  __device__ float operator()(float a, float b) const { return a > b ? a : b; }
+};
+
+// The loss of each row, with cub's reductions.
+__global__ void cross_entropy_by_cub(const float* logits, const long long* labels, float* loss, int classes) {
+  using Reduce = cub::BlockReduce<float, 128>;
+  __shared__ typename Reduce::TempStorage room;
+  __shared__ float top;
+  logits += size_t(blockIdx.x) * classes;
+  float own = -FLT_MAX;
+  for (size_t c = threadIdx.x; c < classes; c += blockDim.x) own = Larger()(own, logits[c]);
+  own = Reduce(room).Reduce(own, Larger());
+  if (!threadIdx.x) top = own;
+  __syncthreads();
+  own = 0;
+  for (size_t c = threadIdx.x; c < classes; c += blockDim.x) own += exp2f((logits[c] - top) * 1.44269504f);
+  own = Reduce(room).Sum(own);
+  if (!threadIdx.x) loss[blockIdx.x] = logf(own) + top - logits[labels[blockIdx.x]];
 }

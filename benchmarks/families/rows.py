@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import triton_forms
+from adbridge import Spec
 
 from .spelling import Backward, Spelling, blocks, cuda, normal
 
@@ -78,5 +79,17 @@ SPELLINGS = {
         lambda scale: normal((8 * round(512 * scale), 512)),
         lambda x: F.layer_norm(x, x.shape[1:]),
         goal=1.25,
+    ),
+    "cross entropy by cub": Spelling(
+        cuda(
+            __file__,
+            "cross_entropy_by_cub",
+            out=lambda x, _: Spec(x.shape[0], x.dtype),
+            values=lambda x, _: {"classes": x.shape[1]},
+            grid=lambda x, _: x.shape[0],
+            block=128,
+        ),
+        lambda scale: [torch.randn(n := round(512 * scale), 5003), torch.randint(5003, (n,))],
+        partial(F.cross_entropy, reduction="none"),
     ),
 }

@@ -63,3 +63,22 @@ __global__ void two_poles(const double* x, const double2* poles, double* y, int 
     before = last, last = now;
   }
 }
+
+// A state-space model whose step depends on the input. A thread has a channel, with N modes.
+template <int N>
+__global__ void selective(const float* u, const float* step, const float* rate, const float* in, const float* out,
+                          float* y, int length, int channels) {
+  const int channel = blockIdx.x * blockDim.x + threadIdx.x;
+  float modes[N];
+  for (float& mode : modes) mode = 0;
+  for (int t = 0; t < length; t++) {
+    const float dt = log1pf(expf(step[t * channels + channel])), pushed = dt * u[t * channels + channel];
+    float sum = 0;
+#pragma unroll
+    for (int n = 0; n < N; n++) {
+      modes[n] = expf(-dt * rate[channel * N + n]) * modes[n] + pushed * in[t * N + n];
+      sum += modes[n] * out[t * N + n];
+    }
+    y[t * channels + channel] = sum;
+  }
+}

@@ -46,6 +46,11 @@ def _matrix_state(query: Any, key: Any, value: Any, decay: Any) -> Any:
     return (query[..., None] * states).sum(2)
 
 
+def _selective(u: Any, step: Any, rate: Any, into: Any, out: Any) -> Any:
+    dt = step.exp().log1p()[..., None]
+    return (_linear(dt * u[..., None] * into[:, None], (-dt * rate).exp()) * out[:, None]).sum(2)
+
+
 def _rows(scale: float, dtype: torch.dtype) -> list[torch.Tensor]:
     shape = 4 * round(256 * scale), 1024
     return [torch.randn(shape, dtype=dtype), torch.rand(shape, dtype=dtype)]
@@ -107,5 +112,21 @@ SPELLINGS = {
             torch.rand(round(2048 * scale), n, dtype=torch.float64) / 2 for n in (500, 2)
         ],
         _two_poles,
+    ),
+    "selective scan": Spelling(
+        cuda(
+            __file__,
+            "selective",
+            template=[16],
+            values=lambda u, *_: {"length": u.shape[0], "channels": u.shape[1]},
+            grid=lambda u, *_: u.shape[1] // 64,
+            block=64,
+        ),
+        lambda scale: [
+            *normal(*[(length := round(256 * scale), 1024)] * 2),
+            torch.rand(1024, 16),
+            *normal(*[(length, 16)] * 2),
+        ],
+        _selective,
     ),
 }

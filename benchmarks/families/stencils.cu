@@ -76,3 +76,17 @@ __global__ void depthwise(const float* x, const float* w, float* y, int height, 
     }
   y[(row * width + column) * channels + c] = sum;
 }
+
+__device__ inline float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+
+// Two chemicals react and spread on a torus.
+__global__ void react(const float2* __restrict__ field, float2* __restrict__ next, unsigned width, unsigned height) {
+  const unsigned cell = blockIdx.x * blockDim.x + threadIdx.x;
+  if (cell >= width * height) return;
+  const unsigned x = cell % width, y = cell / width;
+  const float2 own = field[cell];
+  const float2 around = field[y * width + (x + 1) % width] + field[y * width + (x + width - 1) % width] +
+                        field[(y + 1) % height * width + x] + field[(y + height - 1) % height * width + x];
+  const float made = own.x * own.y * own.y;
+  next[cell] = {own.x + 0.2f * (around.x - 4 * own.x) - made, own.y + 0.1f * (around.y - 4 * own.y) + made};
+}

@@ -30,6 +30,12 @@ def causal(
     tl.store(y + channel * length + time, total * tl.sigmoid(total), mask=time < length)
 
 
+def _react(field: Any) -> Any:
+    around = sum(field.roll(step, axis) for step in (-1, 1) for axis in (0, 1))
+    made = field[..., :1] * field[..., 1:].square() * field.new_tensor([-1, 1])
+    return field + field.new_tensor([0.2, 0.1]) * (around - 4 * field) + made
+
+
 def _laplacian(u: Any) -> Any:
     around = sum(u.roll(step, axis) for step in (-1, 1) for axis in range(3))
     return F.pad((around - 6 * u)[1:-1, 1:-1, 1:-1], [1] * 6)
@@ -111,5 +117,16 @@ SPELLINGS = {
         lambda x, w: F.conv2d(
             x.permute(2, 0, 1), w.permute(2, 0, 1)[:, None], None, 1, 1, 1, 96
         ).permute(1, 2, 0),
+    ),
+    "reaction on a torus": Spelling(
+        cuda(
+            __file__,
+            "react",
+            values=lambda x: {"height": x.shape[0], "width": x.shape[1]},
+            grid=lambda x: blocks(x.size // 2, 256),
+            block=256,
+        ),
+        lambda scale: [torch.rand(round(900 * scale), 1000, 2)],
+        _react,
     ),
 }

@@ -43,3 +43,8 @@ def test_a_wrong_slope_is_noticed(monkeypatch):
     monkeypatch.setitem(oracle.FUNCTIONS, "sin", wrong)
     with pytest.raises(AssertionError, match="pullback, in blocks of"):
         compare.check(3)
+
+
+@pytest.mark.slow
+def test_a_derivative_whose_collectives_are_all_optimised_away():
+    assert "'ran as lanes': 1" in python("-m", "fuzzing", 930014, 1, "--only=lanes").stdout

@@ -28,7 +28,8 @@ from .._abi.jobs import Residuals
 from .._runtime.affine import ENDLESS
 from .._runtime.checks.in_place import on_the_host
 from .._runtime.checks.trial import Operand
-from .._runtime.cpu_plan import Choice
+from .._runtime.cpu import scratch_bytes
+from .._runtime.cpu_plan import Choice, threads_at_once
 from .derived_rules import DerivedRules
 from .invocation import Invocation, Positions, Strides
 from .modes import FORWARD, PULLBACK, Mode, mode_of
@@ -137,6 +138,7 @@ class CompiledKernel(Implementation):
             if "pullback" in modes:
                 choice = invocation.cpu_choice(PULLBACK)
                 yield f"the pullback's loop storage: {_storage(choice)}"
+                yield f"the pullback's extra memory: {_memory(invocation, choice)}"
                 yield from _residuals(choice.code.residuals)
                 if invocation.program.source.parsed.source.triton:
                     reason = choice.code.why_not_as_tiles
@@ -183,6 +185,16 @@ def _storage(choice: Choice) -> str:
         ("it depends on data" if most >= ENDLESS else size)
         + (lengths and f", with a checkpoint every {lengths} iterations")
         + (reason and f"; it cannot take checkpoints, as {reason}")
+    )
+
+
+def _memory(invocation: Invocation, choice: Choice) -> str:
+    plan = invocation.descriptor(PULLBACK, invocation.all_positions(PULLBACK), True).plan
+    once, each = scratch_bytes(plan)
+    stored = choice.most_stored * threads_at_once(choice.code, plan.launch)
+    is_known = choice.most_stored < ENDLESS
+    return f"{once:,} bytes, and {each + stored * is_known:,} for each core" + (
+        " at most" if is_known else ", beside its loop storage"
     )
 
 

@@ -183,13 +183,15 @@ class Invocation:
         return GpuLaunch(self.program.for_gpu(self.types, mode.steps, self.launch, bindings))
 
     def all_bindings(self, mode: Mode) -> list[Binding]:
+        return self._bindings(mode, self.all_positions(mode))
+
+    def all_positions(self, mode: Mode) -> Positions:
         """For a launch that is given every seed, and wants every result."""
         numbers, sides = itertools.count(), {INPUTS: self.inputs, OUTPUTS: self.outputs}
-        positions = tuple(
+        return tuple(
             tuple([None if x is None else next(numbers) for x in sides[side]])
             for _, side in mode.given + mode.results
         )
-        return self._bindings(mode, positions)
 
     def gpu_plan(self, mode: Mode, capability: int, for_any_sizes: bool = False) -> GpuPlan:
         given = self.launch, self.all_bindings(mode), capability, for_any_sizes

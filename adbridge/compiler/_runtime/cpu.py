@@ -60,6 +60,14 @@ def _pieces(plan: LaunchPlan) -> tuple[int, int]:
     return slabs_of(plan.launch)[1], max(_PIECE_BYTES // sum(sizes), 1)
 
 
+def scratch_bytes(plan: LaunchPlan) -> tuple[int, int]:
+    """What the launcher allocates, but for loop storage: once, and at most for each core."""
+    own = [x for x in plan.entries if x.origin is Origin.SCRATCH and x.spec]
+    pieces = sum(x.window * x.spec.dtype.itemsize for x in own if x.spec) * _pieces(plan)[1]
+    sums = sum(_bytes_of(plan.entries[slot]) for slot in plan.code.sums) * (_cores(plan) > 1)
+    return sum(_bytes_of(x) for x in own if not x.window), pieces + sums + plan.shared_bytes
+
+
 def _batch_of(buffers: Sequence[Spec], depth: int) -> tuple[tuple[int, ...], list[list[int]]]:
     """The sizes of the examples' axes; and for each axis, each buffer's stride in bytes. The last
     buffer is a result, so it has every axis."""

@@ -52,6 +52,11 @@ def form_if_large(
     return CpuForm(width=width, unit=unit, may_speculate=may_speculate and bool(instance.steps))
 
 
+def threads_at_once(code: Code, launch: Launch) -> int:
+    """On one core."""
+    return math.prod(launch.block) if code.has_barriers else code.lanes
+
+
 def choose_code(
     codes: Codes,
     instance: Instance,
@@ -77,8 +82,7 @@ def choose_code(
         with suppress(MissingDependencyError):  # a cache that was warmed for other sizes
             found = choice(fastest, reason)
     found = found or choice(CpuForm(width=width), reason)
-    at_once = math.prod(launch.block) if found.code.has_barriers else found.code.lanes
-    if found.most_stored * at_once > _MOST_TAPED:
+    if found.most_stored * threads_at_once(found.code, launch) > _MOST_TAPED:
         root = scope_of(found.code, launch, bindings)
         if checkpoints := checkpoints_for(root, found.code.footprint, launch, _LENGTH_BITS):
             with suppress(MissingDependencyError):  # as above

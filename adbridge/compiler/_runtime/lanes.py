@@ -24,7 +24,7 @@ coherent vectors, and lanes for threads that synchronise, which take three times
 def is_large(launch: Launch, specs: Sequence[Spec]) -> bool:
     """Each thread may also read all of an array, as in a search or a product."""
     elements = max([0, *(x.size for x in specs)])
-    is_quadratic = min(launch.threads, elements) >= _LEAST_WORK // 8
+    is_quadratic = launch.threads * elements >= (_LEAST_WORK // 8) ** 2
     return is_quadratic or max(launch.threads, elements) >= _LEAST_WORK
 
 

@@ -116,11 +116,11 @@ def instruction(line: str, metadata: Mapping[str, str] | None = None) -> Instruc
     return x.but(metadata=metadata) if metadata else x
 
 
-@lru_cache(1 << 16)
 def instructions(*lines: str) -> list[Instruction]:
-    return [instruction(line.strip()) for text in lines for line in text.splitlines()]
+    return [instruction(line) for text in lines for line in text.splitlines()]
 
 
+@lru_cache(1 << 16)
 def _fields(opcode: str, text: str) -> dict[str, Any]:
     if opcode == "call":
         return _call(text)

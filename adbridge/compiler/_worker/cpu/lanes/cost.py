@@ -22,6 +22,8 @@ from .offsets import Address, is_private
 _TRIP_COUNT = 32
 """What every loop's is taken to be."""
 _SIMPLE, _DIVISION, _MATHEMATICS, _ATOMIC = (1, 0.2), (10, 2), (40, 10), (60, 15)
+_ONE_DIVISION = (10, 0.5)
+"""Of integers, where one serves all lanes."""
 _SCATTERED, _MAYBE_IN_A_ROW, _FIELD, _GUARD = (1, 15), (1, 5), (1, 2), (-3, 0)
 """In turn, and in lanes. A guard's makes up for its branches, which a processor predicts."""
 
@@ -35,6 +37,8 @@ def gain(
     """The estimated speed-up. On the `adjoints`, threads in turn need no atomics."""
     heads = {block.removeprefix(LATCH) for block in flow.order if block.startswith(LATCH)}
     scattered: set[str] = set()
+    # A guard parts an access from those to the neighbouring fields.
+    guarded = {x for block, code in flow.blocks.items() if block.endswith(".inside") for x in code}
 
     def costs(x: Instruction) -> tuple[float, float]:
         if x in addresses and is_private(addresses[x].array):
@@ -46,10 +50,12 @@ def gain(
             if strides.get(offset) in (0, size_of(x.type)):
                 return _SIMPLE
             if offset in strides and abs(strides[offset]) <= MOST_FIELDS * size_of(x.type):
-                return _FIELD
+                return _SCATTERED if x.stored and x in guarded else _FIELD
             return _SCATTERED if offset in strides or offset in scattered else _MAYBE_IN_A_ROW
         if x.callee in (CLAIM, *WITHIN.values()):
             return _GUARD
+        if _divides_integers(x):
+            return _ONE_DIVISION if x.name in strides else _DIVISION
         if x.opcode == "fdiv" or table.mathematical(x.callee) == "sqrt":
             return _DIVISION
         if (
@@ -78,7 +84,7 @@ def gain(
                 scattered.add(x.name)
             # Most integers are free addressing, and a slow path hardly ever runs.
             if (
-                (x.type not in ("i32", "ptr") or x in addresses)
+                (x.type not in ("i32", "ptr") or x in addresses or _divides_integers(x))
                 and not is_rare(block)
                 and x not in sizes
             ):
@@ -86,6 +92,11 @@ def gain(
                 in_turn += one * weights[-1]
                 in_lanes += other * weights[-1]
     return in_turn / in_lanes
+
+
+def _divides_integers(x: Instruction) -> bool:
+    """By a number that is not a constant."""
+    return x.opcode in ("udiv", "sdiv", "urem", "srem") and x.operands[1].name[0] == "%"
 
 
 def _is_selective(flow: Flow, code: Mapping[str, Instruction], head: str) -> bool:

@@ -92,7 +92,8 @@ def vectorise(lanes: Lanes) -> None:
         values = Values(flow, helpers, strides, coherence.strides if coherence else {})
         accesses = Accesses(values, where, writes, unread, taggable)
         operations = Operations(values, accesses, Mathematics(helpers, job.host.vector_maths))
-        function = Widener(values, operations, coherence).function(_ENTRY, parameters)
+        widener = Widener(values, operations, coherence)
+        function = widener.function(_ENTRY, parameters, thread.has_barriers)
         return function + "".join(helpers.definitions.values())
 
     text = written(coherence)

@@ -44,7 +44,7 @@ class Widener:
         self._unset: set[str] = set()
         """The variables that some edge gives no value."""
 
-    def function(self, name: str, parameters: Sequence[str]) -> str:
+    def function(self, name: str, parameters: Sequence[str], is_coroutine: bool) -> str:
         values, flow, emit = self._values, self._flow, self._emit
         for block in flow.order:
             if self._coherence and not (block.startswith(LATCH) or is_rare(block)):
@@ -67,8 +67,9 @@ class Widener:
         values.set(f"mask {flow.order[0]}", self._masks, inside)
         private = self._operations.accesses.private
         values.lines += (private.start(x, x in flow.by_lane) for x in parameters if is_private(x))
-        if any(x.callee in COLLECTIVES for code in flow.blocks.values() for x in code):
-            # So that the function that starts the coroutine needs no copy of its body.
+        if is_coroutine:
+            # So that the function that starts it needs no copy of its body. The driver counts on
+            # this pause, even if the optimiser has left no other.
             values.lines.insert(0, f"  call void @{PAUSE}()")
         names = [*(p for p in parameters if not is_private(p)), *DRIVER_PARAMETERS]
         return "\n".join(

@@ -1,0 +1,36 @@
+"""Prints each family's extra memory in a pullback on 2 cores, over that of its inputs and outputs.
+
+These are the bounds that `explain` gives. A process's resident memory would hide scratch that a
+launch uses again.
+"""
+
+import re
+from statistics import median
+
+import adbridge
+import families
+from families.spelling import Spelling
+from run import FAMILIES
+
+_CORES, _GOAL = 2, 2
+
+
+def extra_memory(spelling: Spelling) -> float:
+    op, inputs = spelling.op(), spelling.inputs(1)
+    (found,) = re.findall(r"extra memory: (.*) bytes, and (\S*) ", adbridge.explain(op, *inputs))
+    once, each = (int(number.replace(",", "")) for number in found)
+    results = y if isinstance(y := op(*inputs), tuple) else [y]
+    return (once + _CORES * each) / sum(x.nbytes for x in (*inputs, *results))
+
+
+def main() -> None:
+    print(f"| Family | Median | Worst | Over {_GOAL} |\n|---|---|---|---|")
+    for family in FAMILIES:
+        ratios = {name: extra_memory(x) for name, x in families.spellings(family).items()}
+        figures = (f"{f(ratios.values()):.2f}" for f in (median, max))
+        over = "; ".join(f"{name} ({x:.1f})" for name, x in ratios.items() if x > _GOAL)
+        print(f"| {family} | {' | '.join(figures)} | {over} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
