@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Container
 
+from ..._abi.dtypes import FLOATS
 from ..intrinsics.table import primitive_of
 from ..ir.nodes import Instruction
 from ..ir.types import integer_of
@@ -64,7 +65,8 @@ def skip_unseeded(kernel: Kernel, region: Region, reversed_searches: Container[L
     for node in nodes:
         for inner in () if isinstance(node, Instruction) else node.regions:
             skip_unseeded(kernel, inner, reversed_searches)
-        if isinstance(node, Loop) and node in reversed_searches:
+        is_on_floats = isinstance(node, Loop) and all(x.type in FLOATS for x in node.carried)
+        if isinstance(node, Loop) and is_on_floats and node in reversed_searches:
             is_seeded = "false"
             for seed in (x.operands[0] for x in node.carried):
                 own = build.value(f"fcmp une {seed}, 0.0")
