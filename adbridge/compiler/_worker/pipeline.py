@@ -47,6 +47,9 @@ from .prepare import (
 from .stages import Stages
 from .thread import Thread
 
+_LONGEST_IF_SMALL = 1000
+"""Instructions. Lanes for more would take seconds to compile, and save a small launch little."""
+
 
 def summarise(job: SummaryJob, stages: Stages) -> Summary:
     thread = translated(job.instance, stages, Guards(has_assertions=True, allows_ptx=True))
@@ -176,6 +179,9 @@ def _guard_on_cpu(thread: Thread) -> None:
 
 
 def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
+    is_small = job.form.variant is Variant.FASTEST and not job.form.unit
+    if is_small and sum(map(len, thread.function.blocks.values())) > _LONGEST_IF_SMALL:
+        raise NotVectorizable("it is long, and the launch is small")
     has_warps = thread.has_warps
     width = WARP if has_warps else job.form.width
     lanes = Lanes(thread, job, width, sums.read_only_names(thread))

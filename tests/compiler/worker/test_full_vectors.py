@@ -236,3 +236,43 @@ def test_a_count_in_which_lanes_come_to_differ():
         return x[(x[:40] > x[:, None]).cumsum(1)].sin().sum(1)
 
     rows_agree({body: reference}, random(96, dtype=torch.float32))
+
+
+@pytest.mark.parametrize("start", ["t", "t / 32", "t / 24", "t * t % 50"])
+def test_an_index_that_runs_on_through_an_inner_loop(start):
+    """So it is taped. It has a stride in all vectors, in some, or in none."""
+    op = op_from(
+        f"""__global__ void k(const float* x, float* y, int outer, int inner) {{
+          const int t = threadIdx.x;
+          int at = {start};
+          float sum = 0;
+          for (int i = 0; i < outer; ++i)
+            for (int j = 0; j < inner; ++j, at += 3) sum += x[at] * x[at + i];
+          y[t] = sum;
+        }}""",
+        out=lambda x: Spec((96,), x.dtype),
+        values={"outer": 4, "inner": 5},
+        block=96,
+    )
+    steps = torch.arange(20)
+    at = eval(start.replace("/", "//"), {"t": T})[:, None] + 3 * steps
+    x = random(200, dtype=torch.float32)
+    agrees(op, lambda x: (x[at] * x[at + steps // 5]).sum(1), x, only=["value", "pullback"])
+    assert "it saves: an index" in adbridge.explain(op, x)
+
+
+def test_a_search_inside_another_loop_is_no_lock():
+    op = op_from(
+        """__global__ void k(const float* x, float* y, int n) {
+          for (int i = threadIdx.x; i < n; i += blockDim.x) {
+            float best = 1e30f;
+            for (int j = 0; j < n; ++j) best = fminf(best, x[i] * x[j]);
+            y[i] = best;
+          }
+        }""",
+        values=lambda x: {"n": x.size},
+        block=32,
+    )
+    x = random(70, dtype=torch.float32)
+    agrees(op, lambda x: (x[:, None] * x).amin(1), x, only=["value", "pullback"])
+    assert not {code.why_not_lanes for _, code in loaded_codes(op) if code.lanes == 1}

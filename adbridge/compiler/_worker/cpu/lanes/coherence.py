@@ -8,16 +8,18 @@ lanes part, the *general* copy takes over, until the lanes have met again.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from ...analysis.patterns import INTEGERS
 from ...intrinsics.guards import WITHIN
 from ...intrinsics.threads import BARRIER, COLLECTIVES, REQUESTS, SHUFFLES, USUALLY_UNIFORM
 from ...ir.cfg import LATCH, closure
+from ...ir.function import Function, Line
 from ...ir.nodes import UNDEFINED, Instruction, Value
 from ...ir.types import integer_of, signed
 from .flow import Flow
-from .offsets import Address
+from .offsets import Address, addresses, is_private
 
 EXTREMES = "smin", "smax", "umin", "umax"
 WIDEST_STRIDE = 1 << 16
@@ -35,6 +37,26 @@ def period(x: Instruction) -> int | None:
     return number & -number
 
 
+def _tapes(where: Mapping[Instruction, Address]) -> dict[str, Instruction]:
+    """The private arrays that have only one store, each with that."""
+    stores = [(where[x].array, x) for x in where if x.stored and is_private(where[x].array)]
+    counts = Counter(array for array, _ in stores)
+    return {array: x for array, x in stores if counts[array] == 1}
+
+
+def expect_taped_strides(function: Function) -> None:
+    """An index that comes back from a tape is likely to have the stride that it went in with."""
+    tapes = _tapes(where := addresses(function))
+
+    def expected(x: Instruction) -> list[Line] | None:
+        if x.opcode != "load" or x.type != "i32" or where[x].array not in tapes:
+            return None
+        load = x.but(name=function.fresh())
+        return [load, f"{x.name} = call i32 @{USUALLY_UNIFORM}(i32 {load.name})"]
+
+    function.rewrite(expected)
+
+
 class Coherence:
     def __init__(
         self, flow: Flow, where: Mapping[Instruction, Address], known: Mapping[str, int], width: int
@@ -47,7 +69,17 @@ class Coherence:
         self._live: dict[str, set[str]] = {block: set() for block in self._blocks}
         """After each block's phis."""
         self._find_live()
+        tapes, code = _tapes(where), self._definitions
+        self._taped = {
+            name: tapes[where[code[x.uses[0]]].array].operands[0]
+            for name, x in code.items()
+            if x.callee == USUALLY_UNIFORM and x.type == "i32" and name in flow.divergent
+        }
+        """For an index from a tape, what the forward sweep stored there."""
         self._in_addresses = self._slice(at.offset.name for at in where.values())
+        self._in_addresses |= self._slice(
+            self._taped[name].name for name in self._in_addresses & self._taped.keys()
+        )
         self._unsuited = self._lasting_conditions() | self._only_for_branches()
         self._found: dict[str, int | None] = {}
         before = None
@@ -134,6 +166,8 @@ class Coherence:
         given = [*map(self._of, x.operands)]
         if x.opcode == "phi":
             return self._of_phi(x)
+        if x.name in self._taped:
+            return self._of(self._taped[x.name]) if x.name in self._in_addresses else None
         if x.callee == USUALLY_UNIFORM:
             return 0
         if x in self._where:

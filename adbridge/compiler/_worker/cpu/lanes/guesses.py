@@ -17,7 +17,7 @@ from .values import Values
 def holds(values: Values, x: Instruction) -> str:
     """Whether the instruction has the stride that was guessed for it."""
     if x.callee == USUALLY_UNIFORM:
-        return has_stride(values, values.use(x.operands[0]), x.type, 0)[0]
+        return has_stride(values, values.use(x.operands[0]), x.type, values.stride(x.name) or 0)[0]
     name, emit = x.intrinsic or x.operation or x.opcode, values.emit
     sign = "u" if name[0] in "uzl" or name == "and" else "s"
     tests, firsts, lasts = [], [], []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from ...._abi.dtypes import FLOATS
 from ...intrinsics.threads import ANY_LANE
 from ...ir import cfg
 from ...ir.function import Function
@@ -14,14 +15,15 @@ from .offsets import Address, is_private
 _KEEP_LANES_APART = "add", "sub", "mul", "shl", "sext", "zext", "trunc", "freeze", "phi"
 
 
-def has_lock(function: Function) -> bool:
+def has_lock(function: Function, is_derivative: bool) -> bool:
     """Whether a loop may wait on an atomic. The lane that holds the lock would wait for the others
-    to leave the loop."""
+    to leave the loop. In a derivative, an atomic on a float only takes or adds a cotangent."""
     for loop in cfg.loops(function):
         inside = {x.name: x for b in loop for x in function.blocks[b] if x.callee != ANY_LANE}
         tests = [n for block in loop for n in function.blocks[block][-1].uses]
         used = cfg.closure(tests, lambda n: inside[n].uses if n in inside else [])  # noqa: B023
-        if any(inside[n].opcode == "atomicrmw" for n in used & inside.keys()):
+        kinds = {inside[n].type for n in used & inside.keys() if inside[n].opcode == "atomicrmw"}
+        if kinds.difference(FLOATS if is_derivative else ()):
             return True
     return False
 

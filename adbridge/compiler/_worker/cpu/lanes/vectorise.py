@@ -14,7 +14,7 @@ from ...optimise.sums import long_sum_names
 from ...thread import Thread
 from . import NotVectorizable
 from .accesses import Accesses
-from .coherence import Coherence
+from .coherence import Coherence, expect_taped_strides
 from .cost import gain
 from .countdowns import align_countdowns
 from .flow import Flow, is_rare
@@ -55,6 +55,8 @@ def vectorise(lanes: Lanes) -> None:
     """The thread's entry becomes a function that runs a vector of threads. It has more parameters,
     for what the driver keeps."""
     thread, job, slots = lanes.thread, lanes.job, lanes.thread.instance.slots
+    if "vjp" in thread.instance.steps and job.form.unit:
+        expect_taped_strides(thread.function)
     parameters, where = thread.function.parameter_names, addresses(thread.function)
     is_whole = bool(job.form.unit) and not job.form.unit % lanes.width
     flow = Flow(thread.function, lanes.width, is_whole)
@@ -67,7 +69,7 @@ def vectorise(lanes: Lanes) -> None:
     adjoints = [parameters[slot] for slot in range(slots.count) if slots.is_adjoint(slot)]
     shared = {x.array for x in where.values() if not is_private(x.array)}
     shared &= {*parameters[slots.count :]}
-    if has_lock(thread.function):
+    if has_lock(thread.function, bool(thread.instance.steps)):
         raise NotVectorizable("a loop may wait on an atomic operation")
     if thread.has_barriers:  # then a coroutine for each thread is always slower
         if any(contended_updates(thread.function, flow, where)):
