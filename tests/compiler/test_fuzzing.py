@@ -48,3 +48,9 @@ def test_a_wrong_slope_is_noticed(monkeypatch):
 @pytest.mark.slow
 def test_a_derivative_whose_collectives_are_all_optimised_away():
     assert "'ran as lanes': 1" in python("-m", "fuzzing", 930014, 1, "--only=lanes").stdout
+
+
+@pytest.mark.slow
+@pytest.mark.not_mirrored("the interpreter would take minutes")
+def test_a_pullback_on_which_llvms_value_numbering_did_not_settle():
+    assert tiles.check(941003, prints=False) == {"tiles"}

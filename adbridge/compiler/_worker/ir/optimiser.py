@@ -25,6 +25,8 @@ def host_machine(cpu: str = "", features: str = "", triple: str = "") -> Any:
     # LLVM 22.1 folds a `select` into a masked load, and moves the load past any store between
     # them. So its loop vectoriser must make no masked loads, and lanes freeze theirs.
     llvm.set_option("adbridge", "-enable-if-conversion=false")
+    # With this, its NewGVN does not always reach a fixed point, and aborts.
+    llvm.set_option("adbridge", "-enable-phi-of-ops=false")
     target = llvm.Target.from_triple(triple or llvm.get_process_triple())
     return target.create_target_machine(cpu=cpu, features=features, opt=3, jit=True)
 
