@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property, partial
-from types import NoneType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,12 +20,10 @@ from .._runtime.bare import BareLaunch
 from .._runtime.launch import Launch
 from .._runtime.program import Program, Roles, Types
 from .in_place import InPlaceKernel
-from .repeated import Repeated, likeness, on_numpy
+from .repeated import Repeated, are_plain, likeness, on_numpy
 from .stored_kernel import restore_checked, restore_source, store_source
 
 _Repeater: TypeAlias = Callable[[Mapping[str, Any]], Repeated]
-_PLAIN = np.ndarray, int, float, bool, NoneType
-"""The arguments of which `likeness` tells enough."""
 
 
 class Kernel:
@@ -83,7 +80,7 @@ class Kernel:
         ]
         with on_device_of(arrays[next(iter(devices))]):
             (bare := BareLaunch(program, types, launch, specs)).run(values)
-        is_plain = all(type(x) in _PLAIN or isinstance(x, np.generic) for x in given.values())
+        is_plain = are_plain(given.values())
         return partial(Repeated, bare, arrays=[*devices], on_arrays=on_numpy) if is_plain else None
 
     @cached_property
@@ -104,7 +101,7 @@ class Kernel:
         if not (found := adapter.launch(self._in_place, [given.get(x.name) for x in args], sizes)):
             return None
         (plan, on_arrays), scalars = found, (given.get(x.name) for x in args if not x.width)
-        if not all(type(x) in _PLAIN or isinstance(x, np.generic) for x in scalars):
+        if not are_plain(scalars):
             return None
         arrays = [x.name for x in args if x.width and given[x.name] is not None]
         return partial(Repeated, plan.bare, arrays=arrays, on_arrays=on_arrays, fixed=plan.decisive)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
+from types import NoneType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -33,6 +34,12 @@ def likeness(args: Sequence[Any], named: Mapping[str, Any], sizes: Sequence[Any]
         if type(x) is not int and not (type(x) is tuple and all([type(n) is int for n in x])):
             return None
     return *parts, *sizes
+
+
+def are_plain(values: Iterable[Any]) -> bool:
+    """Whether `likeness` tells enough of them."""
+    kinds = np.ndarray, int, float, bool, NoneType
+    return all(type(x) in kinds or isinstance(x, np.generic) for x in values)
 
 
 def are_apart(addresses: Sequence[int], arrays: Sequence[Any]) -> bool:

@@ -102,10 +102,10 @@ def plan_for_cpu(
 ) -> LaunchPlan:
     """Where threads cannot collide, all cores add into one gradient; and a cotangent whose elements
     are each taken once is only read. A small launch would not repay the proof."""
-    slots, shares, root = instance.slots, {}, cache(lambda: scope_of(code, launch, bindings))
+    slots, shares, root = instance.slots, {}, scope_of(code, launch, bindings)
     specs = [x.spec for x in bindings if x.spec]
     if "vjp" in instance.steps and is_large(launch, specs):
-        shares = sharing_of_arguments(root(), code.footprint, launch)
+        shares = sharing_of_arguments(root, code.footprint, launch)
     of_slot = {
         s: shares.get(slots.argument_of(s)) for s in range(slots.count) if slots.is_adjoint(s)
     }
@@ -123,7 +123,7 @@ def plan_for_cpu(
     contended = frozenset(slot for slot in code.sums if not of_slot.get(slot))
     plan = replace(plan, code=replace(code, sums=contended), entries=tuple(entries))
     is_streamed = any(x.size >= _LEAST_STREAMED for x in specs) and not code.takes_slots
-    return _with_windows(plan, root()) if is_streamed and plan.can_repeat else plan
+    return _with_windows(plan, root) if is_streamed and plan.can_repeat else plan
 
 
 def _with_windows(plan: LaunchPlan, root: Scope) -> LaunchPlan:

@@ -236,9 +236,8 @@ def plan_launch(
         return Entry(Origin.SCRATCH, 0, Spec(spec.shape, dtype), fill, store, spec.dtype, is_tagged)
 
     entries = [*map(entry, range(slots.count), bindings)]
-    for at in (
-        code.aligned if can_repeat(bindings) else ()
-    ):  # a bare launch keeps its caller's addresses
+    may_repeat = can_repeat(bindings)
+    for at in code.aligned if may_repeat else ():  # a bare launch keeps its caller's addresses
         if entries[at].origin is Origin.BUFFER:
             entries[at] = entries[at]._replace(aligns=1 + (bindings[at].result is not None))
     for slot, x in enumerate(entries) if code.is_speculative else ():
@@ -246,4 +245,4 @@ def plan_launch(
             assert x.spec.dtype.name in ("float32", "float64"), x.spec
             entries[slot] = x._replace(refuses_nan=True)
     entries += _guard_entries(instance, code, launch, bindings)
-    return LaunchPlan(owner, instance, code, launch, (*entries, *unseen), can_repeat(bindings))
+    return LaunchPlan(owner, instance, code, launch, (*entries, *unseen), may_repeat)

@@ -18,6 +18,7 @@ from .flow import Flow, is_rare
 from .interleaving import MOST_FIELDS
 from .mathematics import is_instruction
 from .offsets import Address, is_private
+from .operations import divides_integers
 
 _TRIP_COUNT = 32
 """What every loop's is taken to be."""
@@ -54,7 +55,7 @@ def gain(
             return _SCATTERED if offset in strides or offset in scattered else _MAYBE_IN_A_ROW
         if x.callee in (CLAIM, *WITHIN.values()):
             return _GUARD
-        if _divides_integers(x):
+        if divides_integers(x):
             return _ONE_DIVISION if x.name in strides else _DIVISION
         if x.opcode == "fdiv" or table.mathematical(x.callee) == "sqrt":
             return _DIVISION
@@ -84,7 +85,7 @@ def gain(
                 scattered.add(x.name)
             # Most integers are free addressing, and a slow path hardly ever runs.
             if (
-                (x.type not in ("i32", "ptr") or x in addresses or _divides_integers(x))
+                (x.type not in ("i32", "ptr") or x in addresses or divides_integers(x))
                 and not is_rare(block)
                 and x not in sizes
             ):
@@ -92,11 +93,6 @@ def gain(
                 in_turn += one * weights[-1]
                 in_lanes += other * weights[-1]
     return in_turn / in_lanes
-
-
-def _divides_integers(x: Instruction) -> bool:
-    """By a number that is not a constant."""
-    return x.opcode in ("udiv", "sdiv", "urem", "srem") and x.operands[1].name[0] == "%"
 
 
 def _is_selective(flow: Flow, code: Mapping[str, Instruction], head: str) -> bool:

@@ -95,4 +95,4 @@ def _align(function: Function, loop: list[str], counter: Instruction) -> None:
     ]
     blocks[t] = [*map(other_phi, phis, carried), *parser.instructions(header)]
     blocks[f"{t}.some"] = parser.instructions(some)
-    blocks[f"{t}.latch"] = [*map(parser.instruction, [*ends, f"br label {t}"])]
+    blocks[f"{t}.latch"] = parser.instructions(*ends, f"br label {t}")

@@ -182,7 +182,7 @@ class Memory:
             %results = alloca {values}
             br label %run0"""
         ]
-        one = self._apart(operation, kind, write, _REGISTER)
+        one = Memory(ir.narrowed(_REGISTER))._apart(operation, kind, write)
         for n, lead in enumerate(leads):
             t, own = f"run{n}", f"<{_REGISTER} x i32> {ir.ramp(1, lead, _REGISTER)}"
             lines.append(
@@ -266,9 +266,7 @@ class Memory:
             return load
         return f"{load}\n{total} = {operation} {of} {result}, {new}\n{store}"
 
-    def _apart(self, operation: str, kind: str, write: Write | None, width: int = 0) -> str:
-        if width:
-            return Memory(self.ir.narrowed(width))._apart(operation, kind, write)
+    def _apart(self, operation: str, kind: str, write: Write | None) -> str:
         name = f"lanes.apart.{self.ir.width}.{operation}.{kind}.{write and write.name}"
         parameters = self._passing_on(kind, f"{self.ir.offsets} %given")
         body = self._lane_by_lane(operation, kind, write)

@@ -11,7 +11,10 @@ from .accesses import Accesses
 from .mathematics import Mathematics
 from .values import ALL, Values
 
-_DIVISIONS = "udiv", "sdiv", "urem", "srem"
+
+def divides_integers(x: Instruction) -> bool:
+    """By a number that is not a constant."""
+    return x.opcode in ("udiv", "sdiv", "urem", "srem") and x.operands[1].name[0] == "%"
 
 
 class Operations:
@@ -64,7 +67,7 @@ class Operations:
         given = [values.use(v, True) if wide else values.first(v) for v in x.operands]
         if x.opcode == "call":
             return self._scalar_call(x, given)
-        if wide and x.opcode in _DIVISIONS and x.operands[1].name[0] == "%":
+        if wide and divides_integers(x):
             return self._divided(x, *given)
         if x.opcode in CASTS:
             return emit(f"{x.opcode} {given[0]} to {values.held_as(x.name, x.type)}")
