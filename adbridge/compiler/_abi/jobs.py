@@ -357,6 +357,8 @@ class Code:
     long_sums: tuple[LongSum, ...] = ()
     widened: frozenset[int] = frozenset()
     """The arguments of a narrow float type that it takes in the wider one, in every set."""
+    narrowed: frozenset[int] = frozenset()
+    """The slots that are exceptions to that."""
     needs_runtime_activity: bool = False
     """Whether it takes a shadow at its primal's own address to mean "no derivative"."""
     workspaces: frozenset[int] = frozenset()

@@ -140,7 +140,8 @@ def _with_windows(plan: LaunchPlan, root: Scope) -> LaunchPlan:
 
     for slot, x in enumerate(entries[: instance.slots.count]):
         is_readied = x.origin is Origin.SCRATCH or x.fill != NONE
-        if x.spec and x.spec.size and is_readied and not (x.is_tagged or x.aligns):
+        is_special = x.is_tagged or x.aligns or slot in plan.code.narrowed
+        if x.spec and x.spec.size and is_readied and not is_special:
             found = window(at := instance.slots.argument_of(slot))
             is_covered = found * slabs_of(plan.launch)[1] >= x.spec.size
             entries[slot] = x._replace(window=found * (is_covered and at not in plan.code.aligned))

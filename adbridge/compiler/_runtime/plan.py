@@ -203,7 +203,7 @@ def plan_launch(
     def entry(slot: int, binding: Binding) -> Entry:
         spec, given, result, number, _ = binding
         is_shadow = slots.is_shadow(slot)
-        is_widened = slots.argument_of(slot) in code.widened
+        is_widened = slots.argument_of(slot) in code.widened and slot not in code.narrowed
         if spec is None:
             return _number_entry(number, is_widened)
         if is_shadow and not instance.arg_at(slot).is_active:

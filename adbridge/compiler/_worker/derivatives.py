@@ -17,7 +17,7 @@ from .ir import cfg
 from .ir.positions import position_of
 from .kernel.nodes import Kernel
 from .legalise import activity, atomics, control, halves, moves, pieces, rule_halves, signs
-from .optimise import sums
+from .optimise import narrowing, sums
 from .prepare import (
     arithmetic,
     assertions,
@@ -38,7 +38,11 @@ class NotOnTiles(Exception):
 
 
 def differentiate_tiles(
-    instance: Instance, stages: Stages, guards: Guards, checkpoints: Checkpoints | None
+    instance: Instance,
+    stages: Stages,
+    guards: Guards,
+    checkpoints: Checkpoints | None,
+    is_for_people: bool,
 ) -> Thread:
     """One thread's part of a Triton kernel's derivative."""
     if guards.owners or guards.lock_step:
@@ -63,6 +67,7 @@ def differentiate_tiles(
     thread.run(inlining.drop_positions)
     _take_steps(thread, segments)
     thread.run(
+        *[narrowing.narrow_inputs] * (not is_for_people),
         distribute_tiles,
         undefined.define_arithmetic_as_on_a_gpu,
         arithmetic.reveal_comparisons,

@@ -31,7 +31,8 @@ def record_accesses_to_adjoints(thread: Thread) -> None:
     to an adjoint than came to the array."""
     names, slots = thread.function.parameter_names, thread.instance.slots
     adjoints = filter(slots.is_adjoint, range(slots.count))
-    every = (slot for slot in range(slots.count) if thread.instance.arg_at(slot).is_active)
+    active = (slot for slot in range(slots.count) if thread.instance.arg_at(slot).is_active)
+    every = (slot for slot in active if slot not in thread.activity.narrowed)
     found, reaches = (
         _found(thread, {names[slot]: slots.argument_of(slot) for slot in chosen})
         for chosen in (adjoints, every)

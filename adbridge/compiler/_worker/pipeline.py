@@ -34,7 +34,7 @@ from .kernel import simplify
 from .kernel.lower import lower
 from .kernel.structurise import structurise
 from .legalise import atomics, control
-from .optimise import fast_path, llvm, lowering, slots, sums, unswitch, zero_seeds
+from .optimise import fast_path, llvm, lowering, narrowing, slots, sums, unswitch, zero_seeds
 from .preparation import prepared, translated
 from .prepare import (
     alignment,
@@ -68,7 +68,7 @@ def summarise(job: SummaryJob, stages: Stages) -> Summary:
 
 
 def print_pullback(job: PullbackJob, stages: Stages) -> Pullback:
-    if thread := _from_tiles(job.instance, stages, job.guards, None)[0]:
+    if thread := _from_tiles(job.instance, stages, job.guards, None, True)[0]:
         thread.optimise("simplify_gently", "lower_switch")
         thread.run(control.drop_hints)
         kernel = structurise(thread.function)
@@ -92,13 +92,17 @@ def print_pullback(job: PullbackJob, stages: Stages) -> Pullback:
 
 
 def _from_tiles(
-    instance: Instance, stages: Stages, guards: Guards, checkpoints: Checkpoints | None
+    instance: Instance,
+    stages: Stages,
+    guards: Guards,
+    checkpoints: Checkpoints | None,
+    is_for_people: bool = False,
 ) -> tuple[Thread | None, str]:
     """A Triton kernel's derivative; or else why it must be taken thread by thread."""
     if not (instance.source.triton and instance.steps):
         return None, ""
     try:
-        return differentiate_tiles(instance, stages, guards, checkpoints), ""
+        return differentiate_tiles(instance, stages, guards, checkpoints, is_for_people), ""
     except NotOnTiles as reason:
         return None, str(reason)
 
@@ -116,7 +120,7 @@ def _from_threads(
     thread.run(*[claims.store_only_as_owner] * bool(guards.owners))
     if job.instance.steps:
         differentiate_thread(thread, checkpoints, isinstance(job, GpuJob))
-        thread.run(*[non_finite.report_at_watches] * guards.watches)
+        thread.run(narrowing.narrow_inputs, *[non_finite.report_at_watches] * guards.watches)
         thread.run(synchronisation.expand_reductions, arithmetic.reveal_comparisons)
     else:
         thread.run(*[footprint.record_accesses] * is_large, inlining.drop_positions)
@@ -252,6 +256,7 @@ def _facts(thread: Thread) -> Code:
         b"",
         takes_slots=thread.takes_slots,
         widened=frozenset(at for at in found.widened if at < count),
+        narrowed=frozenset(found.narrowed),
         needs_runtime_activity=found.needs_runtime_activity,
         workspaces=found.workspaces,
         extrema=frozenset(at for at in range(count) if names[at] in thread.extrema),

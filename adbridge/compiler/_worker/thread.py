@@ -56,6 +56,10 @@ class ActivityAnalysis:
     """The objects whose narrow floats are to be held in the wider type."""
     widened: set[int] = field(default_factory=set)
     """The parameters among them."""
+    only_halves: set[int] = field(default_factory=set)
+    """The arrays among those that are accessed under their own 16-bit type alone."""
+    narrowed: set[int] = field(default_factory=set)
+    """As in `Code`."""
 
 
 @dataclass

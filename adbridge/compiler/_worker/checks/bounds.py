@@ -44,6 +44,8 @@ def _locator(thread: Thread, objects: Objects) -> tuple[Locator, dict[str, Place
     for name, (region, argument) in regions.items():
         locator.add(name, region, "0", argument)
         places[name] = region.place
+    for slot in sorted(thread.activity.narrowed):
+        locator.halve(thread.function.parameter_names[slot])
     return locator, places
 
 

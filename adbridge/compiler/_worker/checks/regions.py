@@ -117,6 +117,12 @@ class Locator:
             extent = self.slot(self._thread.guard_slots.extent(argument))
         self._starts[name] = Position(label, str(offset), extent)
 
+    def halve(self, name: str) -> None:
+        """An array that is not widened, unlike the others of its argument."""
+        extent, start = self._function.fresh(), self._starts[name]
+        self._first.append(f"{extent} = lshr i64 {start.extent}, 1")
+        self._starts[name] = start._replace(extent=extent)
+
     def candidates(self, pointer: str) -> list[str]:
         """The objects that it may point into. A pointer that was an integer may be in any."""
         found = self._objects(pointer)

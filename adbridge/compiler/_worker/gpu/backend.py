@@ -25,12 +25,13 @@ _WAVE_BYTES, _WORD = 48, 4
 _UNITS = {1: "char", 2: "short", 4: "int"}
 
 
-def array_type(thread: Thread, printer: Printer, argument: int) -> str:
-    """The type of an argument's numbers, in every set."""
+def array_type(thread: Thread, printer: Printer, slot: int) -> str:
+    """The type of a slot's numbers."""
+    argument = thread.instance.slots.argument_of(slot)
     scalar = DTYPES[thread.instance.args[argument].dtype]
     if scalar.name.startswith("uint"):
         return integer_type(8 * scalar.bytes, False)
-    is_widened = argument in thread.activity.widened
+    is_widened = argument in thread.activity.widened and slot not in thread.activity.narrowed
     return printer.types(WIDER.get(scalar.llvm, scalar.llvm) if is_widened else scalar.llvm)
 
 
@@ -68,10 +69,10 @@ class _Printer(Printer):
                     f"shared_memory + shared_bytes / {layout.sets} * {slot - layout.count}"
                 )
             elif layout.arguments and thread.instance.arg_at(slot).is_array:
-                kind = f"{array_type(thread, self, layout.argument_of(slot))}*"
+                kind = f"{array_type(thread, self, slot)}*"
                 given.append(f"({kind})slots.at[{slot}]")
             else:
-                kind = array_type(thread, self, layout.argument_of(slot))
+                kind = array_type(thread, self, slot)
                 given.append(f"reinterpret<{kind}>(slots.at[{slot}])")
             own = self.parameter(name, f"slot{slot}", kind)
             is_alone = "noalias" in attributes and kind.endswith("*")

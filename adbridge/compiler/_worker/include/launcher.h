@@ -6,9 +6,10 @@
 struct Bfloat {
   unsigned short bits;
   Bfloat() = default;
-  Bfloat(float x) {
-    const unsigned word = __builtin_bit_cast(unsigned, x);
-    bits = x != x ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+  Bfloat(float x) : bits(rounded(x)) {}
+  static unsigned short rounded(float x) {
+    const unsigned word = __builtin_bit_cast(unsigned, x), nan = -unsigned(x != x);
+    return ((word + 0x7fff + (word >> 16 & 1)) >> 16 & ~nan) | (0x7fff & nan);
   }
   operator float() const { return __builtin_bit_cast(float, unsigned(bits) << 16); }
   void operator+=(Bfloat term) { *this = float(*this) + float(term); }
@@ -213,6 +214,12 @@ struct Launch {
 template <class To, class From> void convert(To* __restrict to, const From* __restrict from, long count) {
   ADBRIDGE_PLAIN_VECTORS
   for (long i = 0; i < count; i++) to[i] = float(from[i]);
+}
+
+// A loop that assigned structs would not be vectorised.
+void convert(Bfloat* __restrict to, const float* __restrict from, long count) {
+  ADBRIDGE_PLAIN_VECTORS
+  for (long i = 0; i < count; i++) to[i].bits = Bfloat::rounded(from[i]);
 }
 
 // Some elements, from one float type to another, by way of float.

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-from ..._abi.dtypes import WIDER
+from ..._abi.dtypes import DTYPES, WIDER
 from ..._abi.refusals import NoDerivative
 from ..analysis.objects import Objects
 from ..intrinsics.table import call, primitive_of
@@ -57,6 +57,18 @@ def widen_halves(thread: Thread) -> None:
     function, objects, wide = thread.function, thread.objects(), thread.activity.wide_objects
     for variable, name in zip(thread.shared[::-1], function.parameter_names[::-1], strict=False):
         variable.bytes = variable.bytes and variable.bytes * (1 + (name in wide))
+    accessed = {(o, float_in(x.type)) for x in function if x.address for o in objects(x.address)}
+    for at, (name, arg) in enumerate(
+        zip(function.parameter_names, thread.instance.args, strict=False)
+    ):
+        own = DTYPES[arg.dtype].llvm
+        if (
+            name in wide
+            and arg.is_array
+            and own in WIDER
+            and all(kind == own for o, kind in accessed if o == name)
+        ):
+            thread.activity.only_halves.add(at)
 
     def is_wide(pointer: str) -> bool:
         return not wide.isdisjoint(objects(pointer))
