@@ -63,7 +63,14 @@ class TapeAdapter(Adapter):
             return namespace(array).zeros(spec.shape, spec.dtype)
 
     def apply(self, call: Call, args: Sequence[Array]) -> Sequence[Array]:
-        return extend.apply(_OnTape(call, any([extend.is_traced(x) for x in args])), args)
+        is_traced, count = any([extend.is_traced(x) for x in args]), len(call.differentiable)
+        if (
+            is_traced
+            and any(map(extend.is_recorded, args))
+            and isinstance(extend.plain(args[0]), np.ndarray)
+        ):
+            call = call.saving([Spec(x.shape, as_dtype(x.dtype)) for x in args])
+        return extend.apply(_OnTape(call, is_traced), args)[:count]
 
     def lend(self, x: Array) -> Array:
         if extend.is_traced(x):

@@ -148,12 +148,15 @@ def _shape_token(x: Array) -> Array:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, **_: bool) -> Any:
+    count = len(call.differentiable)
+    if jax.default_backend() == "cpu":
+        call = call.saving([*map(spec_of, primals)])
     results = call_p.bind(*primals, call=call, lasting=True)
     record = call.record(primals, results, _shape_token, pushforward=True)
     given = [None if type(t) is ad.Zero or t.dtype == jax.float0 else t for t in tangents]
-    return results, [
+    return results[:count], [
         ad.Zero(jax.typeof(y).to_tangent_aval()) if t is None else t
-        for y, t in zip(results, call.pushforward(jax_ops, record, given), strict=True)
+        for y, t in zip(results[:count], call.pushforward(jax_ops, record, given), strict=False)
     ]
 
 

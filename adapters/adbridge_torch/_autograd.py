@@ -45,14 +45,16 @@ class TorchOps:
         plain = PLAIN.issuperset(map(type, args))
         if not plain and (results := _apply_to_dtensors(self, call, args)) is not None:
             return results
-        if in_torch_func():
-            return named(Transformable, call.op.name).apply(call, *args, *_shape_tokens(call, args))
-        if any(map(_is_legacy_batched, args)):
+        is_transformed = in_torch_func()
+        if not is_transformed and any(map(_is_legacy_batched, args)):
             return _apply_legacy_batched(call, args)
         needs_grad = torch.is_grad_enabled() and any(map(_requires_grad, args))
-        if needs_grad or self._may_have_tangents():
-            return named(Classic, call.op.name).apply(call, *args, *_shape_tokens(call, args))
-        return _run(call, args)
+        if not (is_transformed or needs_grad or self._may_have_tangents()):
+            return _run(call, args)
+        function, count = Transformable if is_transformed else Classic, len(call.differentiable)
+        if needs_grad and plain and args[0].is_cpu and not _is_in_graph():
+            call = call.saving([*map(self.spec, args)])
+        return named(function, call.op.name).apply(call, *args, *_shape_tokens(call, args))[:count]
 
     def spec(self, x: Tensor) -> Spec:
         return Spec(x.shape, NUMPY_DTYPE[x.dtype])
@@ -71,14 +73,14 @@ class GraphOps(TorchOps):
 torch_ops, graph_ops = TorchOps(), GraphOps()
 
 
+def _is_in_graph() -> bool:
+    """A graph may be saved, or run with other sizes."""
+    return bool(dispatch_modes()) or torch.jit.is_tracing()  # type: ignore[attr-defined]
+
+
 def _run(call: Call, args: Sequence[Tensor], keep_graph: bool = False) -> Sequence[Tensor]:
     """The kernel directly, unless something may be recording or faking the tensors."""
-    if (
-        dispatch_modes()
-        or torch.jit.is_tracing()  # type: ignore[attr-defined]
-        or not PLAIN.issuperset(map(type, args))
-        or any(map(_is_meta, args))
-    ):
+    if _is_in_graph() or not PLAIN.issuperset(map(type, args)) or any(map(_is_meta, args)):
         return _operator.below_autograd(call, args)
     if profiler._is_profiler_enabled:
         with profiler.record_function(repr(call)):

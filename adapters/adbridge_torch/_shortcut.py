@@ -158,6 +158,9 @@ def _make(
     """`keywords` has their names, if their values may change."""
     if any(active) and not all(call.keeps()[0]):
         return None  # making its shape tokens takes longer than all that could be saved
+    if any(active) and (saving := call.saving(inputs)) is not call:
+        assert isinstance(saving, RuleCall)
+        return None if keywords else _make(saving, inputs, active)
     if not (run := _Run(call, inputs, call.rules.revision, bool(keywords))).lines:
         return None
     args, outputs = listed("x{0}", run.given), listed("y{0}", range(call.layout.outputs))

@@ -67,6 +67,10 @@ class Mapped(Call):
     def require(self, platform: str) -> None:
         self.base.require(platform)
 
+    def saving(self, inputs: Sequence[Spec]) -> Call:
+        base = self.base.saving(self._examples(inputs))
+        return self if base is self.base or any(self.sums) else mapped(base, self.depth)
+
     def native(self, inputs: Sequence[Spec]) -> Native | None:
         if any(self.sums) or self.base.has_batching_rules():
             return None

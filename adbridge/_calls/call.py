@@ -154,6 +154,11 @@ class Call(ABC):
         """If it is `native`, and some of its keywords are only passed on as numbers."""
         return None
 
+    def saving(self, inputs: Sequence[Spec]) -> Call:
+        """What to run on the CPU if a gradient will be wanted. It may have further results, which
+        have no derivative and spare the pullback some work."""
+        return self
+
     def require(self, platform: str) -> None:
         """Raise what `run` would raise for want of a rule, before anything is compiled."""
         if platform not in self.op.devices:

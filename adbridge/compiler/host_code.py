@@ -6,7 +6,7 @@ docs/architecture.md explains how the pieces fit.
 from ._abi.jobs import FLUSH_SUBNORMALS, KernelArg
 from ._driver.folders import cache_folder
 from ._driver.instances import read_instance
-from ._ops.in_place import InPlaceKernel, InPlaceLaunch, Span, Window
+from ._ops.in_place import InPlaceKernel, InPlaceLaunch, SavingLaunch, Span, Window
 from ._ops.repeated import OnArrays, are_apart
 from ._ops.views import follows_strides
 
@@ -16,6 +16,7 @@ __all__ = [
     "InPlaceLaunch",
     "KernelArg",
     "OnArrays",
+    "SavingLaunch",
     "Span",
     "Window",
     "are_apart",

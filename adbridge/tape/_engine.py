@@ -186,6 +186,15 @@ def is_traced(x: Any) -> bool:
     return False
 
 
+def is_recorded(x: Any) -> bool:
+    """Whether a backward pass may come to it."""
+    while isinstance(x, Box):
+        if not x._trace.forward and x._link is not None and x._link is not MAPPED:
+            return True
+        x = x._inner
+    return False
+
+
 def require_live(trace: Trace) -> None:
     if not trace.live:
         raise ArgumentError(

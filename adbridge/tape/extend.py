@@ -8,6 +8,7 @@ from ._engine import (
     changing_operands,
     constant,
     is_changing_operands,
+    is_recorded,
     is_traced,
     plain,
 )
@@ -21,6 +22,7 @@ __all__ = [
     "changing_operands",
     "constant",
     "is_changing_operands",
+    "is_recorded",
     "is_traced",
     "plain",
 ]

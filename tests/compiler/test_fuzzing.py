@@ -54,3 +54,10 @@ def test_a_derivative_whose_collectives_are_all_optimised_away():
 @pytest.mark.not_mirrored("the interpreter would take minutes")
 def test_a_pullback_on_which_llvms_value_numbering_did_not_settle():
     assert tiles.check(941003, prints=False) == {"tiles"}
+
+
+@pytest.mark.slow
+def test_random_searches_whose_results_are_saved():
+    printed = python("-m", "fuzzing", 1000, 4, "--searches").stdout
+    assert "'right': 4" in printed
+    assert "ran as saving" in printed

@@ -29,12 +29,12 @@ from adbridge.compiler._worker.cpu import backend as cpu
 from adbridge.compiler._worker.ir import optimiser
 from adbridge.compiler._worker.optimise import zero_seeds
 
-from . import compare, faults, grammar, oracle
+from . import compare, faults, grammar, oracle, searches
 
 BATCH = 25
 PRINTED_SEEDS = 100
 """The tests run seeds below this, and those launch the printed pullback too."""
-FAULTY, ON_A_GPU, TRITON = "faulty", "GPU", "Triton"
+FAULTY, ON_A_GPU, TRITON, SEARCHES = "faulty", "GPU", "Triton", "searches"
 _one_job = threading.Lock()
 """A launch may ask for two at once, and LLVM's settings are the whole process's."""
 
@@ -96,6 +96,8 @@ def outcome(seed, only):
         ):
             if only == ON_A_GPU:
                 found = compare.check(seed, cupy)
+            elif only == SEARCHES:
+                found = compare.check(seed, make=searches.Searching)
             elif only == TRITON:
                 found = tile_kernels().check(seed, seed < PRINTED_SEEDS)
             else:
@@ -152,8 +154,15 @@ def main():
     parser.add_argument(
         "--triton", action="store_const", const=TRITON, dest="only", help="kernels on tiles"
     )
+    parser.add_argument(
+        "--searches",
+        action="store_const",
+        const=SEARCHES,
+        dest="only",
+        help="many searches and sums",
+    )
     options = parser.parse_args()
-    makers = {FAULTY: lambda seed: faults.planted(seed)[1]}
+    makers = {FAULTY: lambda seed: faults.planted(seed)[1], SEARCHES: searches.Searching}
     if options.only == TRITON:
         makers[TRITON] = tile_kernels().Kernel
     seeds, counts, start = (

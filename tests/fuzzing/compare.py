@@ -13,7 +13,7 @@ from adbridge import tape
 from adbridge.compiler._abi.jobs import Code, Variant
 from adbridge.compiler._ops.invocation import Invocation
 from adbridge.compiler._runtime.program import Program
-from forcing import as_if_large, in_order, in_segments
+from forcing import as_if_large, in_order, in_segments, saving_all
 from mirror import interpreted
 from printed import printed_pullback
 
@@ -144,10 +144,11 @@ def in_forms(forms):
     def cpu_code(program, types, steps, form):
         if form.variant is Variant.CHECKED:
             return original(program, types, steps, form)
-        variant, width = FORMS[forms[steps]]
+        variant, width = FORMS.get(forms[steps], FORMS["threads"])
         form = form._replace(variant=variant, width=width)
         code = original(program, types, steps, form)
         ran.update(["segments"] * bool(form.checkpoints))
+        ran.update(["saving"] * bool(steps and program.instance(types, steps).saved_loops))
         ran.add("lanes" if code.lanes > 1 else "threads")
         ran.update(["full vectors"] * bool(form.unit and code.lanes > 1))
         return code
@@ -175,10 +176,10 @@ def in_forms(forms):
         yield ran
 
 
-def check(seed, xp=np, only=None, prints=False):
+def check(seed, xp=np, only=None, prints=False, make=Kernel):
     """Raises if anything differs. Gives the forms of code that ran on the CPU, which may
     be `only` one. With `prints`, the pullback's printed source is launched too."""
-    kernel, choose, rng = Kernel(seed), random.Random(f"forms {seed}"), np.random.default_rng(seed)
+    kernel, choose, rng = make(seed), random.Random(f"forms {seed}"), np.random.default_rng(seed)
     launches = [
         Launch(kernel, rng, choose.choice([1, 3, 5]), 21),
         Launch(kernel, rng, choose.choice([8, 11, 32, 32, 40]), choose.choice([21, 24, 32])),
@@ -193,6 +194,7 @@ def check(seed, xp=np, only=None, prints=False):
     forms = ["threads", INTERPRETED, "lanes", "lanes"]
     with (
         in_forms({key: only or choose.choice(forms) for key in steps}) as ran,
+        saving_all([None, 1, 8][seed % 3]) if make is not Kernel or seed % 2 else nullcontext(),
         as_if_large() if choose.random() < 0.6 else nullcontext(),
         in_segments(choose.choice([1, 2, 3])) if choose.random() < 0.6 else nullcontext(),
         # As for a kernel with rules=, which the grammar does not have.

@@ -5,7 +5,7 @@ from unittest import mock
 
 from adbridge.compiler._abi.jobs import Variant
 from adbridge.compiler._ops import invocation
-from adbridge.compiler._runtime import checkpoints, cpu, cpu_plan, lanes, program, windows
+from adbridge.compiler._runtime import checkpoints, cpu, cpu_plan, lanes, program, saving, windows
 
 
 @contextmanager
@@ -16,6 +16,21 @@ def as_if_large():
         mock.patch.object(cpu_plan, "_LEAST_STREAMED", 0),
         mock.patch.object(windows, "_FEWEST_SLABS", 1),
         mock.patch.object(cpu, "_PIECE_BYTES", 0),
+    ):
+        yield
+
+
+@contextmanager
+def saving_all(runs=None):
+    """The kernel saves what each search or sum finds. With `runs`, it has room for only so many."""
+    counts = (lambda *_: (runs, 1)) if runs else saving._counts
+    with mock.patch.multiple(
+        saving,
+        _LEAST_SKIPPED=0,
+        _LEAST_IN_ALL=0,
+        _MANY_SKIPPED=0,
+        _counts=counts,
+        is_large=lambda *_: True,
     ):
         yield
 

@@ -7,7 +7,7 @@ the one before it, which then changes only its own windows in it.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from adbridge import ArgumentError, RuleError
 from adbridge.adapter import Record, is_inexact
-from adbridge.compiler.host_code import InPlaceLaunch
+from adbridge.compiler.host_code import InPlaceLaunch, SavingLaunch
 
 from .._autograd import named, torch_ops
 from .._exchange import TORCH_DTYPE
@@ -29,11 +29,16 @@ _HANDED_ON = "adbridge_handed_on"
 
 
 def run(
-    plan: InPlaceLaunch, values: Sequence[Any], addresses: Mapping[int, int], device: str
+    plan: InPlaceLaunch,
+    values: Sequence[Any],
+    addresses: Mapping[int, int],
+    device: str,
+    words: Sequence[Tensor] = (),
 ) -> None:
-    """With no derivative."""
+    """With no derivative. The `words` are for a `SavingLaunch`."""
     written = [values[at].tensor for x in plan.windows if x.is_written for at in x.members]
-    run_at(plan, written, [addresses[x.members[0]] + x.start for x in plan.windows], device)
+    starts = [addresses[x.members[0]] + x.start for x in plan.windows]
+    run_at(plan, written, starts + [x.data_ptr() for x in words], device)
 
 
 def run_at(plan: InPlaceLaunch, written: list[Tensor], starts: Sequence[int], device: str) -> None:
@@ -74,6 +79,7 @@ class _Step:
         self.spent: list[bool] = []
         """For each root, whether its history was that of a backward pass that has ended."""
         self.saved: dict[int, Saved] = {}
+        self.saving: SavingLaunch | None = None
 
     def name(self, window: int) -> str:
         return self.plan.kernel.args[self.plan.windows[window].members[0]].name
@@ -139,6 +145,16 @@ class _Step:
                     self.saved[at] = Saved(x, dtype, span)
         return kept
 
+    def activity(
+        self, kept: Container[int], needs_input_grad: Sequence[bool]
+    ) -> tuple[list[bool], list[bool], tuple[bool, ...]]:
+        """The inputs that need a gradient, and the windows that do; and the windows whose old
+        contents the pullback is given."""
+        needs = [*needs_input_grad[2:]]
+        needs[: self.roots] = map(bool.__or__, needs, self.spent)
+        is_active = [any(needs[i] for i in sources) for sources in self.sources]
+        return needs, is_active, tuple(at in kept or on for at, on in enumerate(is_active))
+
     def restored(self, at: int, kept: Tensor) -> Tensor:
         if saved := self.saved.get(at):
             if saved.is_lost:
@@ -158,14 +174,18 @@ class _Launch(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, step: _Step, given: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
-        kept, roots = step.keep(given[0]), inputs[: step.roots]
-        run(step.plan, *given)
+        values, addresses, device = given
+        kept, roots = step.keep(values), inputs[: step.roots]
+        if device == "cpu":
+            step.saving = step.plan.saving(step.activity(kept, ctx.needs_input_grad)[2])
+        words = [torch.zeros(x.words, dtype=torch.int32, device="cpu") for x in [step.saving] if x]
+        run((step.saving or step).plan, values, addresses, device, words)
         ctx.step, ctx.kept, needs = step, [*kept], ctx.needs_input_grad[2:]
         ctx.mark_dirty(*roots)
         ctx.mark_non_differentiable(
             *(x for at, x in kept.items() if not any(needs[i] for i in step.sources[at]))
         )
-        ctx.save_for_backward(*kept.values())
+        ctx.save_for_backward(*kept.values(), *words)
         ctx.set_materialize_grads(False)
         return *roots, *kept.values()
 
@@ -174,11 +194,11 @@ class _Launch(torch.autograd.Function):
         step: _Step = ctx.step
         if all(x is None for x in given):
             return (None,) * len(ctx.needs_input_grad)
-        kept = {at: step.restored(at, x) for at, x in zip(ctx.kept, ctx.saved_tensors, strict=True)}
-        needs = [*ctx.needs_input_grad[2:]]
-        needs[: step.roots] = map(bool.__or__, needs, step.spent)
+        saved = ctx.saved_tensors
+        kept = {at: step.restored(at, x) for at, x in zip(ctx.kept, saved, strict=False)}
+        needs, is_active, are_given = step.activity(kept, ctx.needs_input_grad)
         of_roots = [_RootGradient(step, i, given[i]) for i in range(step.roots)]
-        found = _pulled_back(step, kept, of_roots, needs)
+        found = _pulled_back(step, kept, saved[len(kept) :], of_roots, is_active, are_given)
         for at, x in zip(ctx.kept, given[step.roots :], strict=True):
             if x is not None:
                 found[at] = found[at] + x if at in found else x
@@ -262,13 +282,13 @@ class _RootGradient:
 def _pulled_back(
     step: _Step,
     kept: Mapping[int, Tensor],
+    words: Sequence[Tensor],
     of_roots: Sequence[_RootGradient],
-    needs: Sequence[bool],
+    is_active: Sequence[bool],
+    are_given: tuple[bool, ...],
 ) -> dict[int, Tensor]:
     """The gradient of each window's old contents, where one is wanted."""
     windows = step.plan.windows
-    is_active = [any(needs[i] for i in sources) for sources in step.sources]
-    are_given = tuple(at in kept or is_active[at] for at in range(len(windows)))
     call, written = step.plan.as_call(are_given)
     cotangents = [
         of_roots[step.sources[at][0]].after(at) if at is not None and step.sources[at] else None
@@ -284,7 +304,9 @@ def _pulled_back(
         else torch_ops.zeros(windows[at].spec, like)
         for at in given
     ]
-    record = Record(old, (True,) * len(old), [None] * len(written))
+    record = Record(old, (True,) * len(old), [*[None] * len(written), *words])
+    if step.saving:
+        call, cotangents = step.saving.call, [*cotangents, None]
     grads = call.pullback(torch_ops, record, cotangents, tuple(is_active[at] for at in given))
     return {at: x.view(-1) for at, x in zip(given, grads, strict=True) if x is not None}
 

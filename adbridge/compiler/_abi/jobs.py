@@ -11,6 +11,7 @@ from typing import ClassVar, NamedTuple, TypeAlias
 
 from .checks import NO_GUARDS, Guards, Region, Summary
 from .indices import Footprint
+from .saving import Savable
 from .slots import SlotLayout, Steps
 from .ttir import TritonProgram
 
@@ -160,6 +161,8 @@ class Instance:
     """It is only for launches whose unit, in the sense of `CpuForm`, is a warp."""
     block: int = 0
     """If it is only for blocks that are one row of so many threads, which are whole warps too."""
+    saved_loops: tuple[int, ...] = ()
+    """Their places among the `Savable` ones. With any, its last `args` are those of saving.py."""
 
     @property
     def slots(self) -> SlotLayout:
@@ -237,6 +240,15 @@ class SummaryJob:
 
 
 @dataclass(frozen=True)
+class SavableJob:
+    """The loops whose results the kernel could save for a pullback. The answer is a `Savable`."""
+
+    needs: ClassVar[str] = "llvmlite"
+    instance: Instance
+    guards: Guards
+
+
+@dataclass(frozen=True)
 class LayoutJob:
     """Where each argument lies within its parameter, in bytes. The answer is a `Layout`."""
 
@@ -308,7 +320,7 @@ class PullbackJob:
 
 
 CodeJob: TypeAlias = CpuJob | GpuJob | CubinJob | NvrtcJob | LauncherJob
-Job: TypeAlias = ParseJob | TritonJob | SummaryJob | LayoutJob | PullbackJob | CodeJob
+Job: TypeAlias = ParseJob | TritonJob | SummaryJob | SavableJob | LayoutJob | PullbackJob | CodeJob
 
 
 class LongSum(NamedTuple):
@@ -414,4 +426,4 @@ class Pullback(NamedTuple):
     code: Code
 
 
-Answer: TypeAlias = ParsedKernel | Summary | Layout | Code | Pullback
+Answer: TypeAlias = ParsedKernel | Summary | Savable | Layout | Code | Pullback

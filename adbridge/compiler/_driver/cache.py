@@ -25,9 +25,11 @@ from .._abi.jobs import (
     ParseJob,
     Pullback,
     PullbackJob,
+    SavableJob,
     SummaryJob,
     TritonJob,
 )
+from .._abi.saving import Savable
 from . import worker
 from .folders import cache_folder
 
@@ -55,6 +57,11 @@ def compiled(owner: str, job: CodeJob) -> Code:
 def summarised(owner: str, job: SummaryJob) -> Summary:
     summary: Summary = _cached(owner, job, repr(job), lambda _: True)
     return summary
+
+
+def savable(owner: str, job: SavableJob) -> Savable:
+    found: Savable = _cached(owner, job, repr(job), lambda _: True)
+    return found
 
 
 def laid_out(owner: str, job: LayoutJob) -> Layout:

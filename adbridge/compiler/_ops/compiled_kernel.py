@@ -17,6 +17,7 @@ from ..._base.spec import Array, Spec, spec_of
 from ..._base.static import remember, static_key
 from ..._calls.activity import Activity
 from ..._calls.call import Native, OpOptions, Varying
+from ..._calls.forward import Forward
 from ..._calls.layout import ResultSpecs
 from ..._calls.results import as_list
 from ..._calls.rule import KINDS, Rule
@@ -30,16 +31,20 @@ from .._runtime.checks.in_place import on_the_host
 from .._runtime.checks.trial import Operand
 from .._runtime.cpu import scratch_bytes
 from .._runtime.cpu_plan import Choice, threads_at_once
+from .._runtime.saving import Saving
 from .derived_rules import DerivedRules
 from .invocation import Invocation, Positions, Strides
-from .modes import FORWARD, PULLBACK, Mode, mode_of
+from .modes import FORWARD, PULLBACK, SKIPPING, Mode, mode_of
 from .native import forward_of, launch_of
 from .options import as_checked
+from .saving import CompiledCall
 from .varying import VaryingLaunch
 
 
 class CompiledKernel(Implementation):
     """A subclass for each language makes the invocations. `place` is where the source stands."""
+
+    call_type: type[Forward] = CompiledCall
 
     def __init__(
         self,
@@ -66,7 +71,7 @@ class CompiledKernel(Implementation):
             self.invocation(inputs, static)  # so that a bad call is refused before JAX compiles it
         return super().specialise(op, rules, inputs, static)
 
-    def _invocation_of(self, call: RuleCall, inputs: Sequence[Any]) -> Invocation:
+    def invocation_of(self, call: RuleCall, inputs: Sequence[Any]) -> Invocation:
         return self.invocation(spread(inputs, call.layout.present), call.static)
 
     def _launch_of(
@@ -76,7 +81,7 @@ class CompiledKernel(Implementation):
         if self.checked or not (launch := launch_of(call, activity, len(args))):
             return None
         forward, (path, positions) = forward_of(call), launch
-        invocation = self._invocation_of(forward, args[: len(forward.input_names)])
+        invocation = self.invocation_of(forward, args[: len(forward.input_names)])
         return invocation, (
             invocation.mode(path),
             positions,
@@ -118,7 +123,7 @@ class CompiledKernel(Implementation):
         if call.rules.path:
             return
         given = [np.require(x, requirements="C") for x in convert([*arrays], "numpy")]
-        invocation = self._invocation_of(call, given)
+        invocation = self.invocation_of(call, given)
         outputs = [np.zeros(y.shape, y.dtype) for y in invocation.outputs]
         with suppress(CompileError, MissingDependencyError):  # it may run only on a GPU
             self._check(invocation, spread(given, call.layout.present), outputs)
@@ -126,7 +131,7 @@ class CompiledKernel(Implementation):
     def describe(self, call: RuleCall, inputs: Sequence[Spec]) -> Iterator[str]:
         if call.rules.path or not _are_concrete(inputs):
             return
-        invocation = self._invocation_of(call, inputs)
+        invocation = self.invocation_of(call, inputs)
         modes = {"forward": FORWARD} | {k: mode_of((k,)) for k in KINDS if call.rules.is_default(k)}
         yield "SIMD lanes on the CPU:"
         for role, mode in modes.items():
@@ -136,9 +141,12 @@ class CompiledKernel(Implementation):
                 yield f"  {role}: it cannot be compiled. {str(error).splitlines()[0]}"
         with suppress(Error):
             if "pullback" in modes:
-                choice = invocation.cpu_choice(PULLBACK)
+                saving = invocation.saving if call.saving(inputs) is not call else None
+                yield f"for the pullback, the forward saves: {_saved(saving)}"
+                invocation = (saving and invocation.with_saving) or invocation
+                choice = invocation.cpu_choice(mode := SKIPPING if saving else PULLBACK)
                 yield f"the pullback's loop storage: {_storage(choice)}"
-                yield f"the pullback's extra memory: {_memory(invocation, choice)}"
+                yield f"the pullback's extra memory: {_memory(invocation, mode, choice)}"
                 yield from _residuals(choice.code.residuals)
                 if invocation.program.source.parsed.source.triton:
                     reason = choice.code.why_not_as_tiles
@@ -188,8 +196,15 @@ def _storage(choice: Choice) -> str:
     )
 
 
-def _memory(invocation: Invocation, choice: Choice) -> str:
-    plan = invocation.descriptor(PULLBACK, invocation.all_positions(PULLBACK), True).plan
+def _saved(saving: Saving | None) -> str:
+    if not saving:
+        return "its inputs"
+    finds = " and ".join(saving.finds)
+    return f"its inputs; and on the CPU {finds}, in {4 * saving.spec.size:,} bytes"
+
+
+def _memory(invocation: Invocation, mode: Mode, choice: Choice) -> str:
+    plan = invocation.descriptor(mode, invocation.all_positions(mode), True).plan
     once, each = scratch_bytes(plan)
     stored = choice.most_stored * threads_at_once(choice.code, plan.launch)
     is_known = choice.most_stored < ENDLESS
@@ -199,7 +214,6 @@ def _memory(invocation: Invocation, choice: Choice) -> str:
 
 
 def _residuals(found: Residuals) -> Iterator[str]:
-    """Between the forward and the backward pass, only the inputs are kept."""
     yield "the pullback runs again what it needs of the kernel. In its loops:"
     yield f"  it saves: {', '.join(found.saved) or 'nothing'}"
     yield f"  it recomputes: {', '.join(found.recomputed) or 'nothing'}"

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..._base.errors import RaceError
+from ..._base.errors import MissingDependencyError, RaceError
 from ..._base.memory import device_of, for_kernel, namespace
 from ..._base.spec import Array, Spec
 from ..._calls.rule_table import RuleKey
@@ -27,7 +28,8 @@ from .._runtime.gpu_plan import GpuPlan
 from .._runtime.launch import Launch
 from .._runtime.plan import Binding, Executor, extents_of, plan_launch
 from .._runtime.program import Program, Types
-from .modes import FORWARD, INPUTS, OUTPUTS, Mode, mode_in_order, mode_of
+from .._runtime.saving import Saving, saving_for, saving_program
+from .modes import FORWARD, INPUTS, OUTPUTS, SAVED, Mode, mode_in_order, mode_of
 
 Positions: TypeAlias = tuple[tuple[int | None, ...], ...]
 """For each group, and each array in it, its position among a launch's buffers, if it has one."""
@@ -67,6 +69,29 @@ class Invocation:
         self.free: Collection[str] = ()
         """The C scalars on which nothing else about it depends."""
         self._executors: dict[tuple[Mode, str, Positions], Executor] = {}
+
+    @cached_property
+    def saving(self) -> Saving | None:
+        """What it would save for its pullback on the CPU."""
+        return saving_for(self.program, self.types, self.launch, self.all_bindings(FORWARD))
+
+    @cached_property
+    def with_saving(self) -> Invocation | None:
+        """Its last output is the saved words. This compiles its kernel."""
+        if not (saving := self.saving):
+            return None
+        made, words = copy.copy(self), len(self.numbers)
+        made.program, made.types = saving_program(self.program, saving), saving.types(self.types)
+        made.outputs, made.numbers = (
+            [*self.outputs, saving.spec],
+            [*self.numbers, None, *saving.sizes],
+        )
+        made._arguments = self._arguments | {OUTPUTS: [*self._arguments[OUTPUTS], words]}
+        made._executors = {}
+        with suppress(MissingDependencyError):  # a cache that was warmed for other sizes
+            made.cpu_choice(FORWARD)
+            return made
+        return None
 
     def mode(self, path: RuleKey) -> Mode:
         return mode_in_order(path) if self.program.source.parsed.source.rules else mode_of(path)
@@ -188,10 +213,10 @@ class Invocation:
     def all_positions(self, mode: Mode) -> Positions:
         """For a launch that is given every seed, and wants every result."""
         numbers, sides = itertools.count(), {INPUTS: self.inputs, OUTPUTS: self.outputs}
-        return tuple(
-            tuple([None if x is None else next(numbers) for x in sides[side]])
-            for _, side in mode.given + mode.results
-        )
+        words = [*[None] * (len(self.outputs) - 1), *self.outputs[-1:]]
+        arrays = [words if x == SAVED else sides[x[1]] for x in mode.given]
+        arrays += [sides[side] for _, side in mode.results]
+        return tuple(tuple([None if x is None else next(numbers) for x in own]) for own in arrays)
 
     def gpu_plan(self, mode: Mode, capability: int, for_any_sizes: bool = False) -> GpuPlan:
         given = self.launch, self.all_bindings(mode), capability, for_any_sizes

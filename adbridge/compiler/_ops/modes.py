@@ -70,3 +70,6 @@ def mode_of(path: RuleKey) -> Mode:
 
 
 FORWARD, PULLBACK, PUSHFORWARD = mode_of(()), mode_of(("pullback",)), mode_of(("pushforward",))
+SAVED: Group = 0, OUTPUTS
+SKIPPING = PULLBACK._replace(given=(*PULLBACK.given, SAVED))
+"""A pullback that is given the kernel's last output: what that saved of its long loops."""

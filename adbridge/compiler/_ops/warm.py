@@ -24,7 +24,7 @@ from .._runtime.program import Program, Types
 from .._runtime.storage import budget
 from .compiled_kernel import CompiledKernel
 from .kernel import Kernel
-from .modes import FORWARD
+from .modes import FORWARD, SKIPPING
 
 
 def warm(
@@ -78,6 +78,8 @@ def warm(
                 form = form_if_large(instance, launch, arrays, may_speculate)._replace(guards=own)
                 if form.unit and not program.cpu_code(types, mode.steps, form).is_speculative:
                     break
+        if order and call.saving([x for x in specs if x]) is not call and invocation.with_saving:
+            invocation.with_saving.cpu_choice(SKIPPING)
         steps = (mode.steps for mode in modes)
         return [*map(partial(_for_cpu, program, invocation.types), steps, guards)]
     for mode in modes:

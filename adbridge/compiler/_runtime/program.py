@@ -30,10 +30,12 @@ from .._abi.jobs import (
     Instance,
     KernelArg,
     NvrtcJob,
+    SavableJob,
     Variant,
 )
+from .._abi.saving import Savable
 from .._abi.slots import Steps
-from .._driver.cache import compiled
+from .._driver.cache import compiled, savable
 from .._driver.source import Source
 from .checkpoints import checkpoints_for
 from .checks.checker import Checker, check_strictly
@@ -90,6 +92,9 @@ class Program:
         self.checked, self.checks = checked, None if checked is False else self._summaries
         self.source, self.owner, self.roles, self.args = source, owner, roles, source.args
         self._instances: dict[tuple[Types, Steps], Instance] = {}
+        self.variants: dict[tuple[int, ...], Program] = {}
+        """Those of saving.py, by the loops that they save."""
+        self._savable: dict[tuple[Types, Guards], Savable] = {}
         self._families: dict[Hashable, Family] = {}
         self._speculations = defaultdict[Steps, Speculation](Speculation)
         self._cpu_codes: dict[tuple[Types, Steps, CpuForm], Code] = {}
@@ -181,15 +186,21 @@ class Program:
 
     def instance(self, types: Types, steps: Steps) -> Instance:
         if (types, steps) not in self._instances:
-            args = tuple(map(self._bound, self.args, types.args))
-            source = self.source.parsed.source
-            if types.capability:  # the user's own `defines=` come later, and so win
-                arch = f"#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ {10 * types.capability}\n"
-                source = replace(source, text=arch + source.text)
-            self._instances[types, steps] = Instance(
-                source, types.template, args, steps, types.has_whole_warps, types.block
-            )
+            self._instances[types, steps] = self._new_instance(types, steps)
         return self._instances[types, steps]
+
+    def _new_instance(self, types: Types, steps: Steps) -> Instance:
+        args, source = tuple(map(self._bound, self.args, types.args)), self.source.parsed.source
+        if types.capability:  # the user's own `defines=` come later, and so win
+            arch = f"#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ {10 * types.capability}\n"
+            source = replace(source, text=arch + source.text)
+        return Instance(source, types.template, args, steps, types.has_whole_warps, types.block)
+
+    def savable(self, types: Types, guards: Guards) -> Savable:
+        if (types, guards) not in self._savable:
+            job = SavableJob(self.instance(types, ("vjp",)), guards)
+            self._savable[types, guards] = savable(self.owner, job)
+        return self._savable[types, guards]
 
     def on_gpu(self, types: Types, capability: int) -> Types:
         """So that the checks and the derivatives see the branches that the kernel takes there."""

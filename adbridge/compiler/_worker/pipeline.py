@@ -14,12 +14,14 @@ from .._abi.jobs import (
     Instance,
     Pullback,
     PullbackJob,
+    SavableJob,
     SummaryJob,
     Variant,
 )
+from .._abi.saving import Savable
 from . import footprint
 from .analysis.objects import Objects, accesses
-from .autodiff import synchronisation
+from .autodiff import saving, synchronisation
 from .checks import bounds, checked_mode, claims, non_finite, summary
 from .cpu import backend as cpu
 from .cpu.lanes import NotVectorizable, offsets, scalars
@@ -65,6 +67,12 @@ def summarise(job: SummaryJob, stages: Stages) -> Summary:
     )
     stages.begin("summarise")
     return summary.summarise(thread)
+
+
+def find_savable(job: SavableJob, stages: Stages) -> Savable:
+    thread = prepared(job.instance, stages, False, job.guards, is_large=True)
+    stages.begin("describe_long_loops")
+    return saving.describe_long_loops(thread)
 
 
 def print_pullback(job: PullbackJob, stages: Stages) -> Pullback:
@@ -123,6 +131,8 @@ def _from_threads(
         thread.run(narrowing.narrow_inputs, *[non_finite.report_at_watches] * guards.watches)
         thread.run(synchronisation.expand_reductions, arithmetic.reveal_comparisons)
     else:
+        if job.instance.saved_loops:  # it was prepared as a derivative is
+            thread.run(arithmetic.reveal_comparisons, lowering.lower_primitives, llvm.simplify)
         thread.run(*[footprint.record_accesses] * is_large, inlining.drop_positions)
     return thread, replace(_facts(thread), watched=watched, aligned=aligned)
 

@@ -6,12 +6,15 @@ import pickle
 
 from .._abi.checks import Guards, Space
 from .._abi.jobs import Instance
+from .._abi.saving import ARGUMENTS
 from .._abi.slots import Steps
 from . import memo
+from .autodiff.saving import save_or_skip_long_loops
 from .checks import lock_step
 from .frontends.cuda import translate as cuda
 from .frontends.triton import translate as triton
 from .ir.module import Module
+from .ir.nodes import Parameter
 from .legalise import swaps
 from .optimise import llvm, lowering
 from .prepare import (
@@ -20,6 +23,7 @@ from .prepare import (
     fusion,
     inlining,
     labels,
+    pointer_loops,
     refusals,
     shared_memory,
     undefined,
@@ -49,6 +53,7 @@ def translated(
         *[inlining.drop_prints_and_fences, arithmetic.split_struct_copies] * bool(instance.steps),
         *[labels.label_variables] * keeps_names,
         arithmetic.wrap_sums_of_data,
+        inlining.hoist_launch_sizes,
         fusion.fuse_before_decisions,
         undefined.assume_only_natural_alignment,
         undefined.allow_type_punning,
@@ -67,8 +72,13 @@ def prepared(
     """The kernel as one function that can be run. For a derivative, its arithmetic is in
     primitives. All derivatives and all forms of code start from the same, so jobs share it."""
     # The user's rules come in for the first step, and all other derivatives look alike.
-    steps: Steps = instance.steps[:1] if instance.source.rules or not instance.steps else ("jvp",)
-    plain = Instance(instance.source, instance.types, instance.args, steps)
+    is_derived, saves = (
+        bool(instance.steps and not instance.source.rules),
+        bool(instance.saved_loops),
+    )
+    steps: Steps = ("jvp",) if is_derived or saves else instance.steps[:1]
+    args = instance.args[: len(instance.args) - len(ARGUMENTS) * saves]
+    plain = Instance(instance.source, instance.types, args, steps)
     own = Guards(
         (),
         has_assertions=guards.has_assertions,
@@ -76,7 +86,7 @@ def prepared(
         lock_step=guards.lock_step,
     )
     # Unrolled, an index outside a local array would be optimised away, unseen.
-    unrolls = is_large and all(place.space is not Space.LOCAL for place in guards.bounds)
+    unrolls = (is_large or saves) and all(place.space is not Space.LOCAL for place in guards.bounds)
     given = plain, is_for_gpu and not steps, own, keeps_names, unrolls
     key = repr(given)
     if stages.verifies or not (known := memo.recall(key)):
@@ -86,7 +96,9 @@ def prepared(
     text, facts = pickle.loads(known)
     of_this_job = {"stages": stages, "instance": instance, "guards": guards, "is_large": is_large}
     thread = Thread(**facts | of_this_job | {"module": Module(text)})
+    thread.function.parameters += [Parameter("ptr", f"%{name}") for name in ARGUMENTS] * saves
     _check(thread)
+    thread.run(*[save_or_skip_long_loops] * saves)
     return thread
 
 
@@ -106,6 +118,7 @@ def _simplified(
     thread.run(variables.find_constants, *[lock_step.run_in_lock_step] * bool(guards.lock_step))
     thread.run(inlining.inline_and_simplify)
     thread.run(*[llvm.unroll_short_loops] * unrolls)
+    thread.run(*[pointer_loops.compare_offsets] * bool(instance.steps))
     return thread
 
 

@@ -21,6 +21,7 @@ from .._abi.jobs import (
     NvrtcJob,
     ParseJob,
     PullbackJob,
+    SavableJob,
     SummaryJob,
     TritonJob,
 )
@@ -72,8 +73,10 @@ def _dispatch(job: Job, stages: Stages) -> Answer:
         from .frontends.triton.translate import find_outputs
 
         return find_outputs(job.kernel)
-    from .pipeline import build, print_pullback, summarise
+    from .pipeline import build, find_savable, print_pullback, summarise
 
+    if isinstance(job, SavableJob):
+        return find_savable(job, stages)
     if isinstance(job, PullbackJob):
         return print_pullback(job, stages)
     return summarise(job, stages) if isinstance(job, SummaryJob) else build(job, stages)

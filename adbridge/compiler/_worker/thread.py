@@ -77,6 +77,8 @@ class Thread:
     helpers: str = ""
     """A module with the functions that its operations on tiles call."""
     was_derived_as_tiles: bool = False
+    has_lost_effects: bool = False
+    """Whether it had prints or fences, which a derivative does without."""
     shared: list[Shared] = field(default_factory=list)
     rules: list[tuple[str, ...]] = field(default_factory=list)
     """For each function in `rules=`, its own symbol and those of the rule's parts."""

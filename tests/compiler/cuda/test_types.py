@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import adbridge
 from adbridge import NoRuleError
-from cuda_ops import gradient, op_from
+from cuda_ops import gradient, loaded_codes, op_from
 from frameworks import assert_close
 from referee import C_TYPES, agrees, random, rows_agree, rows_kernel
 
@@ -373,3 +373,24 @@ def test_special_functions(dtype, device):
     op = rows_kernel([*table], dtype=dtype, block=16)
     tol = 1e-7 if dtype == torch.float64 else 1e-4  # PyTorch's trigamma has no more digits
     agrees(op, lambda x: torch.stack([f(x) for f in table.values()]), x, tol=tol, device=device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("index", ["i", "(int)x[i] * 8"], ids=["proven", "guarded"])
+def test_a_derivative_reads_halves_where_they_are(index):
+    op = op_from(
+        f"""#include <cuda_fp16.h>
+        __global__ void k(const __half* x, const __half2* table, float* y) {{
+          const int i = threadIdx.x;
+          const float2 pair = __half22float2(table[{index}]);
+          y[i] = pair.x * pair.y * (float)x[i];
+        }}""",
+        out=lambda x, _: adbridge.Spec(x.shape, "float32"),
+    )
+    x, table = torch.arange(8).half() + 0.5, random(57, 2, dtype=torch.float16)
+    rows = torch.arange(8) * (1 if index == "i" else 8)
+    agrees(op, lambda x, table: x * table[rows].prod(1), x, table)
+    assert all(code.narrowed >= {0, 1} for steps, code in loaded_codes(op) if steps)
+    if index != "i":  # the last row would be inside an array of float32
+        with pytest.raises(adbridge.OutOfBoundsError, match="'table'"):
+            op.vjp_op(x, table[:-1], x.float())

@@ -37,8 +37,11 @@ def search(start, step, result="best"):
     )
 
 
-def best_two():
-    step = "if (d < best) { second = best; best = d; } else if (d < second) second = d"
+BY_BRANCHES = "if (d < best) { second = best; best = d; } else if (d < second) second = d"
+BY_FUNCTIONS = "second = fmin(second, fmax(best, d)); best = fmin(best, d)"
+
+
+def best_two(step=BY_FUNCTIONS):
     return search("double best = 1e30, second = 1e30", step, "best + 3 * second")
 
 
@@ -71,8 +74,9 @@ def test_ties_share_as_in_a_chain_of_pytorchs_maxima(size):
     assert_close(gradient(op, x), gradient(chain, x), 1e-12)
 
 
-def test_the_best_two(size):
-    agrees(op := best_two(), two_least, x := random(50, 8), only=FIRST_ORDER)
+@pytest.mark.parametrize("step", [BY_BRANCHES, BY_FUNCTIONS], ids=["branches", "functions"])
+def test_the_best_two(step, size):
+    agrees(op := best_two(step), two_least, x := random(50, 8), only=FIRST_ORDER)
     assert "in searches: 1" in adbridge.explain(op, x)
 
 
@@ -145,3 +149,49 @@ def test_a_zero_cotangent_may_have_a_tangent():
         return torch.func.jvp(pullback, (0 * x[0],), (x[1],))[1][0]
 
     assert_close(mixed(op), mixed(lambda x: (x * x).amin(0)), 1e-12)
+
+
+def test_picks_in_nested_loops_save_nothing_for_each_iteration():
+    """The weight is loaded only by a winner, and the inner loop ends early."""
+    op = op_from(
+        """__global__ void k(const double* x, const double* w, double* y, int n) {
+          const int t = threadIdx.x;
+          double best = x[t], weight = 2;
+          for (int r = 0; r < n; ++r)
+            for (int c = 0; c < n; ++c) {
+              const double d = x[(r * n + c) * 8 + t];
+              if (d > 1.5) break;
+              if (d < best) best = d, weight = sin(w[r * n + c]);
+            }
+          y[t] = best * weight;
+        }""",
+        out=lambda x, w: adbridge.Spec((8,), x.dtype),
+        values=lambda x, w: {"n": x.shape[0]},
+    )
+
+    def reference(x, w):
+        is_seen = (x > 1.5).cumsum(1) == 0
+        best, at = torch.where(is_seen, x, torch.inf).flatten(0, 1).min(0)
+        is_first = best >= x[0, 0]
+        return torch.where(is_first, 2 * x[0, 0], best * w.flatten()[at].sin())
+
+    x, w = random(5, 5, 8), random(5, 5, seed=1)
+    x[0, 0, 0] = -9
+    agrees(op, reference, x, w)
+    assert "loop storage: none" in adbridge.explain(op, x, w)
+
+
+@pytest.mark.parametrize("test", ["p < x + 8 * n", "p != x + 8 * n + t"])
+def test_a_loop_on_pointers_has_a_count(test):
+    op = op_from(
+        f"""__global__ void k(const double* x, double* y, int n) {{
+          const int t = threadIdx.x;
+          double best = 1e30;
+          for (const double* p = x + t; {test}; p += 8) best = fmin(best, *p * *p);
+          y[t] = best;
+        }}""",
+        out=lambda x: adbridge.Spec((8,), x.dtype),
+        values=lambda x: {"n": x.shape[0]},
+    )
+    agrees(op, lambda x: (x * x).amin(0), random(40, 8), only=FIRST_ORDER)
+    assert "in searches: 1" in adbridge.explain(op, random(40, 8))

@@ -10,7 +10,7 @@ derived   that as an op from the windows' old contents to their new ones
 planner   the three together, kept for the next launch
 """
 
-from .planner import InPlaceKernel, InPlaceLaunch
+from .planner import InPlaceKernel, InPlaceLaunch, SavingLaunch
 from .windows import Span, Window
 
-__all__ = ["InPlaceKernel", "InPlaceLaunch", "Span", "Window"]
+__all__ = ["InPlaceKernel", "InPlaceLaunch", "SavingLaunch", "Span", "Window"]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from ...._base.errors import ArgumentError
 from ...._base.spec import Spec
@@ -21,9 +21,18 @@ from ..._runtime.gpu import current_capability
 from ..._runtime.launch import Launch
 from ..._runtime.plan import bits_of
 from ..._runtime.program import Program, Roles, Types
+from ..saving import SavingCall
 from . import variants
 from .derived import LAUNCH, op_for
 from .windows import Span, Usage, Window, usages, windows_for
+
+
+class SavingLaunch(NamedTuple):
+    plan: InPlaceLaunch
+    """Its last buffer, after those of the windows, is so many `words` of int32 zeros."""
+    call: Call
+    """Its last result is those."""
+    words: int
 
 
 @dataclass(eq=False)
@@ -36,6 +45,7 @@ class InPlaceLaunch:
     """Plans it anew, given what some of its pointers touch."""
     decisive: frozenset[str]
     """The scalars that its windows depend on."""
+    _saving: dict[tuple[bool, ...], SavingLaunch | None] = field(default_factory=dict, repr=False)
 
     def narrowed(self, addresses: Sequence[int]) -> InPlaceLaunch:
         """On the CPU, where data decides which small part of a large window it writes."""
@@ -46,6 +56,19 @@ class InPlaceLaunch:
                 end = min(found.stop, window.size)
                 touched[window.members[0]] = window.start + found.start, window.start + end
         return self.again(touched) if touched else self
+
+    def saving(self, are_given: tuple[bool, ...]) -> SavingLaunch | None:
+        """On the CPU, if it is worth saving what its long loops find. See `as_call`."""
+        if are_given not in self._saving:
+            specs = [x.spec for x, on in zip(self.windows, are_given, strict=True) if on]
+            call, found = self.as_call(are_given)[0].saving(specs), None
+            if isinstance(call, SavingCall):
+                own, count = call.own, len(self.bare.specs)
+                given = [*self.bare.specs, own.outputs[-1], *own.numbers[count + 1 :]]
+                bare = BareLaunch(own.program, own.types, own.launch, given, True)
+                found = SavingLaunch(replace(self, bare=bare), call, own.outputs[-1].size)
+            self._saving[are_given] = found
+        return self._saving[are_given]
 
     def as_call(self, are_given: tuple[bool, ...]) -> tuple[Call, list[int | None]]:
         """The launch as a function of the old contents of the windows that `are_given`. The others

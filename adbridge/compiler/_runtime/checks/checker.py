@@ -107,10 +107,11 @@ class Checker:
             self._compiling.start()
 
     def _trial(self, arguments: Sequence[Argument], history: int = 0, **settings: int) -> Trial:
+        """Of the kernel as it was written, though the launch may save words for its pullback."""
         if self._compiling:
             self._compiling.join()
-        code = self._compiler(self._guards.lock_step)
-        return Trial(code, arguments, self.launch, history, **settings)
+        code, own = self._compiler(self._guards.lock_step), arguments[: len(self.instance.args)]
+        return Trial(code, own, self.launch, history, **settings)
 
     # Races at addresses that follow from the launch
 

@@ -37,15 +37,17 @@ def linearise(
     size_of: Callable[[str], int],
     clears_storage: bool = True,
     is_reverse: bool = False,
+    is_last: bool = False,
 ) -> set[Instruction]:
     """Gives the linear instructions. The parameters double: first all that there were, and then
     their shadows, of which only those of the `active` ones and of shared memory are used.
 
     `rules` has the parts of the user's rule for each function that has one. `size_of` gives a
     type's bytes. `clears_storage` zeroes the shadow of what is allocated, which the tangents of a
-    tape do not need. `is_reverse` says that the result is to be transposed.
+    tape do not need. `is_reverse` says that the result is to be transposed, and `is_last`
+    that no other step follows.
     """
-    lineariser = _Lineariser(kernel, active, rules, size_of, clears_storage, is_reverse)
+    lineariser = _Lineariser(kernel, active, rules, size_of, clears_storage, is_reverse, is_last)
     kernel.body = lineariser.region(kernel.body)
     for name, label in [*kernel.labels.items()]:
         if derivative := lineariser.derivatives.get(name):
@@ -63,9 +65,10 @@ class _Lineariser:
         size_of: Callable[[str], int],
         clears_storage: bool,
         is_reverse: bool,
+        is_last: bool,
     ) -> None:
         self._kernel, self._rules, self._size_of = kernel, rules, size_of
-        self._clears_storage, self._is_reverse = clears_storage, is_reverse
+        self._clears_storage, self._is_reverse, self._is_last = clears_storage, is_reverse, is_last
         self._objects = objects = Objects(kernel, rules)
         self._active = objects.active(active)
         with_floats = {*active} | self._active & objects.private()
@@ -121,7 +124,8 @@ class _Lineariser:
     def _instruction(self, x: Instruction, build: Builder) -> None:
         if x.callee in self._rules and self._objects.in_rules & self._with_floats:
             return self._user_rule(x, build)
-        build.region.append(x)
+        is_carried = primitive_of(x) == "carry" and self._is_last
+        build.region.append(x.with_operand(1, x.operands[0].name) if is_carried else x)
         if x.address and (float_in(x.type) or x.type == "ptr"):
             self._access(x, build)
         elif is_block_move(x):

@@ -1,7 +1,9 @@
 """A search, such as for the nearest point, owes its result to a few of its iterations.
 
-So it runs twice: once with no derivative, to find those; and then over those alone. Only the second
-loop is linearised and reversed. Both round alike, as prepare/fusion.py has seen to.
+Where it only picks floats, selections.py serves. But `fmin` and `fmax` share a derivative among the
+values that tie. Such a search runs twice: once with no derivative, to find the iterations that
+matter; and then over those alone. Only the second loop is linearised and reversed. Both round
+alike, as prepare/fusion.py has seen to.
 """
 
 from __future__ import annotations
@@ -9,8 +11,9 @@ from __future__ import annotations
 from collections.abc import Collection, Container
 
 from ..._abi.dtypes import FLOATS
+from ..analysis.objects import Objects
 from ..intrinsics.table import primitive_of
-from ..ir.nodes import Instruction
+from ..ir.nodes import Instruction, Value
 from ..ir.types import integer_of
 from ..kernel.dependence import Dependence
 from ..kernel.induction import count_iterations, inductions, note_last
@@ -26,6 +29,8 @@ from ..kernel.nodes import (
     phi,
     walk,
 )
+from ..kernel.simplify import remove_dead_code
+from .selections import Selection
 
 _FEWEST_ITERATIONS = 16
 _MOST_NOTED = 128
@@ -33,29 +38,55 @@ _MOST_NOTED = 128
 _WINS = {"minnum": "olt", "maxnum": "ogt"}
 
 
-def shorten_searches(kernel: Kernel, active: Collection[str]) -> int:
-    """`active` are the floats with a derivative. Gives how many there were."""
+def has_no_effect(loop: Loop) -> bool:
+    is_quiet = (
+        is_pure(x) or x.opcode == "phi" or (x.opcode == "load" and not (x.flags or x.ordering))
+        for x in instructions(loop.body)
+    )
+    return all(is_quiet)
+
+
+def as_search(kernel: Kernel, loop: Loop, active: Collection[str]) -> Selection | Search | None:
+    """`active` are the floats with a derivative. The loops have their counts."""
+    is_short = 0 < (integer_of(loop.count) or 0) < _FEWEST_ITERATIONS
+    if (
+        is_short
+        or loop.is_search
+        or not any(x.name in active for x in loop.results)
+        or not has_no_effect(loop)
+    ):
+        return None
+    if (selection := Selection(kernel, loop, active)).is_one():
+        return selection
+    # With no count, a launch could not bound the second loop's storage.
+    return search if loop.count and (search := Search(kernel, loop, active)).is_one() else None
+
+
+def shorten_searches(kernel: Kernel, parameters: Collection[str]) -> int:
+    """Those are the active ones. Gives how many searches there were."""
+    found: list[Selection | Search] = []
 
     def visit(region: Region) -> None:
         nodes, region[:] = [*region], []
         for node in nodes:
             region.append(node)
-            if node in searches:
-                searches[node].split(Builder(kernel, region))
+            if isinstance(node, Loop) and (search := as_search(kernel, node, active)):
+                search.split(Builder(kernel, region))
+                found.append(search)
             elif not isinstance(node, Instruction):
                 for inner in node.regions:
                     visit(inner)
 
-    loops = (_Search(kernel, node, active) for node in walk(kernel.body) if isinstance(node, Loop))
-    if searches := {search.loop: search for search in loops if search.is_one()}:
-        count_iterations(kernel)
-        for loop in [*searches]:
-            # With no count, a launch could not bound the second loop's storage.
-            if not loop.count or 0 < (integer_of(loop.count) or 0) < _FEWEST_ITERATIONS:
-                del searches[loop]
+    count_iterations(kernel)
+    known = -1
+    while known < (known := len(found)):  # what is computed again may be a search too
+        active = Objects(kernel).active(parameters)
         visit(kernel.body)
-        kernel.body[:0] = (x for search in searches.values() for x in search.allocations)
-    return len(searches)
+        kernel.body[:0] = (
+            x for one in found[known:] if isinstance(one, Search) for x in one.allocations
+        )
+        remove_dead_code(kernel)
+    return len(found)
 
 
 def skip_unseeded(kernel: Kernel, region: Region, reversed_searches: Container[Loop]) -> None:
@@ -78,7 +109,7 @@ def skip_unseeded(kernel: Kernel, region: Region, reversed_searches: Container[L
         region.append(node)
 
 
-class _Search:
+class Search:
     def __init__(self, kernel: Kernel, loop: Loop, active: Collection[str]) -> None:
         self._kernel, self.loop, self._active = kernel, loop, active
         self._counters = inductions(loop)
@@ -104,8 +135,6 @@ class _Search:
         """Whether it only chooses among floats, by comparing them with its best so far."""
         loop, best = self.loop, {x.name for x in self._best}
         code, later = [*self._known.values()], {x.operands[1].name for x in self._best}
-        if not (best and all(is_pure(x) or x.opcode in ("load", "phi") for x in code)):
-            return False
         if any(x.name in self._active and x.operands[0].name not in later for x in loop.results):
             return False
         body = Kernel([], loop.body, self._kernel.fresh)
@@ -114,14 +143,22 @@ class _Search:
             leaves = self._leaves(x.operands[1].name)
             if x.name not in leaves or (x.name in best and leaves & derived - best):
                 return False
-        steps = [self._known[name] for name in later]
-        # The transpose needs no second loop where one test decides all.
-        is_plain = all(x.opcode == "select" for x in steps) and len({x.uses[0] for x in steps}) == 1
-        is_plain &= all(len(self._leaves(name)) == 2 for name in later)
-        compares = any(
-            x.type == "i1" or primitive_of(x) in _WINS for x in code if x.name in derived
+        return any(x.type == "i1" or primitive_of(x) in _WINS for x in code if x.name in derived)
+
+    def extremum(self) -> tuple[str, Value, Value] | None:
+        """If it carries one maximum or minimum: the comparison by which a rival wins, the best so
+        far, and the rival. What else it carries, such as the winner's index, is no part of that."""
+        step = self._known[self._best[0].operands[1].name]
+        if self._best[1:] or not (wins := _WINS.get(primitive_of(step) or "")):
+            return None
+        own, rival = step.operands[:: 1 if step.operands[0].name == self._best[0].name else -1]
+        body = Kernel([], self.loop.body, self._kernel.fresh)
+        derived = Dependence(body, [x.name for x in self._state]).values
+        return (
+            (wins, own, rival)
+            if own.name == self._best[0].name and rival.name not in derived
+            else None
         )
-        return compares and not is_plain
 
     def _is_kept(self, variable: str, name: str, build: Builder) -> str:
         """Whether this value is still the variable, with its very derivative."""
@@ -144,14 +181,18 @@ class _Search:
         loop, names = self.loop, {x.name: after.fresh() for x in self.loop.carried}
         names[loop.index] = after.fresh()
         body, inside = copied(self._kernel, loop.body, names), Builder(self._kernel, loop.body)
-        is_kept = "true"
-        for x in self._state:
+        is_kept, extremum = "true", self.extremum()
+        for x in self._best if extremum else self._state:
             own = self._is_kept(x.name, x.operands[1].name, inside)
             is_kept = inside.value(f"and i1 {is_kept}, {own}")
         last = note_last(loop, is_kept, False, after, 0)
         second = Loop(after.fresh(), [], is_search=True)
         build = Builder(self._kernel, second.body)
-        count, index = self._ties(last, second, after) or self._noted(is_kept, last, second, after)
+        count, index = (
+            self._ties(*extremum, last, second, after)
+            if extremum
+            else self._noted(is_kept, last, second, after)
+        )
         second.count = after.value(f"call i64 @llvm.umin.i64(i64 {count}, i64 {loop.count})")
         build.effect(f"{names[loop.index]} = add i64 {index}, 0")
         for name, counter in self._counters.items():
@@ -163,17 +204,12 @@ class _Search:
         loop.results = [x for x in loop.results if x.name not in self._active]
         after.region.append(second)
 
-    def _ties(self, last: str, second: Loop, after: Builder) -> tuple[str, str] | None:
-        """The second loop's count and the iteration that it is at, for one maximum or minimum.
-        Nothing before the last outright winner matters."""
-        (variable, *others), loop = self._state, self.loop
-        step = self._known[variable.operands[1].name]
-        if others or not (wins := _WINS.get(primitive_of(step) or "")):
-            return None
-        own, rival = step.operands[:: 1 if step.operands[0].name == variable.name else -1]
-        derived = Dependence(Kernel([], loop.body, after.fresh), [variable.name]).values
-        if own.name != variable.name or rival.name in derived:
-            return None
+    def _ties(
+        self, wins: str, own: Value, rival: Value, last: str, second: Loop, after: Builder
+    ) -> tuple[str, str]:
+        """The second loop's count and the iteration that it is at, for an `extremum`. Nothing
+        before the last outright winner matters."""
+        loop = self.loop
         inside = Builder(self._kernel, loop.body)
         has_won = inside.value(f"fcmp {wins} {rival}, {own.name}")
         first = note_last(loop, has_won, True, after, 0)

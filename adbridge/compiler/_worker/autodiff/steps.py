@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import cache, partial
 
-from ..analysis.objects import Objects
 from ..ir import optimiser
 from ..kernel import simplify
 from ..kernel.induction import count_iterations
@@ -44,26 +43,29 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
         searches = 0
         if is_plain:
             stages.begin("shorten_searches")
-            searches = shorten_searches(kernel, Objects(kernel).active(active))
+            searches = shorten_searches(kernel, active)
             done()
         stages.begin("linearise")
-        linear = linearise(kernel, active, rules, size_of, is_reverse or not number, is_reverse)
+        is_last = number + 1 == len(thread.instance.steps)
+        linear = linearise(
+            kernel, active, rules, size_of, is_reverse or not number, is_reverse, is_last
+        )
         simplify.remove_dead_code(kernel)
         done()
         if is_reverse:
             stages.begin("transpose")
             count_iterations(kernel)
             called = thread.rule_functions
-            first, is_last = len(thread.instance.args), thread.instance.steps == ("vjp",)
+            first, is_only = len(thread.instance.args), is_last and not number
             shared = kernel.parameter_names[first : first + len(thread.shared)]
-            staging = Staging(kernel, shared * (is_plain and is_last))
+            staging = Staging(kernel, shared * (is_plain and is_only))
             reverse, mirrored = transpose(kernel, linear, called, staging.restores, thread.is_large)
             if stages.dumps:
                 stages.dump(printed(Kernel([], kernel.body + reverse, kernel.fresh)), "kernel")
             stages.begin("supply_residuals")
             constant = thread.constant_parameters
             found = supply_residuals(kernel, reverse, mirrored, constant, size_of, called, staging)
-            if is_last and searches:
+            if is_only and searches:
                 skip_unseeded(kernel, kernel.body, {x for x in mirrored if mirrored[x].is_search})
             if not number:
                 thread.residuals = describe_residuals(thread, kernel, *found, staging, searches)
@@ -78,7 +80,6 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
     named = zip(kernel.parameter_names, thread.instance.args, strict=False)
     # Nobody wants the kernel's own outputs from a derivative, so the launch need not allocate them.
     # A later step needs the outputs: their tangents are the derivatives by the cotangents.
-    is_last = numbers.stop == len(thread.instance.steps)
     simplify.drop_unread(kernel, {name for name, arg in named if arg.is_output and is_last})
     done()
     stages.begin("lower")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -160,12 +161,44 @@ def _as_induction(
     return (found, offset) if found and is_affine else None
 
 
+def index_type(kernel: Kernel, loop: Loop) -> str:
+    """One that can hold its index. SIMD lanes hold 32 bits in half the registers."""
+    known = {x.name: x for x in kernel}
+
+    def ends(name: str, depth: int = 12) -> tuple[float, float]:
+        """Of a signed 64-bit number. The optimiser widens counters, and their bounds with them."""
+        if (number := integer_of(name)) is not None:
+            return number, number
+        if not (depth and (x := known.get(name))):
+            return -math.inf, math.inf
+        operation = x.intrinsic or x.opcode
+        if operation in ("zext", "sext") or (operation, x.operands[1:]) == (
+            "ashr",
+            (Value("i64", "32"),),
+        ):
+            half = 2**31
+            return (
+                (0, half * (2 - ("nneg" in x.flags)) - 1)
+                if operation == "zext"
+                else (-half, half - 1)
+            )
+        if operation not in ("add", "sub", "smin", "smax", "mul", "udiv"):
+            return -math.inf, math.inf
+        (a, b), (c, d) = (ends(v.name, depth - 1) for v in x.operands)
+        found = {"add": (a + c, b + d), "sub": (a - d, b - c), "udiv": (min(a, 0), b / max(c, 1))}
+        found["mul"] = (a * c, b * c) if c == d > 0 else (-math.inf, math.inf)
+        return found.get(operation, (min(a, c), max(b, d)))
+
+    return "i32" if loop.count and ends(loop.count)[1] <= 2**32 else "i64"
+
+
 def note_last(loop: Loop, condition: str, is_set: bool, after: Builder, otherwise: int) -> str:
-    """The index of the last iteration in which the `condition` `is_set`; `otherwise` is 0 or -1.
-    SIMD lanes hold 32 bits in half the registers."""
-    test, inside, own = _exit_test(loop), Builder(after.kernel, loop.body), after.fresh()
-    is_short = test and test.offset and test.sign and test.induction.step.type == "i32"
-    kind = "i32" if is_short else "i64"
+    """The index of the last iteration in which the `condition` `is_set`; `otherwise` is 0 or -1."""
+    kind, inside, own = (
+        index_type(after.kernel, loop),
+        Builder(after.kernel, loop.body),
+        after.fresh(),
+    )
     number = inside.value(f"add {kind} {_narrowed(inside, loop.index, kind)}, {-otherwise}")
     sides = [f"{kind} {number}", f"{kind} {own}"][:: 1 if is_set else -1]
     later = inside.value(f"select i1 {condition}, {', '.join(sides)}")

@@ -8,6 +8,7 @@ labels         keeps the names of the source's variables
 variables      `__constant__` and `__device__` variables
 shared_memory  `__shared__` variables become parameters
 inlining       makes one function, beside those of the user's rules
+pointer_loops  gives a loop on pointers a counter
 warps          `volatile` and `__activemask`, which count on lanes that run in step
 alignment      finds the arguments whose addresses the kernel computes with
 refusals       what can neither run on the CPU nor be differentiated

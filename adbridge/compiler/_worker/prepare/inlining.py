@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from ..._abi.refusals import Refusal
 from ..intrinsics.table import PRINTING
+from ..intrinsics.threads import THREAD_ID
 from ..ir import optimiser
 from ..ir.function import Line
 from ..ir.nodes import Instruction
 from ..ir.positions import strip_positions
 from ..ir.syntax import plain_name
+from ..ir.types import integer_of
 from ..thread import KEEP_SIMPLE, Thread
 
 _MOST_LOCAL_BYTES = 512 * 1024
@@ -39,6 +41,7 @@ def drop_prints_and_fences(thread: Thread) -> None:
     def dropped(x: Instruction) -> list[str] | None:
         if x.opcode != "fence" and x.callee not in PRINTING:
             return None
+        thread.has_lost_effects = True
         return [f"{x.name} = add {x.type} 0, 0"] if x.name else []
 
     for function in thread.module.definitions():
@@ -49,6 +52,17 @@ def fold_initialisers(thread: Thread) -> None:
     """Work out a constant such as `sqrt(2.0)`, before its arithmetic becomes primitives."""
     if "@llvm.global_ctors" in thread.module.globals:
         thread.inline([thread.entry, *thread.rule_functions], "sroa", "sccp", "global_opt")
+
+
+def hoist_launch_sizes(thread: Thread) -> None:
+    """And the block's indices. The optimiser leaves them in a loop that has a barrier, whose step
+    would then seem to change."""
+    function = thread.function
+    ids = (x for x in function if x.callee == THREAD_ID)
+    hoisted = dict.fromkeys(x for x in ids if (integer_of(x.operands[0].name) or 0) >= 3)
+    function.rewrite(lambda x: [] if x in hoisted else None)
+    first = next(at for at, x in enumerate(function.entry) if x.opcode != "alloca")
+    function.entry[first:first] = hoisted
 
 
 def inline_and_simplify(thread: Thread) -> None:

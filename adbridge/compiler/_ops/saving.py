@@ -1,0 +1,85 @@
+"""A compiled kernel's call with one more result: what its long loops found, for its pullback."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Protocol, cast, final
+
+from ..._base.errors import MissingDependencyError
+from ..._base.masks import Mask
+from ..._base.spec import Spec
+from ..._base.static import remember
+from ..._calls.activity import Activity
+from ..._calls.call import Call, Native
+from ..._calls.derivative import Derivative
+from ..._calls.forward import Forward
+from ..._calls.rule_call import RuleCall
+from .invocation import Invocation
+from .modes import FORWARD, SKIPPING
+from .native import launch_of
+
+
+class _Compiled(Protocol):
+    def invocation_of(self, call: RuleCall, inputs: Sequence[Spec]) -> Invocation: ...
+
+
+class CompiledCall(Forward):
+    def invocation(self, inputs: Sequence[Spec]) -> Invocation:
+        return cast(_Compiled, self.source).invocation_of(self, inputs)
+
+    def saving(self, inputs: Sequence[Spec]) -> Call:
+        """A batch of rows, a view or a rule in Python would need the words in another form."""
+        is_plain = self.op.strides == "contiguous" and not (
+            self.op.batched or self.rules.revision()
+        )
+        is_concrete = all(isinstance(size, int) for x in inputs for size in x.shape)
+        if not (is_plain and is_concrete and (found := self.invocation(inputs).with_saving)):
+            return self
+        known: dict[Invocation, Call] = self.related("saving", dict)
+        return known.get(found) or remember(known, found, SavingCall(self, found))
+
+
+@final
+class SavingCall(Forward):
+    """It serves only the shapes that it was made for."""
+
+    def __init__(self, base: CompiledCall, own: Invocation) -> None:
+        layout = replace(base.layout, differentiable=(*base.differentiable, False))
+        super().__init__(base.op, base.static, layout, base.parameters, base.rules, base.source)
+        self.own = own
+
+    def specs(self, inputs: Sequence[Spec]) -> Sequence[Spec]:
+        return self.own.outputs
+
+    def keeps(self, pushforward: bool = False) -> tuple[Mask, Mask]:
+        inputs, results = super().keeps(pushforward)
+        return inputs, (*results[:-1], True)
+
+    def native(self, inputs: Sequence[Spec]) -> Native:
+        return self.own.descriptor(FORWARD, self.own.all_positions(FORWARD), True)
+
+    def varying(self, inputs: Sequence[Spec]) -> None:
+        return None
+
+    def new_derivative(self, activity: Activity) -> Derivative:
+        is_skipping = activity.kind == "pullback" and activity.saved_outputs[-1]
+        return (_Skipping if is_skipping else Derivative)(self, activity)
+
+
+@final
+class _Skipping(Derivative):
+    base: SavingCall
+
+    def native(self, inputs: Sequence[Spec]) -> Native | None:
+        if launch := launch_of(self.base, self.activity, len(inputs)):
+            (given, seeds, results), own = launch[1], self.base.own
+            words = *[None] * (len(own.outputs) - 1), self.activity.first_seed - 1
+            with suppress(MissingDependencyError):  # a cache that was warmed for other sizes
+                found = own.descriptor(SKIPPING, (given, seeds, words, results), True)
+                return None if found.plan.code.extrema else found
+        return super().native(inputs)
+
+    def varying(self, inputs: Sequence[Spec]) -> None:
+        return None
