@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from adbridge.adapter import (
     Engine,
     Harness,
     Record,
+    RuleCall,
     as_dtype,
     device_of,
     mapped,
@@ -28,7 +29,7 @@ from adbridge.tape import Variable, extend
 
 from ._calculus import TapeCalculus
 from ._checking import TapeEngine, tape_harness
-from ._shortcut import varying_shortcut
+from ._shortcut import Shortcut, varying_shortcut
 
 _ORDINARY = frozenset(map(np.dtype, "?bBhHiIlLefdFD"))
 
@@ -36,7 +37,16 @@ _ORDINARY = frozenset(map(np.dtype, "?bBhHiIlLefdFD"))
 class TapeAdapter(Adapter):
     name = "numpy"
     calculus = TapeCalculus()
-    varying_shortcut = staticmethod(varying_shortcut)
+
+    def varying_shortcut(
+        self,
+        call: RuleCall,
+        args: Sequence[Array],
+        keywords: Mapping[str, Any],
+        rebind: Callable[[Sequence[Array], Mapping[str, Any]], Call],
+        known: dict[Any, Any],
+    ) -> Shortcut | None:
+        return varying_shortcut(call, args, keywords, lambda *x: _OnTape(rebind(*x), True), known)
 
     def owns(self, kind: type) -> bool:
         if kind.__module__.partition(".")[0] == "cupy":

@@ -1,4 +1,4 @@
-"""A quick way for a compiled kernel on plain NumPy arrays, whose scalars keep changing."""
+"""A quick way for a compiled kernel on NumPy arrays, whose scalars keep changing."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from adbridge import Spec
-from adbridge.adapter import Buffers, RuleCall, remember, spec_of
+from adbridge.adapter import Array, Buffers, Call, RuleCall, remember, spec_of, spread
 from adbridge.tape import extend
 
 Shortcut = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+Usual = Callable[[Sequence[Any], Mapping[str, Any]], extend.Primitive]
+"""Gives the tape's usual primitive for these arguments."""
 _BUFFERS = Buffers.plain(np)
 
 
@@ -19,36 +21,96 @@ def varying_shortcut(
     call: RuleCall,
     args: Sequence[Any],
     keywords: Mapping[str, Any],
-    rebind: object,
+    usual: Usual,
     known: dict[Any, Any],
 ) -> Shortcut | None:
     """From the second call with arrays like these. It gives `None` where it does not fit."""
     if not (likeness := _likeness(args)):
         return None
-    if (key := (np, call.rules.revision(), *keywords, *likeness)) not in known:
+    is_traced, revision = any(map(extend.is_traced, args)), call.rules.revision()
+    if (key := (np, revision, is_traced, *keywords, *likeness)) not in known:
         remember(known, key, True)
         return None
-    inputs: list[Spec] = [*map(spec_of, args)]
-    if not (known[key] and (vary := call.varying(inputs))):
+    inputs = [Spec(*x) for x in likeness]
+    if not (known[key] and (run := _Run(call, inputs)).vary) or (
+        is_traced and call.saving(inputs) is not call
+    ):
         known[key] = False
         return None
-    names, specs, revision = {*keywords}, call.specs(inputs), call.rules.revision()
+    names = {*keywords}
 
     def shortcut(args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         fits = keywords.keys() == names and _likeness(args) == likeness
-        if not (fits and call.rules.revision() == revision and (launch := vary(keywords))):
+        if not (fits and call.rules.revision() == revision):
             return None
-        results = [_BUFFERS.new(at, spec, False) for at, spec in enumerate(specs)]
-        return call.pack(results) if launch(*[x.ctypes.data for x in (*args, *results)]) else None
+        if all([type(x) is np.ndarray for x in args]):
+            found = run(args, keywords)
+        elif is_traced and run.vary and run.vary(keywords):
+            found = extend.apply(_WithKeywords(call, run, keywords, usual), args)
+        else:
+            return None
+        return found and call.pack(found)
 
     return shortcut
 
 
 def _likeness(args: Sequence[Any]) -> list[Any] | None:
-    """`None` unless machine code can take them as they are."""
-    for x in args:
+    """`None` unless machine code can take their values as they are."""
+    for given in args:
+        x = extend.plain(given)
         if type(x) is not np.ndarray or not (x.flags.c_contiguous and x.flags.aligned):
             return None
-        if not x.dtype.isnative:
+        if not x.dtype.isnative or x.shape != given.shape:  # as under vmap
             return None
     return None if extend.is_changing_operands() else [(x.shape, x.dtype) for x in args]
+
+
+class _Run:
+    def __init__(self, call: Call, inputs: Sequence[Spec]) -> None:
+        self.vary, self.specs = call.varying(inputs), call.specs(inputs)
+        self.pullbacks: dict[Any, _Run] = {}
+
+    def __call__(
+        self, args: Sequence[Array], keywords: Mapping[str, Any]
+    ) -> Sequence[Array] | None:
+        if not (launch := self.vary and self.vary(keywords)):
+            return None
+        results = [_BUFFERS.new(at, spec, False) for at, spec in enumerate(self.specs)]
+        return results if launch(*[x.ctypes.data for x in (*args, *results)]) else None
+
+
+class _WithKeywords:
+    """A primitive of the tape. For all but a plain value and gradient, it takes the usual way."""
+
+    def __init__(
+        self, call: RuleCall, run: _Run, keywords: Mapping[str, Any], usual: Usual
+    ) -> None:
+        self._call, self._run, self._keywords, self._usual = call, run, keywords, usual
+
+    def evaluate(self, args: Sequence[Array]) -> Sequence[Array]:
+        return self._run(args, self._keywords) or self._usual(args, self._keywords).evaluate(args)
+
+    def pushforward(self, args: Sequence[Array], *given: Any) -> Any:
+        return self._usual(args, self._keywords).pushforward(args, *given)
+
+    def pullback(
+        self, args: Sequence[Array], results: Sequence[Array], active: tuple[bool, ...]
+    ) -> extend.Pull:
+        call, keywords, revision = self._call, self._keywords, self._call.rules.revision()
+        if any(call.keeps()[1]) or not all([type(x) is np.ndarray for x in args]):
+            return self._usual(args, keywords).pullback(args, results, active)
+        unread = [None] * len(results)
+
+        def pull(cotangents: Sequence[Array | None]) -> Sequence[Array | None]:
+            given = [*args, *[g for g in cotangents if g is not None]]
+            likeness = all([type(x) is np.ndarray for x in given]) and _likeness(given)
+            if likeness and call.rules.revision() == revision:
+                seeded = tuple([g is not None for g in cotangents])
+                derivative = call.derivative("pullback", *call.keeps(), seeded, active)
+                if (key := (derivative, *likeness)) not in self._run.pullbacks:
+                    self._run.pullbacks[key] = _Run(derivative, [*map(spec_of, given)])
+                if found := self._run.pullbacks[key](given, keywords):
+                    return spread(found, derivative.activity.wanted)
+            return self._usual(args, keywords).pullback(args, unread, active)(cotangents)
+
+        return pull

@@ -14,8 +14,8 @@ def as_if_large():
     with (
         mock.patch.object(lanes, "_LEAST_WORK", 0),
         mock.patch.object(cpu_plan, "_LEAST_STREAMED", 0),
-        mock.patch.object(windows, "_FEWEST_SLABS", 1),
-        mock.patch.object(cpu, "_PIECE_BYTES", 0),
+        mock.patch.multiple(windows, _FEWEST_SLABS=1, _LEAST_PLANE=0),
+        mock.patch.multiple(cpu, _PIECE_BYTES=0, _LEAST_RUN=0),
     ):
         yield
 

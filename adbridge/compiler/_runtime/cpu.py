@@ -26,10 +26,11 @@ _SHARE_WITH_LOOPS, _SHARE = 1024, 32768
 """The threads or elements that make it worth waking another core."""
 _PRIVATE_BYTES = 1 << 30
 """The most memory that cores may take for their own copies of the sums."""
-_HEAD_WORDS, _ENTRY_WORDS = 18, 15
+_HEAD_WORDS, _ENTRY_WORDS = 18, 16
 """Of a `Descriptor` and of an `Entry` in include/launcher.h."""
-_PIECE_BYTES = 1 << 17
-"""What a core readies at a time. Its second cache holds that, and the inputs too."""
+_PIECE_BYTES, _LEAST_RUN = 1 << 17, 1024
+"""What a core readies at a time, and at least in each plane. Its second cache holds that, and the
+inputs too."""
 
 
 def _bytes_of(entry: Entry) -> int:
@@ -54,10 +55,16 @@ def _cores(plan: LaunchPlan) -> int:
 
 def _pieces(plan: LaunchPlan) -> tuple[int, int]:
     """The slabs, and how many of them run at once. With no windows, a slab is a block."""
-    sizes = [x.window * x.spec.dtype.itemsize for x in plan.entries if x.spec and x.window]
-    if not sizes:
+    own = [
+        (x.window * x.spec.dtype.itemsize, x.spec.size, x.plane)
+        for x in plan.entries
+        if x.spec and x.window
+    ]
+    if not own:
         return plan.launch.blocks, plan.launch.blocks
-    return slabs_of(plan.launch)[1], max(_PIECE_BYTES // sum(sizes), 1)
+    total = sum(size * -(-elements // (plane or elements)) for size, elements, plane in own)
+    fewest = [_LEAST_RUN // size for size, _, plane in own if plane]
+    return slabs_of(plan.launch)[1], max(_PIECE_BYTES // total, 1, *fewest)
 
 
 def scratch_bytes(plan: LaunchPlan) -> tuple[int, int]:
@@ -89,7 +96,7 @@ def _words(entry: Entry, is_summed: bool) -> tuple[int, ...]:
     start = entry.origin, entry.value, _bytes_of(entry), spec.size
     copies = entry.fill, entry.refill, entry.store
     flags = is_summed and entry.spec is not None, entry.is_tagged, entry.has_tickets, entry.aligns
-    return *start, *copies, *types, *flags, entry.window, entry.refuses_nan
+    return *start, *copies, *types, *flags, entry.window, entry.plane, entry.refuses_nan
 
 
 @cache

@@ -131,19 +131,26 @@ def _with_windows(plan: LaunchPlan, root: Scope) -> LaunchPlan:
     instance, reaches, entries = plan.instance, plan.code.footprint.reaches, [*plan.entries]
 
     @cache
-    def window(at: int) -> int:
+    def window(at: int) -> tuple[int, int]:
+        """Its size and that of a plane, in elements."""
         own = [x for x in reaches if x.argument == at]
         size = np.dtype(instance.args[at].dtype).itemsize
         size *= 1 + (plan.code.footprint.is_widened and at in plan.code.widened)
-        found, rest = divmod(window_of(root, own, plan.launch), size)
-        return 0 if rest else found
+        found = window_of(root, own, plan.launch)
+        return (0, 0) if any(n % size for n in found) else (found.size // size, found.plane // size)
 
     for slot, x in enumerate(entries[: instance.slots.count]):
         is_readied = x.origin is Origin.SCRATCH or x.fill != NONE
         is_special = x.is_tagged or x.aligns or slot in plan.code.narrowed
         if x.spec and x.spec.size and is_readied and not is_special:
-            found = window(at := instance.slots.argument_of(slot))
-            is_covered = found * slabs_of(plan.launch)[1] >= x.spec.size
-            entries[slot] = x._replace(window=found * (is_covered and at not in plan.code.aligned))
+            size, plane = window(at := instance.slots.argument_of(slot))
+            is_covered = size * slabs_of(plan.launch)[1] >= (plane or x.spec.size)
+            # Scratch for a piece of each plane would need other addresses.
+            if (
+                is_covered
+                and at not in plan.code.aligned
+                and not (plane and x.origin is Origin.SCRATCH)
+            ):
+                entries[slot] = x._replace(window=size, plane=plane)
     sums = frozenset(slot for slot in plan.code.sums if not entries[slot].window)
     return replace(plan, code=replace(plan.code, sums=sums), entries=tuple(entries))

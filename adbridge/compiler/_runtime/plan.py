@@ -78,7 +78,8 @@ class Entry(NamedTuple):
     aligns: int = 0
     """1 if the buffer is copied where it is not aligned to 16 bytes, and 2 if also back again."""
     window: int = 0
-    """In elements, as windows.py describes it."""
+    plane: int = 0
+    """In elements, as windows.py describes them."""
     refuses_nan: bool = False
     """It is a result of speculative code."""
 

@@ -55,6 +55,28 @@ def test_each_backward_has_the_scalars_of_its_own_forward(op, steps):
         assert_close(ours.detach(), theirs.detach(), 1e-9)
 
 
+def test_the_tape_in_both_modes_and_at_second_order(op):
+    x, w = (leaf.detach().numpy() for leaf in leaves())
+
+    def derivatives(f):
+        def through(x, w):
+            for step in range(9):
+                x = x + f(x, w, step=61 * step, dt=step / 7)
+            return x.sum()
+
+        slope = adbridge.tape.grad(through)
+        return (
+            *adbridge.tape.vjp(through, x, w)[1](np.float64(1)),
+            adbridge.tape.jvp(through, (x, w), (x, w))[1],
+            adbridge.tape.grad(lambda w: (slope(x, w) ** 2).sum())(w),
+            adbridge.tape.vmap(lambda x: slope(x, w))(np.stack([x, -x])),
+        )
+
+    expected = derivatives(lambda x, w, step, dt: np.sin(dt * x) * w[step])
+    for ours, theirs in zip(derivatives(op), expected, strict=True):
+        assert_close(ours, theirs, 1e-9)
+
+
 def test_arrays_that_are_not_plain_after_many_that_were(op):
     x, w = (leaf.detach().numpy() for leaf in leaves())
 

@@ -29,8 +29,9 @@ struct Entry {
   long is_tagged;          // the kernel gets its address with the lowest bit set
   long has_tickets;        // those of include/claims.h
   long aligns;             // a buffer that is not aligned as on a GPU is copied; with 2, back again
-  long window;           // the elements that each slab keeps to, if it is readied a piece at a time
-  long refuses_nan;      // it is a result of speculative code
+  long window;             // the elements that each slab keeps to, if it is readied a piece at a time
+  long plane;              // if it has such a window in each run of so many elements
+  long refuses_nan;        // it is a result of speculative code
 };
 struct Descriptor {
   long block[3], grid[3], shared_bytes, most_cores, storage_bytes, can_repeat, marks_pages;
@@ -297,7 +298,11 @@ void run(Launch& launch, long core) {
         if (!entry.window) continue;
         const long from = first * entry.window, to = last * entry.window;
         if (entry.origin == SCRATCH) slots[i] = own[i] + core * launch.piece(entry) - from * (entry.bytes / entry.elements);
-        work(entry, slots[i], from, to < entry.elements ? to : entry.elements);
+        const long plane = entry.plane ?: entry.elements;
+        for (long start = 0; start < entry.elements; start += plane) {
+          const long end = start + (to < plane ? to : plane);
+          work(entry, slots[i], start + from, end < entry.elements ? end : entry.elements);
+        }
       }
     };
     each_window([&](const Entry& entry, char* array, long from, long to) { fill(launch, entry, array, from, to); });

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from ..analysis.objects import Objects, accesses
 from ..intrinsics.threads import REDUCTIONS, VOTES
@@ -34,6 +34,12 @@ def _has_effect(x: Instruction) -> bool:
 
 def remove_dead_code(kernel: Kernel, passive: Collection[str] = ()) -> None:
     """A loop with no effect is taken to end, as C++ takes it. The `passive` values have none."""
+    live = _live(kernel, lambda x: _has_effect(x) and x.name not in passive)
+    remove(kernel.body, {*walk(kernel.body)} - live)
+
+
+def _live(kernel: Kernel, is_root: Callable[[Instruction], bool]) -> set[Node]:
+    """The roots, and all that they need."""
     definitions: dict[str, Node] = {}
     parents: dict[Node, If | Loop | None] = {}
 
@@ -52,13 +58,12 @@ def remove_dead_code(kernel: Kernel, passive: Collection[str] = ()) -> None:
 
     note(kernel.body, None)
     live: set[Node] = set()
-    code = (x for x in parents if isinstance(x, Instruction) and x.name not in passive)
-    due: list[Node | None] = [*filter(_has_effect, code)]
+    due: list[Node | None] = [x for x in parents if isinstance(x, Instruction) and is_root(x)]
     while due:
         if (found := due.pop()) and found not in live:
             live.add(found)
             due += (parents[found], *map(definitions.get, found.uses))
-    remove(kernel.body, parents.keys() - live)
+    return live
 
 
 def _starve_unused_reductions(kernel: Kernel) -> None:
@@ -81,18 +86,26 @@ def _starve_unused_reductions(kernel: Kernel) -> None:
 
 
 def drop_unread(kernel: Kernel, unwanted: set[str], rules: Collection[str] = ()) -> None:
-    """Removes the writes to these arrays, and to the thread's own, if nothing reads them."""
+    """Removes the writes to these arrays, and to the thread's own, if nothing reads them but for
+    other such writes. So a sum that is kept in memory goes too."""
     objects = Objects(kernel, rules)
     while objects.is_complete():
         _starve_unused_reductions(kernel)
-        used = {name for node in walk(kernel.body) for name in node.uses}
-        reading = (a for x in kernel for a in accesses(x) if a.reads or x.name in used)
-        read = {o for a in reading for o in objects(a.pointer)} | objects.in_rules
-        unread = (unwanted | objects.private()) - read
-        writes = ((x, objects(a.pointer)) for x in kernel for a in accesses(x) if a.writes)
-        if not (dead := {x for x, reached in writes if reached <= unread}):
+        writes = {x: objects(a.pointer) for x in kernel for a in accesses(x) if a.writes}
+        unread = (unwanted | objects.private()) - objects.in_rules
+        while True:
+            dead = {x for x, reached in writes.items() if reached <= unread}
+            live = _live(kernel, lambda x: _has_effect(x) and x not in dead)  # noqa: B023
+            used = {name for node in live for name in node.uses}
+            reading = (
+                a for x in kernel if x in live for a in accesses(x) if a.reads or x.name in used
+            )
+            if unread.isdisjoint(read := {o for a in reading for o in objects(a.pointer)}):
+                break
+            unread -= read
+        if not dead:
             return
-        remove(kernel.body, dead)
+        remove(kernel.body, {*walk(kernel.body)} - live)
 
 
 def fold_results(kernel: Kernel) -> None:
