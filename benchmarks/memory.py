@@ -1,7 +1,7 @@
 """Prints each family's extra memory in a pullback on 2 cores, over that of its inputs and outputs.
 
-These are the bounds that `explain` gives. A process's resident memory would hide scratch that a
-launch uses again.
+These are the bounds that `explain` gives, with what the forward saves. A process's resident memory
+would hide scratch that a launch uses again.
 """
 
 import re
@@ -17,8 +17,9 @@ _CORES, _GOAL = 2, 2
 
 def extra_memory(spelling: Spelling) -> float:
     op, inputs = spelling.op(), spelling.inputs(1)
-    (found,) = re.findall(r"extra memory: (.*) bytes, and (\S*) ", adbridge.explain(op, *inputs))
-    once, each = (int(number.replace(",", "")) for number in found)
+    text = adbridge.explain(op, *inputs).replace(",", "")
+    once, each = map(int, *re.findall(r"extra memory: (\d+) bytes and (\d+) ", text))
+    once += sum(map(int, re.findall(r"forward saves: .* in (\d+) bytes", text)))
     results = y if isinstance(y := op(*inputs), tuple) else [y]
     return (once + _CORES * each) / sum(x.nbytes for x in (*inputs, *results))
 

@@ -8,6 +8,7 @@ from importlib import import_module
 
 import torch
 
+import adbridge
 from harness import Contest, Peer, require_agreement
 from large_arrays import value_and_gradient
 
@@ -47,6 +48,9 @@ def contests_of(title: str, spelling: Spelling, scale: float) -> Iterator[Contes
         run = spelling.by_hand()
         peers.append(Peer("hand-written", lambda: run(g, y.detach(), *inputs), 2))
     yield Contest(f"{title}, backward", backward, peers, tolerance)
+    if "forward saves: its inputs;" in adbridge.explain(op, *inputs):
+        plain = Peer("one that does not", peers[0].run, comparable=False)
+        yield Contest(f"{title}, a forward that saves", lambda: op(*given), [plain])
     if spelling.goal:
         both = (value_and_gradient("torch", f, inputs, g) for f in (op, spelling.reference))
         yield Contest(title, next(both), [Peer("PyTorch's own op", next(both), spelling.goal)], 0.1)

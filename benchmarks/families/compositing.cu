@@ -84,3 +84,16 @@ __global__ void blend_discs(const float* given, float* image, int count, int sid
   }
   image[pixel] = (1 - clear) * sum / weights;
 }
+
+// Each pixel has a list of the points that cover it, the nearest first, which ends at a negative one.
+__global__ void blend_points(const float* features, const float* alphas, const int* points, float* image, int count, int depth, int pixels) {
+  const int pixel = blockIdx.x * blockDim.x + threadIdx.x, channel = blockIdx.y;
+  if (pixel >= pixels) return;
+  float sum = 0, clear = 1;
+  for (int k = 0; k < depth && points[k * pixels + pixel] >= 0; ++k) {
+    const float alpha = alphas[k * pixels + pixel];
+    sum += features[channel * count + points[k * pixels + pixel]] * alpha * clear;
+    clear -= clear * alpha;
+  }
+  image[channel * pixels + pixel] = sum;
+}

@@ -59,6 +59,13 @@ def _splat(blobs: Any, colours: Any) -> Any:
     return _weights(opacity * (-sharpness * squares).exp()) @ colours
 
 
+def _lists(scale: float) -> list[torch.Tensor]:
+    shape = 12, round(30_000 * scale)
+    points = torch.randint(5000, shape, dtype=torch.int32)
+    points[torch.arange(12)[:, None] >= torch.randint(6, 13, shape[1:])] = -1
+    return [torch.rand(4, 5000), 0.9 * torch.rand(shape), points]
+
+
 SPELLINGS = {
     "ray marching": Spelling(
         cuda(
@@ -133,5 +140,23 @@ SPELLINGS = {
         ),
         lambda scale: [torch.rand(round(100 * scale), 5)],
         _discs,
+    ),
+    "lists of points": Spelling(
+        cuda(
+            __file__,
+            "blend_points",
+            out=lambda features, alphas, _: Spec((4, alphas.shape[1]), alphas.dtype),
+            values=lambda features, alphas, _: {
+                "count": 5000,
+                "depth": 12,
+                "pixels": alphas.shape[1],
+            },
+            grid=lambda features, alphas, _: (blocks(alphas.shape[1], 128), 4),
+            block=128,
+        ),
+        _lists,
+        lambda features, alphas, points: (
+            features[:, points] * _weights((alphas * (points >= 0)).T).T
+        ).sum(1),
     ),
 }

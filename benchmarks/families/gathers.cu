@@ -52,3 +52,15 @@ __global__ void deposit(const double* place, const double* mass, double* cells, 
     atomicAdd(cells + (int(at) + 1) % size, mass[i] * share);
   }
 }
+
+// The greatest of each feature over a node's neighbours. A block has a node.
+__global__ void neighbours_maximum(const float* x, const long* starts, const long* neighbours, float* y, int width) {
+  for (int f = threadIdx.x; f < width; f += blockDim.x) {
+    float most = x[blockIdx.x * width + f];
+    for (long e = starts[blockIdx.x]; e < starts[blockIdx.x + 1]; e++) {
+      const float other = x[neighbours[e] * width + f];
+      most = other > most ? other : most;
+    }
+    y[blockIdx.x * width + f] = most;
+  }
+}

@@ -80,6 +80,15 @@ def _image_and_points(scale: float) -> list[torch.Tensor]:
     return [torch.randn(4, 256, 256), pixels / 256]
 
 
+def _neighbourhoods(scale: float) -> list[torch.Tensor]:
+    nodes = round(4096 * scale)
+    return [
+        torch.randn(nodes, 96),
+        24 * torch.arange(nodes + 1),
+        _indices(nodes, 24 * nodes).long(),
+    ]
+
+
 SPELLINGS = {
     "embedding, float16": Spelling(
         cuda(
@@ -166,5 +175,16 @@ SPELLINGS = {
             torch.randperm(2 * n).view(n, 2),
         ],
         lambda x, weights, slots: (x[slots] * weights[..., None]).sum(1),
+    ),
+    "maximum over neighbours": Spelling(
+        cuda(
+            __file__,
+            "neighbours_maximum",
+            values=lambda x, *_: {"width": x.shape[1]},
+            grid=lambda x, *_: x.shape[0],
+            block=32,
+        ),
+        _neighbourhoods,
+        lambda x, _, others: torch.cat([x[:, None], x[others.view(-1, 24)]], 1).max(1)[0],
     ),
 }

@@ -100,3 +100,21 @@ __global__ void density_in_balls(const float* p, const float* q, float* density,
     density[i] = sum;
   }
 }
+
+// The K nearest, by insertion into a sorted list.
+template <int K>
+__global__ void nearest_by_insertion(const float* p, const float* q, float* distances, int n, int m) {
+  const int i = blockDim.x * blockIdx.x + threadIdx.x;
+  if (i >= n) return;
+  float best[K];
+  for (int k = 0; k < K; k++) best[k] = 3e38f;
+  for (int j = 0; j < m; j++) {
+    float d = 0;
+    for (int axis = 0; axis < 3; axis++) d += (p[3 * i + axis] - q[3 * j + axis]) * (p[3 * i + axis] - q[3 * j + axis]);
+    if (d >= best[K - 1]) continue;
+    int k = K - 1;
+    for (; k > 0 && best[k - 1] > d; k--) best[k] = best[k - 1];
+    best[k] = d;
+  }
+  for (int k = 0; k < K; k++) distances[i * K + k] = best[k];
+}

@@ -119,4 +119,15 @@ SPELLINGS = {
         lambda scale: [(x * 256).round() / 256 for x in _clouds(scale / 2)],
         _in_balls,
     ),
+    "eight nearest, by insertion": Spelling(
+        cuda(
+            __file__,
+            "nearest_by_insertion",
+            template=[8],
+            out=lambda p, q: Spec((p.shape[0], 8), p.dtype),
+            **_CLOUDS,
+        ),
+        lambda scale: _clouds(scale / 4),
+        lambda p, q: _least(p, q, 8),
+    ),
 }

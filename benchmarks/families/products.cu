@@ -86,3 +86,17 @@ __global__ void correlate(const float* one, const float* other, float* cost, int
   for (int c = channels; c > 0; c--, a += side * side, b += side * side) dot += *a * *b;
   cost[(blockIdx.z * side + y) * side + x] = dot / channels;
 }
+
+// A dense layer with its bias and activation. A thread has four rows of one column.
+__global__ void dense(const float* x, const float* w, const float* bias, float* y, int depth, int width) {
+  const int column = blockIdx.x * blockDim.x + threadIdx.x, row = 4 * blockIdx.y;
+  if (column >= width) return;
+  float4 sum = make_float4(bias[column], bias[column], bias[column], bias[column]);
+  for (int k = 0; k < depth; k++) {
+    const float weight = __ldg(&w[k * width + column]);
+    sum.x += x[row * depth + k] * weight, sum.y += x[(row + 1) * depth + k] * weight;
+    sum.z += x[(row + 2) * depth + k] * weight, sum.w += x[(row + 3) * depth + k] * weight;
+  }
+  const float sums[] = {sum.x, sum.y, sum.z, sum.w};
+  for (int r = 0; r < 4; r++) y[(row + r) * width + column] = sums[r] / (1 + __expf(-sums[r]));
+}

@@ -87,4 +87,16 @@ SPELLINGS = {
         lambda scale: normal(*[(round(48 * scale), 72, 72)] * 2),
         lambda a, b: (F.unfold(b, 7, padding=3).view(-1, 49, 72, 72) * a[:, None]).mean(0),
     ),
+    "dense layer": Spelling(
+        cuda(
+            __file__,
+            "dense",
+            out=lambda x, w, _: adbridge.Spec((x.shape[0], w.shape[1]), x.dtype),
+            values=lambda x, w, _: {"depth": w.shape[0], "width": w.shape[1]},
+            grid=lambda x, w, _: (w.shape[1] // 128, x.shape[0] // 4),
+            block=128,
+        ),
+        lambda scale: [x / 4 for x in normal((4 * round(128 * scale), 384), (384, 512), [512])],
+        lambda x, w, bias: F.silu(x @ w + bias),
+    ),
 }

@@ -184,3 +184,18 @@ __global__ void cross_entropy_by_cub(const float* logits, const long long* label
   own = Reduce(room).Sum(own);
   if (!threadIdx.x) loss[blockIdx.x] = logf(own) + top - logits[labels[blockIdx.x]];
 }
+
+// A block for each group of channels. Its threads meet in shared atomics.
+__global__ void group_norm(const float* x, const float* gain, float* y, int groups, int channels, int area) {
+  __shared__ float sum, squares;
+  const int size = channels * area, first = blockIdx.x * size;
+  if (threadIdx.x == 0) sum = squares = 0;
+  __syncthreads();
+  float own = 0, own_squares = 0;
+  for (int i = threadIdx.x; i < size; i += blockDim.x) own += x[first + i], own_squares += x[first + i] * x[first + i];
+  atomicAdd(&sum, own), atomicAdd(&squares, own_squares);
+  __syncthreads();
+  const float mean = sum / size, scale = rsqrtf(squares / size - mean * mean + 1e-5f);
+  for (int i = threadIdx.x; i < size; i += blockDim.x)
+    y[first + i] = (x[first + i] - mean) * scale * gain[blockIdx.x % groups * channels + i / area];
+}

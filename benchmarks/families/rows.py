@@ -92,4 +92,15 @@ SPELLINGS = {
         lambda scale: [torch.randn(n := round(512 * scale), 5003), torch.randint(5003, (n,))],
         partial(F.cross_entropy, reduction="none"),
     ),
+    "group norm by atomics": Spelling(
+        cuda(
+            __file__,
+            "group_norm",
+            values={"groups": 8, "channels": 8, "area": 1024},
+            grid=lambda x, _: 8 * x.shape[0],
+            block=256,
+        ),
+        lambda scale: normal((round(32 * scale), 64, 32, 32), [64]),
+        lambda x, gain: F.group_norm(x, 8, gain),
+    ),
 }

@@ -82,3 +82,27 @@ __global__ void selective(const float* u, const float* step, const float* rate, 
     y[t * channels + channel] = sum;
   }
 }
+
+// The products before each element of a row of 512, by a sweep up a tree and a sweep down.
+__global__ void products_by_sweeps(const float* x, float* y) {
+  __shared__ float tree[512];
+  const int t = threadIdx.x, row = blockIdx.x * 512;
+  tree[2 * t] = x[row + 2 * t], tree[2 * t + 1] = x[row + 2 * t + 1];
+  int reach = 1;
+  for (int busy = 256; busy > 0; busy >>= 1, reach *= 2) {
+    __syncthreads();
+    if (t < busy) tree[reach * (2 * t + 2) - 1] *= tree[reach * (2 * t + 1) - 1];
+  }
+  if (t == 0) tree[511] = 1;
+  for (int busy = 1; busy < 512; busy *= 2) {
+    reach >>= 1;
+    __syncthreads();
+    if (t < busy) {
+      const int left = reach * (2 * t + 1) - 1, right = left + reach;
+      const float before = tree[left];
+      tree[left] = tree[right], tree[right] *= before;
+    }
+  }
+  __syncthreads();
+  y[row + 2 * t] = tree[2 * t], y[row + 2 * t + 1] = tree[2 * t + 1];
+}

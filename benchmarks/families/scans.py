@@ -129,4 +129,9 @@ SPELLINGS = {
         ],
         _selective,
     ),
+    "products by sweeps": Spelling(
+        cuda(__file__, "products_by_sweeps", grid=lambda x: x.shape[0], block=256),
+        lambda scale: [1 + torch.randn(round(1024 * scale), 512) / 50],
+        lambda x: x.cumprod(1) / x,
+    ),
 }

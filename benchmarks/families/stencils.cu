@@ -90,3 +90,19 @@ __global__ void react(const float2* __restrict__ field, float2* __restrict__ nex
   const float made = own.x * own.y * own.y;
   next[cell] = {own.x + 0.2f * (around.x - 4 * own.x) - made, own.y + 0.1f * (around.y - 4 * own.y) + made};
 }
+
+// Smooths an image but for its edges. The window is cut off at the border.
+__global__ void bilateral(const float* image, float* out, int height, int width, int radius, float sharpness) {
+  const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
+  if (x >= width || y >= height) return;
+  const float own = image[y * width + x];
+  float sum = 0, weights = 0;
+  for (int dy = -radius; dy <= radius; dy++)
+    for (int dx = -radius; dx <= radius; dx++) {
+      if (y + dy < 0 || y + dy >= height || x + dx < 0 || x + dx >= width) continue;
+      const float other = image[(y + dy) * width + x + dx];
+      const float weight = expf(-0.1f * (dx * dx + dy * dy) - sharpness * (other - own) * (other - own));
+      sum += weight * other, weights += weight;
+    }
+  out[y * width + x] = sum / weights;
+}

@@ -47,6 +47,14 @@ def _wave(now: Any, before: Any, speed: Any) -> Any:
     return 2 * now - before + speed**2 * curvature
 
 
+def _bilateral(image: Any) -> Any:
+    others, inside = (F.unfold(x[None], 7, padding=3) for x in (image, torch.ones_like(image)))
+    squares = (torch.arange(7) - 3).square().to(image.dtype)
+    near = (squares[:, None] + squares).view(49, 1)
+    weights = inside * (-0.1 * near - 2 * (others - image.flatten()).square()).exp()
+    return ((weights * others).sum(0) / weights.sum(0)).view_as(image)
+
+
 SPELLINGS = {
     "Laplacian by marching, float64": Spelling(
         cuda(
@@ -128,5 +136,21 @@ SPELLINGS = {
         ),
         lambda scale: [torch.rand(round(900 * scale), 1000, 2)],
         _react,
+    ),
+    "bilateral filter": Spelling(
+        cuda(
+            __file__,
+            "bilateral",
+            values=lambda x: {
+                "height": x.shape[0],
+                "width": x.shape[1],
+                "radius": 3,
+                "sharpness": 2,
+            },
+            grid=lambda x: (blocks(x.shape[1], 32), blocks(x.shape[0], 4)),
+            block=(32, 4),
+        ),
+        lambda scale: [torch.rand(round(400 * scale), 400)],
+        _bilateral,
     ),
 }

@@ -24,6 +24,7 @@ import adbridge
 from adbridge.compiler._abi.refusals import Refusal
 from adbridge.compiler._driver import worker
 from adbridge.compiler._runtime import host
+from adbridge.compiler._runtime.checks.checker import Checker
 from adbridge.compiler._worker import serve
 from adbridge.compiler._worker.cpu import backend as cpu
 from adbridge.compiler._worker.ir import optimiser
@@ -55,6 +56,7 @@ def compile_in_process():
     gc.disable()  # each process is brief
     importlib.import_module("adbridge.compiler._worker.frontends.cuda.parse")
     worker.run = run_here
+    Checker.compile_ahead = lambda _: None  # that thread would take the stand-in for CuPy away
 
 
 @contextmanager

@@ -24,6 +24,16 @@ STEPS = [
         f"if {_BETTER}:\n best = d\n if order(d, -0.4) < 0: break",
     ),
     Text("best = fmin(best, d)"),
+    Text(
+        "if (d < w[3]) {{ int at = 3; for (; at > 0 && w[at - 1] > d; at--) w[at] = w[at - 1]; "
+        "w[at] = d; }}",
+        "if order(d, w[3]) < 0:\n at = 3\n while at > 0 and order(w[at - 1], d) > 0:\n"
+        "  w[at] = w[at - 1]; at -= 1\n w[at] = d",
+    ),
+    Text(
+        "if (d < w[where % 4]) best = w[where % 4], w[where % 4] = d, where++",
+        "if order(d, w[where % 4]) < 0: best = w[where % 4]; w[where % 4] = d; where += 1",
+    ),
     Text("other = fmax(d, other)"),
     Text(
         "if (d < best) where = u; best = fmin(best, d)",
@@ -61,7 +71,7 @@ class Searching(Kernel):
         step = self.fill(self.pick(*STEPS), self.number(inside, 1), self.condition(inside))
         start, other = self.pick("T(9)", "T(0.1)", "b"), self.pick("T(9)", "c")
         target = self.pick("a", "b", "c")
-        end = f"{target} = sin(best + {target} + other / 2); m = (m + where) % 50"
+        end = f"{target} = sin(best + {target} + other / 2 + w[m % 4]); m = (m + where) % 50"
         self.c.append(
             f"{{ T best = {start}, other = {other}; int where = 0;\n"
             f"    {' '.join(x.c for x in heads)} {{ T d = {candidate.c}; {step.c}; }}\n"

@@ -66,6 +66,8 @@ class Allocation(NamedTuple):
     """In its innermost loop it happens only now and then, and each time for twice as much."""
     is_reused: bool = False
     """Each iteration of its outermost loop takes the same memory again."""
+    is_rare: bool = False
+    """It is for the iterations of a search that matter, which are usually few."""
 
 
 class Footprint(NamedTuple):

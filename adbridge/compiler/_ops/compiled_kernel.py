@@ -182,15 +182,21 @@ def _lanes(choice: Choice) -> str:
     return f"no, as {reason}" if reason else f"{choice.code.lanes} threads at a time"
 
 
+def _rarely_stored(choice: Choice) -> str:
+    return "what its searches store" * any(x.is_rare for x in choice.code.footprint.allocations)
+
+
 def _storage(choice: Choice) -> str:
     most, checkpoints = choice.most_stored, choice.form.checkpoints
+    rare = _rarely_stored(choice)
     if not most:
-        return "none"
+        return f"only {rare}" if rare else "none"
     size = f"at most {most:,} bytes for each thread that is running"
     lengths = " and ".join(str(x.length) for x in checkpoints.loops) if checkpoints else ""
     reason = choice.code.footprint.why_no_checkpoints
     return (
         ("it depends on data" if most >= ENDLESS else size)
+        + (rare and f", beside {rare}")
         + (lengths and f", with a checkpoint every {lengths} iterations")
         + (reason and f"; it cannot take checkpoints, as {reason}")
     )
@@ -207,9 +213,9 @@ def _memory(invocation: Invocation, mode: Mode, choice: Choice) -> str:
     plan = invocation.descriptor(mode, invocation.all_positions(mode), True).plan
     once, each = scratch_bytes(plan)
     stored = choice.most_stored * threads_at_once(choice.code, plan.launch)
-    is_known = choice.most_stored < ENDLESS
+    is_known, rare = choice.most_stored < ENDLESS, _rarely_stored(choice)
     return f"{once:,} bytes, and {each + stored * is_known:,} for each core" + (
-        " at most" if is_known else ", beside its loop storage"
+        (f", beside {rare}" if rare else " at most") if is_known else ", beside its loop storage"
     )
 
 

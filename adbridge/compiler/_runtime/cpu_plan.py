@@ -36,7 +36,7 @@ class Choice(NamedTuple):
     form: CpuForm
     why_not_lanes: str
     most_stored: int
-    """By one thread, as `most_stored` gives it."""
+    """By one thread, as `most_stored` gives it; but for the few iterations of a search."""
 
 
 class Codes(NamedTuple):
@@ -73,7 +73,7 @@ def choose_code(
 
     def choice(form: CpuForm, reason: str) -> Choice:
         code = codes.of(form)
-        allocations = code.footprint.allocations if launch.blocks else ()
+        allocations = [x for x in code.footprint.allocations if launch.blocks and not x.is_rare]
         stored = most_stored(scope_of(code, launch, bindings), allocations) if allocations else 0
         return Choice(code, form, reason or code.why_not_lanes, stored)
 

@@ -26,6 +26,8 @@ _LEAST_SKIPPED, _LEAST_IN_ALL = 128, 1 << 21
 """Instructions: for each word that is saved, and in the whole launch."""
 _MANY_SKIPPED, _MOST_BYTES = 512, 16 << 20
 """With so many for each word, the words may take so much, though the arguments take less."""
+_UNBOUNDED, _GUESS = 1 << 30, 64
+"""So many iterations are no real bound, as where data decides; the guess takes their place."""
 _LARGEST = 1 << 30
 """In bytes. The code addresses the words with 32 bits."""
 
@@ -67,11 +69,10 @@ def saving_for(
 
 
 def _chosen(found: Savable, root: Scope, launch: Launch, specs: Sequence[Spec]) -> Saving | None:
-    longest = max(x.size for x in specs)
     loops, box, rows, skipped = [], [1, 1, 1], 0, 0
     for number, loop in enumerate(found.loops):
-        runs, work = _counts(loop, root, longest)
-        if work >= max(_LEAST_SKIPPED * loop.words, 1):
+        runs, work = _counts(loop, root)
+        if runs and work >= _LEAST_SKIPPED * loop.words:
             loops.append(number)
             rows, skipped = rows + runs * loop.words, skipped + runs * work
             box = [*map(max, box, _blocks_that_come(root.at(loop.paths[0]), launch))]
@@ -84,16 +85,15 @@ def _chosen(found: Savable, root: Scope, launch: Launch, specs: Sequence[Spec]) 
     return Saving((*loops,), (*map(np.int32, (*box, rows)),), Spec(rows * threads, "int32"), finds)
 
 
-def _counts(loop: SavableLoop, root: Scope, longest: int) -> tuple[int, int]:
-    """How often a thread may run it, and its instructions each time. A loop whose length depends on
-    data is taken to go through the `longest` array."""
+def _counts(loop: SavableLoop, root: Scope) -> tuple[int, int]:
+    """How often a thread may run it, and its instructions each time."""
     scopes = [*map(root.at, loop.paths)]
     if not scopes[0].is_reached:
         return 0, 0
     counts = [[x.range[1] + 1 for x in scope.counters.values()] for scope in scopes]
     around = len(counts[0]) - 1
     work = sum(
-        length * math.prod(min(n, longest) for n in own[around:])
+        length * math.prod(n if n < _UNBOUNDED else _GUESS for n in own[around:])
         for scope, own, length in zip(scopes, counts, loop.lengths, strict=True)
         if scope.is_reached
     )

@@ -45,7 +45,7 @@ def budget(owner: str) -> int:
 def most_stored(root: Scope, allocations: Sequence[Allocation]) -> int:
     """A bound on the bytes of any one thread. From `ENDLESS` on, there is none."""
     total = 0
-    for path, size, doubles, is_reused in allocations:
+    for path, size, doubles, is_reused, _ in allocations:
         if not (scope := root.at(path)).is_reached:
             continue
         most = scope.range(scope.read(size, signed=False))[1]

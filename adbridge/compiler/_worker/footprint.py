@@ -8,7 +8,7 @@ from .._abi.indices import Access, Allocation
 from .analysis.indices import Slicer
 from .analysis.objects import accesses
 from .checkpoints.eligible import eligible_loops, obstacle
-from .intrinsics.threads import DOUBLING, FREE_TO_MARK
+from .intrinsics.threads import DOUBLING, FREE_TO_MARK, RARE
 from .ir import cfg
 from .ir.nodes import Instruction, Value
 from .ir.types import element_of, integer_of, is_scalar, size_of
@@ -88,7 +88,13 @@ def record_allocations(thread: Thread) -> None:
 
     looping = cfg.looping_blocks(thread.function)
     found = tuple(
-        Allocation(slicer.path(x), slicer.node(size), doubles(x), slicer.home[x] in reused)
+        Allocation(
+            slicer.path(x),
+            slicer.node(size),
+            doubles(x),
+            slicer.home[x] in reused,
+            RARE in thread.module.attributes_of(x),
+        )
         for x, size in zip(calls, sizes, strict=True)
     )
     thread.footprint = thread.footprint._replace(nodes=tuple(slicer.nodes), allocations=found)

@@ -134,7 +134,7 @@ def test_any_room_gives_the_same_gradient(runs, blocks, m, op):
     p, q = torch.cat([P, -P, P / 2])[: 6000 + 64 * runs + blocks], Q[680:][:m]
     with (
         saving_all(runs),
-        mock.patch.object(saving, "_blocks_that_come", lambda *_: [blocks, 1, 1]),
+        mock.patch.object(saving, "_blocks_that_come", return_value=[blocks, 1, 1]),
     ):
         found = gradients(op, p, q)
     expected = gradients(reference, p, q) if m else (0 * p, q)

@@ -80,7 +80,7 @@ def test_the_best_two(step, size):
     assert "in searches: 1" in adbridge.explain(op, x)
 
 
-@pytest.mark.parametrize("n", [2, 127, 128, 129, 130, 300])
+@pytest.mark.parametrize("n", [2, 255, 256, 257, 258, 600])
 def test_more_improvements_than_can_be_noted(n, size):
     """In the first columns each iteration improves; in the others, each second one or few."""
     x = torch.linspace(9, 1, n, dtype=torch.float64)[:, None].repeat(1, 8)
@@ -195,3 +195,47 @@ def test_a_loop_on_pointers_has_a_count(test):
     )
     agrees(op, lambda x: (x * x).amin(0), random(40, 8), only=FIRST_ORDER)
     assert "in searches: 1" in adbridge.explain(op, random(40, 8))
+
+
+LISTS = {
+    "insertion": """if (!(d < best[2])) continue;
+        int k = 2;
+        for (; k > 0 && best[k - 1] > d; k--) best[k] = best[k - 1];
+        best[k] = d""",
+    "the worst goes": """if (size < 3) {
+          best[size] = d;
+          if (size == 0 || d > worst) worst = d, place = size;
+          size++;
+        } else if (d < worst) {
+          worst = best[place] = d;
+          for (int k = 0; k < size; ++k) if (best[k] > worst) worst = best[k], place = k;
+        }""",
+}
+
+
+@pytest.mark.parametrize("way", LISTS)
+def test_the_best_three_in_a_local_array(way, size):
+    """The first column improves in each iteration."""
+    start = "double best[3] = {1e9, 1e9, 1e9}, worst = 0; int size = 0, place = 0"
+    op = search(start, LISTS[way], "sin(best[0]) + sin(best[1]) + sin(best[2])")
+    x = random(300, 8)
+    x[:, 0] = torch.linspace(3, 1, 300)
+    agrees(
+        op,
+        lambda x: (x * x).topk(3, 0, False).values.sin().sum(0),
+        x,
+        only=[*FIRST_ORDER, "Hessian"],
+    )
+    assert "in searches" in adbridge.explain(op, x)
+
+
+def test_what_a_list_starts_with_keeps_its_derivative(size):
+    op = search(
+        "double best[3] = {-x[t] * x[t], 1e9, 1e9}", LISTS["insertion"], "best[0] * best[2]"
+    )
+    agrees(
+        op,
+        lambda x: -(x[0] ** 2) * (x * x).topk(2, 0, False).values[1],
+        random(40, 8),
+        only=FIRST_ORDER,
+    )

@@ -4,6 +4,7 @@ long_loops those that a pullback would run again only to learn a few numbers
 saving     has the kernel itself save those numbers, and the pullback read them
 searches   finds the few iterations of a search that have a derivative
 selections computes a search's results again, from the very iterations that they came from
+replays    repeats the iterations that matter, in the other searches
 linearise  forward mode: each value gets a tangent, and each array a shadow
 transpose  reverse mode: the tangents' code, run backwards
 residuals  partial evaluation: gives that code the primal values, by the policy, from the tapes

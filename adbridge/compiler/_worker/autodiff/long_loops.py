@@ -19,7 +19,8 @@ from ..ir.types import float_in, is_integer, is_scalar
 from ..kernel.dependence import Dependence
 from ..kernel.nodes import Builder, Kernel, Loop, Region, copied, instructions, walk
 from ..thread import Thread
-from .searches import Search, as_search, has_no_effect
+from .replays import Replay
+from .searches import as_search, has_no_effect
 from .selections import Selection
 
 _LINEAR = {"identity", "add_rn", "round_to_half", "round_to_bfloat"}
@@ -48,7 +49,7 @@ class LongLoop(NamedTuple):
     region: Region
     """The one that it stands in."""
     around: tuple[Loop, ...]
-    splitter: Selection | Search | Sum
+    splitter: Selection | Replay | Sum
 
 
 def long_loops(thread: Thread, kernel: Kernel) -> list[LongLoop]:
@@ -76,7 +77,7 @@ class _Finder:
         given = ((name, arg) for name, arg in args if not arg.is_output)
         self._integers = {name for name, arg in given if arg.dtype not in FLOAT_DTYPES}
 
-    def splitter(self, loop: Loop) -> Selection | Search | Sum | None:
+    def splitter(self, loop: Loop) -> Selection | Replay | Sum | None:
         if not (has_no_effect(loop) and all(map(self._is_number, loop.results))):
             return None
         search = as_search(self._kernel, loop, self._floats)

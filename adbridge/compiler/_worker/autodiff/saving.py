@@ -14,13 +14,13 @@ from ..analysis.indices import Slicer
 from ..intrinsics.entry import Simd
 from ..intrinsics.table import INTRINSICS, primitive_of
 from ..ir.nodes import Instruction
-from ..ir.types import size_of
+from ..ir.types import is_vector, size_of
 from ..kernel import simplify
 from ..kernel.induction import count_iterations
 from ..kernel.lower import lower
 from ..kernel.nodes import Builder, If, Kernel, Loop, Region, phi, walk
 from ..kernel.structurise import structurise
-from ..legalise import atomics, control
+from ..legalise import atomics, control, pieces
 from ..thread import KEEP_SIMPLE, Thread
 from .long_loops import LongLoop, Sum, long_loops
 
@@ -32,6 +32,8 @@ _MIXER = 0x61C88647
 def _found(thread: Thread) -> tuple[Kernel, list[LongLoop]]:
     """A kernel that is prepared for a derivative has lost its prints and fences. Counters need the
     kernel and its derivative to be the same code."""
+    if any(x.opcode == "phi" and is_vector(x.type) for x in thread.function):  # as for a float4
+        thread.run(pieces.find_floats_in_integers)
     thread.run(control.lower_switches, control.give_loops_one_entry, control.zero_undefined_values)
     kernel = structurise(thread.function)
     if thread.has_lost_effects or atomics.counters(thread):

@@ -8,7 +8,7 @@ from ..ir import optimiser
 from ..kernel import simplify
 from ..kernel.induction import count_iterations
 from ..kernel.lower import lower
-from ..kernel.nodes import Kernel
+from ..kernel.nodes import Kernel, Loop, walk
 from ..kernel.structurise import structurise
 from ..kernel.text import printed
 from ..kernel.verify import verify
@@ -16,7 +16,7 @@ from ..thread import KEEP_SIMPLE, Thread
 from .description import describe_residuals
 from .linearise import linearise
 from .residuals import supply_residuals
-from .searches import shorten_searches, skip_unseeded
+from .searches import has_no_effect, shorten_searches, skip_unseeded
 from .staging import Staging
 from .transpose import transpose
 
@@ -40,10 +40,12 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
         active = [name for name, on in zip(kernel.parameter_names, flags, strict=True) if on]
         is_reverse = thread.instance.steps[number] == "vjp"
         is_plain = is_reverse and not (number or rules or thread.was_derived_as_tiles)
-        searches = 0
+        searches, quiet = 0, set[Loop]()
         if is_plain:
             stages.begin("shorten_searches")
-            searches = shorten_searches(kernel, active)
+            searches = shorten_searches(kernel, active, size_of)
+            loops = (x for x in walk(kernel.body) if isinstance(x, Loop))
+            quiet = {x for x in loops if x.is_search and has_no_effect(x)}
             done()
         stages.begin("linearise")
         is_last = number + 1 == len(thread.instance.steps)
@@ -66,7 +68,7 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
             constant = thread.constant_parameters
             found = supply_residuals(kernel, reverse, mirrored, constant, size_of, called, staging)
             if is_only and searches:
-                skip_unseeded(kernel, kernel.body, {x for x in mirrored if mirrored[x].is_search})
+                skip_unseeded(kernel, kernel.body, {x for x in mirrored if mirrored[x] in quiet})
             if not number:
                 thread.residuals = describe_residuals(thread, kernel, *found, staging, searches)
             done()

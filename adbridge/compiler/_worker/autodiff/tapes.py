@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ..intrinsics.threads import DOUBLING
+from ..intrinsics.threads import DOUBLING, RARE
 from ..ir.nodes import Instruction
 from ..ir.types import integer_of
 from ..kernel.nodes import Builder, If, Kernel, Loop, Node, Region, phi, zero
@@ -119,13 +119,15 @@ class Tapes:
             if is_known
             else self._value(before, path, f"mul i64 {length}, {size}")
         )
-        first = self._value(before, path, f"call ptr @malloc(i64 {wanted})")
+        around = (node for node, _ in (*path, (loop, 0)) if isinstance(node, Loop))
+        rare = RARE * any(node.is_search for node in around)
+        first = self._value(before, path, f"call ptr @malloc(i64 {wanted}) {rare}")
         if loop.count:
             return first, first
         growth, old, current = self._growing(loop), fresh(), fresh()
         build = Builder(self._kernel, growth.then)
         full, larger = (build.value(f"mul nuw nsw i64 {loop.index}, {n * size}") for n in (1, 2))
-        new = build.value(f"call ptr @malloc(i64 {larger}) {DOUBLING}")
+        new = build.value(f"call ptr @malloc(i64 {larger}) {DOUBLING} {rare}")
         arrays = ", ".join(f"ptr align 8 {name}" for name in (new, old))
         build.effect(f"call void @llvm.memcpy.p0.p0.i64({arrays}, i64 {full}, i1 false)")
         growth.results.append(phi(current, "ptr", new, old))

@@ -31,6 +31,8 @@ ALLOCATE = "adbridge_allocate_in_lanes"
 """A `malloc` that gives an offset in the private array that it names, the same in all lanes."""
 COPY_TAPE = "adbridge_copy_tape"
 """In a private array: to an offset that has just been allocated, from another, so many bytes."""
+RARE = '"adbridge-rare"'
+"""Marks a `malloc` for the few iterations of a search that matter."""
 DOUBLING = '"adbridge-doubling"'
 """An attribute of a `malloc` in a loop, which runs only where the index is a power of 2."""
 PAUSE = "adbridge_pause"

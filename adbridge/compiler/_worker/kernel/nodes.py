@@ -62,7 +62,7 @@ class Loop:
     is_reversed: bool = False
     """The index falls from `count` - 1."""
     is_search: bool = False
-    """It only chooses among floats, and has no effect."""
+    """It is a part of a search that has been split."""
 
     @property
     def regions(self) -> tuple[Region, ...]:
