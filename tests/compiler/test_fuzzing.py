@@ -61,3 +61,8 @@ def test_random_searches_whose_results_are_saved():
     printed = python("-m", "fuzzing", 1000, 4, "--searches").stdout
     assert "'right': 4" in printed
     assert "ran as saving" in printed
+
+
+@pytest.mark.slow
+def test_two_reverse_steps_through_a_growing_tape_of_a_structs_floats():
+    assert "'right': 1" in python("-m", "fuzzing", 960191, 1, "--only=threads").stdout

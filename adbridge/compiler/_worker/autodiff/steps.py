@@ -40,6 +40,7 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
         active = [name for name, on in zip(kernel.parameter_names, flags, strict=True) if on]
         is_reverse = thread.instance.steps[number] == "vjp"
         is_plain = is_reverse and not (number or rules or thread.was_derived_as_tiles)
+        is_plain &= "vjp" not in thread.instance.steps[1:]
         searches, quiet = 0, set[Loop]()
         if is_plain:
             stages.begin("shorten_searches")

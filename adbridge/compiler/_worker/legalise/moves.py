@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from ..._abi.dtypes import FLOATS
 from ..analysis.objects import is_block_move
 from ..analysis.provenance import INTEGER, Provenance, kind_to_move
+from ..intrinsics.threads import DOUBLING
 from ..ir import optimiser, parser
 from ..ir.cfg import closure
 from ..ir.nodes import Instruction
@@ -50,6 +51,9 @@ class _Moves:
         self.function, self.objects = thread.function, thread.objects()
         self.declared = declared_types(thread)
         self.provenance = Provenance(self.objects, given_kinds(thread))
+        calls = (x for x in self.function if x.callee == "malloc")
+        self.tapes = {x.name for x in calls if DOUBLING in thread.module.attributes_of(x)}
+        """Those that grow. Each holds one type, whatever else was in the memory that fed it."""
 
     def _stored_as(self, pointer: str) -> set[str]:
         """For memory that only gets constants. One that was shuffled has a derivative all the same,
@@ -64,7 +68,7 @@ class _Moves:
         if any("ptr" in self.declared.get(o, ()) for p in (into, source) for o in self.objects(p)):
             return None
         moved, given = self.provenance.held(source), self.provenance.given
-        moved = moved or self._stored_as(source)
+        moved = moved if moved and into not in self.tapes else self._stored_as(source)
         arrays = {kind for name in self.objects(into) for kind in given.get(name, ())}
         kind = kind_to_move(arrays & moved or moved) or kind_to_move(self.provenance.held(into))
         is_whole = kind and (
