@@ -25,6 +25,8 @@ class SavableLoop(NamedTuple):
     """The instructions of each, beside those of its inner loops."""
     words: int
     """Its tag among them."""
+    origins: int
+    """Those of the words that the kernel's loop carries only for the pullback."""
     finds: str
     """A phrase for `explain`."""
 

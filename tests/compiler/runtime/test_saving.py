@@ -239,3 +239,22 @@ def test_a_search_among_halves(dtype):
     with saving_all():
         agrees(op, lambda x: x.amax(0).square(), x, only=["value", "pullback"])
         assert SAVES in adbridge.explain(op, x)
+
+
+@pytest.mark.parametrize("count", [3, 9])
+def test_winners_are_saved_only_if_they_fit_the_registers(count):
+    kept = [f"b{k}" for k in range(count)]
+    swaps = (f"if (d < {b}) {{ double t = {b}; {b} = d; d = t; }}" for b in kept)
+    source = (
+        NEAREST.replace("best = 1e30", ", ".join(f"{b} = 1e30" for b in kept))
+        .replace("const double d", "double d")
+        .replace("if (d < best) best = d;", " ".join(swaps))
+        .replace("exp(-best)", " + ".join(f"exp(-{b})" for b in kept))
+    )
+    op = nearest(source)
+
+    def expected(p, q):
+        return (-(p[:, None] - q).square().topk(count, largest=False).values).exp().sum(1)
+
+    assert (SAVES in adbridge.explain(op, P, Q)) == (count == 3)
+    assert_close(gradients(op, P, Q)[1], gradients(expected, P, Q)[1])

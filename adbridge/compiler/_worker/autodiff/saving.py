@@ -51,6 +51,7 @@ def describe_long_loops(thread: Thread) -> Savable:
     kernel, found = _found(thread)
     if not found:
         return Savable()
+    own_words = {x.splitter.loop: _words(x.splitter.loop.results) for x in found}
     for x in found:
         _split(kernel, x, keeps_results=False)
     lower(kernel, function := thread.function)
@@ -60,9 +61,8 @@ def describe_long_loops(thread: Thread) -> Savable:
         loops = [node for node in walk([x.splitter.loop]) if isinstance(node, Loop)]
         paths = tuple(slicer.path(slicer.known[one.index]) for one in loops)
         finds = "a sum" if isinstance(x.splitter, Sum) else "the winners of a search"
-        return SavableLoop(
-            paths, tuple(_length(one.body) for one in loops), _words(x.splitter.loop.results), finds
-        )
+        lengths, words = tuple(_length(one.body) for one in loops), _words(loops[0].results)
+        return SavableLoop(paths, lengths, words, words - own_words[loops[0]], finds)
 
     loops = tuple(map(described, found))
     return Savable(tuple(slicer.nodes), loops)
