@@ -25,7 +25,7 @@ from .program import Program, Types
 _LEAST_SKIPPED, _LEAST_IN_ALL = 128, 1 << 21
 """Instructions: for each word that is saved, and in the whole launch."""
 _MANY_SKIPPED, _MOST_BYTES = 512, 16 << 20
-"""With so many for each word, the words may take so much, though the arguments are small."""
+"""With so many for each word, the words may take so much, though the arguments take less."""
 _MOST_ORIGINS = 8
 """In words. More spill from the registers, and cost the kernel more than its pullback gains."""
 _UNBOUNDED, _GUESS = 1 << 30, 64
@@ -79,7 +79,7 @@ def _chosen(found: Savable, root: Scope, launch: Launch, specs: Sequence[Spec]) 
             rows, skipped = rows + runs * loop.words, skipped + runs * work
             box = [*map(max, box, _blocks_that_come(root.at(loop.paths[0]), launch))]
     threads = math.prod(box) * math.prod(launch.block)
-    most = 2 * sum(x.size * x.dtype.itemsize for x in specs)
+    most = sum(x.size * x.dtype.itemsize for x in specs)
     most = min(max(most, _MOST_BYTES * (skipped >= _MANY_SKIPPED * rows)), _LARGEST)
     if not loops or threads * skipped < _LEAST_IN_ALL or 4 * threads * rows > most:
         return None
