@@ -28,6 +28,7 @@ from ._ops.explain import explain
 from ._ops.linear import linear
 from ._ops.op import Op
 from ._ops.python_kernel import op
+from ._ops.scan import scan
 
 if TYPE_CHECKING:
     from . import compiler, foreign, jacobians, rules, tape, testing
@@ -87,6 +88,7 @@ __all__ = [
     "reduction_kernel",
     "registry",
     "rules",
+    "scan",
     "tape",
     "testing",
     "triton_kernel",

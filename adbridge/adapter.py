@@ -3,11 +3,13 @@
 docs/architecture.md explains how the pieces fit.
 """
 
+from ._base.binomial import Checkpoints, Schedule
 from ._base.containers import map_leaves
 from ._base.flat import flat_function, listed, numbered
 from ._base.masks import Mask, mask_of, pick, spread
 from ._base.memory import aligned_empty, device_of, on_device_of, on_gpu, read_only, require
 from ._base.pickling import publish
+from ._base.progress import Progress
 from ._base.spec import Array, DType, as_dtype, bfloat16, is_bfloat16, is_inexact, spec_of
 from ._base.static import remember, static_key
 from ._base.structure import Container, Structure
@@ -19,6 +21,7 @@ from ._frameworks.adapter import Adapter
 from ._frameworks.calculus import Calculus
 from ._frameworks.dispatch import adapter_of
 from ._frameworks.engine import CAPTURED, Comparison, Engine, Guest, Harness
+from ._frameworks.loop import Leaves, Loop
 from ._frameworks.trees import flatten, hidden_arrays
 from ._ops.op import bind, guest_of, live_ops
 from ._ops.stored import restore_call, store_call
@@ -30,6 +33,7 @@ __all__ = [
     "Buffers",
     "Calculus",
     "Call",
+    "Checkpoints",
     "Comparison",
     "Container",
     "DType",
@@ -37,10 +41,14 @@ __all__ = [
     "FrameworkOps",
     "Guest",
     "Harness",
+    "Leaves",
+    "Loop",
     "Mask",
+    "Progress",
     "Record",
     "Rows",
     "RuleCall",
+    "Schedule",
     "Structure",
     "adapter_of",
     "aligned_empty",

@@ -46,6 +46,7 @@ CASES = {
         for n in ("softmax", "layer_norm", "matmul", "ssim")
     },
     **{n: Case("irregular", "contests", (n,)) for n in ("deformable", "nearest", "recurrence")},
+    "simulation": Case("simulation", "contests", scales=False),
     "strings": Case("strings", "contests", gpu=True, gigabytes=18),
     **{f"triton-{n}": Case("triton_forms", "contests", (n,)) for n in ("softmax", "layer_norm")},
     **{

@@ -75,3 +75,37 @@ def differentiated(kernel: Any, launch: Any, inputs: Any, g: Any) -> Run:
         return out, *(x.grad for x in arrays)
 
     return run
+
+
+@wp.kernel(module="unique")
+def wave(
+    now: wp.array2d[float], before: wp.array2d[float], c: wp.array2d[float], new: wp.array2d[float]
+) -> None:
+    y, x = wp.tid()
+    u = now[y, x]
+    laplacian = -4.0 * u
+    if x > 0:
+        laplacian += now[y, x - 1]
+    if x + 1 < now.shape[1]:
+        laplacian += now[y, x + 1]
+    if y > 0:
+        laplacian += now[y - 1, x]
+    if y + 1 < now.shape[0]:
+        laplacian += now[y + 1, x]
+    new[y, x] = 2.0 * u - before[y, x] + c[y, x] * c[y, x] * laplacian
+
+
+def wave_and_gradient(start: Any, speed: Any, steps: int) -> Run:
+    """The last field, and the gradient of half its squares by the speeds."""
+
+    def run() -> Any:
+        c, fields = wp.array(speed, requires_grad=True), [wp.array(start)] * 2
+        with wp.Tape() as tape:
+            for _ in range(steps):
+                new = wp.empty_like(c, requires_grad=True)
+                wp.launch(wave, c.shape, [*fields, c], [new])
+                fields = [new, fields[0]]
+        tape.backward(grads={new: new})
+        return new, c.grad
+
+    return run

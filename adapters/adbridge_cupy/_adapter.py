@@ -37,6 +37,7 @@ _ORDINARY = frozenset(map(np.dtype, "?bBhHiIlLefdFD"))
 class TapeAdapter(Adapter):
     name = "numpy"
     calculus = TapeCalculus()
+    scan = staticmethod(extend.scan)
 
     def varying_shortcut(
         self,

@@ -15,6 +15,7 @@ from adbridge.adapter import Adapter, Array, DType, Engine, Guest, Harness, is_b
 from ._calculus import JaxCalculus
 from ._guest import JaxGuest
 from ._primitive import JaxOps
+from ._scan import scan
 from ._trees import open_container
 
 _ALIGNMENT, _GPU_ALIGNMENT = 64, 16
@@ -119,6 +120,7 @@ class JaxAdapter(JaxOps, Adapter):
         return "XLA has its own buffer for every result"
 
     open_container = staticmethod(open_container)
+    scan = staticmethod(scan)
 
     def engine(self) -> Engine:
         return JaxGuest(self, traceable=True)

@@ -19,6 +19,7 @@ from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, lazy_state, tensor_on, view_of
 from ._host.scope import local
 from ._launches.bare import launch_bare
 from ._repeated import repetition
+from ._scan.loop import scan
 from ._shortcut import shortcut, varying_shortcut
 from ._trees import open_container
 
@@ -101,6 +102,7 @@ class TorchAdapter(TorchOps, Adapter):
     shortcut = staticmethod(shortcut)
     varying_shortcut = staticmethod(varying_shortcut)
     open_container = staticmethod(open_container)
+    scan = staticmethod(scan)
 
     def launch(self, kernel: Any, values: Sequence[Any], sizes: tuple[Any, Any, Any]) -> Any:
         if torch.compiler.is_dynamo_compiling():  # it stays outside the graph
@@ -116,6 +118,9 @@ class TorchAdapter(TorchOps, Adapter):
         from ._dynamo import call_op  # it imports Dynamo, which takes a second
 
         return call_op(token, args, keywords)
+
+    def outside_graph(self, f: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compiler.disable(f)
 
     def engine(self) -> Engine:
         from ._guest import TorchGuest

@@ -12,6 +12,7 @@ from .._calls.call import FrameworkOps
 from .._calls.rule_call import RuleCall
 from .calculus import Calculus
 from .engine import Engine, Guest, Harness
+from .loop import WHO, Leaves, Loop
 
 Shortcut: TypeAlias = Callable[[Sequence[Any]], Any]
 """From an op's arguments to its packed results. It gives `None`, and has done nothing, unless all
@@ -92,6 +93,10 @@ class Adapter(FrameworkOps, Protocol):
             "or CuPy arrays or PyTorch tensors, or make an op of the kernel."
         )
 
+    def scan(self, loop: Loop) -> tuple[Leaves, Leaves]:
+        """The leaves of the last carry, and those of each `y` stacked."""
+        raise ArgumentError(f"{WHO}: the adapter of {self.name} has no scan. Write a plain loop.")
+
     def open_container(self, x: Any) -> Container | None:
         """Its children, if the framework has registered its type as a tree."""
         return None
@@ -104,6 +109,10 @@ class Adapter(FrameworkOps, Protocol):
         raise TypeError(
             f"The adapter of {self.name} says that it is tracing, but has no trace_call."
         )
+
+    def outside_graph(self, f: Callable[..., Any]) -> Callable[..., Any]:
+        """`f`, such that the tracer leaves it to Python."""
+        return f
 
     def engine(self) -> Engine | None:
         """The framework's own differentiation. With it, `check_op` covers the framework."""

@@ -78,12 +78,19 @@ Edge: TypeAlias = tuple[Node, int]
 
 
 class Recorder(Protocol):
-    def defer(self, trace: Trace, node: Node, primitive: Primitive, args: Sequence[Any]) -> bool:
+    def defer(
+        self,
+        trace: Trace,
+        node: Node,
+        primitive: Primitive,
+        args: Sequence[Any],
+        results: Sequence[Array],
+    ) -> bool:
         """Whether it has given the node a `pull` of its own."""
 
 
 recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
-"""The innermost checkpoint."""
+"""The innermost checkpoint or loop."""
 
 
 class Patch:
@@ -254,7 +261,7 @@ def apply(primitive: Primitive, args: Sequence[Any]) -> Sequence[Array]:
         for i in keeps(active) if keeps else range(len(inner)):
             if not (isinstance(x := args[i], Box) and x._trace.level == trace.level):
                 inner[i] = _snapshot(inner[i], trace.snapshots)
-    if checkpoint is None or not checkpoint.defer(trace, node, primitive, inner):
+    if checkpoint is None or not checkpoint.defer(trace, node, primitive, inner, results):
         node.pull = primitive.pullback(inner, results, tuple(active))
     if len(results) == 1:
         return (box(results[0], trace, (node, 0)),)

@@ -13,6 +13,7 @@ from ._engine import (
     plain,
 )
 from ._forms import Linear
+from ._scan import scan
 
 __all__ = [
     "Linear",
@@ -25,5 +26,6 @@ __all__ = [
     "is_recorded",
     "is_traced",
     "plain",
+    "scan",
 ]
 publish(globals())

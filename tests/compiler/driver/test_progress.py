@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from adbridge.compiler._driver import progress
+from adbridge._base import progress
 from cuda_ops import X, gradient, op_from
 
 pytestmark = [pytest.mark.slow, pytest.mark.not_mirrored("it would only compile more")]
