@@ -7,7 +7,15 @@ from ._base.binomial import Checkpoints, Schedule
 from ._base.containers import map_leaves
 from ._base.flat import flat_function, listed, numbered
 from ._base.masks import Mask, mask_of, pick, spread
-from ._base.memory import aligned_empty, device_of, on_device_of, on_gpu, read_only, require
+from ._base.memory import (
+    aligned_empty,
+    device_of,
+    on_device_of,
+    on_gpu,
+    read_only,
+    require,
+    shared_zeros,
+)
 from ._base.pickling import publish
 from ._base.progress import Progress
 from ._base.spec import Array, DType, as_dtype, bfloat16, is_bfloat16, is_inexact, spec_of
@@ -75,6 +83,7 @@ __all__ = [
     "remember",
     "require",
     "restore_call",
+    "shared_zeros",
     "spec_of",
     "spread",
     "static_key",

@@ -29,7 +29,7 @@ from adbridge.tape import Variable, extend
 
 from ._calculus import TapeCalculus
 from ._checking import TapeEngine, tape_harness
-from ._shortcut import Shortcut, varying_shortcut
+from ._shortcut import Shortcut, forgetting, varying_shortcut
 
 _ORDINARY = frozenset(map(np.dtype, "?bBhHiIlLefdFD"))
 
@@ -162,8 +162,9 @@ class _OnTape:
     def pullback(
         self, args: Sequence[Array], results: Sequence[Array], active: tuple[bool, ...]
     ) -> extend.Pull:
-        record = self.call.record(args, results, _shape_token)
-        return lambda cotangents: self.call.pullback(adapter, record, cotangents, active)
+        call, inputs = forgetting(self.call, args, active)
+        record = call.record(inputs, results, _shape_token)
+        return lambda cotangents: call.pullback(adapter, record, cotangents, active)
 
     def pushforward(
         self, args: Sequence[Array], results: Sequence[Array], tangents: Sequence[Array | None]

@@ -7,8 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from adbridge import Spec
-from adbridge.adapter import Array, Buffers, Call, RuleCall, remember, spec_of, spread
+from adbridge import Spec, namespace
+from adbridge.adapter import (
+    Array,
+    Buffers,
+    Call,
+    Mask,
+    RuleCall,
+    as_dtype,
+    on_device_of,
+    remember,
+    shared_zeros,
+    spec_of,
+    spread,
+)
 from adbridge.tape import extend
 
 Shortcut = Callable[[Sequence[Any], Mapping[str, Any]], Any]
@@ -52,6 +64,23 @@ def varying_shortcut(
         return found and call.pack(found)
 
     return shortcut
+
+
+def forgetting(call: Call, args: Sequence[Any], active: Mask) -> tuple[Call, Sequence[Any]]:
+    """With zeros that take no memory, in place of the inputs that no derivative reads."""
+
+    def stand_in(x: Any, spec: Spec) -> Array:
+        if (xp := namespace(array := extend.plain(x))) is np:
+            return shared_zeros(spec)
+        with on_device_of(array):
+            return xp.broadcast_to(xp.zeros((), spec.dtype), spec.shape)
+
+    if not call.may_forget:
+        return call, args
+    specs = [Spec(x.shape, as_dtype(x.dtype)) for x in args]
+    call, unread = call.forgetting(specs, active)
+    triples = zip(args, specs, unread, strict=True)
+    return call, [stand_in(x, spec) if is_unread else x for x, spec, is_unread in triples]
 
 
 def _likeness(args: Sequence[Any]) -> list[Any] | None:
@@ -99,7 +128,7 @@ class _WithKeywords:
         call, keywords, revision = self._call, self._keywords, self._call.rules.revision()
         if any(call.keeps()[1]) or not all([type(x) is np.ndarray for x in args]):
             return self._usual(args, keywords).pullback(args, results, active)
-        unread = [None] * len(results)
+        unread, (forgetful, args) = [None] * len(results), forgetting(call, args, active)
 
         def pull(cotangents: Sequence[Array | None]) -> Sequence[Array | None]:
             given = [*args, *[g for g in cotangents if g is not None]]
@@ -111,6 +140,7 @@ class _WithKeywords:
                     self._run.pullbacks[key] = _Run(derivative, [*map(spec_of, given)])
                 if found := self._run.pullbacks[key](given, keywords):
                     return spread(found, derivative.activity.wanted)
+            forgetful.require_record()
             return self._usual(args, keywords).pullback(args, unread, active)(cotangents)
 
         return pull

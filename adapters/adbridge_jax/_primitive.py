@@ -24,6 +24,8 @@ from adbridge.adapter import (
     aligned_empty,
     is_inexact,
     mapped,
+    mask_of,
+    shared_zeros,
     spec_of,
 )
 
@@ -147,13 +149,25 @@ def _shape_token(x: Array) -> Array:
     return jnp.expand_dims(x, -1)[..., :0]
 
 
+def _stand_in(x: Array) -> Array:
+    """Zeros for an input that no derivative reads. A loop saves those once, if at all."""
+    is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    if is_concrete and jax.default_backend() == "cpu" and x.devices() == {jax.devices()[0]}:
+        return jax.device_put(shared_zeros(spec_of(x)), may_alias=True)
+    return jnp.zeros_like(x)
+
+
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, **_: bool) -> Any:
     count = len(call.differentiable)
     if jax.default_backend() == "cpu":
         call = call.saving([*map(spec_of, primals)])
     results = call_p.bind(*primals, call=call, lasting=True)
-    record = call.record(primals, results, _shape_token, pushforward=True)
     given = [None if type(t) is ad.Zero or t.dtype == jax.float0 else t for t in tangents]
+    call, unread = call.forgetting([*map(spec_of, primals)], mask_of(given))
+    inputs = [
+        _stand_in(x) if is_unread else x for x, is_unread in zip(primals, unread, strict=True)
+    ]
+    record = call.record(inputs, results, _shape_token, pushforward=True)
     return results[:count], [
         ad.Zero(jax.typeof(y).to_tangent_aval()) if t is None else t
         for y, t in zip(results[:count], call.pushforward(jax_ops, record, given), strict=False)

@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.autograd import forward_ad, profiler
 
 from adbridge import ArgumentError, Spec
-from adbridge.adapter import Call, Mask, Record, mapped, pick, spread
+from adbridge.adapter import Call, Mask, Record, mapped, pick, shared_zeros, spread
 
 from . import _operator
-from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, device_of, execute
+from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, device_of, execute, tensor_on
 from ._state import random_state, set_random_state
 
 # PyTorch has no public way to ask for these states.
@@ -100,10 +100,45 @@ def _shape_tokens(call: Call, args: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def remember(ctx: Any, call: Call, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+def stand_in(spec: Spec, device: torch.device) -> Tensor:
+    """Zeros that take no memory, for an input that no derivative reads."""
+    if device.type == "cpu":
+        return _zeros_on_host(spec)
+    return torch.zeros((), dtype=TORCH_DTYPE[spec.dtype], device=device).expand(spec.shape)
+
+
+@lru_cache(32)
+def _zeros_on_host(spec: Spec) -> Tensor:
+    with torch.inference_mode(False):
+        return tensor_on(shared_zeros(spec))
+
+
+def _forgetting(ctx: Any, call: Call, inputs: Sequence[Tensor]) -> tuple[Call, Sequence[Tensor]]:
+    """A transform or a graph may later want the gradients of other inputs."""
+    if (
+        not any(active := ctx.needs_input_grad[1:])
+        or _is_in_graph()
+        or not PLAIN.issuperset(map(type, inputs))
+    ):
+        return call, inputs
+    specs = [*map(torch_ops.spec, inputs)]
+    call, unread = call.forgetting(specs, active[: len(inputs)])
+    triples = zip(inputs, specs, unread, strict=True)
+    return call, [stand_in(spec, x.device) if is_unread else x for x, spec, is_unread in triples]
+
+
+def remember(
+    ctx: Any,
+    call: Call,
+    tensors: Sequence[Tensor],
+    results: Sequence[Tensor],
+    may_forget: bool = False,
+) -> None:
     """`tensors` are the call's arguments, then the shape tokens of those that it does not save."""
     saved_inputs, saved_outputs = call.keeps()
     inputs = record = tensors[: len(saved_inputs)]
+    if may_forget and call.may_forget and all(saved_inputs):
+        call, record = _forgetting(ctx, call, inputs)
     ctx.call, ctx.saved_inputs, ctx.saved_outputs = call, saved_inputs, saved_outputs
     ctx.set_materialize_grads(False)
     if not all(call.differentiable):
@@ -156,7 +191,7 @@ class Classic(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
         results = _forward(call, *tensors)
-        remember(ctx, call, tensors, results)
+        remember(ctx, call, tensors, results, may_forget=True)
         return results
 
     backward = staticmethod(_backward)

@@ -28,7 +28,7 @@ from adbridge.adapter import (
     remember,
 )
 
-from ._autograd import PLAIN, dispatch_modes, gradients, in_torch_func, torch_ops
+from ._autograd import PLAIN, dispatch_modes, gradients, in_torch_func, stand_in, torch_ops
 from ._exchange import TORCH_DTYPE
 
 _MOST_BYTES = 1 << 20
@@ -196,6 +196,10 @@ def _unless_alarmed(lines: Sequence[str], otherwise: str) -> list[str]:
 
 def _function(call: RuleCall, run: _Run, active: Mask, results: str, rebind: Rebind | None) -> Any:
     kept, args = call.keeps(), listed("x{0}", run.given)
+    forgetful, unread = call.forgetting(run.inputs, active)
+    record = "".join(f"{'zeros' if is_unread else 'x'}{i}, " for i, is_unread in enumerate(unread))
+    for i in pick(run.given, unread):
+        run.constants[f"zeros{i}"] = stand_in(run.inputs[i], torch.device("cpu"))
     fixed = listed("y{0}", (i for i in run.results if not call.differentiable[i]))
     lines = [
         *(f"at{i} = x{i}.data_ptr()" for i in run.given if run.is_native),
@@ -203,11 +207,12 @@ def _function(call: RuleCall, run: _Run, active: Mask, results: str, rebind: Reb
         *["ctx.keywords = keywords"] * bool(rebind),
         "ctx.set_materialize_grads(False)",
         *[f"ctx.mark_non_differentiable({fixed})"] * bool(fixed),
-        f"ctx.save_for_backward({args}{listed('y{0}', pick(run.results, kept[1]))})",
+        f"ctx.save_for_backward({record}{listed('y{0}', pick(run.results, kept[1]))})",
         f"return {results}",
     ]
 
     def usually(ctx: Any, saved: Sequence[Tensor], *cotangents: Tensor | None) -> Any:
+        forgetful.require_record()
         if not rebind:
             return gradients(call, kept, saved, active, cotangents)
         own = rebind(saved[: len(active)], ctx.keywords)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
 import sys
 import threading
@@ -207,3 +208,10 @@ def keep_until_read(array: Array) -> None:
 
 def on_device_of(array: Array) -> AbstractContextManager[None]:
     return nullcontext() if device_of(array) == "cpu" else on_gpu(array.device.id)
+
+
+@functools.lru_cache(32)
+def shared_zeros(spec: Spec) -> np.ndarray:
+    """On the host, for all who only read them. Pages that were never written take no memory."""
+    pages = mmap.mmap(-1, max(1, spec.size * spec.dtype.itemsize), access=mmap.ACCESS_COPY)
+    return np.frombuffer(pages, spec.dtype, spec.size).reshape(spec.shape)

@@ -41,7 +41,7 @@ class Mapped(Call):
         super().__init__()
         self.base, self.depth, self.sums = base, depth, sums
         self.op, self.differentiable = base.op, base.differentiable
-        self.repeatable = base.repeatable
+        self.repeatable, self.may_forget = base.repeatable, base.may_forget
 
     def __repr__(self) -> str:
         return f"{'vmap(' * self.depth}{self.base!r}{')' * self.depth}"
@@ -70,6 +70,12 @@ class Mapped(Call):
     def saving(self, inputs: Sequence[Spec]) -> Call:
         base = self.base.saving(self._examples(inputs))
         return self if base is self.base or any(self.sums) else mapped(base, self.depth)
+
+    def forgetting(self, inputs: Sequence[Spec], active: Mask) -> tuple[Call, Mask]:
+        if any(self.sums):
+            return super().forgetting(inputs, active)
+        base, unread = self.base.forgetting(self._examples(inputs), active)
+        return mapped(base, self.depth) if any(unread) else self, unread
 
     def native(self, inputs: Sequence[Spec]) -> Native | None:
         if any(self.sums) or self.base.has_batching_rules():

@@ -110,6 +110,8 @@ class Call(ABC):
     """Which results have derivatives."""
     repeatable = True
     """A second run gives the same results, so a checkpoint may drop them."""
+    may_forget = False
+    """`forgetting` is worth asking."""
 
     def __init__(self) -> None:
         self._related: dict[Hashable, Any] = {}
@@ -158,6 +160,14 @@ class Call(ABC):
         """What to run on the CPU if a gradient will be wanted. It may have further results, which
         have no derivative and spare the pullback some work."""
         return self
+
+    def forgetting(self, inputs: Sequence[Spec], active: Mask) -> tuple[Call, Mask]:
+        """The inputs on whose values no derivative by the `active` ones depends, at any order. A
+        record may have zeros in their place, if its derivatives are those of the call given."""
+        return self, (False,) * len(inputs)
+
+    def require_record(self) -> None:  # noqa: B027
+        """Raise if `forgetting` gave this call, and its rules have changed since."""
 
     def require(self, platform: str) -> None:
         """Raise what `run` would raise for want of a rule, before anything is compiled."""

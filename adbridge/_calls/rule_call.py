@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import compress
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
-from .._base.errors import NoRuleError
+from .._base.errors import NoRuleError, RuleError
 from .._base.flat import Name
 from .._base.masks import Mask, mask_of, pick, spread
 from .._base.spec import Array, Spec
@@ -50,6 +51,8 @@ class RuleSource(Protocol):
 
 
 class RuleCall(Call):
+    _is_forgetful = False
+
     def __init__(
         self,
         op: OpOptions,
@@ -139,6 +142,23 @@ class RuleCall(Call):
         )
         return tuple(inputs), tuple(results)
 
+    def forgetful(self) -> Self:
+        """The same call, for a record with zeros in place of what only a later rule could read."""
+
+        def make() -> Self:
+            made = copy.copy(self)
+            made._related, made._is_forgetful = {}, True
+            return made
+
+        return self if self._is_forgetful else self.related("forgetful", make)
+
+    def require_record(self) -> None:
+        if self._is_forgetful and self.rules.revision():
+            raise RuleError(
+                f"{self.op.name}: a rule was attached after this call, which did not save all its "
+                "inputs. Call the op again."
+            )
+
     def pullback(
         self, tracer: FrameworkOps, record: Record, cotangents: Sequence[Array | None], active: Mask
     ) -> list[Array | None]:
@@ -157,6 +177,7 @@ class RuleCall(Call):
         seeds: Sequence[Array | None],
         wanted: Mask,
     ) -> list[Array | None]:
+        self.require_record()
         call = self.derivative(kind, record.held, mask_of(record.outputs), mask_of(seeds), wanted)
         activity: Activity = call.activity
         if not (activity.seed_at and activity.result_at):

@@ -13,7 +13,7 @@ from adbridge import tape
 from adbridge.compiler._abi.jobs import Code, Variant
 from adbridge.compiler._ops.invocation import Invocation
 from adbridge.compiler._runtime.program import Program
-from forcing import as_if_large, in_order, in_segments, saving_all
+from forcing import as_if_large, dropping_small_inputs, in_order, in_segments, saving_all
 from mirror import interpreted
 from printed import printed_pullback
 
@@ -84,6 +84,14 @@ class Launch:
         def pullback(*inputs):
             return tape.vjp(f, *inputs)[1](cotangents)
 
+        def one_by_one(*inputs):
+            """With fewer gradients wanted, an op saves fewer inputs."""
+
+            def alone(at):
+                return tape.vjp(lambda x: f(*inputs[:at], x, *inputs[at + 1 :]), inputs[at])[1]
+
+            return [alone(at)(cotangents)[0] for at in range(len(inputs))]
+
         def flat(arrays):
             return np.concatenate(
                 [x.get() if hasattr(x, "get") else x for x in arrays], dtype=float
@@ -109,7 +117,7 @@ class Launch:
             "pushforward": (along(u, f), "u"),
             "second": (along(v, along(u, f)), "uv"),
             "third": (along(v, along(v, along(u, f))), "uvv"),
-            "pullback": (pullback, "u"),
+            "pullback": (one_by_one if self.block % 2 else pullback, "u"),
             "hessian": (hessian, "uv"),
             "third in reverse": (lambda *x: tape.vjp(hessian, *x)[1](v), "uvv"),
         }[mode]
@@ -195,6 +203,7 @@ def check(seed, xp=np, only=None, prints=False, make=Kernel):
     with (
         in_forms({key: only or choose.choice(forms) for key in steps}) as ran,
         saving_all([None, 1, 8][seed % 3]) if make is not Kernel or seed % 2 else nullcontext(),
+        dropping_small_inputs(),
         as_if_large() if choose.random() < 0.6 else nullcontext(),
         in_segments(choose.choice([1, 2, 3])) if choose.random() < 0.6 else nullcontext(),
         # As for a kernel with rules=, which the grammar does not have.

@@ -35,6 +35,11 @@ def saving_all(runs=None):
         yield
 
 
+def dropping_small_inputs():
+    """An op saves no input that its derivatives ignore, however small."""
+    return mock.patch.object(invocation, "_LEAST_DROPPED", 0)
+
+
 def lanes_at_any_cost():
     original = program.Program.cpu_code
 

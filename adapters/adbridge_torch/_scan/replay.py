@@ -46,8 +46,8 @@ class Replay:
         """For each step, a hash of those that it saves."""
         self._fingerprints: dict[int, list[Tensor]] = {}
         self._outside: dict[int, tuple[Tensor, int]] = {}
-        self._shared: dict[int, int] = {}
-        """The storages that all steps may save, at no cost."""
+        self._counted = weakref.WeakSet[torch.UntypedStorage]()
+        """What a step may save at no cost, as it lives anyway."""
         self._written: Tensor | None = None
         self._progress: Progress | None = None
         self._lock = threading.RLock()
@@ -89,7 +89,7 @@ class Replay:
         self._begin(at, carry)
         carry, y = self._watched(at, carry) if at < _WATCHED else self._step(at, carry)
         if at < _SETTLING or not at % _INTERVAL or at == self._length - 1:
-            self._measure(carry)
+            self._measure(at, carry)
             if self._checkpoints.first_recorded:
                 self._fingerprints[at] = fingerprint([*carry, *y])
         self._shapes.append(self._end(at))
@@ -102,15 +102,15 @@ class Replay:
         both = [pair for key, pair in watch.outside.items() if key in self._outside]
         self._written = next((x for x, then in both if version(x) != then), None)
         self._around.note([*(x for x, _ in both), *self._xs])
-        self._shared = _storages(
-            [*self._xs, *(x for x, _ in (both if at else watch.outside.values()))]
-        )
+        self._counted |= _storages([*self._xs, *(x for x, _ in both)])
         self._outside = {} if at else watch.outside
         return found
 
-    def _measure(self, carry: Leaves) -> None:
-        own = _storages(x for x, _ in self._saved).items() - self._shared.items()
-        self._checkpoints.measure(sum(map(bytes_of, carry)), sum(size for _, size in own))
+    def _measure(self, at: int, carry: Leaves) -> None:
+        own = _storages(x for x, _ in self._saved).difference(self._counted)
+        self._counted |= own
+        if at:  # the first step's has also what all steps share
+            self._checkpoints.measure(sum(map(bytes_of, carry)), sum(x.nbytes() for x in own))
         if not (first := self._checkpoints.first_recorded):
             return
         if self._written is not None:
@@ -159,17 +159,15 @@ class Replay:
 
 def _refuse_other_run(at: int) -> NoReturn:
     raise RuleError(
-        f"adbridge.scan: step {at:,} did something else when it ran again for the gradient. It must "
-        "depend only on its arguments, on random numbers from PyTorch, and on values that stay the "
-        "same until the backward pass. Pass what changes in 'xs' or the carry."
+        f"adbridge.scan: step {at:,} did something else when it ran again for the gradient. It "
+        "must depend only on its arguments, on random numbers from PyTorch, and on values that "
+        "stay the same until the backward pass. Pass what changes in 'xs' or the carry."
     )
 
 
-def _storages(tensors: Iterable[Tensor]) -> dict[int, int]:
-    """Their addresses and bytes."""
+def _storages(tensors: Iterable[Tensor]) -> set[torch.UntypedStorage]:
     with pyfunctorch.temporarily_clear_interpreter_stack():
-        dense = (physical(x) for x in tensors if x.layout is torch.strided)
-        return {(own := x.untyped_storage())._cdata: own.nbytes() for x in dense}
+        return {physical(x).untyped_storage() for x in tensors if x.layout is torch.strided}
 
 
 def _words(x: Tensor) -> str:

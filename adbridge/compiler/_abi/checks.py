@@ -114,6 +114,8 @@ class Summary(NamedTuple):
     """Some of its `assertions` stand for inline PTX, which only NVRTC compiles."""
     hides_floats: frozenset[int]
     """The arrays of integers in which it stores floats that come from its arguments."""
+    readers: tuple[frozenset[int], ...]
+    """For each argument, those whose derivatives may depend on its values."""
 
 
 class Guards(NamedTuple):

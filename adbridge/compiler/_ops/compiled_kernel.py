@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..._base.errors import CompileError, Error, MissingDependencyError
-from ..._base.masks import spread
+from ..._base.masks import pick, spread
 from ..._base.memory import for_kernel
 from ..._base.signature import Signature
 from ..._base.spec import Array, Spec, spec_of
@@ -143,6 +143,7 @@ class CompiledKernel(Implementation):
             if "pullback" in modes:
                 saving = invocation.saving if call.saving(inputs) is not call else None
                 yield f"for the pullback, the forward saves: {_saved(saving)}"
+                yield from _read_for_each(call, inputs, invocation.active_inputs())
                 invocation = (saving and invocation.with_saving) or invocation
                 choice = invocation.cpu_choice(mode := SKIPPING if saving else PULLBACK)
                 yield f"the pullback's loop storage: {_storage(choice)}"
@@ -207,6 +208,14 @@ def _saved(saving: Saving | None) -> str:
         return "its inputs"
     finds = " and ".join(saving.finds)
     return f"its inputs; and on the CPU {finds}, in {4 * saving.spec.size:,} bytes"
+
+
+def _read_for_each(call: RuleCall, inputs: Sequence[Spec], active: Sequence[bool]) -> Iterator[str]:
+    names = call.input_names
+    for name in pick(names, pick(active, call.layout.present)):
+        unread = call.forgetting(inputs, tuple(other == name for other in names))[1]
+        if dropped := pick(names, unread):
+            yield f"  the gradient of '{name}' does not need: {', '.join(map(repr, dropped))}"
 
 
 def _memory(invocation: Invocation, mode: Mode, choice: Choice) -> str:

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..._base.errors import MissingDependencyError, RaceError
+from ..._base.masks import Mask, pick
 from ..._base.memory import device_of, for_kernel, namespace
 from ..._base.spec import Array, Spec
 from ..._calls.rule_table import RuleKey
@@ -36,6 +37,8 @@ Positions: TypeAlias = tuple[tuple[int | None, ...], ...]
 Strides: TypeAlias = tuple[tuple[int, ...] | None, ...]
 """In elements, for each input that is not contiguous and is not copied. Empty if none is."""
 _FINAL = 0, OUTPUTS
+_LEAST_DROPPED = 1024
+"""In elements. To save a smaller array costs no more than the record of its op."""
 
 
 def _has_non_finite(arrays: Sequence[np.ndarray]) -> bool:
@@ -92,6 +95,23 @@ class Invocation:
             made.cpu_choice(FORWARD)
             return made
         return None
+
+    def unread_inputs(self, active: Sequence[bool]) -> Mask:
+        """Of those that are present: the large ones that no derivative by the `active` ones reads.
+        A function in `rules=` may read anything, and a GPU may take other branches."""
+        present = [(at, x) for at, x in zip(self._arguments[INPUTS], self.inputs, strict=True) if x]
+        source, large = (
+            self.program.source.parsed.source,
+            [x.size >= _LEAST_DROPPED for _, x in present],
+        )
+        is_plain = any(large) and not (source.rules or "__CUDA_ARCH__" in source.text)
+        if not (is_plain and (summary := self.program.summary(self.types))) or summary.has_ptx:
+            return (False,) * len(present)
+        wanted = {at for at, _ in pick(present, active)}
+        return tuple(
+            is_large and at is not None and summary.readers[at].isdisjoint(wanted)
+            for (at, _), is_large in zip(present, large, strict=True)
+        )
 
     def mode(self, path: RuleKey) -> Mode:
         return mode_in_order(path) if self.program.source.parsed.source.rules else mode_of(path)

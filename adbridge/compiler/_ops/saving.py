@@ -1,4 +1,5 @@
-"""A compiled kernel's call with one more result: what its long loops found, for its pullback."""
+"""What a compiled kernel's call saves: not the inputs that its derivatives ignore; and, as one
+more result, what its long loops found."""
 
 from __future__ import annotations
 
@@ -25,17 +26,31 @@ class _Compiled(Protocol):
     def invocation_of(self, call: RuleCall, inputs: Sequence[Spec]) -> Invocation: ...
 
 
+def _are_concrete(inputs: Sequence[Spec]) -> bool:
+    return all(isinstance(size, int) for x in inputs for size in x.shape)
+
+
 class CompiledCall(Forward):
+    may_forget = True
+
     def invocation(self, inputs: Sequence[Spec]) -> Invocation:
         return cast(_Compiled, self.source).invocation_of(self, inputs)
+
+    def forgetting(self, inputs: Sequence[Spec], active: Mask) -> tuple[Call, Mask]:
+        is_plain = self.op.strides == "contiguous" and not self.rules.revision()
+        if not (is_plain and _are_concrete(inputs)) or self.invocation(inputs).program.checked:
+            return super().forgetting(inputs, active)
+        unread = self.invocation(inputs).unread_inputs(active)
+        return self.forgetful() if any(unread) else self, unread
 
     def saving(self, inputs: Sequence[Spec]) -> Call:
         """A batch of rows, a view or a rule in Python would need the words in another form."""
         is_plain = self.op.strides == "contiguous" and not (
             self.op.batched or self.rules.revision()
         )
-        is_concrete = all(isinstance(size, int) for x in inputs for size in x.shape)
-        if not (is_plain and is_concrete and (found := self.invocation(inputs).with_saving)):
+        if not (
+            is_plain and _are_concrete(inputs) and (found := self.invocation(inputs).with_saving)
+        ):
             return self
         known: dict[Invocation, Call] = self.related("saving", dict)
         return known.get(found) or remember(known, found, SavingCall(self, found))
@@ -45,10 +60,16 @@ class CompiledCall(Forward):
 class SavingCall(Forward):
     """It serves only the shapes that it was made for."""
 
+    may_forget = True
+
     def __init__(self, base: CompiledCall, own: Invocation) -> None:
         layout = replace(base.layout, differentiable=(*base.differentiable, False))
         super().__init__(base.op, base.static, layout, base.parameters, base.rules, base.source)
-        self.own = own
+        self.own, self._base = own, base
+
+    def forgetting(self, inputs: Sequence[Spec], active: Mask) -> tuple[Call, Mask]:
+        unread = self._base.forgetting(inputs, active)[1]
+        return self.forgetful() if any(unread) else self, unread
 
     def specs(self, inputs: Sequence[Spec]) -> Sequence[Spec]:
         return self.own.outputs

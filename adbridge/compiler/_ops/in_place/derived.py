@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, final
 
+from ...._base.masks import Mask
 from ...._base.signature import REQUIRED, Signature
 from ...._base.spec import Spec
 from ...._calls.layout import ResultSpecs
@@ -63,6 +64,10 @@ class _Launched(CompiledKernel):
 
 class _WithNulls(Invocation):
     nulls: set[int]
+
+    def unread_inputs(self, active: Sequence[bool]) -> Mask:
+        """Its arguments may be one buffer, which the summary does not know."""
+        return (False,) * len(active)
 
     def _bindings(self, mode: Mode, positions: Positions) -> list[Binding]:
         count, found = len(self.program.args), super()._bindings(mode, positions)

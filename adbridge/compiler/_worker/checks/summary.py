@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ..._abi.checks import Reach, Site, Space, Summary, Use
 from ..analysis.indices import Slicer
+from ..analysis.linearity import readers_of_arguments
 from ..analysis.objects import UNKNOWN, Access, Objects, accesses
 from ..intrinsics.guards import ALARM, TOUCH
 from ..ir.function import Line
@@ -81,6 +82,7 @@ class _Summariser:
             frozenset(at for name, at in self._scalars.items() if name not in users),
             any(is_ptx(self._thread, x) for x in alarms),
             self._hiding_floats(),
+            readers_of_arguments(self._objects, len(self._thread.instance.args)),
         )
 
     def _hiding_floats(self) -> frozenset[int]:
