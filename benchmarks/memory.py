@@ -5,7 +5,11 @@ would hide scratch that a launch uses again.
 """
 
 import re
+import sys
+from pathlib import Path
 from statistics import median
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "examples"))
 
 import adbridge
 import families

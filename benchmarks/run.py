@@ -22,6 +22,7 @@ class Case(NamedTuple):
     scales: bool = True
     gigabytes: int = 0
     """The memory without which the run at 10 times the size is left out."""
+    most_rounds: int = 1000
 
 
 FAMILIES = "rows", "neighbours", "scans", "stencils", "gathers", "products", "compositing"
@@ -46,7 +47,7 @@ CASES = {
         for n in ("softmax", "layer_norm", "matmul", "ssim")
     },
     **{n: Case("irregular", "contests", (n,)) for n in ("deformable", "nearest", "recurrence")},
-    "simulation": Case("simulation", "contests", scales=False),
+    "simulation": Case("simulation", "contests", scales=False, most_rounds=3),
     "strings": Case("strings", "contests", gpu=True, gigabytes=18),
     **{f"triton-{n}": Case("triton_forms", "contests", (n,)) for n in ("softmax", "layer_norm")},
     **{
@@ -83,7 +84,7 @@ def rows_of(case: Case, device: str, rounds: int, quick: bool) -> list[report.Ro
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             return pool.submit(run_case, case, scale, device, rounds).result()
 
-    results, larger = isolated(1, rounds), {}
+    results, larger = isolated(1, min(rounds, case.most_rounds)), {}
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 30
     if case.scales and not quick and memory >= case.gigabytes:
         larger = {(r.title, r.peer): r for r in isolated(10, -(-rounds // 3))}

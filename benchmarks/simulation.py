@@ -97,6 +97,7 @@ def contests(scale: float, device: str) -> Iterator[Contest]:
         yield Contest(f"wave, 10,000 steps in 256 MiB, in {name}", run(long, *arrays), [forward])
         short = run(ours(steps, NO_BUDGET), *arrays)
         yield Contest(f"wave, 1,000 steps, in {name}", short, peers, 1e-2)
+        peers = peers[:1]  # Warp takes long, and knows no jit
     shots = [fields(round(128 * scale), centre) for centre in (0.2, 0.4, 0.6, 0.8)]
     arrays = np.stack([start for start, _ in shots]), shots[0][1]
     own, theirs = (

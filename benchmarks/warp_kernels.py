@@ -79,7 +79,7 @@ def differentiated(kernel: Any, launch: Any, inputs: Any, g: Any) -> Run:
 
 @wp.kernel(module="unique")
 def wave(
-    now: wp.array2d[float], before: wp.array2d[float], c: wp.array2d[float], new: wp.array2d[float]
+    now: wp.array2d[float], before: wp.array2d[float], c: wp.array2d[float], v: wp.array2d[float]
 ) -> None:
     y, x = wp.tid()
     u = now[y, x]
@@ -92,7 +92,7 @@ def wave(
         laplacian += now[y - 1, x]
     if y + 1 < now.shape[0]:
         laplacian += now[y + 1, x]
-    new[y, x] = 2.0 * u - before[y, x] + c[y, x] * c[y, x] * laplacian
+    v[y, x] = 2.0 * u - before[y, x] + c[y, x] * c[y, x] * laplacian
 
 
 def wave_and_gradient(start: Any, speed: Any, steps: int) -> Run:

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import compress
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 from .._base.errors import NoRuleError, RuleError
 from .._base.flat import Name
@@ -142,10 +142,10 @@ class RuleCall(Call):
         )
         return tuple(inputs), tuple(results)
 
-    def forgetful(self) -> Self:
+    def forgetful(self) -> RuleCall:
         """The same call, for a record with zeros in place of what only a later rule could read."""
 
-        def make() -> Self:
+        def make() -> RuleCall:
             made = copy.copy(self)
             made._related, made._is_forgetful = {}, True
             return made

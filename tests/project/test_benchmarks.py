@@ -80,3 +80,13 @@ def test_the_recurrence_with_checkpoints_agrees_with_pytorchs_ops(monkeypatch):
 
     assert "with a checkpoint every" in str(adbridge.explain(op, *inputs))
     agrees(op, reference, *map(torch.tensor, inputs), only=["pullback"])
+
+
+@pytest.mark.slow
+def test_the_waves_agree_with_jaxs_ops_and_warp(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    contests = importlib.import_module("simulation").contests(0.05, "cpu")
+    pairs = [(x, peer) for x in contests for peer in x.peers if peer.comparable]
+    assert len(pairs) == 4
+    for contest, peer in pairs:
+        harness["require_agreement"](contest.title, contest.ours(), peer.run(), 1e-3)

@@ -24,7 +24,10 @@ _LIBRARIES = ["libm.so.6", "libpthread.so.0", "libgcc_s.so.1"] * (sys.platform =
 _UNARY = "acos acosh asin asinh atan atanh cbrt cos cosh erf erfc exp exp10 exp2 expm1 log log10 "
 _UNARY += "log1p log2 sin sinh tan tanh"
 _PYTHON_API = "PyLong_AsVoidPtr PyEval_SaveThread PyEval_RestoreThread PyBool_FromLong "
-_PYTHON_API += "PyObject_CallNoArgs PyCFunction_NewEx"
+_PYTHON_API += "PyObject_CallNoArgs PyCFunction_NewEx PyErr_CheckSignals"
+_TEAM = "GOMP_parallel omp_get_thread_num omp_get_num_threads omp_get_max_threads"
+_IS_FORKED = 0x40
+"""Linux's PF_FORKNOEXEC, among a process's flags."""
 _loading, _loading_ahead = threading.Lock(), threading.Lock()
 _loaded: dict[bytes, list[int]] = {}
 
@@ -108,6 +111,7 @@ class LauncherEntries(NamedTuple):
     forked: int
     handle: int
     inspect_by: int
+    use_team: int
 
 
 @cache
@@ -120,7 +124,19 @@ def launcher_entries() -> LauncherEntries:
     entries = LauncherEntries(*_load(launcher_code(), *names))
     os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(entries.forked))
     _llvm().add_symbol("adbridge_handle", entries.handle)
+    with suppress(OSError, AttributeError):
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entries.use_team)(_openmp_team())
     return entries
+
+
+def _openmp_team() -> ctypes.Array[ctypes.c_void_p]:
+    """The `Team` of include/pool.h, if the process has loaded GNU's OpenMP, as PyTorch does. In a
+    forked child, that would wait for ever for its parent's threads."""
+    if int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & _IS_FORKED:
+        raise OSError
+    library = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
+    functions = (ctypes.cast(getattr(library, name), ctypes.c_void_p) for name in _TEAM.split())
+    return (ctypes.c_void_p * 4)(*functions)
 
 
 @cache

@@ -9,8 +9,8 @@ from ..toolchain.cpp import header, macros
 from .backend import compile_headers, link
 from .lanes.memory import PAGE_BITS, PAGE_MARKS
 
-_HEADERS = "outcome.h", "system.h", "launcher.h", "python.h", "xla.h"
-_ENTRIES = ["adbridge_python_launcher", "adbridge_forked", "adbridge_handle", "adbridge_inspect_by"]
+_HEADERS = "outcome.h", "system.h", "pool.h", "interrupts.h", "launcher.h", "python.h", "xla.h"
+_ENTRIES = "python_launcher", "forked", "handle", "inspect_by", "use_team"
 
 
 def compile_launcher(job: LauncherJob, stages: Stages) -> Code:
@@ -21,4 +21,4 @@ def compile_launcher(job: LauncherJob, stages: Stages) -> Code:
     settings += macros(DTYPE_CODES=", ".join(codes))
     settings += f"#define ADBRIDGE_FLOATS(X) {' '.join(floats)}\n"
     text = compile_headers(settings + "".join(map(header, _HEADERS)), job.host.triple)
-    return Code(link([text], _ENTRIES, job.host, stages))
+    return Code(link([text], [f"adbridge_{name}" for name in _ENTRIES], job.host, stages))

@@ -37,10 +37,11 @@ static void run_blocks(void** __restrict given, const unsigned* __restrict size,
   }
 #elif ADBRIDGE_LANES > 1
   // No barriers, so a row of threads can run on across the blocks, as memory usually does.
-  for (long row = first / gx; row * gx < last; row++) {
+  for (long block = first, to, from; block < last; block += to - from) {
+    const long row = block / gx;
     const unsigned j = row % gy, k = row / gy;
-    const long from = first > row * gx ? first - row * gx : 0;
-    const long to = last - row * gx < gx ? last - row * gx : gx;
+    from = block - row * gx, to = last - row * gx < gx ? last - row * gx : gx;
+    if (const long most = (from / BLOCKS_IN_A_RUN + 1) * BLOCKS_IN_A_RUN; by * bz > 1 && to > most) to = most;
     for (unsigned z = 0; z < bz; z++)
       for (unsigned y = 0; y < by; y++)
         for (unsigned i = from; i < to; i++)

@@ -85,63 +85,13 @@ struct Arena {
   }
 };
 
-
-// The helper threads. A launch that uses them holds `busy`.
-struct {
-  Mutex busy;
-  long helpers;
-  Semaphore done, start[MOST_CORES];
-  Arena arenas[MOST_CORES];
-  void (*task)(void* state, long core);
-  void* state;
-  FloatEnvironment environment;  // XLA flushes tiny numbers to zero; all cores follow the caller
-} pool;
-
-void await(Semaphore& semaphore) {
-  for (int spin = 0; spin < 200; spin++) {  // the next phase often comes sooner than a wake-up
-    if (semaphore.try_wait()) return;
-    sched_yield();
-  }
-  semaphore.wait();
-}
-
-void* help(void* core) {
-  for (;;) {
-    await(pool.start[(long)core]);
-    fesetenv(&pool.environment);
-    pool.task(pool.state, (long)core);
-    pool.done.post();
-  }
-}
-
-long start_helpers(long wanted) {
-  unsigned long thread;
-  if (const long cores = usable_cores(); cores < wanted) wanted = cores;
-  if (wanted > MOST_CORES) wanted = MOST_CORES;
-  if (!pool.helpers) pool.done.create();
-  for (long core = pool.helpers + 1; core < wanted; pool.helpers = core++) {
-    pool.start[core].create();
-    if (pthread_create(&thread, nullptr, help, (void*)core)) return core;
-  }
-  return wanted;
-}
-
-// Core 0 is the caller.
-template <class State> void on_cores(long cores, void (*task)(State&, long), State& state) {
-  struct Bound { void (*task)(State&, long); State& state; } bound{task, state};
-  if (cores > 1) {
-    pool.task = [](void* it, long core) { ((Bound*)it)->task(((Bound*)it)->state, core); };
-    pool.state = &bound, fegetenv(&pool.environment);
-  }
-  for (long core = 1; core < cores; core++) pool.start[core].post();
-  task(state, 0);
-  for (long core = 1; core < cores; core++) await(pool.done);
-}
+Arena arenas[MOST_CORES];  // they belong to the launch that holds the pool
 
 struct Launch {
   Kernel* kernel;
   const Descriptor& descriptor;
   char* const* buffers;
+  Interrupts* interrupts;  // null if the launch is known to be short
   bool pooled;
   long cores, room;  // which each has for storage
   int outcome;  // the worst of the cores'
@@ -171,7 +121,7 @@ struct Launch {
     for (long i = 0; i < descriptor.count; i++) scratch_bytes += scratch_for(descriptor.entries[i]);
     if (scratch_bytes) {
       if (!pooled) scratch = (char*)aligned_alloc(64, scratch_bytes);
-      else if (pool.arenas[0].reserve(scratch_bytes)) scratch = pool.arenas[0].memory;
+      else if (arenas[0].reserve(scratch_bytes)) scratch = arenas[0].memory;
       if (!scratch) return false;
     }
     char* next = scratch;
@@ -190,8 +140,8 @@ struct Launch {
       if (!core) continue;
       __builtin_memcpy(own, tables, descriptor.count * sizeof(char*));
       if (!sums) continue;
-      if (!pool.arenas[core].reserve(MARKS + sums)) return false;
-      char* unused = own[descriptor.count + 1] = pool.arenas[core].memory;
+      if (!arenas[core].reserve(MARKS + sums)) return false;
+      char* unused = own[descriptor.count + 1] = arenas[core].memory;
       __builtin_memset(unused, !descriptor.marks_pages, MARKS), unused += MARKS;
       for (long i = 0; i < descriptor.count; i++)
         if (descriptor.entries[i].is_summed)
@@ -204,7 +154,7 @@ struct Launch {
     if (!pooled) free(scratch);
     for (long core = 0; core < cores; core++) {
       free(table(core)[descriptor.count]);
-      if (pooled && pool.arenas[core].bytes > MOST_KEPT / cores) pool.arenas[core].release();
+      if (pooled && arenas[core].bytes > MOST_KEPT / cores) arenas[core].release();
     }
   }
 };
@@ -290,8 +240,17 @@ void run(Launch& launch, long core) {
   Report report{};
   int outcome = DONE;
   const long end = launch.share(descriptor.slabs, core + 1);
-  for (long first = launch.share(descriptor.slabs, core), last; first < end && outcome == DONE; first = last) {
-    last = end - first > descriptor.slabs_at_once ? first + descriptor.slabs_at_once : end;
+  // cpu_driver.h takes rows of threads along a run of blocks, and sums must keep that order.
+  const long width = descriptor.grid[0], run = blocks == 1 && descriptor.block[1] * descriptor.block[2] > 1 ? BLOCKS_IN_A_RUN : 1;
+  Pieces pieces;
+  for (long first = launch.share(descriptor.slabs, core), last, limit = first; first < end && outcome == DONE; first = last) {
+    if (first == limit) limit = end - first > descriptor.slabs_at_once ? first + descriptor.slabs_at_once : end;
+    last = limit;
+    if (launch.interrupts) {
+      if (launch.interrupts->stop()) { outcome = STOPPED; break; }
+      const long cut = first + pieces.next(), at = cut % width, aligned = round_up(at, run);
+      if (const long own = cut - at + (aligned < width ? aligned : width); own < limit) last = own;
+    }
     const auto each_window = [&](auto work) {
       for (long i = 0; i < descriptor.slots; i++) {
         const Entry& entry = descriptor.entries[i];
@@ -395,10 +354,10 @@ bool has_lost_claims(Launch& launch) {
 long repeating[1 << 12];  // the latest keys whose launches have stored twice to an element
 
 // With `pooled`, the caller holds the pool. `at_once` launches like this share the storage.
-Outcome launch_one(Kernel* kernel, const Descriptor* descriptor, char* const* buffers, bool pooled,
-                   long at_once, long example, Report& report) {
+Outcome launch_one(Kernel* kernel, const Descriptor* descriptor, char* const* buffers, Interrupts* interrupts,
+                   bool pooled, long at_once, long example, Report& report) {
   const long cores = pooled ? start_helpers(descriptor->most_cores) : 1;
-  Launch launch{kernel, *descriptor, buffers, pooled, cores, descriptor->storage_bytes / cores / at_once};
+  Launch launch{kernel, *descriptor, buffers, interrupts, pooled, cores, descriptor->storage_bytes / cores / at_once};
   char* tables[cores * (descriptor->count + 2)];
   Report reports[cores];
   __builtin_memset(launch.tables = tables, 0, sizeof tables), launch.reports = reports;
@@ -439,6 +398,7 @@ struct Examples {
   const Descriptor* descriptor;
   const Batch& batch;
   char* const* buffers;
+  Interrupts* interrupts;
   long count, cores;
   bool each_is_pooled;
   int outcome;
@@ -453,17 +413,19 @@ void run_examples(Examples& all, long core) {
     for (long axis = batch.depth, left = at; axis--; left /= batch.numbers[axis])
       for (long i = 0; i < batch.buffers; i++)
         own[i] += left % batch.numbers[axis] * batch.numbers[batch.depth + axis * batch.buffers + i];
-    if (const int outcome = launch_one(all.kernel, all.descriptor, own, all.each_is_pooled, all.cores, at, all.reports[core]))
+    if (const int outcome = launch_one(all.kernel, all.descriptor, own, all.interrupts, all.each_is_pooled, all.cores, at, all.reports[core]))
       return (void)__atomic_fetch_max(&all.outcome, outcome, __ATOMIC_RELAXED);
   }
 }
 
-Outcome launch_all(Kernel* kernel, const Descriptor* descriptor, char* const* buffers, Report& report) {
+Outcome launch_all(Kernel* kernel, const Descriptor* descriptor, char* const* buffers, Interrupts* interrupts,
+                   bool is_from_python, Report& report) {
   const Batch& batch = *(const Batch*)(descriptor->entries + descriptor->count);
   // The cores share out each example's blocks if that is worth it, or else the examples.
-  const bool is_large = descriptor->most_cores > 1, pooled = is_large || batch.most_cores > 1;
-  if (pooled) pool.busy.lock();
-  Examples all{kernel, descriptor, batch, buffers, 1, 1, is_large};
+  const bool may_wait = !(is_from_python && __atomic_load_n(&handling, __ATOMIC_RELAXED));
+  const bool is_large = may_wait && descriptor->most_cores > 1, pooled = is_large || (may_wait && batch.most_cores > 1);
+  if (pooled) pool.busy.lock(), pool.may_use_team = is_from_python;  // XLA's threads have no team
+  Examples all{kernel, descriptor, batch, buffers, interrupts, 1, 1, is_large};
   if (batch.depth) {
     for (long axis = 0; axis < batch.depth; axis++) all.count *= batch.numbers[axis];
     if (pooled && !is_large) all.cores = start_helpers(batch.most_cores);
@@ -472,7 +434,7 @@ Outcome launch_all(Kernel* kernel, const Descriptor* descriptor, char* const* bu
     on_cores(all.cores, run_examples, all);
     for (const Report& own : reports) report.add(own.alarm, own.first, own.last), report.has_nan |= own.has_nan;
   } else {
-    all.outcome = launch_one(kernel, descriptor, buffers, is_large, 1, 0, report);
+    all.outcome = launch_one(kernel, descriptor, buffers, interrupts, is_large, 1, 0, report);
   }
   if (pooled) pool.busy.unlock();
   return Outcome(all.outcome);
@@ -480,15 +442,16 @@ Outcome launch_all(Kernel* kernel, const Descriptor* descriptor, char* const* bu
 
 Inspector* inspect;
 long passed[1 << 12];  // keys that need no more inspection. Python knows all, and this the latest.
+unsigned long brief[4093];  // hashes of the kernels, sizes and scalars whose latest launch was too short to need stopping
 }  // namespace
 
 extern "C" __attribute__((used)) void adbridge_inspect_by(Inspector* inspector) { inspect = inspector; }
 
 // False if it failed, and the results are unfinished. There is then a `message` if a check failed,
-// and none if there was not enough memory.
+// and none if there was not enough memory, or if one of the `interrupts` is raised.
 __attribute__((noinline))
 static bool adbridge_launch(Kernel* kernel, const Descriptor* descriptor, char* const* buffers,
-                            const char** message) {
+                            const char** message, Interrupts* interrupts = nullptr) {
   const long key = descriptor->key;
   long* const known = passed + (key & (sizeof passed / sizeof *passed - 1));
   if (descriptor->needs_inspection && __atomic_load_n(known, __ATOMIC_RELAXED) != key) {
@@ -497,7 +460,14 @@ static bool adbridge_launch(Kernel* kernel, const Descriptor* descriptor, char* 
     if (answer == PASSED) __atomic_store_n(known, key, __ATOMIC_RELAXED);
   }
   Report report{};
-  const Outcome outcome = launch_all(kernel, descriptor, buffers, report);
+  unsigned long kind = (long)kernel + descriptor->slabs;
+  for (long i = 0; i < descriptor->slots; i++) kind = 1000003 * kind + descriptor->entries[i].value + descriptor->entries[i].bytes;
+  unsigned long* const was_brief = brief + kind % (sizeof brief / sizeof *brief);
+  const long began = interrupts ? interrupts->asked = nanoseconds() : 0;
+  Interrupts* const heeded = __atomic_load_n(was_brief, __ATOMIC_RELAXED) == kind ? nullptr : interrupts;
+  const Outcome outcome = launch_all(kernel, descriptor, buffers, heeded, interrupts, report);
+  if (interrupts && interrupts->is_raised) return false;
+  if (interrupts) __atomic_store_n(was_brief, nanoseconds() - began < PATIENCE ? kind : 0, __ATOMIC_RELAXED);
   if (outcome == EXHAUSTED) return false;
   if (!report.alarm && !report.has_nan) return true;
   const Inspection answer = inspect(key, buffers, &report, outcome == STOPPED, message);
@@ -507,6 +477,6 @@ static bool adbridge_launch(Kernel* kernel, const Descriptor* descriptor, char* 
 
 // A forked child has none of its parent's threads, and one of those may have been adding.
 extern "C" __attribute__((used)) void adbridge_forked() {
-  for (; pool.helpers; pool.helpers--) pool.arenas[pool.helpers].release();
-  pool.busy = {};
+  for (; pool.helpers; pool.helpers--) arenas[pool.helpers].release();
+  pool.busy = {}, team = {}, handling = 0;
 }

@@ -1,6 +1,9 @@
 // How one core's part of a launch has ended. A later case is the worse.
 enum Outcome : int { DONE, OUTGROWN, STOPPED, EXHAUSTED };
 
+// A core's blocks may be cut into pieces at multiples of this, and still run in the same order.
+constexpr long BLOCKS_IN_A_RUN = 64;
+
 // What the guards have noticed. _abi/checks.py says what each alarm means.
 enum Alarm : long { NO_ALARM, REPEAT_ALARM, LOAD_ALARM, CLAIM_ALARM, WRITE_ALARM, ASSERTION_ALARM };
 struct Report {

@@ -12,9 +12,19 @@ extern "C" {
 void* PyLong_AsVoidPtr(PyObject*);
 void* PyEval_SaveThread();
 void PyEval_RestoreThread(void*);
+int PyErr_CheckSignals();
 PyObject* PyBool_FromLong(long);
 PyObject* PyObject_CallNoArgs(PyObject*);
 PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject* self, PyObject* module);
+}
+
+static bool run_signal_handlers(void* thread) {
+  __atomic_fetch_add(&handling, 1, __ATOMIC_RELAXED);
+  PyEval_RestoreThread(thread);
+  const bool has_raised = PyErr_CheckSignals();
+  PyEval_SaveThread();
+  __atomic_fetch_sub(&handling, 1, __ATOMIC_RELAXED);
+  return has_raised;
 }
 
 // The arguments are addresses: of the kernel, the descriptor and each buffer. Other Python threads
@@ -23,9 +33,11 @@ static PyObject* launch_from_python(PyObject* on_failure, PyObject* const* args,
   char* addresses[count];
   for (long i = 0; i < count; i++) addresses[i] = (char*)PyLong_AsVoidPtr(args[i]);
   void* const thread = PyEval_SaveThread();
+  Interrupts interrupts{run_signal_handlers, thread, pthread_self()};
   const char* message;  // `on_failure` has the exception itself
-  const bool is_done = adbridge_launch((Kernel*)addresses[0], (Descriptor*)addresses[1], addresses + 2, &message);
+  const bool is_done = adbridge_launch((Kernel*)addresses[0], (Descriptor*)addresses[1], addresses + 2, &message, &interrupts);
   PyEval_RestoreThread(thread);
+  if (interrupts.is_raised) return nullptr;
   return is_done ? PyBool_FromLong(true) : PyObject_CallNoArgs(on_failure);
 }
 

@@ -10,6 +10,8 @@ void* mmap(void*, size_t, int protection, int flags, int file, long offset);
 int munmap(void*, size_t);
 int sched_yield();
 int pthread_create(unsigned long*, const void*, void* (*)(void*), void*);
+unsigned long pthread_self();
+int clock_gettime(int, long*);
 int fegetenv(FloatEnvironment*);
 int fesetenv(const FloatEnvironment*);
 #ifdef __APPLE__
@@ -36,7 +38,7 @@ constexpr long MOST_CORES = 1024;
 constexpr int READ_WRITE = 3;
 
 #ifdef __APPLE__  // it has no unnamed POSIX semaphores, and a POSIX mutex of zeros is not valid
-constexpr int PRIVATE_ANONYMOUS = 0x1002, PROCESSORS_ONLINE = 58;
+constexpr int PRIVATE_ANONYMOUS = 0x1002, PROCESSORS_ONLINE = 58, MONOTONIC = 6;
 void ask_for_huge_pages(char*, long) {}
 long usable_cores() { return sysconf(PROCESSORS_ONLINE); }
 
@@ -53,7 +55,7 @@ struct Semaphore {
   void wait() { dispatch_semaphore_wait(handle, ~0ul); }
 };
 #else
-constexpr int PRIVATE_ANONYMOUS = 0x22, USE_HUGE_PAGES = 14;
+constexpr int PRIVATE_ANONYMOUS = 0x22, USE_HUGE_PAGES = 14, MONOTONIC = 1;
 void ask_for_huge_pages(char* memory, long bytes) { madvise(memory, bytes, USE_HUGE_PAGES); }
 long usable_cores() {
   unsigned long allowed[MOST_CORES / 64] = {};
@@ -75,4 +77,9 @@ struct Semaphore {
   void wait() { while (sem_wait(this)) {} }  // a signal may interrupt it
 };
 #endif
+
+long nanoseconds() {
+  long time[2];
+  return clock_gettime(MONOTONIC, time), time[0] * 1'000'000'000 + time[1];
+}
 }  // namespace
