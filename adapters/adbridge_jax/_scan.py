@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.extend.core import ClosedJaxpr
 
 from adbridge import ArgumentError
 from adbridge.adapter import Leaves, Loop, mask_of, pick, spread
@@ -17,34 +19,15 @@ from ._sweeps import FlatLoop, bytes_of
 
 
 def scan(loop: Loop) -> tuple[Leaves, Leaves]:
-    init, xs = ([*map(jnp.asarray, leaves)] for leaves in (loop.init, loop.xs))
-    rows = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in xs]
-
-    def step(carry: Leaves, x: Leaves) -> Leaves:
-        return [jnp.asarray(y) for part in loop.step(carry, x) for y in part]
-
-    # As in JAX's own scan, a number in the carry takes the dtype that the step gives it.
-    for _ in range(len(init) + 1):
-        loop.carry.begin_with(init)
-        traced = jax.make_jaxpr(step)(init, rows)
-        pairs = [*zip(init, traced.out_avals, strict=False)]
-        if all(x.dtype == y.dtype for x, y in pairs):
-            break
-        init = [
-            x.astype(jnp.result_type(x, y.dtype)) if x.dtype != y.dtype else x for x, y in pairs
-        ]
-    init = [x.astype(x.dtype) if jax.typeof(x).weak_type else x for x in init]
+    xs = [*map(jnp.asarray, loop.xs)]
+    init, traced = _traced(loop, [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in xs])
     loop.require_room(sizes := [*map(bytes_of, init)])
-    jaxpr, count = traced.jaxpr, len(traced.consts)
+    jaxpr, count, dtypes = traced.jaxpr, len(traced.consts), [x.dtype for x in init]
 
     def flat_step(args: Leaves) -> Leaves:
         found = jax.core.eval_jaxpr(jaxpr, args[:count], *args[count:])
-        return [
-            y.astype(x.dtype) if x is not None and jax.typeof(y).weak_type else y
-            for x, y in zip([*kinds, *[None] * len(found)], found, strict=False)
-        ]
+        return [*map(_strictly, found, dtypes), *found[len(dtypes) :]]
 
-    kinds = [jax.ShapeDtypeStruct((), x.dtype) for x in init]
     flat = FlatLoop(flat_step, count, len(init), loop.length, loop.memory)
     args = [*traced.consts, *init, *xs]
     if sum(sizes) * loop.length <= loop.memory:
@@ -52,6 +35,35 @@ def scan(loop: Loop) -> tuple[Leaves, Leaves]:
     else:
         found = _run(flat, args, any("Debug" not in type(x).__name__ for x in traced.effects))
     return found[: len(init)], found[len(init) :]
+
+
+def _traced(loop: Loop, x: Leaves) -> tuple[Leaves, ClosedJaxpr]:
+    """As in JAX's own scan, a number in the carry takes the dtype that the step gives it."""
+
+    def step(carry: Leaves, x: Leaves) -> Leaves:
+        return [jnp.asarray(y) for part in loop.step(carry, x) for y in part]
+
+    def promoted(old: Any, new: Any) -> Any:
+        if old.dtype == new.dtype:
+            return old.dtype
+        return jnp.result_type(old, np.zeros((), new.dtype).item() if new.weak_type else new.dtype)
+
+    init = [*map(jnp.asarray, loop.init)]
+    while True:
+        loop.carry.begin_with(init)
+        traced = jax.make_jaxpr(step)(init, x)
+        dtypes = [*map(promoted, init, traced.out_avals)]
+        strict = [*map(_strictly, init, dtypes)]
+        if dtypes == [old.dtype for old in init]:
+            return strict, traced
+        loop.carry.require_forms(strict)
+        init = [
+            old if old.dtype == new.dtype else new for old, new in zip(init, strict, strict=True)
+        ]
+
+
+def _strictly(x: Any, dtype: Any) -> Any:
+    return jnp.asarray(x, dtype) if x.dtype != dtype or jax.typeof(x).weak_type else x
 
 
 def _run(loop: FlatLoop, args: Leaves, has_effects: bool = False) -> Leaves:

@@ -18,6 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import adbridge
+import adbridge_torch
 from adbridge import tape
 from adbridge._base import progress
 from adbridge._base.binomial import Checkpoints
@@ -540,3 +541,35 @@ def test_ctrl_c_in_the_backward_pass_loses_nothing(kind):
     with pytest.raises(KeyboardInterrupt):
         pull(framework.array(1.0))
     assert_close(pull(framework.array(1.0)), GRADIENTS)
+
+
+def test_pytorch_notices_a_change_to_one_steps_own_parameter():
+    shifts = [*tensors(XS, True)]
+    step = lambda c, _: (((c[0] + shifts[c[1]]).sin(), c[1] + 1), None)  # noqa: E731
+    (final, _), _ = adbridge.scan(step, (torch.tensor(U), 0), length=STEPS, memory=160)
+    with torch.no_grad():
+        shifts[7] += 1e-12
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        final.sum().backward()
+
+
+def test_jax_casts_a_number_and_refuses_to_promote_an_array():
+    init = jnp.float32(1), 0, 0.5
+    final = adbridge.scan(lambda c, _: ((0.0, c[1] + c[0], c[2] * 2), None), init, length=3)[0]
+    assert [(x.item(), x.dtype.name) for x in final] == [
+        (0, "float32"),
+        (1, "float32"),
+        (4, "float64"),
+    ]
+    with pytest.raises(adbridge.ArgumentError, match=r"carry from int32\[\] to float"):
+        adbridge.scan(lambda c, _: (c + 0.5, None), jnp.int32(0), length=3)
+
+
+@pytest.mark.parametrize("backward", ["own", "derived"])
+def test_steps_run_again_inside_their_launcher(backward):
+    def on_a_gpu(x):
+        assert x.is_cuda
+        return x.sin() + torch.zeros(5, device="cuda")
+
+    loss = loss_by(torch, adbridge.scan, 4 * CARRY, on_a_gpu)
+    assert_close(gradients(adbridge_torch.launcher(loss, backward=backward)), GRADIENTS)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,13 @@ from torch._functorch import pyfunctorch
 from adbridge.adapter import Leaves
 
 _SAMPLES = 64
+
+
+@contextmanager
+def _unseen() -> Iterator[None]:
+    """Neither a transform nor a launcher takes part in the loop's own bookkeeping."""
+    with pyfunctorch.temporarily_clear_interpreter_stack(), torch._C.DisableTorchFunction():
+        yield
 
 
 def is_differentiating() -> bool:
@@ -55,7 +63,7 @@ def cut_off(leaves: Leaves) -> Leaves:
         axis, level = _functorch.maybe_get_bdim(x), _functorch.maybe_get_level(x)
         return _functorch._add_batch_dim(copy(_functorch.get_unwrapped(x)), axis, level)
 
-    with pyfunctorch.temporarily_clear_interpreter_stack():
+    with _unseen():
         made = {
             id(x): copy(x) for x in {id(x): x for x in leaves if isinstance(x, Tensor)}.values()
         }
@@ -65,7 +73,7 @@ def cut_off(leaves: Leaves) -> Leaves:
 def fingerprint(leaves: Leaves) -> list[Tensor]:
     """Of each tensor, its greatest magnitude and a few elements. Nothing waits for a device."""
     found = []
-    with pyfunctorch.temporarily_clear_interpreter_stack(), torch.no_grad():
+    with _unseen(), torch.no_grad():
         for x in (physical(x) for x in leaves if isinstance(x, Tensor)):
             if x.layout is torch.strided and x.numel() and not x.is_meta:
                 flat = (
@@ -86,5 +94,5 @@ def are_alike(first: list[Tensor], second: list[Tensor]) -> bool:
         tolerance = scale * torch.finfo(a.dtype).eps ** 0.5
         return a.shape == b.shape and torch.allclose(a, b, 0, tolerance, equal_nan=True)
 
-    with pyfunctorch.temporarily_clear_interpreter_stack():
+    with _unseen():
         return len(first) == len(second) and all(map(is_close, first, second))

@@ -23,15 +23,13 @@ _is_inside = ContextVar("is_inside", default=False)
 
 
 def scan(loop: Loop) -> tuple[Leaves, Leaves]:
-    like = next((x for x in (*loop.init, *loop.xs) if isinstance(x, Tensor)), torch.empty(0))
+    device = next((x.device for x in (*loop.init, *loop.xs) if isinstance(x, Tensor)), None)
 
     def admitted(x: Any) -> Any:
-        return torch.tensor(x, device=like.device) if isinstance(x, np.ndarray | np.generic) else x
+        return torch.tensor(x, device=device) if isinstance(x, np.ndarray | np.generic) else x
 
     def stack(rows: Sequence[Any]) -> Tensor:
-        tensors = [
-            y if isinstance(y, Tensor) else torch.tensor(y, device=like.device) for y in rows
-        ]
+        tensors = [y if isinstance(y, Tensor) else torch.tensor(y, device=device) for y in rows]
         return torch.stack(tensors)[: loop.length]
 
     carry, xs = copied([*map(admitted, loop.init)], Tensor.clone), [*map(admitted, loop.xs)]
@@ -59,7 +57,10 @@ def scan(loop: Loop) -> tuple[Leaves, Leaves]:
             if obstacle and any(map(has_graph, carry)):
                 _require_room_for_all(loop, carry, obstacle)
                 obstacle = False
-    return carry, loop.stacked(ys, stack)
+    stacked = loop.stacked(ys, stack)
+    if replay:
+        replay.finish([*carry, *stacked])
+    return carry, stacked
 
 
 def _obstacle() -> str:

@@ -16,7 +16,7 @@ from adbridge import RuleError
 from adbridge.adapter import Checkpoints, Leaves, Loop, Progress
 
 from .carries import are_alike, bytes_of, cut_off, fingerprint, physical
-from .surroundings import Restore, Surroundings, Watch, frozen, version
+from .surroundings import Restore, Surroundings, Watch, frozen, parameters_behind, version
 
 _WATCHED, _SETTLING, _INTERVAL = 2, 4, 32
 """The first steps are watched for what they take from outside. A few more are measured, as
@@ -50,7 +50,7 @@ class Replay:
         """What a step may save at no cost, as it lives anyway."""
         self._written: Tensor | None = None
         self._progress: Progress | None = None
-        self._lock = threading.RLock()
+        self._lock, self._first_node = threading.RLock(), torch._C._autograd._get_sequence_nr()
 
     def saving(self) -> saved_tensors_hooks:
         return saved_tensors_hooks(self._pack, self._unpack)
@@ -94,6 +94,11 @@ class Replay:
                 self._fingerprints[at] = fingerprint([*carry, *y])
         self._shapes.append(self._end(at))
         return carry, y
+
+    def finish(self, results: Leaves) -> None:
+        if self._checkpoints.first_recorded:
+            tensors = (x for x in results if isinstance(x, Tensor))
+            self._around.note(parameters_behind(tensors, self._first_node))
 
     def _watched(self, at: int, carry: Leaves) -> tuple[Leaves, Leaves]:
         """What only one step takes for an outside tensor, that step may have made unseen."""

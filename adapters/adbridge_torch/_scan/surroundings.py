@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from adbridge.adapter import flatten
 
+from .._host.scope import local
 from .carries import physical
 
 Restore = Callable[[], Any]
@@ -68,6 +69,19 @@ class Watch(TorchFunctionMode):
         return found
 
 
+def parameters_behind(results: Iterable[Tensor], since: int) -> Iterator[Tensor]:
+    """The leaves of the nodes that autograd has numbered from `since` on. Some steps may have
+    parameters of their own, which no `Watch` has seen."""
+    due: list[Any] = [physical(x).grad_fn for x in results]
+    seen = {None, *due}
+    for node in due:
+        if hasattr(node, "variable"):
+            yield node.variable
+        elif node and node._sequence_nr() >= since:
+            due += (new := {parent for parent, _ in node.next_functions} - seen)
+            seen |= new
+
+
 def version(x: Tensor) -> int:
     return 0 if x.is_inference() else physical(x)._version
 
@@ -83,6 +97,7 @@ class Surroundings:
         ]
         with pyfunctorch.temporarily_clear_interpreter_stack() as self._transforms:
             pass
+        self._launcher = local.scope and local.scope.settings()
         self._versions: list[tuple[weakref.ref[Tensor], int]] = []
         self.at_start = self.random_states()
 
@@ -123,5 +138,9 @@ class Surroundings:
             stack.enter_context(torch.enable_grad())
             for kind, dtype, is_enabled in self._autocasts:
                 stack.enter_context(torch.autocast(kind, dtype, is_enabled))
+            if self._launcher:
+                from .._host.entering import entered  # only a launcher needs its imports
+
+                stack.enter_context(entered(self._launcher))
             stack.enter_context(pyfunctorch.temporarily_restore_interpreter_stack(self._transforms))
             yield

@@ -104,7 +104,9 @@ class Invocation:
             self.program.source.parsed.source,
             [x.size >= _LEAST_DROPPED for _, x in present],
         )
-        is_plain = any(large) and not (source.rules or "__CUDA_ARCH__" in source.text)
+        is_plain = any(large) and not (
+            self.program.checked or source.rules or "__CUDA_ARCH__" in source.text
+        )
         if not (is_plain and (summary := self.program.summary(self.types))) or summary.has_ptx:
             return (False,) * len(present)
         wanted = {at for at, _ in pick(present, active)}

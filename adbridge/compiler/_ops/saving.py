@@ -6,7 +6,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Protocol, cast, final
+from typing import Any, Protocol, cast, final
 
 from ..._base.errors import MissingDependencyError
 from ..._base.masks import Mask
@@ -38,9 +38,12 @@ class CompiledCall(Forward):
 
     def forgetting(self, inputs: Sequence[Spec], active: Mask) -> tuple[Call, Mask]:
         is_plain = self.op.strides == "contiguous" and not self.rules.revision()
-        if not (is_plain and _are_concrete(inputs)) or self.invocation(inputs).program.checked:
+        if not (is_plain and _are_concrete(inputs)):
             return super().forgetting(inputs, active)
-        unread = self.invocation(inputs).unread_inputs(active)
+        known: dict[Any, Mask] = self.related("unread", dict)
+        unread = known.get(key := (*inputs, *active)) or remember(
+            known, key, self.invocation(inputs).unread_inputs(active)
+        )
         return self.forgetful() if any(unread) else self, unread
 
     def saving(self, inputs: Sequence[Spec]) -> Call:
