@@ -158,12 +158,12 @@ def _stand_in(x: Array) -> Array:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, **_: bool) -> Any:
-    count = len(call.differentiable)
+    count, specs = len(call.differentiable), [spec_of(jax.typeof(x)) for x in primals]
     if jax.default_backend() == "cpu":
-        call = call.saving([*map(spec_of, primals)])
+        call = call.saving(specs)
     results = call_p.bind(*primals, call=call, lasting=True)
     given = [None if type(t) is ad.Zero or t.dtype == jax.float0 else t for t in tangents]
-    call, unread = call.forgetting([*map(spec_of, primals)], mask_of(given))
+    call, unread = call.forgetting(specs, mask_of(given))
     inputs = [
         _stand_in(x) if is_unread else x for x, is_unread in zip(primals, unread, strict=True)
     ]

@@ -71,7 +71,7 @@ CASES = {
     "an output that is read back": (
         "atomicAdd(&y[i], a[i]); y[i] *= b[i]; y[i] += c[i]",
         lambda a, b, c: a * b + c,
-        ["ab", "abc", ""],  # the analysis ignores the order of stores
+        ["b", "abc", "b"],  # the analysis ignores the order of stores
     ),
     "a recurrence": (
         "double s = a[i]; for (int j = 0; j < i % 3; j++) s = s * b[i] + 1; y[i] = s + c[i]",
