@@ -2,7 +2,6 @@
 
 import dataclasses
 import io
-import signal
 import sys
 import tracemalloc
 import weakref
@@ -531,7 +530,7 @@ def test_ctrl_c_in_the_backward_pass_loses_nothing(kind):
     def sin(x):
         nonlocal runs
         if (runs := runs + 1) == STEPS + 9:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
         return np.sin(x)
 
     sin.pullback(lambda x, out: np.cos(x.value) * out.grad)

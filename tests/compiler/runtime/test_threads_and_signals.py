@@ -1,6 +1,8 @@
 """A launch beside OpenMP's threads, forks and signal handlers."""
 
+import os
 import signal
+import sys
 import threading
 
 import numpy as np
@@ -78,6 +80,7 @@ def test_a_first_launch_in_pieces_rounds_as_later_ones_do():
     assert_close(first, torch.zeros(6007).index_add(0, torch.arange(len(x)) * 7 % 6007, x), 1e-4)
 
 
+TWO_THREADS = {"OMP_NUM_THREADS": "2"}
 FORKING = f"""
 import os, sys, numpy as np, torch, adbridge
 op = adbridge.cuda_kernel('''{SOURCE}''', "k", out=lambda x: x, grid={BLOCKS}, block=32)
@@ -95,4 +98,26 @@ os._exit(0)
 
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_a_fork_does_not_wait_for_its_parents_openmp_threads(when, op):
-    assert set(python("-c", FORKING, when).stdout.split()) == {"0.7391"}
+    assert set(python("-c", FORKING, when, env=TWO_THREADS).stdout.split()) == {"0.7391"}
+
+
+IN_THE_TEAM = f"""
+import os, pathlib, torch, adbridge
+op = adbridge.cuda_kernel('''{SOURCE}''', "k", out=lambda x: x, grid={BLOCKS}, block=32)
+before = set(os.listdir("/proc/self/task"))
+x = torch.ones({X.size}, dtype=torch.float64).sqrt()
+team = set(os.listdir("/proc/self/task")) - before
+print(*op(x, rounds=2000).unique().numpy().round(4), len(team))
+print(sum(int(pathlib.Path(f"/proc/self/task/{{t}}/stat").read_text().split()[13]) for t in team))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.skipif(os.cpu_count() == 1, reason="it needs a second core")
+def test_pytorchs_own_threads_do_the_work(op):
+    """They are told not to spin, so any time that they use is for the launch."""
+    env = {"OMP_NUM_THREADS": str(os.cpu_count()), "OMP_WAIT_POLICY": "passive"}
+    value, threads, ticks = python("-c", IN_THE_TEAM, env=env).stdout.split()
+    assert value == "0.7391"
+    assert int(threads) > 0
+    assert int(ticks) > 0
