@@ -76,7 +76,7 @@ class TapeAdapter(Adapter):
     def apply(self, call: Call, args: Sequence[Array]) -> Sequence[Array]:
         is_traced, count = any([extend.is_traced(x) for x in args]), len(call.differentiable)
         if (
-            is_traced
+            call.chooses_record
             and any(map(extend.is_recorded, args))
             and isinstance(extend.plain(args[0]), np.ndarray)
         ):

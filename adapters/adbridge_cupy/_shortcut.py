@@ -75,7 +75,7 @@ def forgetting(call: Call, args: Sequence[Any], active: Mask) -> tuple[Call, Seq
         with on_device_of(array):
             return xp.broadcast_to(xp.zeros((), spec.dtype), spec.shape)
 
-    if not call.may_forget:
+    if not call.chooses_record:
         return call, args
     specs = [Spec(x.shape, as_dtype(x.dtype)) for x in args]
     call, unread = call.forgetting(specs, active)

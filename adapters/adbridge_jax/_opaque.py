@@ -18,6 +18,8 @@ from jax.interpreters import ad, batching, mlir
 
 from adbridge.adapter import mask_of, pick, spread
 
+from ._primitive import unless_zero, with_symbolic_zeros
+
 opaque_p = Primitive("adbridge_loop")
 opaque_p.multiple_results = True
 
@@ -98,20 +100,13 @@ def opaque(
     return results.unflatten(opaque_p.bind(*leaves, rules=rules))
 
 
-def _unless_zero(derivatives: Sequence[Any]) -> list[Any]:
-    return [None if type(d) is ad.Zero or d.dtype == jax.float0 else d for d in derivatives]
-
-
 def _jvp(args: Sequence[Any], tangents: Sequence[Any], *, rules: _Rules) -> Any:
-    results, found = rules.jvp([*args], _unless_zero(tangents))
-    return results, [
-        ad.Zero(jax.typeof(y).to_tangent_aval()) if t is None else t
-        for y, t in zip(results, found, strict=True)
-    ]
+    results, found = rules.jvp([*args], unless_zero(tangents))
+    return results, with_symbolic_zeros(results, found)
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, rules: _Rules) -> list[Any]:
-    found = rules.transpose([*args[: rules.fixed]], _unless_zero(cotangents))
+    found = rules.transpose([*args[: rules.fixed]], unless_zero(cotangents))
     pairs = zip(args, [*[None] * rules.fixed, *found], strict=True)
     return [g if ad.is_undefined_primal(x) else None for x, g in pairs]
 

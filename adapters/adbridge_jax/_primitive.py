@@ -157,21 +157,31 @@ def _stand_in(x: Array) -> Array:
     return jnp.zeros_like(x)
 
 
+def unless_zero(derivatives: Sequence[Any]) -> list[Any]:
+    """`None` in place of JAX's symbolic zeros, and of the derivatives of integers."""
+    return [None if type(d) is ad.Zero or d.dtype == jax.float0 else d for d in derivatives]
+
+
+def with_symbolic_zeros(values: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+    return [
+        ad.Zero(jax.typeof(y).to_tangent_aval()) if t is None else t
+        for y, t in zip(values, tangents, strict=True)
+    ]
+
+
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, **_: bool) -> Any:
     count, specs = len(call.differentiable), [spec_of(jax.typeof(x)) for x in primals]
     if jax.default_backend() == "cpu":
         call = call.saving(specs)
     results = call_p.bind(*primals, call=call, lasting=True)
-    given = [None if type(t) is ad.Zero or t.dtype == jax.float0 else t for t in tangents]
+    given = unless_zero(tangents)
     call, unread = call.forgetting(specs, mask_of(given))
     inputs = [
         _stand_in(x) if is_unread else x for x, is_unread in zip(primals, unread, strict=True)
     ]
     record = call.record(inputs, results, _shape_token, pushforward=True)
-    return results[:count], [
-        ad.Zero(jax.typeof(y).to_tangent_aval()) if t is None else t
-        for y, t in zip(results[:count], call.pushforward(jax_ops, record, given), strict=False)
-    ]
+    found = call.pushforward(jax_ops, record, given)
+    return results[:count], with_symbolic_zeros(results[:count], found[:count])
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, call: Call, **_: bool) -> list[Any]:

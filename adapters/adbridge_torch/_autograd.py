@@ -52,7 +52,7 @@ class TorchOps:
         if not (is_transformed or needs_grad or self._may_have_tangents()):
             return _run(call, args)
         function, count = Transformable if is_transformed else Classic, len(call.differentiable)
-        if needs_grad and plain and args[0].is_cpu and not _is_in_graph():
+        if call.chooses_record and needs_grad and plain and args[0].is_cpu and not _is_in_graph():
             call = call.saving([*map(self.spec, args)])
         return named(function, call.op.name).apply(call, *args, *_shape_tokens(call, args))[:count]
 
@@ -137,7 +137,7 @@ def remember(
     """`tensors` are the call's arguments, then the shape tokens of those that it does not save."""
     saved_inputs, saved_outputs = call.keeps()
     inputs = record = tensors[: len(saved_inputs)]
-    if may_forget and call.may_forget and all(saved_inputs):
+    if may_forget and call.chooses_record and all(saved_inputs):
         call, record = _forgetting(ctx, call, inputs)
     ctx.call, ctx.saved_inputs, ctx.saved_outputs = call, saved_inputs, saved_outputs
     ctx.set_materialize_grads(False)

@@ -41,7 +41,7 @@ class Mapped(Call):
         super().__init__()
         self.base, self.depth, self.sums = base, depth, sums
         self.op, self.differentiable = base.op, base.differentiable
-        self.repeatable, self.may_forget = base.repeatable, base.may_forget
+        self.repeatable, self.chooses_record = base.repeatable, base.chooses_record
 
     def __repr__(self) -> str:
         return f"{'vmap(' * self.depth}{self.base!r}{')' * self.depth}"

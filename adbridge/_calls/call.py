@@ -110,8 +110,8 @@ class Call(ABC):
     """Which results have derivatives."""
     repeatable = True
     """A second run gives the same results, so a checkpoint may drop them."""
-    may_forget = False
-    """`forgetting` is worth asking."""
+    chooses_record = False
+    """`saving` and `forgetting` are worth asking."""
 
     def __init__(self) -> None:
         self._related: dict[Hashable, Any] = {}

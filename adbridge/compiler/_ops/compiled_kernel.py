@@ -37,7 +37,7 @@ from .invocation import Invocation, Positions, Strides
 from .modes import FORWARD, PULLBACK, SKIPPING, Mode, mode_of
 from .native import forward_of, launch_of
 from .options import as_checked
-from .saving import CompiledCall
+from .saving import CompiledCall, are_concrete
 from .varying import VaryingLaunch
 
 
@@ -67,7 +67,7 @@ class CompiledKernel(Implementation):
         inputs: Sequence[Spec | None],
         static: Mapping[str, Any],
     ) -> RuleCall:
-        if _are_concrete(inputs):
+        if are_concrete(inputs):
             self.invocation(inputs, static)  # so that a bad call is refused before JAX compiles it
         return super().specialise(op, rules, inputs, static)
 
@@ -129,7 +129,7 @@ class CompiledKernel(Implementation):
             self._check(invocation, spread(given, call.layout.present), outputs)
 
     def describe(self, call: RuleCall, inputs: Sequence[Spec]) -> Iterator[str]:
-        if call.rules.path or not _are_concrete(inputs):
+        if call.rules.path or not are_concrete(inputs):
             return
         invocation = self.invocation_of(call, inputs)
         modes = {"forward": FORWARD} | {k: mode_of((k,)) for k in KINDS if call.rules.is_default(k)}
@@ -236,8 +236,3 @@ def _residuals(found: Residuals) -> Iterator[str]:
         yield f"  it restores the earlier contents of: {', '.join(map(repr, found.restored))}"
     if found.searches:
         yield f"  it reverses only the iterations that matter, in searches: {found.searches}"
-
-
-def _are_concrete(inputs: Sequence[Spec | None]) -> bool:
-    """Not so while a framework traces with symbolic sizes."""
-    return all(isinstance(size, int) for x in inputs if x for size in x.shape)

@@ -26,19 +26,20 @@ class _Compiled(Protocol):
     def invocation_of(self, call: RuleCall, inputs: Sequence[Spec]) -> Invocation: ...
 
 
-def _are_concrete(inputs: Sequence[Spec]) -> bool:
-    return all(isinstance(size, int) for x in inputs for size in x.shape)
+def are_concrete(inputs: Sequence[Spec | None]) -> bool:
+    """Not so while a framework traces with symbolic sizes."""
+    return all(isinstance(size, int) for x in inputs if x for size in x.shape)
 
 
 class CompiledCall(Forward):
-    may_forget = True
+    chooses_record = True
 
     def invocation(self, inputs: Sequence[Spec]) -> Invocation:
         return cast(_Compiled, self.source).invocation_of(self, inputs)
 
     def forgetting(self, inputs: Sequence[Spec], active: Mask) -> tuple[Call, Mask]:
         is_plain = self.op.strides == "contiguous" and not self.rules.revision()
-        if not (is_plain and _are_concrete(inputs)):
+        if not (is_plain and are_concrete(inputs)):
             return super().forgetting(inputs, active)
         known: dict[Any, Mask] = self.related("unread", dict)
         unread = known.get(key := (*inputs, *active)) or remember(
@@ -52,7 +53,7 @@ class CompiledCall(Forward):
             self.op.batched or self.rules.revision()
         )
         if not (
-            is_plain and _are_concrete(inputs) and (found := self.invocation(inputs).with_saving)
+            is_plain and are_concrete(inputs) and (found := self.invocation(inputs).with_saving)
         ):
             return self
         known: dict[Invocation, Call] = self.related("saving", dict)
@@ -63,7 +64,7 @@ class CompiledCall(Forward):
 class SavingCall(Forward):
     """It serves only the shapes that it was made for."""
 
-    may_forget = True
+    chooses_record = True
 
     def __init__(self, base: CompiledCall, own: Invocation) -> None:
         layout = replace(base.layout, differentiable=(*base.differentiable, False))
