@@ -57,11 +57,12 @@ class _Server:
             requests.write(f"{request}\n".encode())
         (ready := select.poll()).register(replies, select.POLLIN)
         deadline = time.monotonic() + limit
-        while not ready.poll(1000 * min(max(deadline - time.monotonic(), 0), _TICK)):
+        while True:
+            meanwhile()  # at once too, as a long compilation may consist of short jobs
+            if ready.poll(1000 * min(max(deadline - time.monotonic(), 0), _TICK)):
+                return bool(replies.readline())
             if time.monotonic() >= deadline:
                 raise TimeoutError
-            meanwhile()
-        return bool(replies.readline())
 
     def ending(self, status: int) -> Ending:
         self.printed.seek(0)

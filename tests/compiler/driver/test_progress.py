@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from adbridge._base import progress
+from adbridge.compiler._driver import server
 from cuda_ops import X, gradient, op_from
 
 pytestmark = [pytest.mark.slow, pytest.mark.not_mirrored("it would only compile more")]
@@ -20,6 +21,7 @@ class Stream(io.StringIO):
 def shown(monkeypatch, tmp_path, is_terminal, patience):
     monkeypatch.setenv("ADBRIDGE_CACHE", str(tmp_path))
     monkeypatch.setattr(progress, "_PATIENCE", patience)
+    monkeypatch.setattr(server, "_TICK", 300)  # so every job is over within one
     monkeypatch.setattr(sys, "stderr", stream := Stream(is_terminal))
     op = op_from("__global__ void k(const double* x, double* y) { y[0] = x[0] * x[0]; }", block=1)
     assert gradient(op)[0] == 2 * X[0]
