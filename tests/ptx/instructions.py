@@ -22,7 +22,8 @@ class Wait(NamedTuple):
     """`answer(registers, lane, values)` completes it, given each present lane's `value`."""
 
 
-EXIT = Wait("exit")
+EXIT, POLL = Wait("exit"), Wait("ld.acquire")
+"""After the second, other blocks get a turn."""
 
 
 def prepare(x, position, program):
@@ -87,7 +88,7 @@ def _access(x, position, program):
     space, (base, offset, _) = _space(x, address), address
     item, is_signed = width(x.words[-1]) // 8, x.words[-1][0] == "s"
     size, mask = item * len(registers), 256**item - 1
-    may_race = space not in ("param", "local", "const") and "volatile" not in x.words
+    may_race = space not in ("param", "local", "const") and not {"volatile", "acquire"} & {*x.words}
 
     def load(r):
         thread = r[THREAD]
@@ -97,6 +98,7 @@ def _access(x, position, program):
                 thread.memory.order(thread, content, at, "load")
             value = int.from_bytes(content[at : (at := at + item)], "little", signed=is_signed)
             r[register] = value & _ADDRESSES
+        return POLL if "acquire" in x.words else None
 
     def store(r):
         thread, where = r[THREAD], r[base] + offset & _ADDRESSES
@@ -137,6 +139,7 @@ def _atomic(x, position, program):
         thread.memory.order(thread, content, at, "cas" if name == "cas" else "atomic", new != old)
         content[at : at + size] = new.to_bytes(size, "little")
         thread.log.atomics[found] += 1
+        thread.warp.block.releases += "release" in x.words  # it has come to the grid's barrier
         if to is not None:
             r[to] = old
 

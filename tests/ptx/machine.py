@@ -6,11 +6,14 @@ import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from .instructions import EXIT, prepare
+from .instructions import EXIT, POLL, prepare
 from .memory import Heap, Memory
 from .parse import BASES, FIRST_SPECIAL, SPECIAL, THREAD, Fault, parse
 
 _MOST_JUMPS = 2_000_000
+_WORKSPACE = 0x7E << 48
+"""Of a cooperative launch. The driver passes its address in two registers."""
+_MOST_POLLS = 100
 _ACTIVEMASK = "activemask.b32"
 
 
@@ -115,8 +118,10 @@ class Warp:
 class Block:
     def __init__(self, size):
         self.barriers, self.warps = 0, [Warp(self) for _ in range(0, size, 32)]
+        self.releases = self.polls = 0
 
     def run(self, kernel, rng):
+        """True if it waits for other blocks."""
         while True:
             running = self.warps.copy()
             while running:
@@ -124,7 +129,13 @@ class Block:
                     running.remove(warp)
             left = [thread for warp in self.warps for thread in warp.lanes.values()]
             if not left:
-                return
+                return False
+            if polling := [thread for thread in left if thread.wait is POLL]:
+                _complete(dict(enumerate(polling)))
+                self.polls += 1
+                if self.polls > _MOST_POLLS:
+                    raise Fault(f"{polling[0]} waits for ever at the grid's barrier")
+                return True
             for thread in left:
                 if thread.wait.mask is not None:
                     text = kernel.program.code[thread.position - 1].text
@@ -137,7 +148,7 @@ class Block:
                         "a warp's lanes count at different barriers, which ptxas gets wrong"
                     )
             _complete(dict(enumerate(left)))
-            self.barriers += 1
+            self.barriers, self.polls = self.barriers + 1, 0
 
 
 class Kernel:
@@ -153,7 +164,9 @@ class Kernel:
             except (KeyError, ValueError) as error:
                 raise NotImplementedError(f"the interpreter lacks '{x.text}'") from error
 
-    def launch(self, grid, block, arguments, shared_bytes, arrays, most_jumps=math.inf):
+    def launch(
+        self, grid, block, arguments, shared_bytes, arrays, most_jumps=math.inf, together=False
+    ):
         """`arguments` are bytes. `arrays` has the bytes of each live allocation, by address."""
         program, log, size = self.program, Log(most_jumps), math.prod(block)
         if not 0 < size <= program.most_threads or not math.prod(grid):
@@ -164,17 +177,22 @@ class Kernel:
                 raise Fault(f"an argument has {len(given)} bytes, not {variable.size}")
             at = variable.address - BASES["param"]
             parameters[at : at + variable.size] = given
+        arrays, waiting = arrays | {_WORKSPACE: bytearray(8)}, []
+        environment = divmod(_WORKSPACE * together, 2**32)
         memory, blocks, kept = Memory(program, arrays, self.heap), _indices(grid), []
         for index in self.rng.sample(blocks, len(blocks)):
             running, shared = Block(size), program.images["shared"] + b"\xff" * shared_bytes
             kept.append(shared)  # races are tracked by its identity
             for number, own in enumerate(_indices(block)):
-                warp, ids = running.warps[number // 32], (*own, *index, *block, *grid, number % 32)
+                warp = running.warps[number // 32]
+                ids = *own, *index, *block, *grid, *environment, number % 32
                 local = program.images["local"].copy()
                 spaces = {"shared": shared, "local": local, "param": parameters.copy()}
                 thread = Thread(warp, ids, self.entry.start, program, spaces, memory, log)
                 warp.lanes[number % 32] = thread
-            running.run(self, self.rng)
+            waiting += [running] * running.run(self, self.rng)
+        while waiting:
+            waiting = [x for x in self.rng.sample(waiting, len(waiting)) if x.run(self, self.rng)]
         if self.heap:
             raise Fault(f"it leaks {sum(map(len, self.heap.values()))} bytes of the device's heap")
         return log

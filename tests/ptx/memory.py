@@ -19,6 +19,7 @@ class Change(NamedTuple):
     """The last one at an address."""
 
     block: object
+    releases: int
     barriers: int
     warp: object
     collectives: int
@@ -80,6 +81,7 @@ class Memory:
         is_ordered = (
             last is None
             or thread in last.writers
+            or last.releases < block.releases
             or (last.block is block and last.barriers < block.barriers)
             or (last.warp is warp and last.collectives < warp.collectives)
         )
@@ -91,7 +93,7 @@ class Memory:
                 raise Fault(f"a race: {min(map(str, last.writers))} changed what it uses")
         if changes:
             self.changes[key] = Change(
-                block, block.barriers, warp, warp.collectives, {thread}, access
+                block, block.releases, block.barriers, warp, warp.collectives, {thread}, access
             )
 
 

@@ -13,7 +13,7 @@ BASES = {"shared": 0x400, "local": 0x100_0000, "param": 0x200_0000, "const": 0x3
 BASES["global"] = 0x7E << 48
 """Where each space's variables start. They differ, so an address in the wrong space is caught."""
 SPECIAL = [f"%{name}.{axis}" for name in ("tid", "ctaid", "ntid", "nctaid") for axis in "xyz"]
-SPECIAL.append("%laneid")
+SPECIAL += ["%envreg1", "%envreg2", "%laneid"]
 THREAD, CARRY, SINK, FIRST_SPECIAL = range(4)
 """Positions in the register file. The first holds the thread itself."""
 JUNK = 0x7FF7_BAD1_7FC0_BAD1

@@ -53,7 +53,7 @@ def lend(array):
 
 class Device(contextlib.nullcontext):
     id, compute_capability = 0, "90"
-    attributes = {"MaxSharedMemoryPerBlockOptin": 227 * 1024}  # noqa: RUF012
+    attributes = {"MaxSharedMemoryPerBlockOptin": 227 * 1024, "MultiProcessorCount": 8}  # noqa: RUF012
 
 
 class Stream:
@@ -91,13 +91,14 @@ class Function:
             raise CUDADriverError("CUDA_ERROR_INVALID_PTX: too much static shared memory")
         self.attributes = {_STATIC: static, _DYNAMIC: _DEFAULT_SHARED - static}
 
-    def __call__(self, grid, block, arguments, shared_mem=0):
+    def __call__(self, grid, block, arguments, shared_mem=0, enable_cooperative_groups=False):
         if shared_mem > self.attributes[_DYNAMIC]:
             raise CUDADriverError("CUDA_ERROR_INVALID_VALUE: too much dynamic shared memory")
         assert all(isinstance(x, np.ndarray) and x.size == 1 for x in arguments)
         arrays = {x.ctypes.data: _bytes_of(x) for x in _lent.values() if x.size}
         self.kernel.diverges, given = Module.diverges, [x.tobytes() for x in arguments]
-        log = self.kernel.launch(grid, block, given, shared_mem, arrays, Module.most_jumps)
+        options = Module.most_jumps, enable_cooperative_groups
+        log = self.kernel.launch(grid, block, given, shared_mem, arrays, *options)
         launches.append(Launched(self.text, grid, log))
 
 
@@ -132,6 +133,9 @@ def install(monkeypatch):
     driver = types.SimpleNamespace(
         funcGetAttribute=lambda attribute, function: function.attributes[attribute],
         funcSetAttribute=lambda function, attribute, n: _set_attribute(attribute, function, n),
+        occupancyMaxActiveBlocksPerMultiprocessor=lambda _, threads, shared: (
+            2048 // max(threads, 64)
+        ),
         CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES=_STATIC,
         CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=_DYNAMIC,
     )

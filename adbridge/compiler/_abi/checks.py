@@ -116,6 +116,13 @@ class Summary(NamedTuple):
     """The arrays of integers in which it stores floats that come from its arguments."""
     readers: tuple[frozenset[int], ...]
     """For each argument, those whose derivatives may depend on its values."""
+    is_cooperative: bool
+    """It has a barrier for the whole grid, so its blocks may read what others have written."""
+
+    @property
+    def may_fail(self) -> bool:
+        """That all blocks come to the grid's barriers counts as an assertion."""
+        return bool(self.assertions) or self.is_cooperative
 
 
 class Guards(NamedTuple):

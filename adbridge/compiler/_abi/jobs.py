@@ -405,6 +405,11 @@ class Code:
     """For a derivative of a Triton kernel that was taken thread by thread."""
     residuals: Residuals = field(default_factory=Residuals)
     has_barriers: bool = False
+    is_cooperative: bool = False
+    """It has a barrier for the whole grid, so all of a launch's blocks run at once."""
+    needs_one_core: bool = False
+    """On the CPU. Such a pullback has no atomics. Such a kernel has some, whose rounding may decide
+    how long it loops, and a derivative must find the same."""
     has_warps: bool = False
     """Only for code in lanes, whose vector must then be a warp."""
     has_loops: bool = True

@@ -13,9 +13,3 @@ class NoDerivative(Refusal):
 
 class MissingTool(Refusal):
     """The message is the name of a package that the job needs."""
-
-
-GRID_SYNC = (
-    "it calls grid_group::sync, and adbridge has no barrier for a whole grid, on any device. "
-    "Split the kernel in two there, and make an op of each"
-)

@@ -92,6 +92,7 @@ def _source_for(program: Program, types: Types, invocation: Invocation | None = 
 def _launch(found: Pullback, invocation: Invocation | None) -> Iterator[str]:
     code, launch = found.code, invocation and invocation.launch
     yield f"Launch {found.name} with the kernel's grid and block."
+    yield from ["The launch must be a cooperative one."] * code.is_cooperative
     yield from [f"Those are here {launch.grid} and {launch.block}."] if launch else ()
     if names := ", ".join(found.parameters[at] for at in sorted(code.extrema)):
         yield (

@@ -26,7 +26,7 @@ _SHARE_WITH_LOOPS, _SHARE = 1024, 32768
 """The threads or elements that make it worth waking another core."""
 _PRIVATE_BYTES = 1 << 30
 """The most memory that cores may take for their own copies of the sums."""
-_HEAD_WORDS, _ENTRY_WORDS = 18, 16
+_HEAD_WORDS, _ENTRY_WORDS = 19, 16
 """Of a `Descriptor` and of an `Entry` in include/launcher.h."""
 _PIECE_BYTES, _LEAST_RUN = 1 << 17, 1024
 """What a core readies at a time, and at least in each plane. Its second cache holds that, and the
@@ -45,7 +45,7 @@ def _worth_waking(plan: LaunchPlan, examples: int) -> int:
 
 def _cores(plan: LaunchPlan) -> int:
     """The most that are worth using."""
-    if plan.is_sequential:
+    if plan.is_sequential or plan.code.needs_one_core:
         return 1
     private = sum(_bytes_of(plan.entries[slot]) for slot in plan.code.sums)
     return min(
@@ -132,7 +132,7 @@ class LaunchDescriptor:
         self.plan, self._inspected = plan, inspected
         self._kernel, self.handler = load_kernel(code)
         head = [*launch.block, *launch.grid, plan.shared_bytes, _cores(plan), storage_limit()]
-        head += [plan.can_repeat, code.lanes > 1, *_pieces(plan)]
+        head += [plan.can_repeat, code.lanes > 1, code.is_cooperative, *_pieces(plan)]
         rest = [plan.instance.slots.count, plan.guard_slots.total, len(plan.entries)]
         for slot, entry in enumerate(plan.entries):
             rest += _words(entry, slot in code.sums)

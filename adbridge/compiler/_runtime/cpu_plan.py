@@ -54,6 +54,8 @@ def form_if_large(
 
 def threads_at_once(code: Code, launch: Launch) -> int:
     """On one core."""
+    if code.is_cooperative:
+        return launch.threads
     return math.prod(launch.block) if code.has_barriers else code.lanes
 
 
@@ -102,6 +104,8 @@ def plan_for_cpu(
 ) -> LaunchPlan:
     """Where threads cannot collide, all cores add into one gradient; and a cotangent whose elements
     are each taken once is only read. A small launch would not repay the proof."""
+    if code.is_cooperative:
+        launch.require_resident(owner)
     slots, shares, root = instance.slots, {}, scope_of(code, launch, bindings)
     specs = [x.spec for x in bindings if x.spec]
     if "vjp" in instance.steps and is_large(launch, specs):
@@ -122,7 +126,8 @@ def plan_for_cpu(
     )
     contended = frozenset(slot for slot in code.sums if not of_slot.get(slot))
     plan = replace(plan, code=replace(code, sums=contended), entries=tuple(entries))
-    is_streamed = any(x.size >= _LEAST_STREAMED for x in specs) and not code.takes_slots
+    is_whole = code.takes_slots or code.is_cooperative
+    is_streamed = any(x.size >= _LEAST_STREAMED for x in specs) and not is_whole
     return _with_windows(plan, root) if is_streamed and plan.can_repeat else plan
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from ..._base.spec import Array, spec_of
 from .._abi.jobs import BoundArg
 from . import storage
 from .gpu_plan import GpuPlan
-from .plan import NONE, ZERO, Entry, Origin
+from .plan import NONE, ZERO, Entry, LaunchPlan, Origin
 
 _WAVE = struct.Struct("3Q6I")
 """The `Wave` of _worker/include/printed.h."""
@@ -44,6 +44,11 @@ class _Loaded:
         # Without this, static and dynamic shared memory together are limited to 48 KB.
         limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         driver.funcSetAttribute(handle, limit, self.most_shared)
+
+    def resident_blocks(self, plan: LaunchPlan) -> int:
+        cuda, given = _cupy().cuda, (math.prod(plan.launch.block), plan.shared_bytes)
+        each = cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(self.function.ptr, *given)
+        return int(each * cuda.Device().attributes["MultiProcessorCount"])
 
 
 @cache
@@ -139,7 +144,11 @@ class GpuLaunch:
                     f"{' with its shadows' * bool(plan.instance.steps)}, and the GPU has "
                     f"{loaded.most_shared} left. Use smaller tiles."
                 )
-            self._functions[storage_is_known] = loaded.function
+            function = loaded.function
+            if plan.code.is_cooperative:  # CuPy would only warn, and launch fewer blocks
+                plan.launch.require_resident(plan.owner, loaded.resident_blocks(plan))
+                function = partial(function, enable_cooperative_groups=True)
+            self._functions[storage_is_known] = function
         self._functions[storage_is_known](grid, plan.launch.block, arguments, plan.shared_bytes)
 
     def _launch_in_waves(
@@ -165,16 +174,17 @@ class GpuLaunch:
                 "loops need is known only once they have run. Call it outside the graph, or give "
                 "each loop a limit that does not depend on data."
             )
-        most = budget // storage.lanes_per_block(plan.launch) & -storage.ALIGNMENT
+        most = budget // self._planned.lanes_together & -storage.ALIGNMENT
         while True:
             capacity = min(self._guess, most) if plan.can_repeat else most
-            shortfall = self._cupy.zeros((), np.uint64)
+            shortfall = self._cupy.zeros(2, np.uint64)  # the second word is for a grid's barriers
             self._launch_in_waves(arrays, capacity, budget, shortfall)
-            if not (needed := int(shortfall.get())):  # this waits for the stream
+            if not (needed := int(shortfall.get()[0])):  # this waits for the stream
                 return
             if needed > most:
+                whose = "its grid's" if plan.code.is_cooperative else "one block's"
                 raise MemoryError(
-                    f"{plan.owner}: what one block's loops store does not fit in {budget >> 20} "
+                    f"{plan.owner}: what {whose} loops store does not fit in {budget >> 20} "
                     f"MB. Use shorter loops or smaller blocks, or raise {storage.BUDGET_VARIABLE}."
                 )
             self._guess = max(_GROWTH * capacity, storage.aligned(needed))

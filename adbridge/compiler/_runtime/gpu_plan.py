@@ -32,9 +32,16 @@ class GpuPlan(NamedTuple):
         flushes = plan.instance.source.flushes_subnormals
         return compiled(plan.owner, CubinJob(fitted(plan.code, fit), self.architecture, flushes))
 
+    @property
+    def lanes_together(self) -> int:
+        """A block's; or the grid's, if that synchronises."""
+        launch = self.plan.launch
+        return lanes_per_block(launch) * (launch.blocks if self.plan.code.is_cooperative else 1)
+
     def fits(self, budget: int) -> bool:
-        """Whether a block is sure to have room. The launch then need not wait for the device."""
-        return (self.most_stored or 0) * lanes_per_block(self.plan.launch) <= budget
+        """Whether the blocks that must run together are sure to have room. The launch then need
+        not wait for the device."""
+        return (self.most_stored or 0) * self.lanes_together <= budget
 
 
 def plan_for_gpu(

@@ -42,7 +42,9 @@ class Outcome(enum.IntEnum):
 
 
 class Report(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_int64) for name in "alarm first last claims has_nan".split())
+    _fields_ = tuple(
+        (name, ctypes.c_int64) for name in "alarm first last claims has_nan meet meeting".split()
+    )
 
 
 def _llvm() -> Any:

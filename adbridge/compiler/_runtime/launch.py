@@ -13,6 +13,8 @@ from ..._base.errors import ArgumentError
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _MOST_THREADS = (1024, 1024, 64)
 _MOST_SHARED = 227 * 1024
+_MOST_RESIDENT = 1 << 13, 1 << 19
+"""Blocks and threads. No GPU runs more at once."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,17 @@ class Launch:
                 f"{owner}: block={block} has over {_MOST_THREADS[0]} threads. Use more blocks."
             )
         return launch
+
+    def require_resident(self, owner: str, most_blocks: int | None = None) -> None:
+        """For a kernel that synchronises its grid. A device may give its own limit."""
+        if most_blocks is None:
+            most_blocks = min(_MOST_RESIDENT[0], _MOST_RESIDENT[1] // math.prod(self.block))
+        if self.blocks > most_blocks:
+            raise ArgumentError(
+                f"{owner}: it synchronises its grid, so all blocks must run at once. At most "
+                f"{most_blocks:,} of this size can, and grid= has {self.blocks:,}. Use fewer, and "
+                "let each thread loop over several elements."
+            )
 
     @property
     def blocks(self) -> int:

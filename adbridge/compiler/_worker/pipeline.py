@@ -262,6 +262,7 @@ def _facts(thread: Thread) -> Code:
     dynamic = {count + i for i, variable in enumerate(thread.shared) if variable.bytes is None}
     # With no shadows in shared memory, the first set has the room of all.
     sharers = thread.instance.slots.sets if thread.was_derived_as_tiles else 1
+    has_atomics = any(x.opcode in ("atomicrmw", "cmpxchg") for x in thread.function)
     return Code(
         b"",
         takes_slots=thread.takes_slots,
@@ -272,6 +273,8 @@ def _facts(thread: Thread) -> Code:
         extrema=frozenset(at for at in range(count) if names[at] in thread.extrema),
         guards=thread.guards,
         has_barriers=thread.has_barriers,
+        is_cooperative=thread.is_cooperative,
+        needs_one_core=thread.is_cooperative and ("vjp" in thread.instance.steps or has_atomics),
         static_shared=-(-shared_memory.shared_layout(thread.shared)[1] // sharers),
         dynamic_shared_factor=2 if dynamic & found.widened else 1,
         residuals=thread.residuals,

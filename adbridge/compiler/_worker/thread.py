@@ -13,7 +13,7 @@ from .._abi.jobs import Instance, LongSum, Residuals
 from .analysis.objects import Objects
 from .intrinsics import table
 from .intrinsics.opaque import Opaque
-from .intrinsics.threads import BARRIER, COLLECTIVES, SYNCWARP
+from .intrinsics.threads import BARRIER, COLLECTIVES, FOR_THE_GRID, SYNCWARP
 from .ir import optimiser
 from .ir.function import Function
 from .ir.module import Module
@@ -84,6 +84,8 @@ class Thread:
     """For each function in `rules=`, its own symbol and those of the rule's parts."""
     has_barriers: bool = False
     """Whether threads synchronise, in a block or in a warp."""
+    is_cooperative: bool = False
+    """It has a barrier for the whole grid."""
     has_warp_barriers: bool = False
     """Whether the kernel itself orders the accesses of a warp's lanes."""
     lines: tuple[str, ...] = ()
@@ -146,6 +148,11 @@ class Thread:
     def note_collectives(self) -> None:
         self.has_barriers = not COLLECTIVES.isdisjoint(self.module.callees())
         self.has_warp_barriers = SYNCWARP in self.module.callees()
+        code = (x for function in self.module.definitions() for x in function)
+        votes = (x.operands[0].name for x in code if x.callee == BARRIER)
+        self.is_cooperative = self.has_barriers and (
+            self.is_cooperative or str(FOR_THE_GRID) in votes
+        )
 
     def objects(self) -> Objects:
         return Objects(self.function, self.rule_functions)

@@ -133,39 +133,28 @@ def test_a_message_points_at_the_cause_and_at_nothing_else(before, message):
 
 
 @pytest.mark.parametrize(
-    ("body", "message", "runs_on_a_gpu"),
+    ("body", "message"),
     [
         (
             "using namespace nvcuda::wmma; fragment<accumulator, 16, 16, 16, float> c;"
             "fill_fragment(c, x[0]); store_matrix_sync(y, c, 16, mem_row_major);",
             "wmma::fill_fragment, on tensor cores.*Multiply in a loop",
-            True,
         ),
-        ("*y = tex2D<float>(n, *x, 0);", "tex2D, on a texture.*Pass an array", True),
+        ("*y = tex2D<float>(n, *x, 0);", "tex2D, on a texture.*Pass an array"),
         (
             'asm("mov.f32 %0, %1; neg.f32 %0, %0;" : "=f"(*y) : "f"(*x));',
             "inline PTX.*Write that in CUDA C",
-            True,
-        ),
-        (
-            "*y = *x; cooperative_groups::this_grid().sync();",
-            "grid_group::sync.*Split the kernel",
-            False,
         ),
     ],
 )
-def test_what_cannot_work_is_refused_by_name(body, message, runs_on_a_gpu):
+def test_what_cannot_work_is_refused_by_name(body, message):
     source = f"__global__ void k(const float* x, float* y, long n) {{\n\n{body}\n}}"
     op, x = op_from(source, values={"n": 0}), X.astype("f")
     with pytest.raises(CompileError, match=rf"source\.cu:3: it (calls|has) {message}"):
         op(x)
     with pytest.raises(NoRuleError, match=rf"source\.cu:3: it (calls|has) {message}"):
         op.vjp_op(x, x)
-    if runs_on_a_gpu:
-        assert adbridge.compiler.warm(op, x, arch="sm_90", order=0)[0].startswith(b"\x7fELF")
-    else:
-        with pytest.raises(CompileError, match=message):
-            adbridge.compiler.warm(op, x, arch="sm_90", order=0)
+    assert adbridge.compiler.warm(op, x, arch="sm_90", order=0)[0].startswith(b"\x7fELF")
 
 
 @pytest.mark.not_mirrored("the GPU has another form")

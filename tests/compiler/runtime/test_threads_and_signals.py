@@ -45,6 +45,17 @@ def on_signal():
     signal.signal(signal.SIGINT, before)
 
 
+def test_ctrl_c_stops_a_time_loop_at_a_grids_barrier(on_signal):
+    source = SOURCE.replace("v = cos(v);", "v = cos(v), cooperative_groups::this_grid().sync();")
+    kernel, y = adbridge.kernel(source, "k"), np.zeros_like(X)
+    kernel(X, y, 0, grid=BLOCKS, block=32)
+    y[:] = 0
+    on_signal(signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        kernel(X, y, 10**9, grid=BLOCKS, block=32)
+    assert not y.any()
+
+
 @pytest.mark.parametrize("is_bare", [False, True])
 def test_ctrl_c_stops_a_launch_part_way(is_bare, op, on_signal):
     """An op's launch also zeroes its result, a window at a time."""

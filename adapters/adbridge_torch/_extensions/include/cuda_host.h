@@ -70,7 +70,7 @@ enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount, cudaDevAttrMaxThreadsPerBlock, cudaDevAttrMaxThreadsPerMultiProcessor,
   cudaDevAttrWarpSize, cudaDevAttrMaxSharedMemoryPerBlock, cudaDevAttrMaxSharedMemoryPerBlockOptin,
   cudaDevAttrMaxSharedMemoryPerMultiprocessor, cudaDevAttrComputeCapabilityMajor, cudaDevAttrComputeCapabilityMinor,
-  cudaDevAttrMaxGridDimX, cudaDevAttrMaxGridDimY, cudaDevAttrMaxGridDimZ,
+  cudaDevAttrMaxGridDimX, cudaDevAttrMaxGridDimY, cudaDevAttrMaxGridDimZ, cudaDevAttrCooperativeLaunch,
 };
 using cudaError_t = cudaError;
 using cudaStream_t = struct CUstream_st*;
@@ -81,7 +81,7 @@ struct cudaDeviceProp {
   char name[256] = "adbridge";
   int major = adbridge::capability() / 10, minor = adbridge::capability() % 10;
   int multiProcessorCount = 16, warpSize = 32, regsPerBlock = 65536, regsPerMultiprocessor = 65536;
-  int maxThreadsPerBlock = 1024, maxThreadsPerMultiProcessor = 1024, maxBlocksPerMultiProcessor = 16;
+  int maxThreadsPerBlock = 1024, maxThreadsPerMultiProcessor = 1024, maxBlocksPerMultiProcessor = 16, cooperativeLaunch = 1;
   int maxThreadsDim[3] = {1024, 1024, 64}, maxGridSize[3] = {2147483647, 65535, 65535};
   size_t sharedMemPerBlock = 48 << 10, sharedMemPerBlockOptin = 64 << 10, sharedMemPerMultiprocessor = 64 << 10;
   size_t totalGlobalMem = 8L << 30, totalConstMem = 64 << 10;
@@ -91,6 +91,11 @@ extern "C" unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t sh
 extern "C" cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** args, size_t shared = 0, cudaStream_t = nullptr);
 template <class... A>
 cudaError_t cudaLaunchKernel(void (*kernel)(A...), dim3 grid, dim3 block, void** args, size_t shared = 0, cudaStream_t = nullptr) {
+  return cudaLaunchKernel((const void*)kernel, grid, block, args, shared);
+}
+// The kernel's own code tells whether a launch is to be cooperative.
+template <class K>
+cudaError_t cudaLaunchCooperativeKernel(K* kernel, dim3 grid, dim3 block, void** args, size_t shared = 0, cudaStream_t = nullptr) {
   return cudaLaunchKernel((const void*)kernel, grid, block, args, shared);
 }
 
@@ -115,7 +120,8 @@ inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, 
   const size_t values[] = {
       size_t(it.multiProcessorCount), size_t(it.maxThreadsPerBlock), size_t(it.maxThreadsPerMultiProcessor),
       size_t(it.warpSize), it.sharedMemPerBlock, it.sharedMemPerBlockOptin, it.sharedMemPerMultiprocessor,
-      size_t(it.major), size_t(it.minor), size_t(it.maxGridSize[0]), size_t(it.maxGridSize[1]), size_t(it.maxGridSize[2])};
+      size_t(it.major), size_t(it.minor), size_t(it.maxGridSize[0]), size_t(it.maxGridSize[1]), size_t(it.maxGridSize[2]),
+      size_t(it.cooperativeLaunch)};
   return *value = values[attribute], cudaSuccess;
 }
 template <class K> ADBRIDGE_CALL(cudaOccupancyMaxActiveBlocksPerMultiprocessor, (int* blocks, K, int, size_t), *blocks = 1)

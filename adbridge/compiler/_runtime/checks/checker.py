@@ -38,6 +38,9 @@ def check_strictly(
 ) -> None:
     """For `checked=True`: all blocks, and all that CUDA leaves undefined."""
 
+    if code.is_cooperative:
+        launch.require_resident(owner)
+
     def tried(filler: int) -> Trial:
         trial = Trial(code, arguments, launch, UNLIMITED, is_strict=1, most_loads=0, filler=filler)
         trial.run(range(launch.blocks))
@@ -138,7 +141,8 @@ class Checker:
 
     def _run_sample(self, arguments: Sequence[Argument], **settings: int) -> Trial:
         trial = self._trial(arguments, _SAMPLE_HISTORY, fuel=_FIRST_FUEL, **settings)
-        for count, blocks in enumerate(_sampled_blocks(self.launch), 1):
+        whole = [range(self.launch.blocks)] * self.summary.is_cooperative
+        for count, blocks in enumerate(whole or _sampled_blocks(self.launch), 1):
             if not trial.run(blocks):
                 break
             trial.found.fuel -= (_FIRST_FUEL - _FUEL) * (count == 3)
@@ -197,7 +201,8 @@ class Checker:
     def diagnose(self, arguments: Sequence[Argument], alarm: Alarm, blocks: range) -> bool:
         """Raises at a fault in these `blocks`. Gives whether they load what they never use."""
         everything = range(self.launch.blocks)
-        parts = [everything] if self.summary.reads_atomics else _doubling(blocks)
+        is_whole = self.summary.reads_atomics or self.summary.is_cooperative
+        parts = [everything] if is_whole else _doubling(blocks)
         has_unused_loads = any([self._check_bounds(arguments, part) for part in parts])
         if alarm is Alarm.CLAIM:
             (trial := self._trial(arguments, UNLIMITED)).run(everything)

@@ -103,6 +103,12 @@ def error_of(owner: str, trial: Trial) -> Error:
         return out_of_bounds(owner, launch, visit, region, offset, extent)
     if region and fault in (Fault.RACE, Fault.RACE_IN_WARP):
         return race(owner, launch, [earlier, visit], region, found.offset)
+    if fault is Fault.ABSENT_BLOCK:
+        return RaceError(
+            f"{owner}: {block_name(found.offset, launch)} has ended while others wait in "
+            "grid.sync(), where a GPU would hang. Let every block make the same calls of it, or "
+            f"launch no block that returns at once. {WAY_OUT}"
+        )
     who, mask = _thread(visit, launch), f"{found.offset:#010x}"
     if fault is Fault.ASSERTION:
         return DeviceAssertionError(

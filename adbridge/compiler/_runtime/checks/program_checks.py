@@ -111,10 +111,9 @@ def _sizes(
 
 def _for_gpu(instance: Instance, summary: Summary, steps: Steps, guards: Guards) -> GpuGuards:
     """The kernel itself stays NVRTC's, unless its stores need owners. Who owns an element must not
-    depend on the order of the threads."""
-    owners = tuple(
-        x for x in guards.claims if x.space is Space.ARGUMENT and not summary.reads_atomics
-    )
+    depend on the order of the threads, or change at a grid's barrier."""
+    can_own = not (summary.reads_atomics or summary.is_cooperative)
+    owners = tuple(x for x in guards.claims if x.space is Space.ARGUMENT and can_own)
     if not (steps or owners):
         return GpuGuards()
     bounds = for_steps(guards, summary, instance, steps).bounds

@@ -66,7 +66,9 @@ def judge(summary: Summary, sizes: Sizes, race_free: Collection[Place]) -> Verdi
             is_scattered = not has_locks and any(site.depends_on_data for site in stores)
             if is_scattered and not _are_apart(root, stores, sizes.launch.block + grid):
                 scattered.add(region.place)
-    can_fail = any(root.at(path).is_reached for path in summary.assertions)
+    can_fail = summary.is_cooperative or any(
+        root.at(path).is_reached for path in summary.assertions
+    )
     guards = Guards(tuple(sorted(unbounded)), has_assertions=can_fail, allows_ptx=summary.has_ptx)
     return Verdict(with_claims(guards, summary, scattered), tuple(sorted(may_race)))
 
@@ -98,7 +100,7 @@ def for_any_launch(summary: Summary) -> Guards:
     stores = (x for x in summary.sites if x.use in (Use.STORE, Use.UPDATE) and x.depends_on_data)
     scattered = (summary.regions[site.region].place for site in stores)
     guards = Guards(
-        all_bounds(summary), has_assertions=bool(summary.assertions), allows_ptx=summary.has_ptx
+        all_bounds(summary), has_assertions=summary.may_fail, allows_ptx=summary.has_ptx
     )
     has_locks = any(site.use is Use.ACQUIRE for site in summary.sites)
     return with_claims(guards, summary, () if has_locks else scattered)

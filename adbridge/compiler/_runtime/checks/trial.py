@@ -36,6 +36,7 @@ class Fault(enum.IntEnum):
     ABSENT_LANE = enum.auto()
     NOT_IN_MASK = enum.auto()
     BAD_WIDTH = enum.auto()
+    ABSENT_BLOCK = enum.auto()
 
 
 def _words(names: str) -> list[tuple[str, Any]]:
@@ -58,7 +59,7 @@ class Checks(ctypes.Structure):
         ("sides", Side * 2),
         ("blind", Side),
         *_words("blind_reads loads suspect_count repeats far_repeats"),
-        *_words("block thread phase has_acquired tick used_elements"),
+        *_words("block thread phase settled has_acquired tick used_elements"),
         *_words("storage scratch known regions"),
     ]
 

@@ -187,6 +187,8 @@ def certain_fault(
         return None
     for number, region in enumerate(summary.regions):
         own = [x for x in found if x.site.region == number and x.offsets.size]
+        if summary.is_cooperative:  # its first barrier may be the grid's
+            own = [x for x in own if x.site.phases == {-1}]
         if region.place in verdict.may_race:
             for pair, offset in _races(own[:_MOST_RIVALS], region.space is Space.SHARED):
                 return messages.race(owner, launch, pair, region, offset)

@@ -101,8 +101,8 @@ class _Transposer:
                     self._add(build, tangent, Value(tangent.type, term))
             elif node in self.restores:
                 reverse += self.restores[node]
-            elif node.callee in (BARRIER, SYNCWARP):  # nobody reads the votes any more
-                build.copy(node.with_operand(0, "1") if node.callee == BARRIER else node)
+            elif node.callee in (BARRIER, SYNCWARP):
+                build.copy(node)
 
     def _terms(
         self, x: Instruction, seed: Value | None, build: Builder

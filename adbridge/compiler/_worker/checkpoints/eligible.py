@@ -19,6 +19,8 @@ def obstacle(thread: Thread) -> str:
     function = thread.function
     if thread.rules:
         return "it has rules="
+    if thread.is_cooperative:
+        return "it synchronises its grid"
     if thread.counters:
         return "it takes slots from an atomic counter"
     if "malloc" in function.callees():

@@ -83,6 +83,7 @@ class _Summariser:
             any(is_ptx(self._thread, x) for x in alarms),
             self._hiding_floats(),
             readers_of_arguments(self._objects, len(self._thread.instance.args)),
+            self._thread.is_cooperative,
         )
 
     def _hiding_floats(self) -> frozenset[int]:

@@ -9,7 +9,7 @@ from ..._abi.jobs import CpuJob, Host, Variant
 from ..analysis.objects import is_block_move
 from ..checks import claims
 from ..intrinsics.guards import ALARM
-from ..intrinsics.threads import Request
+from ..intrinsics.threads import FOR_THE_GRID, Request
 from ..ir import optimiser
 from ..ir.module import Module
 from ..ir.nodes import Instruction
@@ -122,6 +122,8 @@ def emit(thread: Thread, job: CpuJob, lanes: int, has_warps: bool, in_step: bool
     thread.stages.begin("cpu_driver")
     settings = macros(
         BARRIERS=int(thread.has_barriers),
+        FOR_THE_GRID=FOR_THE_GRID * thread.is_cooperative,
+        CHECKS_GRID=int(guards.has_assertions),
         WARPS=int(has_warps),
         REQUESTS=", ".join(f"{request.name} = {request:d}" for request in Request),
         LANES=lanes,
@@ -143,7 +145,7 @@ def emit(thread: Thread, job: CpuJob, lanes: int, has_warps: bool, in_step: bool
         )
         headers.append("claims.h")
     headers += [*["checks.h"] * is_checked, "scheduler.h"]
-    headers += [*["vectors.h"] * (thread.has_barriers and lanes > 1), "cpu_driver.h"]
+    headers += [*["vectors.h"] * (thread.has_barriers and lanes > 1), "blocks.h", "cpu_driver.h"]
     driver = compile_headers(settings + "".join(map(header, headers)), job.host.triple)
     parts = [driver, str(thread.module), _CONTROL]
     parts += [permute_function(job.host)] * (has_warps and lanes > 1)

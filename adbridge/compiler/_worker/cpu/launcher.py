@@ -9,7 +9,7 @@ from ..toolchain.cpp import header, macros
 from .backend import compile_headers, link
 from .lanes.memory import PAGE_BITS, PAGE_MARKS
 
-_HEADERS = "outcome.h", "system.h", "pool.h", "interrupts.h", "launcher.h", "python.h", "xla.h"
+_HEADERS = "outcome.h system.h pool.h interrupts.h meeting.h launcher.h python.h xla.h".split()
 _ENTRIES = "python_launcher", "forked", "handle", "inspect_by", "use_team"
 
 

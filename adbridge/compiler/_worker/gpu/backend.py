@@ -98,6 +98,12 @@ class _Printer(Printer):
         first += ["*storage.stop = 0;"] * (self._has_waves and thread.has_barriers)
         yield from [*first, f"{self.barrier};"] if first else ()
 
+    def grid_barrier(self, own: str, votes: str) -> str:
+        usual = super().grid_barrier(own, votes)
+        if not self._has_waves:
+            return usual
+        return f"MAY_RUN_OUT ? ({own}, storage.meet_grid({votes})) : ({usual})"
+
     def _may_be_stored(self, pointer: str) -> bool:
         found = self.objects(pointer) or {UNKNOWN}
         return bool(self._stored) and pointer[0] == "%" and bool(found & {*self._stored, UNKNOWN})

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..._abi.jobs import SMALL_BLOCK, Code, CubinJob, Instance, NvrtcJob
-from ..._abi.refusals import GRID_SYNC, Refusal
+from ..._abi.refusals import Refusal
 from ..frontends.cuda import libraries
 from ..frontends.cuda.wrapper import call_kernel, kernel_by_name, user_source, without_rules
 from ..stages import Stages
@@ -20,13 +20,13 @@ def compile_kernel(job: NvrtcJob, stages: Stages) -> Code:
     args = job.instance.args
     program = _compiled(job, _unit(job.instance, _bounds(job, stages)), stages)
     # A grid's barrier traps unless a cooperative launch has set these registers.
-    if all(word in str(nvrtc.getPTX(program)) for word in ("%envreg", "trap;")):
-        raise Refusal(GRID_SYNC)
+    is_cooperative = all(word in str(nvrtc.getPTX(program)) for word in ("%envreg", "trap;"))
     written = frozenset(slot for slot, arg in enumerate(args) if arg.is_output)
     # No `static_shared`: NVRTC places those variables itself. Any array may be read as vectors.
     arrays = frozenset(slot for slot, arg in enumerate(args) if arg.is_array)
     used = frozenset(range(len(args)))
-    return Code(nvrtc.getCUBIN(program), used=used, written=written, aligned=arrays)
+    binary = nvrtc.getCUBIN(program)
+    return Code(binary, used=used, written=written, aligned=arrays, is_cooperative=is_cooperative)
 
 
 def compile_printed(job: CubinJob, stages: Stages) -> Code:
@@ -34,6 +34,7 @@ def compile_printed(job: CubinJob, stages: Stages) -> Code:
 
     stages.begin("nvrtc")
     options = ["--std=c++17", f"--gpu-architecture={job.architecture}", "--device-int128", "-w"]
+    options += _search_path(job.source)
     program = nvrtc.createProgram(job.source, "derivative.cu", (), ())
     try:
         nvrtc.compileProgram(program, options + ["--ftz=true"] * job.flushes_subnormals)
@@ -45,20 +46,27 @@ def compile_printed(job: CubinJob, stages: Stages) -> Code:
     return Code(nvrtc.getCUBIN(program) if job.architecture.startswith("sm_") else b"", ptx=ptx)
 
 
-def _compiled(job: NvrtcJob, unit: str, stages: Stages, name: str = "") -> int:
-    """With a `name`, the source's kernels stay kernels, and that one is instantiated."""
+def _search_path(source: str) -> list[str]:
+    """The options that find NVIDIA's headers."""
     import cupy
     from cuda.pathfinder import find_nvidia_header_directory
+
+    if "#include" not in source:
+        return []
+    cccl = Path(cupy.__file__).parent / "_core" / "include" / "cupy" / "_cccl"
+    own = [cccl / name for name in ("libcudacxx", "cub", "thrust")]
+    return [f"-I{x}" for x in (*own, *map(find_nvidia_header_directory, ("cudart", "nvcc"))) if x]
+
+
+def _compiled(job: NvrtcJob, unit: str, stages: Stages, name: str = "") -> int:
+    """With a `name`, the source's kernels stay kernels, and that one is instantiated."""
     from cupy.cuda import nvrtc
 
     source = libraries.for_nvrtc(unit) + unit
     options = ["--std=c++17", f"--gpu-architecture=sm_{job.capability}", "-default-device", "-w"]
     options += ["-DADBRIDGE_AS_WRITTEN"] * bool(name)
     options += ["--ftz=true"] * job.instance.source.flushes_subnormals
-    if "#include" in source:
-        cccl = Path(cupy.__file__).parent / "_core" / "include" / "cupy" / "_cccl"
-        options += [f"-I{cccl / name}" for name in ("libcudacxx", "cub", "thrust")]
-        options += [f"-I{x}" for x in map(find_nvidia_header_directory, ("cudart", "nvcc")) if x]
+    options += _search_path(source)
     stages.dump(source, "cu")
     program: int = nvrtc.createProgram(source, "kernel.cu", (), ())
     if name:

@@ -3,9 +3,9 @@
 //
 // Blocks run in turn, and so do a block's threads between two barriers. That stretch is a phase. Two
 // accesses can race if they are in different blocks; or in one phase, unless they are in one warp,
-// and a chain of warp operations leads from the first to the second.
+// and a chain of warp operations leads from the first to the second. No two race across a grid's barrier.
 enum Use : long { READ, STORE, ATOMIC, INTEGER_STORE, SCATTERED_INTEGER_STORE, UPDATE, PEEK, ACQUIRE };
-enum Fault : long { NO_FAULT, OUT_OF_BOUNDS, RACE, RACE_IN_WARP, ASSERTION, ABSENT_LANE, NOT_IN_MASK, BAD_WIDTH };
+enum Fault : long { NO_FAULT, OUT_OF_BOUNDS, RACE, RACE_IN_WARP, ASSERTION, ABSENT_LANE, NOT_IN_MASK, BAD_WIDTH, ABSENT_BLOCK };
 constexpr long PAGE = 256, SCRATCH = 8192, SUSPECTS = 1 << 16;
 
 struct Visits {  // of one kind, to one element
@@ -53,7 +53,9 @@ struct Checks {
   long suspect_count;
   long repeats, far_repeats;  // of threads that stored the float that another had, and of blocks
   // What runs now.
-  long block, thread, phase, has_acquired;
+  long block, thread, phase;
+  long settled;  // the last phase before the latest barrier of the whole grid
+  long has_acquired;
   long tick;  // counts the warp operations
   long used_elements;
   Storage* storage;
@@ -71,6 +73,8 @@ struct Checks {
     block = number, phase++;
   }
   void enter(long number) { thread = number; }
+  void settle() { settled = phase; }
+  void miss(long ended) { offset = ended, fail(ABSENT_BLOCK, 0); }
 
   // The lanes in `group` have converged. Their warp starts at thread `first`.
   __attribute__((noinline)) void synchronise(long first, unsigned group, unsigned mask, unsigned absent, int line) {
@@ -131,6 +135,8 @@ struct Checks {
   void visit(Element& element, bool is_shared, Use use, bool changes, long line) {
     const bool is_integer = use == INTEGER_STORE || use == SCATTERED_INTEGER_STORE;
     const long kind = use == ATOMIC || use == ACQUIRE ? ATOMIC : use == READ || use == PEEK ? READ : STORE;
+    for (Visits& earlier : element.visits)
+      if (ADBRIDGE_FOR_THE_GRID && earlier.phase <= settled) earlier.first_block = 0;
     const bool stored = element.visits[STORE].phase == phase;
     // A block's threads may all store one value, and each may then read it. So may blocks, but the
     // strict check allows that only for an integer, which has no derivative.

@@ -2,9 +2,6 @@
 // ids: threadIdx, blockIdx, blockDim and gridDim, as x, y and z. cpu/backend.py defines the macros
 // that describe the kernel. `touched` is the table of marked pages, or in checked mode the `Checks`.
 extern "C" {
-// With barriers a thread is a coroutine, and this returns it, paused at its first.
-void* adbridge_step(const unsigned* ids, void** slots, Block*, char* touched, Storage*);
-
 #if ADBRIDGE_ALLOCATES || ADBRIDGE_BARRIERS || ADBRIDGE_MAY_STOP || ADBRIDGE_FLUSHES
 // Out of the function that calls setjmp, which is not optimised well, or that changes modes.
 __attribute__((noinline))
@@ -13,29 +10,10 @@ static void run_blocks(void** __restrict given, const unsigned* __restrict size,
                        long last, char* __restrict touched, Storage* storage) {
   void* slots[ADBRIDGE_SLOTS];
   __builtin_memcpy(slots, given, sizeof slots);
+#if ADBRIDGE_FOR_THE_GRID
+  run_together({slots, size, touched, storage}, first, last);
+#elif ADBRIDGE_LANES > 1 && !ADBRIDGE_BARRIERS
   const unsigned bx = size[0], by = size[1], bz = size[2], gx = size[3], gy = size[4], gz = size[5];
-  const unsigned long shared_bytes = (unsigned long)slots[ADBRIDGE_SHARED_SLOT + 1];
-#if ADBRIDGE_LANES > 1 && ADBRIDGE_BARRIERS
-  Vectors vectors;
-  for (long block = first; block < last; block++) {
-    const unsigned i = block % gx, j = block / gx % gy, k = block / gx / gy;
-    if (shared_bytes) __builtin_memset(slots[ADBRIDGE_SHARED_SLOT], 0, shared_bytes);
-    unsigned count = 0;
-    for (unsigned z = 0; z < bz; z++)
-      for (unsigned y = 0; y < by; y++)
-        for (unsigned x = 0; x < bx; x += ADBRIDGE_LANES) {
-          const unsigned ids[12] = {x, y, z, i, j, k, bx, by, bz, gx, gy, gz};
-          const unsigned own = ~0u >> (32 - (bx - x < ADBRIDGE_LANES ? bx - x : ADBRIDGE_LANES));
-          vectors.parts[count++] = {adbridge_step(ids, slots, &vectors, touched, storage), nullptr, own};
-        }
-    vectors.count = count, vectors.votes = 0;
-    for (bool goes_on = true; goes_on;) {
-      vectors.last_votes = vectors.votes, vectors.votes = 0, goes_on = false;
-      for (unsigned n = 0; n < count; n++) goes_on |= vectors.run(vectors.parts + n, storage);
-    }
-    storage->used = {}, storage->started = 0;
-  }
-#elif ADBRIDGE_LANES > 1
   // No barriers, so a row of threads can run on across the blocks, as memory usually does.
   for (long block = first, to, from; block < last; block += to - from) {
     const long row = block / gx;
@@ -52,38 +30,12 @@ static void run_blocks(void** __restrict given, const unsigned* __restrict size,
           }
   }
 #else
-  Block threads;
-  threads.touched = touched;
-  const unsigned count = bx * by * bz, warps = (count + 31) / 32;
+  const Blocks blocks{slots, size, touched, storage};
+  Running running;
   for (long block = first; block < last; block++) {
-    const unsigned i = block % gx, j = block / gx % gy, k = block / gx / gy;
-    if (shared_bytes) __builtin_memset(slots[ADBRIDGE_SHARED_SLOT], 0, shared_bytes);
-    threads.votes = threads.last_votes = 0;
-    unsigned waiting = 0;
-    ADBRIDGE_CHECKS(next_phase(block));
-    for (unsigned z = 0; z < bz; z++)
-      for (unsigned y = 0; y < by; y++)
-        for (unsigned x = 0; x < bx; x++) {
-          const unsigned ids[12] = {x, y, z, i, j, k, bx, by, bz, gx, gy, gz};
-          const unsigned number = (z * by + y) * bx + x;
-          threads.enter(number);
-          void* thread = adbridge_step(ids, slots, &threads, touched, storage);
+    blocks.start(running, block);
 #if ADBRIDGE_BARRIERS
-          if (number % 32 == 0) threads.alive[number / 32] = 0, waiting = 0;
-          threads.alive[number / 32] |= 1u << number % 32, threads.lanes[number].coroutine = thread;
-          waiting |= threads.leave(number);
-          if (waiting && (number % 32 == 31 || number + 1 == count)) threads.run_warp(number / 32, 0, waiting);
-#else
-          if (ADBRIDGE_ALLOCATES) storage->used = {};
-#endif
-        }
-#if ADBRIDGE_BARRIERS
-    for (bool goes_on = true; goes_on;) {
-      threads.last_votes = threads.votes, threads.votes = 0, goes_on = false;
-      ADBRIDGE_CHECKS(next_phase(block));
-      for (unsigned warp = 0; warp < warps; warp++)
-        threads.run_warp(warp, threads.alive[warp], 0), goes_on |= threads.alive[warp] != 0;
-    }
+    while (blocks.advance(running, block)) {}
     storage->used = {}, storage->started = 0;
 #endif
   }
@@ -113,6 +65,7 @@ __attribute__((used)) Outcome adbridge_run(void** slots, const unsigned* size, l
   static unsigned long remembered;
   unsigned long wanted = can_repeat ? __atomic_load_n(&remembered, __ATOMIC_RELAXED) ?: LEAST : room;
   Storage storage{.threads = size[0] * size[1] * size[2], .report = report};
+  if (ADBRIDGE_FOR_THE_GRID) storage.threads *= last - first;
   ADBRIDGE_CHECKS(storage = &storage);
   if (const long bytes = (long)slots[ADBRIDGE_SHARED_SLOT + 1]; ADBRIDGE_SHARED_GRANULE && bytes)
     if (!(storage.shared_tickets = (unsigned long*)calloc(bytes / (ADBRIDGE_SHARED_GRANULE ?: 1), 8)))
@@ -133,7 +86,7 @@ __attribute__((used)) Outcome adbridge_run(void** slots, const unsigned* size, l
     const unsigned long grown = GROWTH * storage.capacity, needed = storage.needed + 16;
     __atomic_store_n(&remembered, outcome == EXHAUSTED ? 0 : grown > needed ? grown : needed, __ATOMIC_RELAXED);
   }
-  free(storage.memory), free(storage.frames), free(storage.shared_tickets);
+  free(storage.memory), free(storage.frames), free(storage.blocks), free(storage.shared_tickets);
   return outcome;
 #else
   return run_blocks(slots, size, first, last, touched, nullptr), DONE;

@@ -34,7 +34,7 @@ struct Entry {
   long refuses_nan;        // it is a result of speculative code
 };
 struct Descriptor {
-  long block[3], grid[3], shared_bytes, most_cores, storage_bytes, can_repeat, marks_pages;
+  long block[3], grid[3], shared_bytes, most_cores, storage_bytes, can_repeat, marks_pages, is_cooperative;
   long slabs, slabs_at_once;   // _runtime/windows.py explains them. With no windows, all are one piece.
   long key, needs_inspection;  // the key is what `inspect` knows the launch by
   long slots, guard_slots, count;
@@ -100,6 +100,7 @@ struct Launch {
   Report* reports;  // for each core
   bool only_marks;  // the tables of tickets hold a byte for each element, as include/claims.h explains
   bool is_repeated;  // its storage ran out
+  Meeting meeting;
 
   bool is_marked(const Entry& entry) { return only_marks && entry.has_tickets; }
   char** table(long core) { return tables + core * (descriptor.count + 2); }
@@ -237,7 +238,7 @@ void run(Launch& launch, long core) {
     sizes[axis] = descriptor.block[axis], sizes[3 + axis] = descriptor.grid[axis];
   const long blocks = descriptor.grid[0] * descriptor.grid[1] * descriptor.grid[2] / (descriptor.slabs ?: 1);
   char* const touched = own[descriptor.count + 1] ?: ignored;
-  Report report{};
+  Report report{.meet = Meeting::meet, .meeting = &launch.meeting};
   int outcome = DONE;
   const long end = launch.share(descriptor.slabs, core + 1);
   // cpu_driver.h takes rows of threads along a run of blocks, and sums must keep that order.
@@ -246,7 +247,7 @@ void run(Launch& launch, long core) {
   for (long first = launch.share(descriptor.slabs, core), last, limit = first; first < end && outcome == DONE; first = last) {
     if (first == limit) limit = end - first > descriptor.slabs_at_once ? first + descriptor.slabs_at_once : end;
     last = limit;
-    if (launch.interrupts) {
+    if (launch.interrupts && !descriptor.is_cooperative) {
       if (launch.interrupts->stop()) { outcome = STOPPED; break; }
       const long cut = first + pieces.next(), at = cut % width, aligned = round_up(at, run);
       if (const long own = cut - at + (aligned < width ? aligned : width); own < limit) last = own;
@@ -272,7 +273,7 @@ void run(Launch& launch, long core) {
     });
   }
   launch.reports[core] = report;
-  if (outcome != DONE) __atomic_fetch_max(&launch.outcome, outcome, __ATOMIC_RELAXED);
+  if (outcome != DONE) __atomic_fetch_max(&launch.outcome, outcome, __ATOMIC_RELAXED), launch.meeting.call_off();
 }
 
 template <class T> void add(char* __restrict total, char* __restrict part, long bytes) {
@@ -376,7 +377,7 @@ Outcome launch_one(Kernel* kernel, const Descriptor* descriptor, char* const* bu
     do {
       launch.is_repeated = launch.outcome == OUTGROWN;
       if (fills || launch.is_repeated) launch.everywhere(fill);
-      launch.outcome = DONE;
+      launch.outcome = DONE, launch.meeting = {cores, interrupts};
       launch.everywhere(run);
       if (sums && cores > 1) launch.everywhere(add_up);  // which also clears their copies
       if (launch.only_marks && launch.outcome == DONE && has_lost_claims(launch)) {
@@ -424,7 +425,8 @@ Outcome launch_all(Kernel* kernel, const Descriptor* descriptor, char* const* bu
   // The cores share out each example's blocks if that is worth it, or else the examples.
   const bool may_wait = !(is_from_python && __atomic_load_n(&handling, __ATOMIC_RELAXED));
   const bool is_large = may_wait && descriptor->most_cores > 1, pooled = is_large || (may_wait && batch.most_cores > 1);
-  if (pooled) pool.busy.lock(), pool.may_use_team = is_from_python;  // XLA's threads have no team
+  // XLA's threads have no team; and a team may run its tasks in turn, so that they could not meet.
+  if (pooled) pool.busy.lock(), pool.may_use_team = is_from_python && !descriptor->is_cooperative;
   Examples all{kernel, descriptor, batch, buffers, interrupts, 1, 1, is_large};
   if (batch.depth) {
     for (long axis = 0; axis < batch.depth; axis++) all.count *= batch.numbers[axis];

@@ -248,11 +248,16 @@ struct Barriers {
   }
   __device__ void wait(int vote) {
     const int next = turn == 2 ? 0 : turn + 1;
-    if (vote) atomicAdd(counts + turn, 1);
+    if (vote) atomicAdd(counts + turn, vote);
     counts[next] = 0, __barrier_sync(0);
     votes = counts[turn], turn = next;
   }
 };
+
+// After a block's barrier. Votes of 2048 or more ask for the whole grid's.
+__device__ inline void wait_for_grid(int votes) {
+  if (votes >= 2048) cooperative_groups::this_grid().sync();
+}
 
 // A warp operation waits for each lane in its mask that has not ended. Here a lane that has returned
 // does not end, but waits at a barrier. So `join` first finds the lanes that really come.
@@ -385,6 +390,20 @@ struct Storage {
   template <class T> __device__ T unless_stopped(T result) {
     if (MAY_RUN_OUT && *(volatile int*)stop) asm volatile("exit;");
     return result;
+  }
+  // NVIDIA's barrier would wait for ever for a block that has run out. The word after the shortfall
+  // counts the blocks that have come.
+  __device__ void meet_grid(int votes) {
+    if (votes < 2048) return;
+    if (!thread_rank()) {
+      size_t come, blocks = (size_t)gridDim.x * gridDim.y * gridDim.z;
+      asm volatile("atom.add.release.gpu.u64 %0, [%1], 1;" : "=l"(come) : "l"(wave.shortfall + 1) : "memory");
+      for (const size_t due = come - come % blocks + blocks; come < due;) {
+        asm volatile("ld.acquire.gpu.u64 %0, [%1];" : "=l"(come) : "l"(wave.shortfall + 1) : "memory");
+        if (*(volatile size_t*)wave.shortfall) come = due, *(volatile int*)stop = 1;
+      }
+    }
+    __barrier_sync(0);
   }
   __device__ static char* locate(char* own, const void* pointer, bool is_stored, bool is_word) {
     const size_t at = (size_t)pointer, within = is_word ? 0 : at % WORD;

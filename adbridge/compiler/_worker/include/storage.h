@@ -16,6 +16,7 @@ struct Storage {
   char* frames;          // of a block's coroutines
   unsigned long frame_bytes;
   unsigned threads, started;
+  char* blocks;  // of a cooperative launch
   long escape[64];  // a jmp_buf of any host: where the launch goes on after a failure
   // The rest is for the guards.
   Report* report;

@@ -17,7 +17,10 @@ from .entry import Form, Intrinsic, lines_form
 THREAD_ID = "adbridge_id"
 """Its operand counts through threadIdx, blockIdx, blockDim and gridDim, each as x, y and z."""
 BARRIER = "adbridge_barrier"
-"""A block's. Its operand is the thread's vote."""
+"""A block's. Its operand is the thread's vote: 0, 1, or `FOR_THE_GRID`."""
+FOR_THE_GRID = 1 << 11
+"""If any of a block's threads votes so, the block waits for all others, as in `grid.sync()`. It is
+more than all ordinary votes add up to. The headers have the same number."""
 VOTES = "adbridge_votes"
 """How many threads voted at the last barrier."""
 ANY_LANE = "adbridge_any"

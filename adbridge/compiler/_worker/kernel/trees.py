@@ -320,6 +320,8 @@ def merge_barriers(region: Region, uniformity: Uniformity) -> None:
         is_closed = not (node.name if isinstance(node, Instruction) else node.results)
         calls = {x.callee for x in code}
         is_whole = not isinstance(node, Instruction) or node.callee == BARRIER
+        if any(x.callee == BARRIER and x.operands[0].name != "1" for x in code):  # the grid's
+            return False
         return is_closed and is_whole and set() < calls <= {BARRIER, SYNCWARP, ACTIVEMASK}
 
     nodes, region[:], has_waited = [*region], [], False

@@ -223,7 +223,10 @@ def _check_each_tag(function: Function, gradients: Collection[str]) -> None:
 
 
 def is_contended(thread: Thread, slot: int) -> bool:
-    """Whether several blocks may come to one element of an output's adjoint."""
+    """Whether several cores may come to one element of an output's adjoint. A cooperative pullback
+    has only one, as any block may read any element, and atomics would cost more than cores gain."""
+    if thread.is_cooperative:
+        return False
     arg, place = (
         thread.instance.arg_at(slot),
         thread.argument_place(slot % len(thread.instance.args)),

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ..._abi.dtypes import DTYPES, FLOATS
 from ..._abi.jobs import ANY_DTYPE
-from ..._abi.refusals import GRID_SYNC, NoDerivative, Refusal
+from ..._abi.refusals import NoDerivative, Refusal
 from ..analysis.objects import Objects, accesses
 from ..intrinsics import table
 from ..ir import parser
@@ -27,7 +27,6 @@ _KINDS = {
     f"interpolate in it. {_ON_A_GPU}",
     "tensor": f"it calls wmma::{{}}, on tensor cores, {_NEITHER}. Multiply in a loop, or with the "
     f"framework's matmul. {_ON_A_GPU}",
-    "grid": GRID_SYNC,
     "other": f"it calls {{}}, {_NEITHER}. Leave that out. {_ON_A_GPU}",
 }
 _MOVES = "store", "bitcast", "phi", "select", "insertelement", "call"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from ...intrinsics.threads import (
     ACTIVEMASK,
     BARRIER,
+    FOR_THE_GRID,
     JOIN,
     PAUSE,
     REQUESTS,
@@ -38,8 +39,12 @@ class Collectives:
         """Gives its value, as that is held."""
         values, masks, emit = self._values, self.ir.masks, self._values.emit
         if x.callee == BARRIER:
-            vote = emit(f"icmp ne {values.use(x.operands[0], True)}, zeroinitializer")
-            self._pause(block, values.active(Value(masks, vote)))
+            votes = values.use(x.operands[0], True)
+            voters = (
+                values.active(Value(masks, emit(f"icmp uge {votes}, splat (i32 {least})")))
+                for least in (1, FOR_THE_GRID)
+            )
+            self._pause(block, *voters)
             return None
         is_full, kind = values.mask == ALL, values.held_as(x.name, x.type)
         if is_full and x.callee in SHUFFLES.values():
@@ -56,7 +61,7 @@ class Collectives:
             t = self.ir.fresh()[1:]
             values.set("mask", masks, values.mask)
             values.lines += [f"  br i1 {done}, label %{t}.met, label %{t}.wait", f"{t}.wait:"]
-            self._pause(block, "zeroinitializer")
+            self._pause(block, "zeroinitializer", "zeroinitializer")
             values.set("mask", masks, values.mask)
             values.lines += [f"  br label %{t}.met", f"{t}.met:"]
             values.mask = values.get("mask", masks)
@@ -65,14 +70,14 @@ class Collectives:
         helper = self._result(x.type, kind == x.type)
         return emit(f"call {kind} @{helper}(ptr %block, {masks} {values.mask})")
 
-    def _pause(self, block: str, voters: str) -> None:
+    def _pause(self, block: str, voters: str, for_the_grid: str) -> None:
         """Meanwhile the coroutine may be copied. Each copy keeps some of the lanes."""
         values, masks, emit = self._values, self.ir.masks, self._values.emit
         others = () if values.mask == ALL else sorted(values.flow.waiting[block])
         waiting, ahead = {b: values.get(f"mask {b}", masks) for b in others}, "zeroinitializer"
         for mask in waiting.values():
             ahead = emit(f"or {masks} {mask}, {ahead}")
-        given = ", ".join(f"{masks} {mask}" for mask in (values.mask, ahead, voters))
+        given = ", ".join(f"{masks} {mask}" for mask in (values.mask, ahead, voters, for_the_grid))
         values.lines.append(f"  call void @{self._arrive()}(ptr %block, {given})")
         values.lines.append(f"  call void @{PAUSE}()")
         if values.mask == ALL:
@@ -126,11 +131,14 @@ class Collectives:
         return self._define(name, result, [f"{self.ir.masks} %mask"], body)
 
     def _arrive(self) -> str:
-        """It takes the lanes that are here, those that are elsewhere, and those that vote."""
-        names = "%here", "%ahead", "%voters"
+        """It takes the lanes that are here, those that are elsewhere, those that vote, and those
+        that vote for the grid."""
+        names = "%here", "%ahead", "%voters", "%grid"
         body = "\n".join(self.ir.word_of(f"{name}.word", name) for name in names)
-        body += """
-            %votes = call i32 @llvm.ctpop.i32(i32 %voters.word)
+        body += f"""
+            %count = call i32 @llvm.ctpop.i32(i32 %voters.word)
+            %is.near = icmp eq i32 %grid.word, 0
+            %votes = select i1 %is.near, i32 %count, i32 {FOR_THE_GRID}
             call void @adbridge_arrive(ptr %block, i32 %here.word, i32 %ahead.word, i32 %votes)
             ret void"""
         return self._define("lanes.arrive", "void", [f"{self.ir.masks} {n}" for n in names], body)

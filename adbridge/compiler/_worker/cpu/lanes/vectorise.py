@@ -143,6 +143,7 @@ def _plan_writes(
         else:
             is_own = kinds == {"xchg"} or (not arg.is_input and kinds <= {"xchg", *SUMS})
             is_own &= lanes.thread.argument_place(slots.argument_of(slot)) not in contended
+            is_own |= lanes.thread.is_cooperative  # as `is_contended` explains
             writes[array] = Write.PLAIN if is_adjoint and is_own else Write.ATOMIC
         if kinds:
             lanes.used.add(slot)

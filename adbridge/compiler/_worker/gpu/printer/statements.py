@@ -13,7 +13,15 @@ from ...analysis.objects import Objects, is_block_move
 from ...intrinsics import table
 from ...intrinsics.guards import WITHIN
 from ...intrinsics.table import INTRINSICS
-from ...intrinsics.threads import BARRIER, JOIN, REDUCTIONS, SHUFFLES, THREAD_ID, VOTES
+from ...intrinsics.threads import (
+    BARRIER,
+    FOR_THE_GRID,
+    JOIN,
+    REDUCTIONS,
+    SHUFFLES,
+    THREAD_ID,
+    VOTES,
+)
 from ...ir import parser
 from ...ir.cfg import closure
 from ...ir.nodes import Instruction, Value
@@ -44,7 +52,7 @@ def _reserved() -> frozenset[str]:
     """What the printed code may mention beside its variables."""
     functions = [*INTRINSICS, "fmax", "fmin"]
     words = "min max memcpy memset printf size_t barriers storage scratch slots shared_memory"
-    words += " scratch_bytes shared_bytes is_first_launch"
+    words += " scratch_bytes shared_bytes is_first_launch cooperative_groups"
     return frozenset([*_helpers(), *functions, *(f"{f}f" for f in functions), *words.split()])
 
 
@@ -221,6 +229,20 @@ class Printer:
             return memory.load(x, given[0], self.types)
         return memory.atomic(x, given, self.types)
 
+    def _waiting(self, vote: Expression) -> str:
+        """Where votes are counted, a thread that has returned learns from them whose barrier it
+        is at."""
+        own = f"barriers.wait({vote})" if self._barriers else self.barrier
+        votes = "barriers.votes" if self._barriers else vote.text
+        is_open = self.thread.is_cooperative and votes not in ("0", "1")
+        return self.grid_barrier(own, votes) if is_open else own
+
+    def grid_barrier(self, own: str, votes: str) -> str:
+        """The block's `own` barrier, and then the grid's if the `votes` ask for it."""
+        if votes == str(FOR_THE_GRID):
+            return "cooperative_groups::this_grid().sync()"
+        return f"{own}, wait_for_grid({votes})"
+
     def call(self, x: Instruction, given: Sequence[Expression]) -> Expression:
         """Of what has an effect, or depends on the thread."""
         kind = self.types(x.type) if x.name else "void"
@@ -229,9 +251,7 @@ class Printer:
                 return call("thread_id", "unsigned", given[0], *_INDICES)
             return Expression(f"{_INDICES[which // 3]}.{'xyz'[which % 3]}", "unsigned")
         if x.callee == BARRIER:
-            return Expression(
-                f"barriers.wait({given[0]})" if self._barriers else self.barrier, kind
-            )
+            return Expression(self._waiting(given[0]), kind)
         if is_block_move(x):
             name = (
                 "move_bytes" if x.intrinsic == "memmove" else (x.intrinsic or "").partition(".")[0]
@@ -380,4 +400,5 @@ class Printer:
 def unit(printer: Printer, code: Sequence[str]) -> str:
     """The code, after all that it needs."""
     own = [*printer.types.definitions, "\n".join(code)]
-    return "\n\n".join([*helpers_for("\n".join(own)), *own]) + "\n"
+    includes = ["#include <cooperative_groups.h>"] * printer.thread.is_cooperative
+    return "\n\n".join([*includes, *helpers_for("\n".join(own)), *own]) + "\n"

@@ -32,8 +32,12 @@ template <class... Memory> thread_block this_thread_block(Memory&...) { return {
 
 struct grid_group {
   using Count = unsigned long long;
-  void sync() const { adbridge_gpu_only("grid", "grid_group::sync"); }
-  bool is_valid() const { return false; }  // the launch is not a cooperative one
+  // The vote is FOR_THE_GRID of intrinsics/threads.py.
+  void sync() const { [[clang::nomerge]] adbridge_barrier(1 << 11); }
+  struct arrival_token {};
+  arrival_token barrier_arrive() const { return {}; }
+  void barrier_wait(arrival_token&&) const { sync(); }
+  bool is_valid() const { return true; }  // a kernel that synchronises its grid is launched so
   static Count num_blocks() { return Count(gridDim.x) * gridDim.y * gridDim.z; }
   static Count block_rank() { return (Count(blockIdx.z) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x; }
   static Count num_threads() { return num_blocks() * adbridge::block_size(); }
