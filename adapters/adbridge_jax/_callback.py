@@ -57,4 +57,9 @@ def callback_for(call: Call, platform: str, lasting: bool) -> Callable[..., None
 def emit(callback: Callable[..., None], call: Call, args: Sequence[Any]) -> Sequence[Any]:
     specs = call.specs([spec_of(x) for x in args])
     results = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in specs]
-    return buffer_callback(callback, results, has_side_effect=not call.repeatable)(*args)
+    return buffer_callback(
+        callback,
+        results,
+        has_side_effect=not call.repeatable,
+        input_output_aliases=dict(call.updates),
+    )(*args)

@@ -25,4 +25,5 @@ def emit_native(call: Call, args: Sequence[Any]) -> Sequence[Array] | None:
         return None
     _register(native.target, native.handler)
     results = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in call.specs(inputs)]
-    return jax.ffi.ffi_call(native.target, results)(*args, descriptor=native.table)
+    launch = jax.ffi.ffi_call(native.target, results, input_output_aliases=dict(call.updates))
+    return launch(*args, descriptor=native.table)

@@ -138,6 +138,9 @@ def _lower(ctx: Any, *operands: Any, call: Call, lasting: bool = False) -> Any:
     callback = callback_for(call, platform, lasting)
     if (sharded := lower_sharded(ctx, operands, call, callback)) is not None:
         return sharded
+    # XLA itself copies an input that is still needed.
+    call = call.in_place([*map(spec_of, ctx.avals_in)], platform)
+    callback = callback_for(call, platform, lasting) if call.updates else callback
 
     def run(*args: Array) -> Sequence[Array]:
         return (platform == "cpu" and emit_native(call, args)) or emit(callback, call, args)

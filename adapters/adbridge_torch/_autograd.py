@@ -20,6 +20,7 @@ from adbridge import ArgumentError, Spec
 from adbridge.adapter import Call, Mask, Record, mapped, pick, shared_zeros, spread
 
 from . import _operator
+from ._donation import donor
 from ._exchange import NUMPY_DTYPE, TORCH_DTYPE, device_of, execute, tensor_on
 from ._state import random_state, set_random_state
 
@@ -50,7 +51,9 @@ class TorchOps:
             return _apply_legacy_batched(call, args)
         needs_grad = torch.is_grad_enabled() and any(map(_requires_grad, args))
         if not (is_transformed or needs_grad or self._may_have_tangents()):
-            return _run(call, args)
+            giver = call.chooses_record and donor.get()
+            is_eager = giver and plain and not (_is_in_graph() or any(map(_is_meta, args)))
+            return (giver and is_eager and giver.run(call, args)) or _run(call, args)
         function, count = Transformable if is_transformed else Classic, len(call.differentiable)
         if call.chooses_record and needs_grad and plain and args[0].is_cpu and not _is_in_graph():
             call = call.saving([*map(self.spec, args)])

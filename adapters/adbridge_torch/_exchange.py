@@ -90,14 +90,17 @@ def _capturable_temporaries() -> AbstractContextManager[None]:
     return cuda.using_allocator(allocate)
 
 
-def execute(call: Call, tensors: Sequence[Tensor], keep_graph: bool = False) -> list[Tensor]:
-    """Run the kernel, outside autograd."""
-    owned: dict[int, Tensor] = {}
+def execute(
+    call: Call, tensors: Sequence[Tensor], keep_graph: bool = False, into: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    """Run the kernel, outside autograd. The tensors that it `updates` must be contiguous; and so
+    must any that the results are to go `into`."""
+    owned = {result: tensors[at] for at, result in call.updates} | dict(enumerate(into))
 
     def allocate(index: int, spec: Spec) -> Array:
-        owned[index] = torch.empty(
-            spec.shape, dtype=TORCH_DTYPE[spec.dtype], device=tensors[0].device
-        )
+        if index not in owned:
+            dtype = TORCH_DTYPE[spec.dtype]
+            owned[index] = torch.empty(spec.shape, dtype=dtype, device=tensors[0].device)
         return view_of(owned[index])
 
     if tensors[0].is_cpu:

@@ -17,9 +17,11 @@ from adbridge.adapter import Call, restore_call, store_call
 _calls: dict[str, Call] = {}
 
 
-def key_of(call: Call) -> str:
+def key_of(call: Call, stored: Call | None = None) -> str:
+    """Another call may be `stored` in its place."""
+
     def make() -> str:
-        key = json.dumps({"id": uuid.uuid4().hex, **store_call(call)})
+        key = json.dumps({"id": uuid.uuid4().hex, **store_call(stored or call)})
         _calls[key] = call  # graphs that hold the key can live as long as the process
         return key
 

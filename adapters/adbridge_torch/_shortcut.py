@@ -29,9 +29,9 @@ from adbridge.adapter import (
 )
 
 from ._autograd import PLAIN, dispatch_modes, gradients, in_torch_func, stand_in, torch_ops
+from ._donation import LEAST_BYTES
 from ._exchange import TORCH_DTYPE
 
-_MOST_BYTES = 1 << 20
 _UNSEEN = object()
 Rebind = Callable[[Sequence[Tensor], Mapping[str, Any]], RuleCall]
 """Gives the op's call for these arguments."""
@@ -112,7 +112,7 @@ class _Run:
         self.lines: list[str] = []
         """Empty if there is no quicker way than the usual one."""
         self.is_native = False
-        if not all(0 < x.size * x.dtype.itemsize <= _MOST_BYTES for x in (*inputs, *specs)):
+        if not all(0 < x.size * x.dtype.itemsize < LEAST_BYTES for x in (*inputs, *specs)):
             return
         likes = [torch.empty(y.shape, dtype=TORCH_DTYPE[y.dtype], device="cpu") for y in specs]
         results = listed("y{0}", self.results)

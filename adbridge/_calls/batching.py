@@ -42,6 +42,7 @@ class Mapped(Call):
         self.base, self.depth, self.sums = base, depth, sums
         self.op, self.differentiable = base.op, base.differentiable
         self.repeatable, self.chooses_record = base.repeatable, base.chooses_record
+        self.updates = base.updates
 
     def __repr__(self) -> str:
         return f"{'vmap(' * self.depth}{self.base!r}{')' * self.depth}"
@@ -76,6 +77,13 @@ class Mapped(Call):
             return super().forgetting(inputs, active)
         base, unread = self.base.forgetting(self._examples(inputs), active)
         return mapped(base, self.depth) if any(unread) else self, unread
+
+    def in_place(self, inputs: Sequence[Spec], platform: str) -> Call:
+        if any(self.sums) or self.base.has_batching_rules():
+            return self
+        base, batch = self.base.in_place(self._examples(inputs), platform), self._batch(inputs)
+        has_room = all(inputs[at].shape[: self.depth] == batch for at, _ in base.updates)
+        return mapped(base, self.depth) if base.updates and has_room else self
 
     def native(self, inputs: Sequence[Spec]) -> Native | None:
         if any(self.sums) or self.base.has_batching_rules():

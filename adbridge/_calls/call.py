@@ -111,7 +111,9 @@ class Call(ABC):
     repeatable = True
     """A second run gives the same results, so a checkpoint may drop them."""
     chooses_record = False
-    """`saving` and `forgetting` are worth asking."""
+    """`saving`, `forgetting` and `in_place` are worth asking."""
+    updates: tuple[tuple[int, int], ...] = ()
+    """Pairs of an input and the result that must be given that input's own memory."""
 
     def __init__(self) -> None:
         self._related: dict[Hashable, Any] = {}
@@ -165,6 +167,11 @@ class Call(ABC):
         """The inputs on whose values no derivative by the `active` ones depends, at any order. A
         record may have zeros in their place, if its derivatives are those of the call given."""
         return self, (False,) * len(inputs)
+
+    def in_place(self, inputs: Sequence[Spec], platform: str) -> Call:
+        """What to run where the framework can give inputs away. It has the same results, perhaps
+        as `updates`, and is not to be differentiated or stored."""
+        return self
 
     def require_record(self) -> None:  # noqa: B027
         """Raise if `forgetting` gave this call, and its rules have changed since."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from adbridge import ArgumentError
 from adbridge.adapter import Leaves, Loop
 
+from .._donation import Donor
 from .carries import bytes_of, copied, has_graph, is_differentiating
 from .replay import Replay
 
@@ -39,18 +40,20 @@ def scan(loop: Loop) -> tuple[Leaves, Leaves]:
         y = loop.step(copied(carry, Tensor.clone), [x.new_zeros(x.shape[1:]) for x in xs])[1]
         return carry, loop.stacked([y], stack)
     rows = [[*row] for row in zip(*(x.unbind() for x in xs), strict=True)]
+    (donor := Donor()).own(carry)
 
     def step(at: int, carry: Leaves, function: Any = None) -> tuple[Leaves, Leaves]:
         token = _is_inside.set(True)
         try:
-            return loop.step(carry, rows[at] if rows else [], function)
+            with donor.in_step():
+                return loop.step(carry, rows[at] if rows else [], function)
         finally:
             _is_inside.reset(token)
 
     is_recorded = torch.is_grad_enabled() and not _is_inside.get()
     obstacle, ys = is_recorded and _obstacle(), []
     replay = Replay(loop, step, carry, xs) if is_recorded and not obstacle else None
-    with replay.saving() if replay else nullcontext():
+    with closing(donor), replay.saving() if replay else nullcontext():
         for at in loop.steps():
             carry, y = replay.first_run(at, carry) if replay else step(at, carry)
             ys.append(copied(y, Tensor.clone))  # a view would keep its whole field alive

@@ -116,6 +116,8 @@ class Summary(NamedTuple):
     """The arrays of integers in which it stores floats that come from its arguments."""
     readers: tuple[frozenset[int], ...]
     """For each argument, those whose derivatives may depend on its values."""
+    is_steered_by_writes: bool
+    """An address or a branch may depend on memory that it writes."""
     is_cooperative: bool
     """It has a barrier for the whole grid, so its blocks may read what others have written."""
 

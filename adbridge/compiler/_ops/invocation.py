@@ -74,6 +74,13 @@ class Invocation:
         self._executors: dict[tuple[Mode, str, Positions], Executor] = {}
 
     @cached_property
+    def updates(self) -> list[tuple[int, int]]:
+        """The places of each `inout` among the inputs and among the outputs."""
+        outputs = self._arguments[OUTPUTS]
+        pairs = enumerate(zip(self._arguments[INPUTS], self.inputs, strict=True))
+        return [(i, outputs.index(at)) for i, (at, x) in pairs if x and at in outputs]
+
+    @cached_property
     def saving(self) -> Saving | None:
         """What it would save for its pullback on the CPU."""
         return saving_for(self.program, self.types, self.launch, self.all_bindings(FORWARD))
@@ -171,10 +178,7 @@ class Invocation:
         buffers = [x for group in groups for x in group if x is not None]
         numbers = iter(range(len(buffers)))
         positions = tuple(tuple([None if x is None else next(numbers) for x in g]) for g in groups)
-        key = mode, device_of(buffers[0]), positions
-        if key not in self._executors:
-            self._executors[key] = self._executor(*key)
-        executor = self._executors[key]
+        executor = self.executor(mode, buffers[0], positions)
         if executor.plan.code.extrema and _FINAL not in mode.given + mode.results:
             return self._run_twice(mode, groups, executor.plan.code.extrema)
         executor.run(buffers)
@@ -222,6 +226,12 @@ class Invocation:
         self.run(
             mode._replace(given=(*mode.given, _FINAL)), *groups[:count], final, *groups[count:]
         )
+
+    def executor(self, mode: Mode, like: Array, positions: Positions) -> Executor:
+        """For the device of `like`. It does not zero the results."""
+        if (key := (mode, device_of(like), positions)) not in self._executors:
+            self._executors[key] = self._executor(*key)
+        return self._executors[key]
 
     def _executor(self, mode: Mode, device: str, positions: Positions) -> Executor:
         if device == "cpu":

@@ -20,6 +20,7 @@ from ..._calls.rule_call import RuleCall
 from .invocation import Invocation
 from .modes import FORWARD, SKIPPING
 from .native import launch_of
+from .updating import UpdatingCall, can_update
 
 
 class _Compiled(Protocol):
@@ -46,6 +47,15 @@ class CompiledCall(Forward):
             known, key, self.invocation(inputs).unread_inputs(active)
         )
         return self.forgetful() if any(unread) else self, unread
+
+    def in_place(self, inputs: Sequence[Spec], platform: str) -> Call:
+        if not are_concrete(inputs):
+            return self
+        known: dict[Any, Call] = self.related("updating", dict)
+        found = self.invocation(inputs)
+        return known.get(key := (found, platform)) or remember(
+            known, key, UpdatingCall(self, found) if can_update(found, platform) else self
+        )
 
     def saving(self, inputs: Sequence[Spec]) -> Call:
         """A batch of rows, a view or a rule in Python would need the words in another form."""

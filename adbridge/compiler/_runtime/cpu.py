@@ -19,7 +19,7 @@ from .._abi.dtypes import FLOAT_CODES, INDEX_CODES
 from .checks import inspection
 from .families import Family, Planned
 from .host import launcher, load_kernel, out_of_memory, storage_limit
-from .plan import Binding, Entry, LaunchPlan, Origin
+from .plan import NONE, Binding, Entry, LaunchPlan, Origin
 from .windows import slabs_of
 
 _SHARE_WITH_LOOPS, _SHARE = 1024, 32768
@@ -171,6 +171,15 @@ class LaunchDescriptor:
     def without_tickets(self) -> LaunchDescriptor:
         entries = (Entry(Origin.NUMBER) if x.has_tickets else x for x in self.plan.entries)
         return LaunchDescriptor(replace(self.plan, entries=tuple(entries)), self._inspected)
+
+    def for_few_stores(self) -> LaunchDescriptor:
+        """Its tickets cost only the pages that they use, and one core need not count them."""
+        entries = (
+            x._replace(origin=Origin.UNTOUCHED, fill=NONE) if x.has_tickets else x
+            for x in self.plan.entries
+        )
+        plan = replace(self.plan, entries=tuple(entries), is_sequential=True)
+        return LaunchDescriptor(plan, self._inspected)
 
     def run(self, buffers: Sequence[Array]) -> None:
         self.by_addresses(*[x.ctypes.data for x in buffers])

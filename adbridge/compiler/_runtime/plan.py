@@ -57,6 +57,8 @@ class Origin(enum.IntEnum):
     BUFFER = 1
     SCRATCH = 2
     """Memory of the launch's own."""
+    UNTOUCHED = 3
+    """Likewise, on the CPU, but as zeros that are new from the system."""
 
 
 class Entry(NamedTuple):

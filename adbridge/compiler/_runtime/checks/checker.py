@@ -87,7 +87,7 @@ class Checker:
         compiler: Compiler,
     ) -> None:
         self.owner, self.instance, self.launch, self.summary = owner, instance, launch, summary
-        self._guards, self.may_race, self._compiler = *verdict, compiler
+        self._guards, self.may_race, self.most_stores, self._compiler = *verdict, compiler
         self.needs_sample = bool(self.may_race)
         self._compiling: threading.Thread | None = None
 

@@ -40,6 +40,8 @@ class Verdict(NamedTuple):
     guards: Guards
     """For the kernel itself on the CPU."""
     may_race: tuple[Place, ...]
+    most_stores: int = 0
+    """A bound on those of all threads to the places that `may_race`."""
 
 
 def judge(summary: Summary, sizes: Sizes, race_free: Collection[Place]) -> Verdict:
@@ -70,7 +72,10 @@ def judge(summary: Summary, sizes: Sizes, race_free: Collection[Place]) -> Verdi
         root.at(path).is_reached for path in summary.assertions
     )
     guards = Guards(tuple(sorted(unbounded)), has_assertions=can_fail, allows_ptx=summary.has_ptx)
-    return Verdict(with_claims(guards, summary, scattered), tuple(sorted(may_race)))
+    racing = (x for x in summary.sites if summary.regions[x.region].place in may_race)
+    loops = (root.at(x.path).counters.values() for x in racing if x.use.is_plain_store)
+    most = sizes.launch.threads * sum(math.prod(n.range[1] + 1 for n in own) for own in loops)
+    return Verdict(with_claims(guards, summary, scattered), tuple(sorted(may_race)), most)
 
 
 def with_claims(guards: Guards, summary: Summary, places: Iterable[Place]) -> Guards:

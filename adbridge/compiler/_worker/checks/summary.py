@@ -69,7 +69,9 @@ class _Summariser:
             for x, pointer, size in [*marks, *((x, "", "") for x in alarms)]
             for name in (*self._dependences.roots(x, pointer), size)
         }
-        relevant = self._dependences.slice(roots) & self._scalars.keys()
+        steering = self._dependences.slice(roots)
+        relevant = steering & self._scalars.keys()
+        written = {o for _, a in found if a.writes for o in self._objects(a.pointer)} | {UNKNOWN}
         return Summary(
             tuple(slicer.nodes),
             self._regions,
@@ -83,6 +85,7 @@ class _Summariser:
             any(is_ptx(self._thread, x) for x in alarms),
             self._hiding_floats(),
             readers_of_arguments(self._objects, len(self._thread.instance.args)),
+            any(x.name in steering and written & self._objects(a.pointer) for x, a in found),
             self._thread.is_cooperative,
         )
 

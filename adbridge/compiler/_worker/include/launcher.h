@@ -17,7 +17,7 @@ struct Bfloat {
 #define __bf16 Bfloat
 
 enum : long { ADBRIDGE_DTYPE_CODES };
-enum : long { NUMBER, BUFFER, SCRATCH };  // Entry::origin
+enum : long { NUMBER, BUFFER, SCRATCH, UNTOUCHED };  // Entry::origin
 enum : long { NONE = -2, ZERO = -1 };     // Entry::fill and store; from 0 on, a buffer's index
 enum Inspection : long { PROCEED, PASSED, RECONSIDER, FINISHED, FAILED };  // as in _runtime/checks/inspection.py
 
@@ -58,6 +58,11 @@ constexpr long HUGE_PAGE = 2 << 20, MOST_KEPT = 256 << 20;
 long round_up(long bytes, long unit) { return (bytes + unit - 1) / unit * unit; }
 long spaced(long bytes) { return round_up(bytes + 1, 64); }
 
+char* new_pages(long bytes) {
+  char* const memory = (char*)mmap(nullptr, bytes, READ_WRITE, PRIVATE_ANONYMOUS, -1, 0);
+  return memory == (char*)-1 ? nullptr : memory;
+}
+
 // For new memory. Faulting in small pages takes longer than a simple kernel.
 void prefer_huge_pages(char* memory, long bytes) {
   const long skip = round_up((long)memory, PAGE) - (long)memory;
@@ -74,8 +79,7 @@ struct Arena {
     if (needed <= bytes) return true;
     release();
     if (needed > HUGE_PAGE) needed = round_up(needed, HUGE_PAGE);
-    memory = (char*)mmap(nullptr, needed, READ_WRITE, PRIVATE_ANONYMOUS, -1, 0);
-    if (memory == (char*)-1) return false;
+    if (!(memory = new_pages(needed))) return false;
     prefer_huge_pages(memory, bytes = needed);
     return true;
   }
@@ -130,6 +134,7 @@ struct Launch {
       const Entry& entry = descriptor.entries[i];
       if (scratch_for(entry)) tables[i] = next, next += scratch_for(entry);
       else tables[i] = entry.origin == BUFFER ? buffers[entry.value] : (char*)entry.value;
+      if (entry.origin == UNTOUCHED && !(tables[i] = new_pages(entry.bytes))) return false;
       if (entry.is_summed) sums += round_up(entry.bytes, PAGE);
     }
     for (long core = 0; core < cores; core++) {
@@ -153,6 +158,8 @@ struct Launch {
 
   void release() {
     if (!pooled) free(scratch);
+    for (long i = descriptor.slots; i < descriptor.count; i++)
+      if (descriptor.entries[i].origin == UNTOUCHED && tables[i]) munmap(tables[i], descriptor.entries[i].bytes);
     for (long core = 0; core < cores; core++) {
       free(table(core)[descriptor.count]);
       if (pooled && arenas[core].bytes > MOST_KEPT / cores) arenas[core].release();

@@ -39,7 +39,7 @@ extern "C" __attribute__((used)) void* adbridge_handle(xla::Frame* frame, Kernel
   const auto* descriptor = (const Descriptor*)frame->attributes.items[0]->data;
   for (long i = 0; i < descriptor->count; i++)
     if (const Entry& entry = descriptor->entries[i];
-        entry.origin == BUFFER && entry.value >= given)
+        entry.origin == BUFFER && entry.value >= given && descriptor->can_repeat)  // else it is not new
       prefer_huge_pages(buffers[entry.value], entry.bytes);
   const char* message = nullptr;
   if (adbridge_launch(kernel, descriptor, buffers, &message)) return nullptr;
