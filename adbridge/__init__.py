@@ -32,7 +32,14 @@ from ._ops.scan import scan
 
 if TYPE_CHECKING:
     from . import compiler, foreign, jacobians, rules, tape, testing
-    from .compiler import cuda_kernel, elementwise_kernel, kernel, reduction_kernel, triton_kernel
+    from .compiler import (
+        cuda_kernel,
+        elementwise_kernel,
+        kernel,
+        python_kernel,
+        reduction_kernel,
+        triton_kernel,
+    )
     from .foreign import from_jax, from_torch, from_warp
     from .jacobians import Banded, BlockDiagonal, jacobian, newton, prepare_jacobian
 
@@ -41,6 +48,7 @@ _LAZY = {
         "cuda_kernel",
         "elementwise_kernel",
         "kernel",
+        "python_kernel",
         "reduction_kernel",
         "triton_kernel",
     ),
@@ -85,6 +93,7 @@ __all__ = [
     "newton",
     "op",
     "prepare_jacobian",
+    "python_kernel",
     "reduction_kernel",
     "registry",
     "rules",

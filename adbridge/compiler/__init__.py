@@ -1,7 +1,8 @@
-"""CUDA C++, CuPy's strings and Triton on the CPU and the GPU, with derived derivatives."""
+"""Kernels from their source, on the CPU and the GPU, with derived derivatives."""
 
 from .._base.pickling import publish
 from ._ops.cuda_kernel import cuda_kernel
+from ._ops.jit_kernel import python_kernel
 from ._ops.kernel import Kernel
 from ._ops.launchers import kernel
 from ._ops.pullback_source import pullback_source
@@ -15,6 +16,7 @@ __all__ = [
     "elementwise_kernel",
     "kernel",
     "pullback_source",
+    "python_kernel",
     "reduction_kernel",
     "triton_kernel",
     "warm",

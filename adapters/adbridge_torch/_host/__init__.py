@@ -11,5 +11,6 @@ functions  the code's own `autograd.Function`s
 unsound    a backward whose own derivative would lack terms
 triton     Triton's launches
 cupy       CuPy's launches
+numba      Numba's launches
 flags      compilers' flags
 """

@@ -24,7 +24,7 @@ from .._launches.launch import as_sizes, launch
 from .._launches.pointers import Pointer
 from .devices import Idle
 from .flags import Flags
-from .scope import local, on_cpu, overlay
+from .scope import Scope, inside_scopes, kernel_for, local, on_cpu, overlay, replace
 
 
 class _Lent:
@@ -45,7 +45,7 @@ class _Lent:
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
-            f"Inside a launcher, CuPy's view of a tensor can only be passed to a RawKernel, and "
+            f"Inside a launcher, CuPy's view of a tensor can only be passed to a kernel, and "
             f"has no '{name}'. Compute with the tensor."
         )
 
@@ -92,6 +92,24 @@ def patch_cupy(cupy: Any, undo: ExitStack) -> None:
 
     _replace_in_builtin(cupy.RawKernel, "kernel", property(compiled), undo)
     _replace_in_builtin(cupy.RawModule, "get_function", function, undo)
+
+
+def patch_cupy_jit(interface: Any, undo: ExitStack) -> None:
+    def instead(
+        scope: Scope,
+        f: Any,
+        grid: Any,
+        block: Any,
+        args: Any,
+        shared_mem: int = 0,
+        stream: Any = None,
+    ) -> None:
+        given = (x.tensor if isinstance(x, _Lent) else x for x in args)
+        grid, block, shared = as_sizes(grid, block, shared_mem)
+        kernel_for(scope, f)(*given, grid=grid, block=block, shared=shared)
+
+    owner = interface._JitRawKernel
+    replace(owner, "__call__", inside_scopes(owner.__call__, instead), undo)
 
 
 def _replace_in_builtin(kind: type, name: str, value: Any, undo: ExitStack) -> None:

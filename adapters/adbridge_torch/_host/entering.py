@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .cupy import patch_cupy, patch_streams
+from .cupy import patch_cupy, patch_cupy_jit, patch_streams
 from .devices import patch_bindings, patch_cuda, patch_guards
 from .functions import patch_functions
 from .mode import host_mode, patch_fakes, patch_inference_mode
+from .numba import patch_numba
 from .scope import Patch, Patches, Scope, local, replace
 from .triton import patch_interpreter, patch_triton
 
@@ -79,5 +80,7 @@ PATCHES: dict[str, Patch] = {
     "triton.runtime.interpreter": patch_interpreter,
     "cupy": patch_cupy,
     "cupy.cuda": patch_streams,
+    "cupyx.jit._interface": patch_cupy_jit,
+    "numba.cuda": patch_numba,
 }
 _patches = Patches(PATCHES)

@@ -11,17 +11,22 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from importlib.machinery import ModuleSpec, PathFinder
+from functools import cache, wraps
+from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
 
 import torch
 
+import adbridge
+
 from .addresses import Addresses
 
 Patch = Callable[[Any, ExitStack], None]
 """It changes a module, and leaves on the stack what undoes that."""
-_LIBRARIES = frozenset("torch adbridge adbridge_torch adbridge_jax adbridge_cupy cupy".split())
+_LIBRARIES = frozenset(
+    "torch adbridge adbridge_torch adbridge_jax adbridge_cupy cupy numba".split()
+)
 
 
 @dataclass
@@ -70,6 +75,25 @@ def replace(owner: Any, name: str, value: Any, undo: ExitStack) -> None:
     setattr(owner, name, value)
 
 
+def inside_scopes(original: Callable[..., Any], instead: Callable[..., Any]) -> Callable[..., Any]:
+    """A method that calls `instead`, with the scope first, where there is one."""
+
+    @wraps(original)
+    def method(*args: Any, **keywords: Any) -> Any:
+        scope = local.scope
+        return instead(scope, *args, **keywords) if scope else original(*args, **keywords)
+
+    return method
+
+
+def kernel_for(scope: Scope, function: Any) -> Any:
+    """Our launcher of a kernel that is written in Python."""
+    kernels = vars(function).setdefault("adbridge_kernels", {})
+    if scope.checked not in kernels:
+        kernels[scope.checked] = adbridge.kernel(function, checked=scope.checked)
+    return kernels[scope.checked]
+
+
 def overlay(names: Mapping[str, Any], applies: Callable[[], bool] = on_cpu) -> Patch:
     """A patch by which host code finds these attributes in a module. Its dict stays as it is."""
 
@@ -83,11 +107,13 @@ def overlay(names: Mapping[str, Any], applies: Callable[[], bool] = on_cpu) -> P
 
         return property(get, lambda module, value: vars(module).update({name: value}))
 
-    kind = type("module", (ModuleType,), {name: attribute(name) for name in names})
+    @cache
+    def overlaid(base: type) -> type:
+        return type("module", (base,), {name: attribute(name) for name in names})
 
     def patch(module: ModuleType, undo: ExitStack) -> None:
         undo.callback(setattr, module, "__class__", type(module))
-        module.__class__ = kind
+        module.__class__ = overlaid(type(module))
 
     return patch
 
@@ -97,7 +123,7 @@ class Patches:
 
     def __init__(self, patches: Mapping[str, Patch]) -> None:
         self._patches, self._lock = patches, threading.RLock()
-        self._users, self._undo = 0, ExitStack()
+        self._users, self._undo, self._finding = 0, ExitStack(), set[str]()
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
@@ -121,7 +147,15 @@ class Patches:
                 self._patches[name](module, self._undo)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in self._patches else None
+        """A finder that it asks may ask it in turn, as that of numba-cuda does."""
+        if name not in self._patches or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            specs = (finder.find_spec(name, path, target) for finder in [*sys.meta_path])
+            spec = next(filter(None, specs), None)
+        finally:
+            self._finding.remove(name)
         if spec and (loader := spec.loader):
             execute = loader.exec_module
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial, wraps
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,17 +13,17 @@ import torch
 import adbridge
 
 from .devices import CAPABILITY, SHARED_BYTES, Idle, constant, properties
-from .scope import Scope, local, on_cpu, replace
+from .scope import Scope, inside_scopes, kernel_for, on_cpu, replace
 
 
 def patch_triton(triton: Any, undo: ExitStack) -> None:
     runtime = triton.runtime
     for owner, instead in (runtime.JITFunction, _launch), (runtime.Autotuner, _first_config):
-        replace(owner, "run", _inside_scopes(owner.run, instead), undo)
+        replace(owner, "run", inside_scopes(owner.run, instead), undo)
     replace(
         runtime.KernelInterface,
         "warmup",
-        _inside_scopes(runtime.KernelInterface.warmup, _warm),
+        inside_scopes(runtime.KernelInterface.warmup, _warm),
         undo,
     )
     real = type(runtime.driver).active
@@ -39,16 +39,7 @@ def patch_interpreter(module: Any, undo: ExitStack) -> None:
         )
 
     owner = module.InterpretedFunction
-    replace(owner, "run", _inside_scopes(owner.run, refuse), undo)
-
-
-def _inside_scopes(original: Callable[..., Any], instead: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(original)
-    def method(*args: Any, **keywords: Any) -> Any:
-        scope = local.scope
-        return instead(scope, *args, **keywords) if scope else original(*args, **keywords)
-
-    return method
+    replace(owner, "run", inside_scopes(owner.run, refuse), undo)
 
 
 class _Compiled:
@@ -83,11 +74,8 @@ def _launch(
 ) -> _Compiled:
     for hook in function.pre_run_hooks:
         hook(*args, **keywords)
-    kernels = vars(function).setdefault("adbridge_kernels", {})
-    if scope.checked not in kernels:
-        kernels[scope.checked] = adbridge.kernel(function, checked=scope.checked)
     if not warmup:
-        kernels[scope.checked](*args, grid=grid, **keywords)
+        kernel_for(scope, function)(*args, grid=grid, **keywords)
     return _Compiled(function, keywords)
 
 

@@ -59,6 +59,10 @@ class Use(enum.IntEnum):
     """An atomic operation that orders other accesses, such as the taking of a lock."""
 
     @property
+    def writes(self) -> bool:
+        return self not in (Use.READ, Use.PEEK)
+
+    @property
     def is_plain_store(self) -> bool:
         return self not in (Use.READ, Use.ATOMIC, Use.PEEK, Use.ACQUIRE)
 

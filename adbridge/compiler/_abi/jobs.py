@@ -18,6 +18,8 @@ from .ttir import TritonProgram
 ANY_DTYPE = "void"
 FLUSH_SUBNORMALS = "ADBRIDGE_FLUSH_SUBNORMALS"
 """A source that defines it is compiled as by `-ftz=true`."""
+NUMBA_ENTRY, SHARED_BYTES = "adbridge_numba", "adbridge_shared_bytes"
+"""In the source of a Numba kernel: its function, and the size of its dynamic shared memory."""
 SMALL_BLOCK = 256
 """So many threads can each have the most registers that a GPU allows."""
 
@@ -96,6 +98,12 @@ class DeviceSource:
     """The names whose definitions did not compile and were left out, each with the errors."""
     triton: TritonProgram | None = None
     """In place of a text."""
+    numba: str = ""
+    """LLVM IR as Numba writes it, with a function that the text calls."""
+
+    @property
+    def has_shared_variables(self) -> bool:
+        return "__shared__" in self.text or "addrspace(3)" in self.numba
 
     @property
     def may_limit_registers(self) -> bool:
@@ -112,7 +120,8 @@ class DeviceSource:
             kinds = "reduce", "scan", "dot", "barrier"
             return any(x.name.endswith(kinds) for x in self.triton.operations())
         words = "__sync", "_sync(", "__shfl", "WARP_SHFL", "cooperative_groups", "cub::"
-        return any(word in self.text for word in words)
+        in_numba = "nvvm.bar", ".sync", "cudaCG"
+        return any(x in self.text for x in words) or any(x in self.numba for x in in_numba)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,32 @@ def op_signature(entry: str, roles: Roles, sizes: Iterable[Any], out: Any, saved
     return Signature(dict.fromkeys(roles.inputs, REQUIRED), static, buffers)
 
 
+def named_roles(
+    entry: str,
+    names: list[str],
+    inputs: tuple[str, ...],
+    outputs: tuple[str, ...],
+    inout: tuple[str, ...],
+    nondiff: tuple[str, ...],
+) -> Roles:
+    """For a Python function, whose parameters have these `names` and no types."""
+    both = [name for name in inputs if name in outputs]
+    for option, given, allowed in [
+        ("inputs", inputs, names),
+        ("outputs", outputs, names),
+        ("nondiff", nondiff, [*inputs, *outputs]),
+    ]:
+        if not set(given) <= set(allowed) or len(set(given)) < len(given):
+            raise RuleError(f"{entry}: {option}= names {list(given)}; choose from {allowed}.")
+    if sorted(inout) != sorted(both) or not outputs:
+        raise RuleError(
+            f"{entry}: an op needs an output, and inout= must name just the arrays that "
+            f"are in both inputs= and outputs=, which are {both}."
+        )
+    scalars = tuple(name for name in names if name not in inputs + outputs)
+    return Roles(inputs, outputs, scalars, (), nondiff)
+
+
 class LaunchedKernel(CompiledKernel):
     """`sizes` are the options such as grid and values: constants, or functions like `out=`."""
 

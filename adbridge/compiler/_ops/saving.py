@@ -86,7 +86,7 @@ class SavingCall(Forward):
         return self.forgetful() if any(unread) else self, unread
 
     def specs(self, inputs: Sequence[Spec]) -> Sequence[Spec]:
-        return self.own.outputs
+        return [*self._base.specs(inputs), self.own.outputs[-1]]
 
     def keeps(self, pushforward: bool = False) -> tuple[Mask, Mask]:
         inputs, results = super().keeps(pushforward)

@@ -16,10 +16,10 @@ from .._languages.triton.arguments import Split
 from .._languages.triton.function import Function
 from .._languages.triton.tensors import require_idle_pre_hook
 from .._runtime.launch import Launch
-from .._runtime.program import Program, Roles
+from .._runtime.program import Program
 from .cuda_kernel import Sizes
 from .invocation import Invocation, Strides
-from .launched import LaunchedKernel, op_signature
+from .launched import LaunchedKernel, named_roles, op_signature
 from .triton_programs import TritonSources
 
 
@@ -43,7 +43,9 @@ def triton_kernel(
     `options` are those of `adbridge.op`.
     """
     jit = Function(function, config)
-    roles = _roles(jit, *map(as_names, (inputs, outputs, inout, nondiff)))
+    roles = named_roles(
+        jit.name, [*jit.signature.parameters], *map(as_names, (inputs, outputs, inout, nondiff))
+    )
     if options.get("strides", "contiguous") != "contiguous":
         raise RuleError(f"{jit.name}: a kernel gets pointers, so strides= must be 'contiguous'.")
     module = sys._getframe(1).f_globals.get("__name__", "__main__")
@@ -60,32 +62,6 @@ def triton_kernel(
     if not jit.looks_at_arguments:
         made.note_functions([*sizes.values(), out, options.get("saved")])
     return declaration.make(made, made.derived_rules)
-
-
-def _roles(
-    function: Function,
-    inputs: tuple[str, ...],
-    outputs: tuple[str, ...],
-    inout: tuple[str, ...],
-    nondiff: tuple[str, ...],
-) -> Roles:
-    names, both = [*function.signature.parameters], [name for name in inputs if name in outputs]
-    for option, given, allowed in [
-        ("inputs", inputs, names),
-        ("outputs", outputs, names),
-        ("nondiff", nondiff, [*inputs, *outputs]),
-    ]:
-        if not set(given) <= set(allowed) or len(set(given)) < len(given):
-            raise RuleError(
-                f"{function.name}: {option}= names {list(given)}; choose from {allowed}."
-            )
-    if sorted(inout) != sorted(both) or not outputs:
-        raise RuleError(
-            f"{function.name}: an op needs an output, and inout= must name just the arrays that "
-            f"are in both inputs= and outputs=, which are {both}."
-        )
-    scalars = tuple(name for name in names if name not in inputs + outputs)
-    return Roles(inputs, outputs, scalars, (), nondiff)
 
 
 @final

@@ -64,12 +64,11 @@ class UpdatingCall(Forward):
         return None
 
     def prepare(self, inputs: Sequence[Spec]) -> Runner:
-        updated = {result for _, result in self.updates}
+        updated, specs = {result for _, result in self.updates}, [*enumerate(self.specs(inputs))]
 
         def run(arrays: Sequence[Array], buffers: Buffers) -> list[Array]:
-            specs = enumerate(self._own.outputs)
             results = [buffers.new(i, y, self.op.zeroed and i not in updated) for i, y in specs]
-            given = [*map(for_kernel, arrays), *results]
+            given = self._own.as_passed([*map(for_kernel, arrays), *results])
             self._own.executor(FORWARD, given[0], self._positions).run(given)
             return results
 

@@ -213,7 +213,7 @@ class Program:
         source = self.source.parsed.source
         if not (source.may_synchronise and unit_of(launch) == WARP):
             return types
-        may_have_trees = "__shared__" in source.text and launch.block[1:] == (1, 1)
+        may_have_trees = source.has_shared_variables and launch.block[1:] == (1, 1)
         return types._replace(has_whole_warps=True, block=launch.block[0] * may_have_trees)
 
     def unread_variables(self, types: Types) -> set[str]:
@@ -252,7 +252,7 @@ class Program:
         instance = self.instance(types, steps)
         if steps or guards != NO_GUARDS:
             return compiled(self.owner, GpuJob(instance, checkpoints, guards))
-        if instance.source.triton:
+        if instance.source.triton or instance.source.numba:
             return compiled(self.owner, GpuJob(instance, None, _AS_IN_CUDA))
         if not instance.source.may_limit_registers:
             threads = max(threads, SMALL_BLOCK)

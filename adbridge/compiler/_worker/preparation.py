@@ -12,6 +12,7 @@ from . import memo
 from .autodiff.saving import save_or_skip_long_loops
 from .checks import lock_step
 from .frontends.cuda import translate as cuda
+from .frontends.numba import translate as numba
 from .frontends.triton import translate as triton
 from .ir.module import Module
 from .ir.nodes import Parameter
@@ -38,7 +39,8 @@ from .tiles.distribute import distribute_tiles
 def translated(
     instance: Instance, stages: Stages, guards: Guards, keeps_names: bool = False
 ) -> Thread:
-    thread = (triton if instance.source.triton else cuda).translate(instance, stages)
+    frontend = triton if instance.source.triton else numba if instance.source.numba else cuda
+    thread: Thread = frontend.translate(instance, stages)
     thread.guards, thread.is_for_people = guards, keeps_names
     thread.run(*[distribute_tiles] * bool(instance.source.triton))
     thread.run(

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ...._base.memory import address_of, namespace
-from ..._abi.checks import Use
 from ..plan import LaunchPlan
 from .checker import Checker
 from .inspection import Alarmed, look_into
@@ -86,7 +85,7 @@ def launch_checked(
         descriptor.run(buffers)
         return planned
     sites = checker.summary.sites
-    written = code.written & {x.region for x in sites if x.use not in (Use.READ, Use.PEEK)}
+    written = code.written & {x.region for x in sites if x.use.writes}
     memories = {
         id(x.memory): x.memory
         for i, x in enumerate(arguments)

@@ -42,6 +42,7 @@ _LIBRARIES = (
              tuple(f"cooperative_groups{part}.h" for part in _GROUPS)),
     _Library("cub", r"\bcub\b|\bCUB_", "cuda/cub.h", tuple(f"cub/{part}.cuh" for part in _CUB)),
     _Library("strings", r"\badbridge::strings\b", "shared/strings.h"),
+    _Library("python", r"\badbridge::python\b", "shared/python.h"),
     _Library("tensor cores", r"\bnvcuda\b", "cuda/tensor_cores.h", ("mma.h",), ("halves",)),
     _Library(
         "torch",
@@ -57,8 +58,19 @@ _STANDARD = (
     *(f"cuda/std/{name}" for name in "tuple type_traits utility".split()),
     *(f"cuda/__functional/{name}.h" for name in ("maximum", "minimum")),
 )
+_IN_CUDA = {"finitef": "isfinite", "isfinited": "isfinite", "saturatef": "__saturatef"}
+_IN_CUDA |= {f"{name}{kind}": name for name in ("isnan", "isinf", "signbit") for kind in "fd"}
+_UNDERSCORED = re.compile(
+    r"fast_(\w+)|(\w+_r[nzud]|\w+_as_\w+|(?:clz|popc|ffs|brev)(?:ll)?|u?mul\w+)"
+)
 _LANGUAGE = ("language", "mathematics", "memory", "warp")
 _OLD_CUB = "#if CUB_VERSION >= 300000\nnamespace cub { ADBRIDGE_CUB_FUNCTORS }\n#endif\n"
+
+
+def libdevice_function(name: str) -> str:
+    """What CUDA C++ calls the function that libdevice has as `__nv_` and this name."""
+    intrinsic = _UNDERSCORED.fullmatch(name)
+    return _IN_CUDA.get(name, f"__{intrinsic[1] or intrinsic[2]}" if intrinsic else name)
 
 
 def _needed(source: str | None) -> list[_Library]:

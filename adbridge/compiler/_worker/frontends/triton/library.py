@@ -30,11 +30,6 @@ _AS_PRIMITIVES |= {
     for width in "fd"
     for name, primitive in {"mul": "mul_rn", "add": "add_rn", "div": "div", "sqrt": "sqrt"}.items()
 }
-_IN_CUDA = {"finitef": "isfinite", "isfinited": "isfinite", "saturatef": "__saturatef"}
-_IN_CUDA |= {f"{name}{kind}": name for name in ("isnan", "isinf", "signbit") for kind in "fd"}
-_UNDERSCORED = re.compile(
-    r"fast_(\w+)|(\w+_r[nzud]|\w+_as_\w+|(?:clz|popc|ffs|brev)(?:ll)?|u?mul\w+)"
-)
 _C_TYPES = {"i32": "int", "i64": "long long", "float": "float", "double": "double"}
 
 
@@ -113,8 +108,7 @@ def _primitive(name: str, to: str, given: Sequence[Value]) -> str:
 
 
 def _wrapper(number: int, name: str, to: str, given: Sequence[Value], x: Operation) -> str:
-    intrinsic = _UNDERSCORED.fullmatch(name)
-    function = _IN_CUDA.get(name, f"__{intrinsic[1] or intrinsic[2]}" if intrinsic else name)
+    function = libraries.libdevice_function(name)
     parameters = ", ".join(f"{_C_TYPES[v.type]} p{i}" for i, v in enumerate(given))
     arguments = ", ".join(f"p{i}" for i in range(len(given)))
     line = f"#line {x.place[1]} {cpp.string_literal(x.place[0])}\n" if x.place else ""

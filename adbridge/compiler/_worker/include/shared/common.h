@@ -105,6 +105,13 @@ template <class T, class V> __device__ void set(const T& field, V value) {
   const_cast<T&>(field) = (T)value;
 }
 
+// An accessor's array is contiguous, so the compiler can know that its last stride is 1.
+template <class A, size_t N, size_t AXIS = N - 1> __device__ void set_strides(const A (&sizes)[N], const A (&strides)[N]) {
+  if constexpr (AXIS == N - 1) set(strides[AXIS], 1);
+  else set(strides[AXIS], strides[AXIS + 1] * sizes[AXIS + 1]);
+  if constexpr (AXIS > 0) set_strides<A, N, AXIS - 1>(sizes, strides);
+}
+
 // The type of a __constant__ or __device__ variable that has become a parameter.
 template <class T> struct Variable { using type = T; };
 template <class T> struct Variable<const T> : Variable<T> {};

@@ -198,12 +198,3 @@ template <class = void> __device__ unsigned ACTIVE_MASK() { return __activemask(
 #ifndef ADBRIDGE_OWN_HALVES  // a class does not deduce as one of CUDA's overloads
 template <class T, std::enable_if_t<adbridge::is_torch_half<T>, int> = 0> __device__ T __ldg(const T* address) { return *address; }
 #endif
-
-namespace adbridge {
-// An array is contiguous, so the compiler can know that its last stride is 1.
-template <class A, size_t N, size_t AXIS = N - 1> __device__ void set_strides(const A (&sizes)[N], const A (&strides)[N]) {
-  if constexpr (AXIS == N - 1) set(strides[AXIS], 1);
-  else set(strides[AXIS], strides[AXIS + 1] * sizes[AXIS + 1]);
-  if constexpr (AXIS > 0) set_strides<A, N, AXIS - 1>(sizes, strides);
-}
-}  // namespace adbridge
