@@ -48,6 +48,7 @@ CASES = {
     },
     **{n: Case("irregular", "contests", (n,)) for n in ("deformable", "nearest", "recurrence")},
     "simulation": Case("simulation", "contests", scales=False, most_rounds=3),
+    "python": Case("python_kernels", "contests", scales=False),
     "strings": Case("strings", "contests", gpu=True, gigabytes=18),
     **{f"triton-{n}": Case("triton_forms", "contests", (n,)) for n in ("softmax", "layer_norm")},
     **{

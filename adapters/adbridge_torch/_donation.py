@@ -82,7 +82,7 @@ class _Donated(Tensor):
         )
 
     @classmethod
-    def __torch_dispatch__(cls, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         next(x for x in tree_leaves((args, kwargs)) if isinstance(x, _Donated))._refuse()
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -92,7 +92,7 @@ class _Donated(Tensor):
 def _is_alone(x: Tensor) -> bool:
     """No view, NumPy array or graph shares its memory. The storage's object counts as a user."""
     users = torch._C._storage_Use_Count(x.untyped_storage()._cdata)
-    return users == 2 and x._use_count() == 1 and weakref.getweakrefcount(x) == 1
+    return users == 2 and x._use_count() == 1 and weakref.getweakrefcount(x) == 1  # type: ignore[attr-defined]
 
 
 def _give_away(x: Tensor, owner: str) -> Tensor:

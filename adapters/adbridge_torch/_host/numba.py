@@ -44,7 +44,7 @@ _ANYWHERE = {
     "as_cuda_array": _as_cuda_array,
     **{name: _own_memory(name) for name in ("to_device", "device_array", "device_array_like")},
 }
-_ON_THE_CPU = {
+_ON_THE_CPU: dict[str, Any] = {
     **dict.fromkeys(["stream", "default_stream", "external_stream", "event"], Idle),
     **dict.fromkeys(["synchronize", "select_device"], constant(None)),
     "is_available": constant(True),
@@ -63,7 +63,7 @@ def patch_numba(cuda: Any, undo: ExitStack) -> None:
         replace(dispatcher, name, inside_scopes(getattr(dispatcher, name), instead), undo)
     # A decorator with signatures compiles at once, which takes a GPU.
     fix = dispatcher.disable_compile
-    for owner, name, on_the_cpu in [
+    changes: list[tuple[Any, str, Callable[..., Any]]] = [
         (dispatcher, "compile", _declare),
         (
             cuda.dispatcher._DispatcherBase,
@@ -71,7 +71,8 @@ def patch_numba(cuda: Any, undo: ExitStack) -> None:
             lambda f, *args: f.overloads and fix(f, *args),
         ),
         (cuda.dispatcher, "get_current_device", _device),
-    ]:
+    ]
+    for owner, name, on_the_cpu in changes:
         replace(owner, name, _unless_on_cpu(getattr(owner, name), on_the_cpu), undo)
 
 

@@ -113,7 +113,7 @@ def overlay(names: Mapping[str, Any], applies: Callable[[], bool] = on_cpu) -> P
 
     def patch(module: ModuleType, undo: ExitStack) -> None:
         undo.callback(setattr, module, "__class__", type(module))
-        module.__class__ = overlaid(type(module))
+        module.__class__ = overlaid(type(module))  # type: ignore[arg-type]
 
     return patch
 

@@ -153,7 +153,7 @@ def _without_a_device() -> Iterator[None]:
     """A device function is compiled for the current GPU, and with no lines unless it asks."""
     dispatcher = import_module("numba.cuda.dispatcher")
     plain, device = dispatcher.compile_cuda, SimpleNamespace(compute_capability=_CAPABILITY)
-    changes = {
+    changes: dict[str, Any] = {
         "get_current_device": lambda: device,
         "compile_cuda": lambda *args, **options: plain(*args, **options | {"lineinfo": True}),
     }

@@ -54,6 +54,7 @@ class _Rewriter:
         self._known: dict[str, str] = {}
         """What each value of this function is defined as."""
         self._shuffled: dict[str, str] = {}
+        self._places: set[str] = set()
         self._shims: dict[tuple[str, ...], str] = {}
         self._definitions, self._declarations, self._position = list[str](), [_DECLARATIONS], ""
         self._count = 0
@@ -66,7 +67,7 @@ class _Rewriter:
             if text.startswith("declare") and '@"llvm.nvvm.' in text:
                 continue
             if text.startswith("define"):
-                self._known, self._shuffled = {}, {}
+                self._known, self._shuffled, self._places = {}, {}, set()
             found = self._replaced(text) if text.startswith("  ") else None
             lines += [line] if found is None else [f"  {x}{comma}{position}" for x in found]
             name, _, value = text.strip().partition(" = ")
@@ -90,9 +91,24 @@ class _Rewriter:
             if (array := re.search(r'@"[^"]*"', value)) and array[0] in self._shared:
                 return [f"{name} = call ptr @llvm.threadlocal.address.p0(ptr {array[0]})"]
             return [text.replace("addrspacecast", "bitcast")]
+        if not_negative := self._not_negative(name, value):
+            return [f"{name} = {not_negative}"]
         if found := re.match(rf"inttoptr i64 ({_NAME}) to (.*\*)", value):
             return self._offset_pointer(name, *found.groups())
         return None
+
+    def _not_negative(self, name: str, value: str) -> str:
+        """A thread's place in the grid, in a form from which LLVM can tell its sign. It then drops
+        the tests for an index that counts from the end."""
+        widened = re.match(rf"sext i32 ({_NAME}) to i64", value)
+        if widened and "ptx.sreg." in self._known.get(widened[1], ""):
+            self._places.add(name)
+            return value.replace("sext", "zext")
+        found = re.match(rf"(add|mul) i64 ({_NAME}), ({_NAME})", value)
+        if found and {found[2], found[3]} <= self._places:
+            self._places.add(name)
+            return f"{found[1]} nsw i64 {found[2]}, {found[3]}"
+        return ""
 
     def _offset_pointer(self, name: str, address: str, kind: str) -> list[str] | None:
         """Numba adds bytes to a pointer as an integer, which would hide its array."""
