@@ -17,7 +17,8 @@ TILE, WIDTH = 16, 256
 SOURCE = """
 __global__ void product(const float* a, const float* b, float* c, int n) {
   __shared__ float left[16][16], right[16][16];
-  const int tx = threadIdx.x, ty = threadIdx.y, col = blockIdx.x * 16 + tx, row = blockIdx.y * 16 + ty;
+  const int tx = threadIdx.x, ty = threadIdx.y;
+  const int col = blockIdx.x * 16 + tx, row = blockIdx.y * 16 + ty;
   float total = 0;
   for (int start = 0; start < n; start += 16) {
     left[ty][tx] = a[row * n + start + tx], right[ty][tx] = b[(start + ty) * n + col];

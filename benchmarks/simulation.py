@@ -80,6 +80,23 @@ def fields(n: int, centre: float = 0.5) -> tuple[Any, Any]:
     return start.astype("float32"), (0.4 + 0.1 * np.sin(9 * x) * y).astype("float32")
 
 
+def _updates(size: int, steps: int) -> Iterator[Contest]:
+    """No gradient. Each side copies the array once, and PyTorch's loop twice more."""
+    source = "__global__ void poke(float* u) { u[7 * threadIdx.x] += 1; }"
+    poke = adbridge.cuda_kernel(source, "poke", inout="u", out=lambda u: u, grid=1, block=10)
+
+    def loop(u: Any) -> Any:
+        return (adbridge.scan(lambda u, _: (poke(u), None), u, length=10 * steps)[0],)
+
+    def own(u: Any) -> Any:
+        return (jax.lax.fori_loop(0, 10 * steps, lambda _, u: u.at[:70:7].add(1), u),)
+
+    u = np.zeros(size, "float32")
+    peers = [Peer("JAX's own ops", compiled(own, u))]
+    yield Contest("10 elements of 64 MB, in PyTorch", lambda: loop(torch.from_numpy(u)), peers)
+    yield Contest("10 elements of 64 MB, in jax.jit", compiled(loop, u), peers)
+
+
 def contests(scale: float, device: str) -> Iterator[Contest]:
     arrays, steps = fields(round(512 * scale)), round(1000 * scale)
     long = ours(10 * steps, None)
@@ -107,3 +124,4 @@ def contests(scale: float, device: str) -> Iterator[Contest]:
     yield Contest(
         "wave, vmap over 4 shots, in jax.jit", own, [Peer("JAX's own ops", theirs, 1)], 1e-2
     )
+    yield from _updates(round(2**24 * scale**2), steps)

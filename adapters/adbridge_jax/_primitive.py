@@ -152,8 +152,11 @@ def _shape_token(x: Array) -> Array:
     return jnp.expand_dims(x, -1)[..., :0]
 
 
-def _stand_in(x: Array) -> Array:
-    """Zeros for an input that no derivative reads. A loop saves those once, if at all."""
+def _stand_in(x: Array, saved: Sequence[Array]) -> Array:
+    """For an input that no derivative reads: one like it that is `saved` anyway, or else zeros. A
+    loop saves those once, if at all, but XLA makes them anew in each step."""
+    if twins := [y for y in saved if jax.typeof(y) == jax.typeof(x)]:
+        return jax.lax.stop_gradient(twins[0])
     is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
     if is_concrete and jax.default_backend() == "cpu" and x.devices() == {jax.devices()[0]}:
         return jax.device_put(shared_zeros(spec_of(x)), may_alias=True)
@@ -179,9 +182,9 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, **_: bo
     results = call_p.bind(*primals, call=call, lasting=True)
     given = unless_zero(tangents)
     call, unread = call.forgetting(specs, mask_of(given))
-    inputs = [
-        _stand_in(x) if is_unread else x for x, is_unread in zip(primals, unread, strict=True)
-    ]
+    pairs = [*zip(primals, unread, strict=True)]
+    saved = [x for x, is_unread in pairs if not is_unread]
+    inputs = [_stand_in(x, saved) if is_unread else x for x, is_unread in pairs]
     record = call.record(inputs, results, _shape_token, pushforward=True)
     found = call.pushforward(jax_ops, record, given)
     return results[:count], with_symbolic_zeros(results[:count], found[:count])

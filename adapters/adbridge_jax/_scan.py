@@ -17,6 +17,9 @@ from adbridge.adapter import Leaves, Loop, mask_of, pick, spread
 from ._opaque import is_inexact, jvp_of, opaque, vjp_of
 from ._sweeps import FlatLoop, bytes_of
 
+_UNROLL, _MOST_UNROLLED, _LEAST_COPIED = 6, 32, 1 << 15
+"""The steps in one iteration; and when that is worth compiling, in operations and in bytes."""
+
 
 def scan(loop: Loop) -> tuple[Leaves, Leaves]:
     xs = [*map(jnp.asarray, loop.xs)]
@@ -28,13 +31,20 @@ def scan(loop: Loop) -> tuple[Leaves, Leaves]:
         found = jax.core.eval_jaxpr(jaxpr, args[:count], *args[count:])
         return [*map(_strictly, found, dtypes), *found[len(dtypes) :]]
 
-    flat = FlatLoop(flat_step, count, len(init), loop.length, loop.memory)
+    unroll = _UNROLL if _is_bound_by_copies(traced, sum(sizes)) else 1
+    flat = FlatLoop(flat_step, count, len(init), loop.length, loop.memory, unroll)
     args = [*traced.consts, *init, *xs]
     if sum(sizes) * loop.length <= loop.memory:
         found = flat.run(args, is_recomputed=True)
     else:
         found = _run(flat, args, any("Debug" not in type(x).__name__ for x in traced.effects))
     return found[: len(init)], found[len(init) :]
+
+
+def _is_bound_by_copies(step: ClosedJaxpr, carry_bytes: int) -> bool:
+    """XLA's own ops can often write into the carry, but a kernel needs a buffer for its result."""
+    names = [x.primitive.name for x in step.jaxpr.eqns]
+    return "adbridge" in names and len(names) <= _MOST_UNROLLED and carry_bytes >= _LEAST_COPIED
 
 
 def _traced(loop: Loop, x: Leaves) -> tuple[Leaves, ClosedJaxpr]:

@@ -27,13 +27,16 @@ class FlatLoop(NamedTuple):
     carried: int
     length: int
     memory: int
+    unroll: int
+    """XLA copies a carry whose leaves change places, once for so many steps."""
 
     def parts(self, args: Sequence[Any]) -> tuple[Leaves, Leaves, Leaves]:
         end = self.constants + self.carried
         return [*args[: self.constants]], [*args[self.constants : end]], [*args[end:]]
 
     def run(self, args: Leaves, is_recomputed: bool = False) -> Leaves:
-        """If each step `is_recomputed`, JAX's backward pass keeps only carries."""
+        """If each step `is_recomputed`, JAX's backward pass keeps only carries. It
+        would be slower at that if the loop were unrolled."""
         constants, init, xs = self.parts(args)
         step = jax.checkpoint(self.step, prevent_cse=False) if is_recomputed else self.step
 
@@ -41,8 +44,22 @@ class FlatLoop(NamedTuple):
             found = step([*constants, *carry, *x])
             return found[: self.carried], found[self.carried :]
 
-        final, ys = lax.scan(body, init, xs, self.length)
+        unroll = 1 if is_recomputed else self.unroll
+        final, ys = lax.scan(body, init, xs, self.length, unroll=unroll)
         return [*final, *ys]
+
+    def _repeat(self, start: Any, stop: Any, step: Callable[[Any, Any], Any], state: Any) -> Any:
+        """`fori_loop` unrolls only between constant bounds."""
+
+        def several(number: Any, state: Any) -> Any:
+            for i in range(self.unroll):
+                state = step(first + number * self.unroll + i, state)
+            return state
+
+        if self.unroll > 1:
+            first, count = start, (stop - start) // self.unroll
+            state, start = lax.fori_loop(0, count, several, state), start + count * self.unroll
+        return lax.fori_loop(start, stop, step, state)
 
     def _schedule(self, carry: Leaves) -> Schedule:
         """Steps are recorded one at a time. XLA drops the forward of one whose backward reads only
@@ -66,7 +83,7 @@ class FlatLoop(NamedTuple):
 
         def segment(slot: Any, state: Any) -> Any:
             stack = _with_rows(state[1], slot, state[0][0])
-            return lax.fori_loop(ends[slot], ends[slot + 1], step, state[0]), stack
+            return self._repeat(ends[slot], ends[slot + 1], step, state[0]), stack
 
         state = (init, _empty(self.length, shapes)), _empty(slots, init)
         (final, ys), stack = lax.fori_loop(0, len(starts), segment, state)
@@ -84,7 +101,7 @@ class FlatLoop(NamedTuple):
             def step(at: Any, carry: Leaves) -> Leaves:
                 return self.step([*constants, *carry, *_rows(xs, at)])[: self.carried]
 
-            return lax.fori_loop(start, stop, step, carry)
+            return self._repeat(start, stop, step, carry)
 
         def keep_next(number: Any, state: Any) -> Any:
             stack, carry, slot, start = state

@@ -79,8 +79,8 @@ class Mapped(Call):
         return mapped(base, self.depth) if any(unread) else self, unread
 
     def in_place(self, inputs: Sequence[Spec], platform: str) -> Call:
-        if any(self.sums) or self.base.has_batching_rules():
-            return self
+        if any(self.sums) or self.base.has_batching_rules() or self.op.batched:
+            return self  # each of those runs it on other shapes
         base, batch = self.base.in_place(self._examples(inputs), platform), self._batch(inputs)
         has_room = all(inputs[at].shape[: self.depth] == batch for at, _ in base.updates)
         return mapped(base, self.depth) if base.updates and has_room else self

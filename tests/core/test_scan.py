@@ -6,6 +6,7 @@ import sys
 import tracemalloc
 import weakref
 from collections import Counter
+from functools import partial
 from math import comb
 
 import jax
@@ -572,3 +573,18 @@ def test_steps_run_again_inside_their_launcher(backward):
 
     loss = loss_by(torch, adbridge.scan, 4 * CARRY, on_a_gpu)
     assert_close(gradients(adbridge_torch.launcher(loss, backward=backward)), GRADIENTS)
+
+
+def test_an_unrolled_jax_loop_has_the_gradient_of_a_plain_one():
+    """A short step with an op and a large carry is unrolled. The last segments are shorter."""
+    u, w, xs = RNG.normal(size=4096), RNG.normal(size=4096), RNG.normal(size=(STEPS, 1))
+
+    def loss(scan, sin, u, w):
+        (u, _), ys = scan(lambda c, x: ((sin(c[0] * w + x) + c[1], c[0]), c[0][0]), (u, u), xs)
+        return u.sum() + (ys * np.arange(STEPS)).sum()
+
+    own = partial(loss, partial(adbridge.scan, memory=6 * u.nbytes), sine)
+    sides = own, partial(loss, jax.lax.scan, jnp.sin)
+    found, expected = (jax.jit(jax.value_and_grad(f, (0, 1)))(u, w) for f in sides)
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        assert_close(a, b, 1e-6)

@@ -44,6 +44,7 @@ def in_place(ext, x):
 
 CASES = {
     "cube": (lambda e, x: e.cube(x=x), lambda x: x**3, [(4,)]),
+    "a cooperative launch": (lambda e, x: e.together(x), lambda x: x * x.flip(0) ** 2, [(4,)]),
     "ATen between launches": (
         lambda e, x: e.between(x),
         lambda x: (x**3).sin().cumsum(0) ** 3,

@@ -83,10 +83,19 @@ def test_the_recurrence_with_checkpoints_agrees_with_pytorchs_ops(monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_python_kernels_agree_with_cuda_cpp(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    pairs = [*importlib.import_module("python_kernels").pairs(0.05)]
+    assert len(pairs) == 5
+    for title, own, theirs, arrays in pairs:
+        harness["require_agreement"](title, [own(*arrays)], [theirs(*arrays)], 1e-4)
+
+
+@pytest.mark.slow
 def test_the_waves_agree_with_jaxs_ops_and_warp(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     contests = importlib.import_module("simulation").contests(0.05, "cpu")
     pairs = [(x, peer) for x in contests for peer in x.peers if peer.comparable]
-    assert len(pairs) == 4
+    assert len(pairs) == 6
     for contest, peer in pairs:
         harness["require_agreement"](contest.title, contest.ours(), peer.run(), 1e-3)

@@ -123,8 +123,8 @@ def test_a_gpu_launches_on_the_array_itself(monkeypatch):
     assert_close(old.get(), np.ones(10))
 
 
-@pytest.mark.parametrize("grad_mode", [False, True])
-def test_pytorchs_scan_gives_its_carry_away_after_two_steps(grad_mode):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad, torch.inference_mode])
+def test_pytorchs_scan_gives_its_carry_away_after_two_steps(mode):
     (u, at, v), addresses = tensors(), []
 
     def step(u, _):
@@ -132,7 +132,7 @@ def test_pytorchs_scan_gives_its_carry_away_after_two_steps(grad_mode):
         addresses.append(new.data_ptr())
         return new, old[u.ndim]
 
-    with torch.set_grad_enabled(grad_mode):
+    with mode():
         final, ys = adbridge.scan(step, u, length=6)
     assert len({*addresses[1:]}) == 1
     assert type(final) is torch.Tensor

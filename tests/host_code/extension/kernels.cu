@@ -2,6 +2,7 @@
 #include <ATen/cuda/CUDAContext.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <cooperative_groups.h>
 #include <cub/cub.cuh>
 #include <cublas_v2.h>
 #include <cuda_runtime.h>
@@ -18,6 +19,14 @@ template <class T> __global__ void cube_kernel(const T* __restrict__ x, T* y, T*
   if (i >= n) return;
   y[i] = third(x[i]);
   if (slopes) slopes[i] = 3 * x[i] * x[i];
+}
+
+__global__ void times_the_mirror(const double* x, double* squares, double* y) {
+  const auto grid = cooperative_groups::this_grid();
+  const int i = grid.thread_rank();
+  squares[i] = x[i] * x[i];
+  grid.sync();
+  y[i] = x[i] * squares[grid.size() - 1 - i];
 }
 
 template <class T> struct Factors {
@@ -83,6 +92,13 @@ at::Tensor product(const at::Tensor& a, const at::Tensor& b) {
 }
 
 void bind_memory(pybind11::module& m) {
+  m.def("together", [](at::Tensor x) {
+    auto squares = at::empty_like(x), y = at::empty_like(x);
+    double* arrays[] = {x.data_ptr<double>(), squares.data_ptr<double>(), y.data_ptr<double>()};
+    void* args[] = {arrays, arrays + 1, arrays + 2};
+    cudaLaunchCooperativeKernel((void*)times_the_mirror, x.numel() / 2, 2, args);
+    return y;
+  });
   m.def("by_rows", [](at::Tensor x) {
     auto y = x.new_zeros(x.sizes());
     for (int row = 1, n = x.size(1); row < x.size(0); row++)

@@ -135,7 +135,7 @@ def signature_of(
             return declared[name]
         if isinstance(x, tuple):
             parts = [type_of(f"{name}[{i}]", part) for i, part in enumerate(x)]
-            return type(x)(*parts) if hasattr(x, "_fields") else tuple(parts)
+            return getattr(x, "_make", tuple)(parts)
         dtype = str(getattr(x, "dtype", "")).removeprefix("torch.")
         if dtype in DTYPES and (not is_array(x) or name in as_numbers):
             return dtype

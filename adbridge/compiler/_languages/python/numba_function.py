@@ -102,7 +102,9 @@ def _places(error: Exception) -> Iterator[str]:
     """In the user's files, from the innermost. Some errors name none, but the object that was
     typing an instruction knows its own."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    known = (getattr(frame.f_locals.get("self"), "loc", None) for frame in reversed(frames))
+    known: Iterator[Any] = (
+        getattr(frame.f_locals.get("self"), "loc", None) for frame in reversed(frames)
+    )
     for file, line in [
         *_PLACE.findall(str(error)),
         *((x.filename, x.line) for x in known if hasattr(x, "filename")),
