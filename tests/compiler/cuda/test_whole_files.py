@@ -6,7 +6,7 @@ import torch
 
 import adbridge
 from adbridge import CompileError, NoRuleError
-from cuda_ops import X, gradient, op_from
+from cuda_ops import X, assemble, gradient, op_from
 from frameworks import assert_close
 from referee import agrees, random, rows_agree
 
@@ -86,6 +86,36 @@ TORCH_LIBRARY(ours, m) { m.def("forward", forward); }
 
 def test_a_crowded_file(device):
     agrees(op_from(CROWDED), lambda x: 3 * (2 * x).exp2(), random(8), device=device)
+
+
+NAMESAKES = {
+    "norm": """extern "C" __global__ void norm(const double*, double*);
+    __device__ double norm_(double v) { return v * v; }
+    extern "C" __global__ void norm(const double* x, double* y) {
+      y[blockIdx.x] = norm_(x[blockIdx.x]); }""",
+    "square": """namespace ours { __device__ double square(double v) { return v * v; }
+    __global__ void square(const double* x, double* y) { y[blockIdx.x] = square(x[blockIdx.x]); }
+    }""",
+    "power": """template <class T> __device__ T power(T v) { return v * v; }
+    template <class T> __global__ void power(const T* x, T* y) { y[blockIdx.x] = power(-*x); }
+    template <> __global__ void power<double>(const double* x, double* y) {
+      y[blockIdx.x] = power(x[blockIdx.x]); }
+    template __global__ void power<float>(const float*, float*);""",
+}
+
+
+@pytest.mark.parametrize("name", NAMESAKES)
+def test_a_kernel_with_the_name_of_a_device_function(name, device):
+    op = adbridge.cuda_kernel(NAMESAKES[name], name, out=lambda x: x, grid=8, block=1)
+    agrees(op, lambda x: x * x, random(8), device=device)
+    assemble(op, X)
+
+
+def test_such_a_kernel_from_a_macro_is_refused_with_the_cure():
+    source = """#define KERNEL(f) __global__ void n##f(const double* x, double* y) { *y = *x; }
+    KERNEL(orm)"""
+    with pytest.raises(CompileError, match="Rename the kernel"):
+        adbridge.cuda_kernel(source, "norm", out=lambda x: x, grid=1, block=1)(X)
 
 
 def test_a_broken_overload_is_refused_once_it_is_called():

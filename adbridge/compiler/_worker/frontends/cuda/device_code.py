@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count
 from typing import Any, NamedTuple
 
 from clang import cindex
@@ -358,6 +359,27 @@ class DeviceCode:
         closing = f"{macro}(}}; return adbridge_rule_{number}<{types}>({given});)"
         end = function.extent.end.offset - 1
         owner.edits += [Edit(body + 1, body + 1, opening), Edit(end, end, closing)]
+
+    def rename_kernel(self, kernel: Any) -> str:
+        """Give the kernel and its specialisations a name that no other function has."""
+        old = kernel.spelling
+        taken = self.words(b" ".join(map(self.text_of, self.kept)))
+        new = next(name for n in count(1) if (name := old + "_" * n) not in taken)
+        owners = {  # an explicit instantiation has its template's place
+            (owner.file, cursor.location.offset): owner
+            for owner in reversed(self._by_name[old])
+            for cursor in owner.cursors
+            if qualified(cursor) == qualified(kernel) and is_marked(cursor, "global")
+        }
+        for (file, at), owner in owners.items():
+            word = _WORD.match(self.files[file].text, at)
+            if not word or word[0].decode() != old:
+                raise Refusal(
+                    f"a macro names the kernel '{old}', and another function has that name too. "
+                    "Rename the kernel."
+                )
+            owner.edits.append(Edit(at, word.end(), new))
+        return qualified(kernel).removesuffix(old) + new
 
     def flatten(self) -> FlatText:
         """Each declaration stands in scopes of its own, whatever macros opened the original ones.

@@ -103,7 +103,9 @@ class _Pruning:
             unit, faults = self._read(source, defines, flat, probe)
             if not faults:
                 break
-            if not self._mend(faults, bound):
+            if source.name == qualified(self.kernel) and any(map(_is_overloaded, faults)):
+                source = replace(source, name=code.rename_kernel(self.kernel))
+            elif not self._mend(faults, bound):
                 raise self._refusal([fault.report for fault in self._blocking(faults)], flat)
         if report := code.broken_callee(self.kernel):
             raise self._refusal([report], flat)
@@ -192,6 +194,11 @@ def _fault(error: Any, files: Files, place_of: Callable[[Any], Place | None]) ->
     shown = [line(at, "note", text) for text, at in notes[:2] if at and at != own]
     report = "\n".join([line(own, "error", error.spelling), *shown])
     return Fault(requests[-1] if requests else own, error.spelling, report)
+
+
+def _is_overloaded(fault: Fault) -> bool:
+    """The probe cannot take the type of a kernel that shares its name, as with CUDA's `norm`."""
+    return fault.place is None and "overloaded function" in fault.message
 
 
 def _fits(job: ParseJob, kernel: Any) -> bool:
