@@ -18,6 +18,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numba import cuda, float32
+from numba.cuda import libdevice
 from numba.cuda import random as numbas_random
 
 import adbridge
@@ -143,6 +144,51 @@ CASES = {
         [random(3, 32)],
     ),
 }
+
+
+def test_extrema_that_skip_nan_and_a_choice_by_an_integer(device):
+    @cuda.jit
+    def extrema(x, y):
+        i, best = cuda.grid(1), cuda.shared.array(2, x.dtype)
+        if i < 2:
+            best[i] = math.nan
+        cuda.syncthreads()
+        offer = cuda.selp(i & 2, math.nan, x[i])
+        cuda.atomic.nanmax(best, 0, offer)
+        cuda.atomic.nanmin(best, 1, offer)
+        cuda.syncthreads()
+        y[i] = x[i] * best[i % 2]
+
+    def reference(x):
+        offers = x[[0, 1, 4, 5]]
+        return x * torch.stack([offers.max(), offers.min()]).repeat(4)
+
+    agrees(op_of(extrema), reference, random(8), device=device)
+
+
+def test_libdevice_functions_with_several_results_or_with_bits(device):
+    @cuda.jit
+    def waves(x, y):
+        i = cuda.grid(1)
+        (s, c), (_, of_pi) = libdevice.sincos(x[i]), libdevice.sincospi(x[i])
+        y[i] = s * c + of_pi * libdevice.sad(libdevice.hadd(4, 9), 1, 2)
+
+    @cuda.jit
+    def halves(x, bits, back):
+        i = cuda.grid(1)
+        bits[i] = libdevice.float2half_rn(x[i])
+        back[i] = libdevice.half2float(bits[i])
+
+    agrees(
+        op_of(waves),
+        lambda x: (2 * x).sin() / 2 + 7 * (math.pi * x).cos(),
+        random(8),
+        device=device,
+    )
+    x, bits, back = np.linspace(-3, 4.1, 8, dtype="f"), np.zeros(8, "h"), np.zeros(8, "f")
+    adbridge.kernel(halves)(x, bits, back, grid=1, block=8)
+    assert bits.tolist() == x.astype("e").view("h").tolist()
+    assert back.tolist() == x.astype("e").tolist()
 
 
 @pytest.mark.parametrize("name", CASES)

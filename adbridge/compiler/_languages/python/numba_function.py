@@ -84,7 +84,8 @@ class NumbaFunction(JitFunction):
                 made = compiler.compile_cuda(self.function, types.void, given, **options)
         except Exception as error:  # of any type, as it also runs the user's overloads
             place = Path(next(_places(error), self.place)).name
-            raise CompileError(f"{owner}: {place}: Numba cannot compile it:\n{error}") from None
+            cause = f"{type(error).__name__}: {error}"
+            raise CompileError(f"{owner}: {place}: Numba cannot compile it:\n{cause}") from None
         module = as_one_module(made.library.llvm_strs, made.fndesc.llvm_func_name)
         files = dict.fromkeys([*self._options.get("link", ()), *made.library._linking_files])
         before = sorted({_linked(owner, x, module) for x in files})

@@ -61,7 +61,8 @@ _STANDARD = (
 _IN_CUDA = {"finitef": "isfinite", "isfinited": "isfinite", "saturatef": "__saturatef"}
 _IN_CUDA |= {f"{name}{kind}": name for name in ("isnan", "isinf", "signbit") for kind in "fd"}
 _UNDERSCORED = re.compile(
-    r"fast_(\w+)|(\w+_r[nzud]|\w+_as_\w+|(?:clz|popc|ffs|brev)(?:ll)?|u?mul\w+)"
+    r"fast_(\w+)|(\w+_r[nzud]|\w+_as_\w+|(?:clz|popc|ffs|brev)(?:ll)?|u?mul\w+"
+    r"|byte_perm|double2(?:hi|lo)int|hiloint2double|u?r?hadd|u?sad)"
 )
 _LANGUAGE = ("language", "mathematics", "memory", "warp")
 _OLD_CUB = "#if CUB_VERSION >= 300000\nnamespace cub { ADBRIDGE_CUB_FUNCTORS }\n#endif\n"

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ...ir.parser import node_fields
+from ...ir.parser import c_string, node_fields
 from ...thread import ASSERTION_FAILED
 from ...toolchain import cpp
 from . import shims
@@ -91,6 +91,9 @@ class _Rewriter:
             if (array := re.search(r'@"[^"]*"', value)) and array[0] in self._shared:
                 return [f"{name} = call ptr @llvm.threadlocal.address.p0(ptr {array[0]})"]
             return [text.replace("addrspacecast", "bitcast")]
+        if found := re.match(r"select +(i(?!1 )\d+ [^,]+), (.*)", value):  # cuda.selp of an integer
+            truth = self._fresh()
+            return [f"{truth} = icmp ne {found[1]}, 0", f"{name} = select i1 {truth}, {found[2]}"]
         if not_negative := self._not_negative(name, value):
             return [f"{name} = {not_negative}"]
         if found := re.match(rf"inttoptr i64 ({_NAME}) to (.*\*)", value):
@@ -194,6 +197,7 @@ class _Rewriter:
         def field(node: str, name: str) -> str:
             return node_fields(self._nodes.get(node, "")).get(name, "")
 
-        file = field(field(field(self._position, "scope"), "file"), "filename")
+        escaped = field(field(field(self._position, "scope"), "file"), "filename")
+        file = c_string(f'c"{escaped}"') or ""
         line = int(field(self._position, "line") or 0) or 1
         return f"#line {line} {cpp.string_literal(OWN_FILE + file)}"

@@ -35,6 +35,10 @@ _BODIES = {
     r"cudaCGGetIntrinsicHandle": lambda _: "1",
     r"cudaCGSynchronize": lambda _: "(cooperative_groups::this_grid().sync(), 0)",
     r"__nv_powif?": lambda _: "pow(p0, decltype(p0)(p1))",
+    r"__nv_float2half_rn": lambda _: "__half_as_short(__float2half_rn(p0))",
+    r"__nv_half2float": lambda _: "__half2float(__short_as_half(p0))",
+    # Numba declares a pointer as the result of a function that has none.
+    r"__nv_(\w*sincos\w*)": lambda x: f"{libdevice_function(x[1])}({{all}}), nullptr",
     r"__nv_(\w+)": lambda x: f"{libdevice_function(x[1])}({{all}})",
 }
 """By a pattern for the name."""

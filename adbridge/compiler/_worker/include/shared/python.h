@@ -21,9 +21,11 @@ template <bool IS_MAX, bool SKIPS_NAN, class T> T offer(T* address, T value) {
   using Bits = typename Nth<sizeof(T) == 8, unsigned, unsigned long long>::type;
   for (Bits old = *(Bits*)address;;) {
     const T now = __builtin_bit_cast(T, old);
-    const bool wins = (IS_MAX ? value > now : value < now) || (SKIPS_NAN && now != now && value == value);
+    T best = value;
+    if constexpr (SKIPS_NAN) best = IS_MAX ? ::fmax(now, value) : ::fmin(now, value);
+    else if (!(IS_MAX ? value > now : value < now)) return now;
     const Bits expected = old;
-    if (!wins || (old = atomicCAS((Bits*)address, old, __builtin_bit_cast(Bits, value))) == expected) return now;
+    if ((old = atomicCAS((Bits*)address, old, __builtin_bit_cast(Bits, best))) == expected) return now;
   }
 }
 #endif
