@@ -1,5 +1,6 @@
 """`elementwise_kernel`, against the frameworks' own ops."""
 
+import cmath
 import tracemalloc
 
 import hypothesis
@@ -184,6 +185,29 @@ def test_complex_numbers(dtype):
         (found, pull), (expected, back) = (torch.func.vjp(f, *given) for f in (op, native))
         for a, b in zip((*found, *pull(seeds)), (*expected, *back(seeds)), strict=True):
             assert_close(a, b, tolerance)
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_inverse_complex_functions_on_their_cuts_and_far_from_1(dtype):
+    slopes = {
+        "asin": lambda z: 1 / np.sqrt(1 - z) / np.sqrt(1 + z),
+        "acos": lambda z: -1 / np.sqrt(1 - z) / np.sqrt(1 + z),
+        "atan": lambda z: 1 / (1 + z * z),
+        "asinh": lambda z: 1 / np.sqrt(1 + z * z),
+        "acosh": lambda z: 1 / np.sqrt(z - 1) / np.sqrt(z + 1),
+        "atanh": lambda z: 1 / (1 - z * z),
+    }
+    names = ", ".join(f"T of_{f}" for f in slopes)
+    op = elementwise_kernel("T z", names, "".join(f"of_{f} = {f}(z);" for f in slopes))
+    parts = [sign * x for x in (0.0, 1e-12, 0.3, 1.5, 1e4, 1e25) for sign in (1, -1)]
+    z = np.array([complex(x, y) for x in parts for y in parts], dtype)
+    tolerance = 1e-12 if dtype is np.complex128 else 1e-5
+    for f, found in zip(slopes, op(z), strict=True):
+        expected = [getattr(cmath, f)(x) for x in z.tolist()]
+        np.testing.assert_allclose(found, expected, rtol=tolerance, err_msg=f)
+    z = np.array([0.5, -0.5, 0.5j, 1e-6 + 1e-6j, 2 - 3j, -2 + 0.1j], dtype)
+    for f, found in zip(slopes, tape.jvp(op, (z,), (np.ones_like(z),))[1], strict=True):
+        assert_close(found, slopes[f](z), 10 * tolerance)
 
 
 def test_complex_numbers_in_jaxs_convention():

@@ -37,6 +37,8 @@ template <class T> struct complex {
   friend T arg(complex z) { return ::atan2(z.im, z.re); }
   friend T norm(complex z) { return z.re * z.re + z.im * z.im; }
   friend bool isnan(complex z) { return z.re != z.re || z.im != z.im; }
+  friend bool isinf(complex z) { return ::isinf(z.re) || ::isinf(z.im); }
+  friend bool isfinite(complex z) { return !isnan(z) && !isinf(z); }
   friend complex exp(complex z) {  // the size alone may overflow, and a zero part must stay zero
     if (z.re == -INFINITY) return {0, 0};
     if (z.re < 80) return complex(::cos(z.im), ::sin(z.im)) * ::exp(z.re);
@@ -60,6 +62,26 @@ template <class T> struct complex {
   friend complex sin(complex z) { return sinh(z.turned(1)).turned(-1); }
   friend complex cos(complex z) { return cosh(z.turned(1)); }
   friend complex tan(complex z) { return tanh(z.turned(1)).turned(-1); }
+  // The inverses, by Kahan's formulas: they do not cancel near 0, and a zero's sign picks the side of a cut.
+  friend complex asin(complex z) {
+    const complex a = sqrt(T(1) - z), b = sqrt(T(1) + z);
+    return {::atan2(z.re, (a * b).re), ::asinh((conj(a) * b).im)};
+  }
+  friend complex acos(complex z) {
+    const complex a = sqrt(T(1) - z), b = sqrt(T(1) + z);
+    return {2 * ::atan2(a.re, b.re), ::asinh((a * conj(b)).im)};
+  }
+  friend complex acosh(complex z) {
+    const complex a = sqrt(z - T(1)), b = sqrt(z + T(1));
+    return {::asinh((conj(a) * b).re), 2 * ::atan2(a.im, b.re)};
+  }
+  friend complex atanh(complex z) {  // it is odd, and precise to the right of 0
+    const T sign = z.re < 0 ? -1 : 1, x = sign * z.re, gap = ::hypot(1 - x, z.im), rest = ::hypot(1 + x, z.im);
+    const T angle = ::atan2(2 * z.im / rest, (1 - x) * ((1 + x) / rest) - z.im * (z.im / rest));
+    return {sign * ::log1p(4 * (x / gap) / gap) / 4, angle / 2};
+  }
+  friend complex asinh(complex z) { return asin(z.turned(1)).turned(-1); }
+  friend complex atan(complex z) { return atanh(z.turned(1)).turned(-1); }
   friend complex sqrt(complex z) {
     if (z == complex(0)) return {::sqrt(z.re), ::sqrt(z.im)};
     const T large = ::sqrt((abs(z) + (z.re < 0 ? -z.re : z.re)) / 2), sign = ::copysign(T(1), z.im);
