@@ -119,11 +119,14 @@ class Summary(NamedTuple):
     hides_floats: frozenset[int]
     """The arrays of integers in which it stores floats that come from its arguments."""
     readers: tuple[frozenset[int], ...]
-    """For each argument, those whose derivatives may depend on its values."""
+    """For each argument, those whose derivatives may depend on its values. The optimiser may
+    have hidden more, which a `ReadersJob` finds."""
     is_steered_by_writes: bool
     """An address or a branch may depend on memory that it writes."""
     is_cooperative: bool
     """It has a barrier for the whole grid, so its blocks may read what others have written."""
+    loaded: frozenset[int]
+    """The regions that the source loads from, though the optimiser may have left no such site."""
 
     @property
     def may_fail(self) -> bool:

@@ -258,6 +258,17 @@ class SavableJob:
 
 
 @dataclass(frozen=True)
+class ReadersJob:
+    """`Summary.readers`, for the code from which derivatives start. The answer is a `Readers`."""
+
+    needs: ClassVar[str] = "llvmlite"
+    instance: Instance
+
+
+Readers: TypeAlias = tuple[frozenset[int], ...]
+
+
+@dataclass(frozen=True)
 class LayoutJob:
     """Where each argument lies within its parameter, in bytes. The answer is a `Layout`."""
 
@@ -329,7 +340,8 @@ class PullbackJob:
 
 
 CodeJob: TypeAlias = CpuJob | GpuJob | CubinJob | NvrtcJob | LauncherJob
-Job: TypeAlias = ParseJob | TritonJob | SummaryJob | SavableJob | LayoutJob | PullbackJob | CodeJob
+AnalysisJob: TypeAlias = SummaryJob | SavableJob | ReadersJob | LayoutJob
+Job: TypeAlias = ParseJob | TritonJob | AnalysisJob | PullbackJob | CodeJob
 
 
 class LongSum(NamedTuple):
@@ -440,4 +452,4 @@ class Pullback(NamedTuple):
     code: Code
 
 
-Answer: TypeAlias = ParsedKernel | Summary | Savable | Layout | Code | Pullback
+Answer: TypeAlias = ParsedKernel | Summary | Savable | Readers | Layout | Code | Pullback

@@ -25,6 +25,8 @@ from .._abi.jobs import (
     ParseJob,
     Pullback,
     PullbackJob,
+    Readers,
+    ReadersJob,
     SavableJob,
     SummaryJob,
     TritonJob,
@@ -61,6 +63,11 @@ def summarised(owner: str, job: SummaryJob) -> Summary:
 
 def savable(owner: str, job: SavableJob) -> Savable:
     found: Savable = _cached(owner, job, repr(job), lambda _: True)
+    return found
+
+
+def readers(owner: str, job: ReadersJob) -> Readers:
+    found: Readers = _cached(owner, job, repr(job), lambda _: True)
     return found
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..._base.errors import MissingDependencyError, RaceError
+from ..._base.errors import Error, MissingDependencyError, RaceError
 from ..._base.masks import Mask, pick
 from ..._base.memory import device_of, for_kernel, namespace
 from ..._base.spec import Array, Spec
@@ -117,10 +117,13 @@ class Invocation:
         if not (is_plain and (summary := self.program.summary(self.types))) or summary.has_ptx:
             return (False,) * len(present)
         wanted = {at for at, _ in pick(present, active)}
-        return tuple(
-            is_large and at is not None and summary.readers[at].isdisjoint(wanted)
-            for (at, _), is_large in zip(present, large, strict=True)
-        )
+        unread = {at for at, _ in pick(present, large) if at is not None}
+        unread = {at for at in unread if summary.readers[at].isdisjoint(wanted)}
+        try:  # the summary has the checks' reads, and spares most kernels this job
+            unread = {at for at in unread if not self.program.readers(self.types)[at] & wanted}
+        except Error:  # no derivative, or no compiler: all inputs are saved
+            unread = set()
+        return tuple(at in unread for at, _ in present)
 
     def mode(self, path: RuleKey) -> Mode:
         return mode_in_order(path) if self.program.source.parsed.source.rules else mode_of(path)

@@ -78,6 +78,8 @@ def warm(
                 form = form_if_large(instance, launch, arrays, may_speculate)._replace(guards=own)
                 if form.unit and not program.cpu_code(types, mode.steps, form).is_speculative:
                     break
+        if order:
+            invocation.unread_inputs([False for x in specs if x])
         if order and call.saving([x for x in specs if x]) is not call and invocation.with_saving:
             invocation.with_saving.cpu_choice(SKIPPING)
         steps = (mode.steps for mode in modes)

@@ -30,12 +30,14 @@ from .._abi.jobs import (
     Instance,
     KernelArg,
     NvrtcJob,
+    Readers,
+    ReadersJob,
     SavableJob,
     Variant,
 )
 from .._abi.saving import Savable
 from .._abi.slots import Steps
-from .._driver.cache import compiled, savable
+from .._driver.cache import compiled, readers, savable
 from .._driver.source import Source
 from .checkpoints import checkpoints_for
 from .checks.checker import Checker, check_strictly
@@ -94,6 +96,7 @@ class Program:
         self._instances: dict[tuple[Types, Steps], Instance] = {}
         self.variants: dict[tuple[int, ...], Program] = {}
         """Those of saving.py, by the loops that they save."""
+        self._readers: dict[Types, Readers] = {}
         self._savable: dict[tuple[Types, Guards], Savable] = {}
         self._families: dict[Hashable, Family] = {}
         self._speculations = defaultdict[Steps, Speculation](Speculation)
@@ -201,6 +204,11 @@ class Program:
             job = SavableJob(self.instance(types, ("vjp",)), guards)
             self._savable[types, guards] = savable(self.owner, job)
         return self._savable[types, guards]
+
+    def readers(self, types: Types) -> Readers:
+        if types not in self._readers:
+            self._readers[types] = readers(self.owner, ReadersJob(self.instance(types, ("vjp",))))
+        return self._readers[types]
 
     def on_gpu(self, types: Types, capability: int) -> Types:
         """So that the checks and the derivatives see the branches that the kernel takes there."""

@@ -14,12 +14,15 @@ from .._abi.jobs import (
     Instance,
     Pullback,
     PullbackJob,
+    Readers,
+    ReadersJob,
     SavableJob,
     SummaryJob,
     Variant,
 )
 from .._abi.saving import Savable
 from . import footprint
+from .analysis.linearity import readers_of_arguments
 from .analysis.objects import Objects, accesses
 from .autodiff import saving, synchronisation
 from .checks import bounds, checked_mode, claims, non_finite, summary
@@ -73,6 +76,13 @@ def find_savable(job: SavableJob, stages: Stages) -> Savable:
     thread = prepared(job.instance, stages, False, job.guards, is_large=True)
     stages.begin("describe_long_loops")
     return saving.describe_long_loops(thread)
+
+
+def find_readers(job: ReadersJob, stages: Stages) -> Readers:
+    """A summary's code has only the kernel's values. There `x == 1 ? x * y : y` is just `y`."""
+    thread = prepared(job.instance, stages, False, Guards(), is_large=True)
+    stages.begin("find_readers")
+    return readers_of_arguments(thread.objects(), len(job.instance.args))
 
 
 def print_pullback(job: PullbackJob, stages: Stages) -> Pullback:

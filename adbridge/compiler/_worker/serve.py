@@ -21,6 +21,7 @@ from .._abi.jobs import (
     NvrtcJob,
     ParseJob,
     PullbackJob,
+    ReadersJob,
     SavableJob,
     SummaryJob,
     TritonJob,
@@ -73,8 +74,10 @@ def _dispatch(job: Job, stages: Stages) -> Answer:
         from .frontends.triton.translate import find_outputs
 
         return find_outputs(job.kernel)
-    from .pipeline import build, find_savable, print_pullback, summarise
+    from .pipeline import build, find_readers, find_savable, print_pullback, summarise
 
+    if isinstance(job, ReadersJob):
+        return find_readers(job, stages)
     if isinstance(job, SavableJob):
         return find_savable(job, stages)
     if isinstance(job, PullbackJob):

@@ -68,6 +68,11 @@ CASES = {
         lambda a, b, c: rolled(a) * b + c,
         ["b", "a", ""],
     ),
+    "a sign that is taken off and put back": (
+        "y[i] = copysign(fabs(a[i]), a[i]) + b[i] + c[i]",
+        lambda a, b, c: a + b + c,
+        ["a"] * 3,
+    ),
     "an output that is read back": (
         "atomicAdd(&y[i], a[i]); y[i] *= b[i]; y[i] += c[i]",
         lambda a, b, c: a * b + c,
@@ -115,6 +120,21 @@ def test_each_gradient_is_right_and_has_only_what_it_reads(case):
         assert saved_names(y, given) <= {*"".join(itertools.compress(reads, active))}
         expected = torch.autograd.grad(reference(*given), wanted, SEED)
         assert_close(torch.autograd.grad(y, wanted, SEED), expected)
+
+
+@pytest.mark.parametrize("test", ["v == 1", "v >= 1 & v <= 1"])
+@pytest.mark.parametrize("way", ["op", "launch", "launch in place"])
+def test_a_factor_that_changes_no_value_still_has_its_slope(way, test):
+    source = KERNEL % f"const double v = b[i]; y[i] = a[i] * ({test} ? v * 2 : 2) + c[i]"
+    a, b, c = ARRAYS[0], (torch.arange(N) % 3).double().requires_grad_(), ARRAYS[2]
+    if way == "launch in place":
+        source = source.replace("b[i]", "y[i]")
+    if way == "op":
+        y = adbridge.cuda_kernel(source, "k", out=lambda a, *_: a, grid=32, block=32)(a, b, c)
+    else:
+        y = torch.zeros_like(a) if way == "launch" else b.clone()
+        adbridge.kernel(source, "k")(a, b, c, y, grid=32, block=32)
+    assert_close(torch.autograd.grad(y, b, SEED)[0], 2 * a * SEED * (b == 1))
 
 
 @pytest.mark.parametrize("kind", [Torch, Jax, Tape])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from ...._base.errors import ArgumentError
+from ...._base.errors import ArgumentError, Error
 from ...._base.spec import Spec
 from ...._base.static import remember
 from ...._calls.call import Call
@@ -184,6 +184,9 @@ class InPlaceKernel:
         first = typed(source, values, Roles((), writable, (), dynamic))
         used, summary = [*self._used(*first, launch, device)], first[0].summary(first[1])
         decisive = frozenset(source.args[at].name for at in (summary.scalars if summary else ()))
+        for at in sorted(summary.loaded & spans.keys()) if summary and has_derivative else ():
+            if used[at].is_written and not used[at].is_read:
+                used[at] = used[at]._replace(is_read=_is_read_by_derivative(*first[:2], at))
         for at, x in touched.items():
             used[at] = used[at]._replace(touched=x)
         windows = windows_for(spans, used, has_derivative)
@@ -231,3 +234,11 @@ class InPlaceKernel:
         if program not in self._ops:
             self._ops[program] = op_for(program)
         return self._ops[program]
+
+
+def _is_read_by_derivative(program: Program, types: Types, at: int) -> bool:
+    """A load that changes no value may still decide a slope."""
+    try:
+        return bool(program.readers(types)[at])
+    except Error:  # no derivative, or no compiler
+        return True

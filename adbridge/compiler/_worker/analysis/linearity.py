@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ..intrinsics.guards import TOUCH
+from ..intrinsics.opaque import is_opaque
+from ..intrinsics.table import primitive_of
 from ..intrinsics.threads import FLOAT_SHUFFLES
 from ..ir.cfg import closure
 from ..ir.nodes import Instruction
@@ -19,7 +21,13 @@ from .objects import Objects, is_block_move
 _MOVES = {"load", "store", "phi", "select", "freeze", "fpext", "fptrunc"}
 _LINEAR = _MOVES | {"fadd", "fsub", "fneg", "extractelement", "insertelement", "shufflevector"}
 _PRODUCTS = {"fmul", "fma", "fmuladd"}
+_AS_INSTRUCTIONS = {"mul": "fmul", "div": "fdiv"}
 _HINTS = TOUCH, "llvm.lifetime", "llvm.experimental.noalias"
+
+
+def _is_collective(x: Instruction) -> bool:
+    """Any call may be, unless it is known to be arithmetic."""
+    return bool(x.callee) and not (x.intrinsic or primitive_of(x) or is_opaque(x))
 
 
 def _ends(objects: Objects, x: Instruction) -> tuple[set[str], set[str]]:
@@ -30,15 +38,20 @@ def _ends(objects: Objects, x: Instruction) -> tuple[set[str], set[str]]:
     if is_block_move(x):
         return given | objects(x.operands[1].name), objects(x.operands[0].name)
     memory = {o for v in x.operands if v.type == "ptr" for o in objects(v.name)}
-    if x.callee in FLOAT_SHUFFLES or (x.callee and not x.intrinsic and given):
+    if x.callee in FLOAT_SHUFFLES or (_is_collective(x) and given):
         memory.add(f"calls of {x.callee}")  # lanes may come together from different calls
     read, written = (set() if x.opcode == other else memory for other in ("store", "load"))
     return given | read, {x.name} - {""} | written
 
 
+def _operation(x: Instruction) -> str:
+    name = primitive_of(x) or x.intrinsic or x.opcode
+    return "fptrunc" if name.startswith("round_to_") else _AS_INSTRUCTIONS.get(name, name)
+
+
 def _slopes(x: Instruction) -> Iterator[tuple[str, str]]:
     """Each factor, with the value whose derivative is multiplied by a function of it."""
-    operation, names = x.intrinsic or x.opcode, [v.name for v in x.operands]
+    operation, names = _operation(x), [v.name for v in x.operands]
     if operation in _PRODUCTS:
         yield from ((names[0], names[1]), (names[1], names[0]))
     elif operation == "fdiv":
@@ -46,7 +59,7 @@ def _slopes(x: Instruction) -> Iterator[tuple[str, str]]:
 
 
 def _is_arithmetic(x: Instruction) -> bool:
-    operation = x.intrinsic or x.opcode
+    operation = _operation(x)
     is_sum = x.opcode == "atomicrmw" and x.operation == "fadd"
     is_known = operation in _LINEAR | _PRODUCTS | {"fdiv"} or x.callee in FLOAT_SHUFFLES or is_sum
     return is_block_move(x) or (is_known and bool(float_in(x.type)))

@@ -25,8 +25,9 @@ def mark_accesses(thread: Thread) -> None:
     unmarked = {*objects.private(), *thread.scalar_parameters, *thread.module.globals}
 
     def marked(x: Instruction) -> list[Line]:
-        pointers = (a.pointer for a in accesses(x) if unmarked.isdisjoint(objects(a.pointer)))
-        return [*(f"call void @{TOUCH}(ptr {p}, i64 {access_bytes(x)})" for p in pointers), x]
+        own = (a for a in accesses(x) if unmarked.isdisjoint(objects(a.pointer)))
+        given = (f"ptr {a.pointer}, i64 {access_bytes(x)}, i1 {str(a.reads).lower()}" for a in own)
+        return [*(f"call void @{TOUCH}({operands})" for operands in given), x]
 
     thread.function.rewrite(marked)
 
@@ -55,6 +56,7 @@ class _Summariser:
         function, slicer, users = self._thread.function, self._slicer, self._thread.function.users()
         found = [(x, access) for x in function for access in accesses(x)]
         marks = [(x, x.operands[0].name, x.operands[1].name) for x in function if x.callee == TOUCH]
+        loads = [x for x, _, _ in marks if x.operands[2].name != "false"]
         # A pointer that may be local has no mark.
         local = {name for name, i in self._numbers.items() if self._regions[i].space is Space.LOCAL}
         marks += [
@@ -87,6 +89,7 @@ class _Summariser:
             readers_of_arguments(self._objects, len(self._thread.instance.args)),
             any(x.name in steering and written & self._objects(a.pointer) for x, a in found),
             self._thread.is_cooperative,
+            frozenset(reach.region for x in loads for reach in self._placed(x, x.operands[0].name)),
         )
 
     def _hiding_floats(self) -> frozenset[int]:

@@ -15,7 +15,7 @@ The operands are in that order."""
 ALARM = "adbridge_alarm"
 """Reports an `Alarm`. On the CPU it may end the launch; on a GPU it always does."""
 TOUCH = "adbridge_touch"
-"""Marks where the source accesses so many bytes at a pointer. Only a summary has it."""
+"""Marks where the source accesses so many bytes, and whether it reads. Only a summary has it."""
 CLAIM = "adbridge_claim"
 """Enters a ticket in a table. The operands are the table's address, 0 for none, or -1 for that of
 shared memory; the index; and the ticket. In SIMD lanes a mask follows."""
@@ -99,7 +99,8 @@ GUARDS = {
         declaration=f"declare void @{ALARM}(i32) {_HIDDEN} nofree",
     ),
     TOUCH: Intrinsic(
-        declaration=f"declare void @{TOUCH}(ptr readnone captures(none), i64) {_HIDDEN} willreturn"
+        declaration=f"declare void @{TOUCH}(ptr readnone captures(none), i64, i1) {_HIDDEN} "
+        "willreturn"
     ),
     CLAIM: _CLAIM,
     CLAIM_IN_LANES: Intrinsic(cpu=_claim_on_cpu),
