@@ -67,13 +67,9 @@ def python_kernel(
 
 
 def jit_function(f: Any) -> JitFunction | None:
-    return (
-        NumbaFunction(f)
-        if is_numba_function(f)
-        else CupyFunction(f)
-        if is_cupy_function(f)
-        else None
-    )
+    if is_numba_function(f):
+        return NumbaFunction(f)
+    return CupyFunction(f) if is_cupy_function(f) else None
 
 
 def _in_numbers(x: Spec) -> Spec:

@@ -18,10 +18,8 @@ from ...._base.errors import ArgumentError, CompileError
 from ..._abi.dtypes import DTYPES
 from ..._abi.jobs import WARP
 from .arguments import ArrayType, Signature
-from .function import JitFunction, Translated, line_directive
+from .function import JitFunction, Translated, line_directive, without_includes
 
-_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include\b.*", re.M)
-"""Our headers stand in for CuPy's and NVIDIA's."""
 _patching = threading.Lock()
 
 
@@ -65,7 +63,7 @@ class CupyFunction(JitFunction):
         for name in sorted({"float16", "bfloat16"} & {*re.findall(r"\w+", made.code)}):
             before += f"using {name} = Narrow<{DTYPES[name].cuda}>;\n"
         return Translated(
-            before + _INCLUDE.sub("", made.code), f"::{made.func_name}({', '.join(given)});"
+            before + without_includes(made.code), f"::{made.func_name}({', '.join(given)});"
         )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -27,6 +28,11 @@ class Translated(NamedTuple):
 
 def line_directive(file: str, line: int) -> str:
     return f"#line {line} {json.dumps(Path(file).name, ensure_ascii=False)}"
+
+
+def without_includes(text: str) -> str:
+    """Our headers stand in for the library's and NVIDIA's."""
+    return re.sub(r"^[ \t]*#[ \t]*include\b.*", "", text, flags=re.M)
 
 
 class JitFunction(ABC):

@@ -21,12 +21,11 @@ from ...._base.spec import DType
 from ..._abi.dtypes import DTYPES
 from ..._abi.jobs import NUMBA_ENTRY
 from .arguments import ArrayType, Leaf, Signature, Type
-from .function import JitFunction, Translated, line_directive
+from .function import JitFunction, Translated, line_directive, without_includes
 from .numba_ir import as_one_module, is_numbas
 
 _CAPABILITY = 8, 0
 _PLACE = re.compile(r'(?:File "|During: .* at )(.*?)(?:", line | \()(\d+)')
-_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include\b.*", re.M)
 _SHIM = re.compile(r'extern "C" __device__ int\s+(\w+_nbst)\(.*?\}', re.S)
 """Numba computes with 16-bit floats through these, and keeps all of a process's in one source."""
 
@@ -148,7 +147,7 @@ def _linked(owner: str, file: Any, module: str) -> str:
     if shims := sorted(x[0] for x in _SHIM.finditer(text) if f'"{x[1]}"' in module):
         text = re.sub(r"operator([^\w\s(]+)\((\*\w+), (\*\w+)\)", r"\2 \1 \3", "\n".join(shims))
         return re.sub(r"operator([^\w\s(]+)", r"\1", text)
-    return "" if _SHIM.search(text) else f"{line_directive(name, 1)}\n{_INCLUDE.sub('', text)}"
+    return "" if _SHIM.search(text) else f"{line_directive(name, 1)}\n{without_includes(text)}"
 
 
 @contextmanager

@@ -82,7 +82,7 @@ def usages(
     return [
         Usage(
             any(use is Use.UPDATE or not use.is_plain_store for use in own),
-            bool(own - {Use.READ, Use.PEEK}),
+            any(use.writes for use in own),
             at in summary.hides_floats,
             touched.get(at, (0, 0)),
         )
