@@ -22,7 +22,7 @@ from ._base.spec import Array, DType, as_dtype, bfloat16, is_bfloat16, is_inexac
 from ._base.static import remember, static_key
 from ._base.structure import Container, Structure
 from ._calls.batching import mapped
-from ._calls.call import Call, FrameworkOps, Record, Rows
+from ._calls.call import Call, FrameworkOps, Record, Rows, Target
 from ._calls.results import Buffers
 from ._calls.rule_call import RuleCall
 from ._frameworks.adapter import Adapter
@@ -58,6 +58,7 @@ __all__ = [
     "RuleCall",
     "Schedule",
     "Structure",
+    "Target",
     "adapter_of",
     "aligned_empty",
     "as_dtype",

@@ -1,5 +1,7 @@
 import gc
 import os
+import sys
+from collections import Counter
 from importlib.metadata import version
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # three libraries share one GPU
@@ -30,6 +32,7 @@ def kernel_cache(tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own  # the workers share it
     os.environ.setdefault("ADBRIDGE_CACHE", str(run / "kernels"))
+    os.environ.setdefault("TRITON_CACHE_DIR", str(run / "triton"))
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +68,26 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """The frameworks' modules stay, so the garbage collector need not visit them again."""
     gc.freeze()
+
+
+_mirror_counts = Counter()
+
+
+def pytest_sessionfinish(session):
+    _mirror_counts.update(getattr(sys.modules.get("mirror"), "counts", {}))
+    getattr(session.config, "workeroutput", {})["mirror"] = dict(_mirror_counts)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    _mirror_counts.update(getattr(node, "workeroutput", {}).get("mirror", {}))
+
+
+def pytest_terminal_summary(terminalreporter):
+    if counts := [x for x in _mirror_counts.most_common() if x[1]]:
+        terminalreporter.section("launches that were repeated for a GPU")
+        for what, count in counts:
+            terminalreporter.line(f"{count:6,} {what}")
 
 
 def pytest_generate_tests(metafunc):

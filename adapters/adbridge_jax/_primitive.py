@@ -21,6 +21,7 @@ from adbridge.adapter import (
     Buffers,
     Call,
     Record,
+    Target,
     aligned_empty,
     is_inexact,
     mapped,
@@ -133,19 +134,23 @@ def _require_finite(call: Call, results: Sequence[Array]) -> None:
 
 
 def _lower(ctx: Any, *operands: Any, call: Call, lasting: bool = False) -> Any:
-    platform = (ctx.platforms or ctx.module_context.platforms)[0]
-    call.require(platform)
+    platform, *others = platforms = ctx.platforms or ctx.module_context.platforms
+    for name in platforms:
+        call.require(name)
     callback = callback_for(call, platform, lasting)
     if (sharded := lower_sharded(ctx, operands, call, callback)) is not None:
         return sharded
-    # XLA itself copies an input that is still needed.
-    call = call.in_place([*map(spec_of, ctx.avals_in)], platform)
-    callback = callback_for(call, platform, lasting) if call.updates else callback
+    is_exported = ctx.module_context.lowering_parameters.for_export
 
-    def run(*args: Array) -> Sequence[Array]:
-        return (platform == "cpu" and emit_native(call, args)) or emit(callback, call, args)
+    def run(platform: str, *args: Array) -> list[Array]:
+        own = call.in_place([*map(spec_of, args)], platform)  # XLA copies what is still needed
+        found = emit_native(own, args, Target(platform, is_exported))
+        return [*(found or emit(callback_for(own, platform, lasting), own, args))]
 
-    return mlir.lower_fun(run)(ctx, *operands)
+    def branch(*args: Array) -> list[Array]:
+        return jax.lax.platform_dependent(*args, **{name: partial(run, name) for name in platforms})
+
+    return mlir.lower_fun(branch if others else partial(run, platform))(ctx, *operands)
 
 
 def _shape_token(x: Array) -> Array:

@@ -14,7 +14,7 @@ from .._base.errors import ArgumentError
 from .._base.masks import Mask
 from .._base.memory import for_kernel, namespace
 from .._base.spec import Array, Spec, accumulator, spec_of
-from .call import Call, FrameworkOps, Native, Record, Rows
+from .call import Call, CustomCall, FrameworkOps, Record, Rows, Target
 from .results import Buffers
 
 _WORTH_PLANNING = 8
@@ -85,10 +85,10 @@ class Mapped(Call):
         has_room = all(inputs[at].shape[: self.depth] == batch for at, _ in base.updates)
         return mapped(base, self.depth) if base.updates and has_room else self
 
-    def native(self, inputs: Sequence[Spec]) -> Native | None:
+    def custom_call(self, inputs: Sequence[Spec], target: Target) -> CustomCall | None:
         if any(self.sums) or self.base.has_batching_rules():
             return None
-        one = self.base.native(self._examples(inputs))
+        one = self.base.custom_call(self._examples(inputs), target)
         return one and one.mapped([*inputs, *self.specs(inputs)], self.depth)
 
     def rows(self, inputs: Sequence[Spec]) -> Rows | None:

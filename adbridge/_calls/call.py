@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, cast, final
 
 from .._base.errors import ArgumentError
 from .._base.masks import Mask
@@ -65,25 +65,44 @@ class Rows(NamedTuple):
     outputs: Mask
 
 
-class Native(Protocol):
-    """A call on host arrays of fixed shapes, as machine code. Its buffers are contiguous: the
-    inputs, then the results."""
+class Target(NamedTuple):
+    platform: str
+    is_exported: bool = False
+    """The program may be run by another process, so it must carry the code."""
+
+
+HOST = Target("cpu")
+
+
+class CustomCall(Protocol):
+    """A call on arrays of fixed shapes, as machine code behind a handler for XLA's FFI. Its buffers
+    are contiguous: the inputs, then the results."""
 
     handler: int
-    """The address of an XLA FFI handler."""
-    table: Array
-    """The handler's one attribute."""
-    by_addresses: Callable[..., None]
-    """`run` as a function of each buffer's address, which is aligned and not null."""
+    """Its address."""
 
     @property
     def target(self) -> str:
         """The name to register the handler under."""
 
-    def run(self, buffers: Sequence[Array]) -> None: ...
+    @property
+    def attributes(self) -> Mapping[str, Array]: ...
 
-    def mapped(self, buffers: Sequence[Spec], depth: int) -> Native:
+    @property
+    def scratch(self) -> int | None:
+        """The bytes of one more result, if it wants one."""
+
+    def mapped(self, buffers: Sequence[Spec], depth: int) -> CustomCall | None:
         """For buffers with `depth` more leading axes, in which an input may have size 1."""
+
+
+class Native(CustomCall, Protocol):
+    """One for the `HOST`, which Python can call too."""
+
+    by_addresses: Callable[..., None]
+    """`run` as a function of each buffer's address, which is aligned and not null."""
+
+    def run(self, buffers: Sequence[Array]) -> None: ...
 
 
 class Varying(Protocol):
@@ -150,9 +169,13 @@ class Call(ABC):
         """Run a whole batch at once. False if the op has no way to, and nothing was run."""
         return False
 
-    def native(self, inputs: Sequence[Spec]) -> Native | None:
-        """The call as machine code for the CPU, if it is a compiled kernel's."""
+    def custom_call(self, inputs: Sequence[Spec], target: Target) -> CustomCall | None:
+        """The call as machine code, if it is a compiled kernel's."""
         return None
+
+    @final
+    def native(self, inputs: Sequence[Spec]) -> Native | None:
+        return cast(Native | None, self.custom_call(inputs, HOST))
 
     def varying(self, inputs: Sequence[Spec]) -> Varying | None:
         """If it is `native`, and some of its keywords are only passed on as numbers."""

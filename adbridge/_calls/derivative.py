@@ -11,7 +11,7 @@ from .._base.memory import namespace
 from .._base.signature import Signature
 from .._base.spec import Array, Spec
 from .activity import Activity
-from .call import Call, FrameworkOps, Native, Record, Rows, Runner, Varying
+from .call import Call, CustomCall, FrameworkOps, Record, Rows, Runner, Target, Varying
 from .kernel_run import run_batch
 from .layout import Layout
 from .prepared import Prepared
@@ -58,8 +58,8 @@ class Derivative(Prepared):
     def prepare(self, inputs: Sequence[Spec]) -> Runner:
         return PreparedRule(self.base, self.activity, self._base_specs(inputs)).run
 
-    def native(self, inputs: Sequence[Spec]) -> Native | None:
-        return self.base.source.native(self.base, self.activity, inputs)
+    def custom_call(self, inputs: Sequence[Spec], target: Target) -> CustomCall | None:
+        return self.base.source.custom_call(self.base, self.activity, inputs, target)
 
     def varying(self, inputs: Sequence[Spec]) -> Varying | None:
         return self.base.source.varying(self.base, self.activity, inputs)
@@ -249,8 +249,8 @@ class DerivativeOpCall(RuleCall):
     def runner(self, inputs: Sequence[Spec]) -> Runner | None:
         return self.inner.runner(inputs)
 
-    def native(self, inputs: Sequence[Spec]) -> Native | None:
-        return self.inner.native(inputs)
+    def custom_call(self, inputs: Sequence[Spec], target: Target) -> CustomCall | None:
+        return self.inner.custom_call(inputs, target)
 
     def require(self, platform: str) -> None:
         self.inner.require(platform)

@@ -8,7 +8,7 @@ from .._base.errors import ArgumentError, RuleError
 from .._base.masks import spread
 from .._base.spec import Array, Spec
 from .activity import Activity
-from .call import Native, Rows, Runner, Varying
+from .call import CustomCall, Rows, Runner, Target, Varying
 from .derivative import Derivative
 from .kernel_run import KernelRun, run_batch
 from .prepared import Prepared
@@ -28,8 +28,8 @@ class Forward(RuleCall, Prepared):
     def prepare(self, inputs: Sequence[Spec]) -> Runner:
         return KernelRun(self, self.source.kernel, "forward", self.specs(inputs)).run
 
-    def native(self, inputs: Sequence[Spec]) -> Native | None:
-        return self.source.native(self, None, inputs)
+    def custom_call(self, inputs: Sequence[Spec], target: Target) -> CustomCall | None:
+        return self.source.custom_call(self, None, inputs, target)
 
     def varying(self, inputs: Sequence[Spec]) -> Varying | None:
         return self.source.varying(self, None, inputs)

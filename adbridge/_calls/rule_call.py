@@ -14,7 +14,7 @@ from .._base.flat import Name
 from .._base.masks import Mask, mask_of, pick, spread
 from .._base.spec import Array, Spec
 from .activity import Activity
-from .call import Call, FrameworkOps, Native, OpOptions, Record, Varying
+from .call import Call, CustomCall, FrameworkOps, OpOptions, Record, Target, Varying
 from .layout import Layout, ResultSpecs
 from .rule import KINDS, Kind, Rule
 from .rule_table import RuleTable
@@ -38,9 +38,9 @@ class RuleSource(Protocol):
         """Run a batch at once with no batching rule. False if it cannot."""
         return False
 
-    def native(
-        self, call: RuleCall, activity: Activity | None, args: Sequence[Spec]
-    ) -> Native | None:
+    def custom_call(
+        self, call: RuleCall, activity: Activity | None, args: Sequence[Spec], target: Target
+    ) -> CustomCall | None:
         """Machine code for the CPU: of `call`, or with an `activity` of that derivative of it."""
         return None
 

@@ -1,4 +1,4 @@
-"""What an adapter needs of the compiler to run other people's host code.
+"""What an adapter needs of the compiler to run other people's host code, and exported programs.
 
 docs/architecture.md explains how the pieces fit.
 """
@@ -9,6 +9,7 @@ from ._driver.instances import read_instance
 from ._ops.in_place import InPlaceKernel, InPlaceLaunch, SavingLaunch, Span, Window
 from ._ops.repeated import OnArrays, are_apart
 from ._ops.views import follows_strides
+from ._runtime.handlers import xla_handlers
 
 __all__ = [
     "FLUSH_SUBNORMALS",
@@ -23,4 +24,5 @@ __all__ = [
     "cache_folder",
     "follows_strides",
     "read_instance",
+    "xla_handlers",
 ]

@@ -9,5 +9,7 @@ from frameworks import HAS_GPU
 def mirrored(request, monkeypatch):
     if request.node.get_closest_marker("converged"):
         monkeypatch.setattr(interpreted_gpu.Module, "diverges", False)
-    if not request.node.get_closest_marker("not_mirrored"):
+    if marker := request.node.get_closest_marker("not_mirrored"):
+        mirror.counts[f"tests left out, as {marker.args[0]}"] += 1
+    else:
         mirror.install(monkeypatch, HAS_GPU)

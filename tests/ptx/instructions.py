@@ -3,9 +3,11 @@
 It gives `None` to go on, a position to jump there, or a `Wait` to pause the thread.
 """
 
+import functools
+import struct
 from typing import NamedTuple
 
-from . import arithmetic
+from . import arithmetic, matrices
 from .memory import WINDOWS, space_of
 from .numbers import reader, width
 from .parse import BASES, CARRY, JUNK, SINK, THREAD, Fault
@@ -235,9 +237,13 @@ def _collective(x, position, program):
         r[validity] = int(is_valid)
         return values.get(source if is_valid else lane, JUNK) & 0xFFFF_FFFF
 
+    if name == "redux":
+        f = arithmetic.operation(x.words[2:])
+        return waiting(operands[2], operands[1], lambda r, _, v: functools.reduce(f, v.values()))
     if name == "shfl":
         return waiting(operands[4], operands[1], shuffled)
     return {
+        "bar.sync": lambda: waiting(None, None, None),
         "barrier.sync": lambda: waiting(None, None, None),
         "barrier.red.popc.u32": lambda: waiting(None, operands[2], lambda r, _, v: sum(v.values())),
         "bar.warp.sync": lambda: waiting(operands[0], None, None),
@@ -252,6 +258,60 @@ def _collective(x, position, program):
             operands[2], operands[1], lambda r, lane, v: lanes_with(v, v[lane])
         ),
     }[opcode]()
+
+
+def _shared_row(r, address, content=None):
+    """Reads or writes 16 bytes."""
+    thread, where = r[THREAD], r[address.register] + address.offset & _ADDRESSES
+    _, memory, at = thread.memory.find(thread, "shared", where, 16)
+    if content:
+        memory[at : at + 16] = content
+    return struct.unpack_from("8H", memory, at)
+
+
+def _matrices(x, position, program):
+    name, is_transposed = x.words[0], "trans" in x.words
+    first, *others = ([y] if type(y) is int else y for y in x.operands)
+
+    def answer(r, lane, values):
+        if name == "stmatrix":
+            if lane < 8 * len(others[0]):
+                _shared_row(
+                    r, first, struct.pack("8H", *matrices.stored(is_transposed, lane, values))
+                )
+            return
+        if name == "mma":
+            found = matrices.product(x.words, lane, values)
+        else:
+            found = matrices.loaded(is_transposed, len(first), lane, values)
+        for register, value in zip(first, found, strict=True):
+            r[register] = value
+
+    def step(r):
+        if name == "ldmatrix":
+            value = r[THREAD].ids[-1] < 8 * len(first) and _shared_row(r, others[0])
+        else:
+            value = [[r[i] for i in own] for own in others]
+        return Wait(name, 0xFFFF_FFFF, value[0] if name == "stmatrix" else value, answer)
+
+    return step
+
+
+def _copy_to_shared(x, position, program):
+    """`cp.async` is done at once, so there is nothing to wait for."""
+
+    def step(r):
+        thread, (to, source, size, *read) = r[THREAD], x.operands
+        wanted, part = r[read[0] if read else size] & 0xFF, b""
+        if wanted:
+            where = r[source.register] + source.offset & _ADDRESSES
+            _, content, at = thread.memory.find(thread, "global", where, wanted)
+            part = bytes(content[at : at + wanted])
+        where = r[to.register] + to.offset & _ADDRESSES
+        _, content, at = thread.memory.find(thread, "shared", where, r[size])
+        content[at : at + r[size]] = part.ljust(r[size], b"\0")
+
+    return step if "global" in x.words else lambda r: None
 
 
 def _jump(x, position, program):
@@ -274,7 +334,11 @@ _MAKERS = {
     **dict.fromkeys(["ld", "st"], _access),
     **dict.fromkeys(["atom", "red"], _atomic),
     **dict.fromkeys(["cvta", "isspacep"], _between_spaces),
-    **dict.fromkeys(["bar", "barrier", "shfl", "vote", "match", "activemask"], _collective),
+    **dict.fromkeys(
+        ["bar", "barrier", "shfl", "vote", "match", "redux", "activemask"], _collective
+    ),
+    **dict.fromkeys(["mma", "ldmatrix", "stmatrix"], _matrices),
+    "cp": _copy_to_shared,
     **dict.fromkeys(["fence", "membar"], lambda *_: lambda r: None),
     "bra": _jump,
     "brx": _jump_by_table,

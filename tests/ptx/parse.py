@@ -27,6 +27,7 @@ _VARIABLE = re.compile(
     r"(?:\.(?:extern|visible|weak)\s+)?\.(\w+)\s+(?:\.align\s+(\d+)\s+)?\.[a-z]+(\d+)\s+([\w$]+)"
     r"(?:\[(\d*)\])?(?:\s*=\s*\{?([^}]*)\}?)?"
 )
+_FOR_TOOLS = r"//.*|\.(?:loc|file)\s.*|\.section[^}]*\}|\.ptr \.global \.align \d+|::cta"
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^]]*\]|\([^)]*\)|[^,\s]+")
 
 
@@ -117,7 +118,8 @@ class _Reader:
 
     def operand(self, text):
         if text[0] == "{":
-            return [self.operand(x.strip()) for x in text[1:-1].split(",")]
+            parts = [self.operand(x.strip()) for x in text[1:-1].split(",")]
+            return parts if parts[1:] else parts[0]
         if "|" in text:  # a result, and a predicate beside it
             return [*map(self.operand, text.split("|"))]
         if text[0] == "[":
@@ -159,14 +161,14 @@ class _Reader:
         ]
         start = len(self.program.code) if opening == "{" else None
         self.program.functions[name] = Function(start, *declared)
-        if sizes := re.search(r"\.maxntid([\d,\s]+)", directives):
+        if sizes := re.search(r"\.(?:max|req)ntid([\d,\s]+)", directives):
             self.program.most_threads = math.prod(map(int, sizes[1].split(",")))
         if opening == ";":
             self.names = self.names.parents
 
 
 def parse(text):
-    reader, text = _Reader(), re.sub(r"//.*", "", text).rstrip()
+    reader, text = _Reader(), re.sub(_FOR_TOOLS, "", text).rstrip()
     program, at = reader.program, 0
     while at < len(text):
         found = _STATEMENT.match(text, at)

@@ -7,6 +7,7 @@ import numpy as np
 import adbridge
 from adbridge import tape
 from adbridge._ops.op import definition_of
+from adbridge.compiler._driver.triton import TritonFunction
 from adbridge.compiler._runtime.gpu_plan import GpuPlan
 
 X = np.linspace(0.5, 4, 8)
@@ -33,19 +34,26 @@ def gradient(f, x=X):
 
 def cubins(op, *args, **options):
     """What a GPU would load for the kernel, and for each derivative."""
-    found, built = [], GpuPlan.built
+    found, built, compiled = [], GpuPlan.built, TritonFunction.compiled
 
     def noted(*given):
-        found.append(code := built(*given))
+        found.append((code := built(*given)).binary)
         return code
 
-    with mock.patch.object(GpuPlan, "built", noted):
+    def by_triton(*given):
+        found.append((made := compiled(*given)).cubin)
+        return made
+
+    with (
+        mock.patch.object(GpuPlan, "built", noted),
+        mock.patch.object(TritonFunction, "compiled", by_triton),
+    ):
         adbridge.compiler.warm(op, *args, arch="sm_90", **options)
-    return [code.binary for code in found]
+    return found
 
 
 def assemble(op, *args, **options):
-    """Has NVRTC make machine code of all that. Gives the derivatives' PTX."""
+    """Has NVRTC or Triton make machine code of all that. Gives the derivatives' PTX."""
     assert all(cubin.startswith(b"\x7fELF") for cubin in cubins(op, *args, **options))
     derivatives = adbridge.compiler.warm(op, *args, arch="sm_90", **options)[1:]
     assert not any(b"malloc" in ptx for ptx in derivatives)

@@ -3,7 +3,7 @@
 import itertools
 import math
 import threading
-from contextlib import suppress
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -18,6 +18,9 @@ from adbridge.compiler._ops.invocation import Invocation
 _descriptor, _standing_in = Invocation.descriptor, threading.Lock()
 _MOST_THREADS, _MOST_JUMPS, _MOST_LAUNCHES = 4096, 300_000, 2
 """The interpreter is slow, so it leaves out what is larger, and a Jacobian's later launches."""
+counts = Counter()
+"""The derivatives' launches on the CPU, by what became of them. pytest prints these at its end."""
+MIRRORED, _UNSEEN = "mirrored", "left out, as only XLA or a shortcut launched them (kinds)"
 
 
 def _launched(cupy, invocation, mode, positions, buffers):
@@ -31,29 +34,43 @@ def _launched(cupy, invocation, mode, positions, buffers):
     return {at: found[at] for at in results}
 
 
-def interpreted(invocation, mode, positions, buffers, most_jumps=math.inf):
+def interpreted(invocation, mode, positions, buffers, most_jumps=math.inf, triton="interpreted"):
     with _standing_in, pytest.MonkeyPatch.context() as monkeypatch:
         cupy = strict_cupy.install(monkeypatch)
         monkeypatch.setattr(interpreted_gpu.Module, "most_jumps", most_jumps)
+        monkeypatch.setattr(interpreted_gpu.Module, "triton", triton)
         return _launched(cupy, invocation, mode, positions, buffers)
 
 
-def _in_the_interpreter(invocation, mode, positions, buffers):
-    if mode.steps and invocation.launch.threads <= _MOST_THREADS:
-        with suppress(ptx.TooLong):
-            return interpreted(invocation, mode, positions, buffers, _MOST_JUMPS)
-    return {}
+def _in_the_interpreter(invocation, *launch):
+    """A Triton kernel's derivative has two forms."""
+    if invocation.launch.threads > _MOST_THREADS:
+        counts[f"left out, as they have over {_MOST_THREADS:,} threads"] += 1
+        return []
+    forms = ["declined", *["interpreted"] * bool(invocation.program.source.triton)]
+    try:
+        found = [interpreted(invocation, *launch, _MOST_JUMPS, form) for form in forms]
+    except ptx.TooLong:
+        counts[f"left out, as they take over {_MOST_JUMPS:,} jumps"] += 1
+        return []
+    counts[MIRRORED] += 1
+    return found
 
 
 def _on_the_gpu(*launch):
     import cupy
 
-    return _launched(cupy, *launch)
+    counts[MIRRORED] += 1
+    return [_launched(cupy, *launch)]
 
 
 def _compare(invocation, mode, results, buffers):
     floats = [name for name in invocation.types.args if name in FLOAT_DTYPES]
     tolerance = max(map(epsilon, floats), default=0) ** 0.6
+    if (triton := invocation.program.source.parsed.source.triton) and any(
+        "tf32" in x.text for x in triton.operations() if x.name == "tt.dot" and "xf32> *" in x.text
+    ):
+        tolerance = max(tolerance, epsilon("float16") ** 0.6)  # a GPU's products have 11 bits
     for at, found in results.items():
         expected = buffers[at].astype(float)
         scale = 1 + np.abs(expected[np.isfinite(expected)]).max(initial=0)
@@ -72,13 +89,17 @@ def install(monkeypatch, has_gpu):
 
         def run(buffers):
             on_the_cpu(buffers)
-            if next(launches) < _MOST_LAUNCHES:
-                buffers = invocation.as_passed(buffers)
-                results = launch_again(invocation, mode, positions, buffers)
+            counts[_UNSEEN] -= not (number := next(launches))
+            if number >= _MOST_LAUNCHES:
+                counts[f"left out, as {_MOST_LAUNCHES} like them came before"] += 1
+                return
+            buffers = invocation.as_passed(buffers)
+            for results in launch_again(invocation, mode, positions, buffers):
                 _compare(invocation, mode, results, buffers)
 
         if has_gpu or mode.steps:
             made.run = run
+            counts[_UNSEEN] += 1
         return made
 
     monkeypatch.setattr(Invocation, "descriptor", descriptor)

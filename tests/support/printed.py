@@ -1,10 +1,39 @@
-"""Launches a printed pullback as its opening comment says, through `adbridge.kernel`."""
+"""Launches a printed pullback as its opening comment says, through `adbridge.kernel` or in Triton's
+interpreter.
+"""
 
 import re
 
 import numpy as np
 
 import adbridge
+from adbridge.compiler._abi.ttir import TYPES
+from adbridge.compiler._driver.triton import function_in
+
+
+def _in_triton(text, comment, arrays, cotangents):
+    import interpreted_triton
+
+    name, sizes = re.search(r"Launch (\w+) .*? here \((.*?)\)", comment).groups()
+    function, grid = function_in(text, name), tuple(map(int, sizes.split(",")))
+    shadows = {n: np.array(cotangents.get(n, np.zeros_like(x))) for n, x in arrays.items()}
+    given = {n: np.array(x) for n, x in arrays.items()} | {f"d_{n}": x for n, x in shadows.items()}
+    numbers = dict(re.findall(r"(\w+) = ([-\w.+]*\w)", comment))
+    if "scratch:" in comment:
+        numbers["scratch_bytes"] = int(re.search(r"(\d+) is enough", comment)[1])
+        given["scratch"] = np.full(numbers["scratch_bytes"] * np.prod(grid), -1, np.int8)
+    dtypes = {kind: dtype for dtype, kind in TYPES.items()}
+    values = [
+        interpreted_triton.tensor(f"*{TYPES[x.dtype.name]}", np.uint64(x.ctypes.data).tobytes())
+        if (x := given.get(p.name)) is not None
+        else interpreted_triton.tensor(
+            p.annotation_type, np.array(float(numbers[p.name]), dtypes[p.annotation_type]).tobytes()
+        )
+        for p in function.params
+    ]
+    memory = {x.ctypes.data: x.tobytes() for x in given.values()}
+    interpreted_triton.launch(function, grid, values, memory)
+    return shadows
 
 
 def printed_pullback(
@@ -13,7 +42,9 @@ def printed_pullback(
     """`arrays` has the kernel's arrays, and `cotangents` those of its outputs, by their printed
     names. Gives each `d_` array afterwards, by the name of its primal."""
     text = adbridge.compiler.pullback_source(op, *args, **keywords)
-    comment = " ".join(text.partition("\n\n")[0].replace("//", "").split())
+    comment = " ".join(text.partition("\n\n")[0].replace("//", "").replace("#", "").split())
+    if text[0] == "#":
+        return _in_triton(text, comment, arrays, cotangents)
     name, *sizes = re.search(r"Launch (\w+) .*? here \((.*?)\) and \((.*?)\)", comment).groups()
     grid, block = (tuple(map(int, size.split(","))) for size in sizes)
     given = {

@@ -22,6 +22,8 @@ NUMBA_ENTRY, SHARED_BYTES = "adbridge_numba", "adbridge_shared_bytes"
 """In the source of a Numba kernel: its function, and the size of its dynamic shared memory."""
 SMALL_BLOCK = 256
 """So many threads can each have the most registers that a GPU allows."""
+TIMED_RUNS = 8
+"""Of each configuration of an autotuned kernel."""
 
 
 @dataclass(frozen=True)
@@ -281,7 +283,7 @@ Layout: TypeAlias = tuple[int, ...]
 
 @dataclass(frozen=True)
 class CpuJob:
-    """The answer to this job and to the next four is a `Code`."""
+    """The answer to this job and to the next five is a `Code`."""
 
     needs: ClassVar[str] = "llvmlite"
     instance: Instance
@@ -329,6 +331,14 @@ class LauncherJob:
 
 
 @dataclass(frozen=True)
+class HandlersJob:
+    """The host code by which XLA launches kernels on a GPU, and those of exported programs."""
+
+    needs: ClassVar[str] = "llvmlite"
+    host: Host
+
+
+@dataclass(frozen=True)
 class PullbackJob:
     """A pullback for people to read. The answer is a `Pullback`."""
 
@@ -339,7 +349,7 @@ class PullbackJob:
     """What the user calls the kernel."""
 
 
-CodeJob: TypeAlias = CpuJob | GpuJob | CubinJob | NvrtcJob | LauncherJob
+CodeJob: TypeAlias = CpuJob | GpuJob | CubinJob | NvrtcJob | LauncherJob | HandlersJob
 AnalysisJob: TypeAlias = SummaryJob | SavableJob | ReadersJob | LayoutJob
 Job: TypeAlias = ParseJob | TritonJob | AnalysisJob | PullbackJob | CodeJob
 
@@ -424,6 +434,9 @@ class Code:
     why_not_lanes: str = ""
     why_not_as_tiles: str = ""
     """For a derivative of a Triton kernel that was taken thread by thread."""
+    tiles: TileCode | None = None
+    why_not_triton: str = ""
+    """For a GPU, the same derivative as Triton; or else why it has no such form."""
     residuals: Residuals = field(default_factory=Residuals)
     has_barriers: bool = False
     is_cooperative: bool = False
@@ -441,6 +454,19 @@ class Code:
     operation and assertion; and the text of each assertion."""
 
 
+class TileCode(NamedTuple):
+    """A derivative as a `@triton.jit` function."""
+
+    code: Code
+    """Its source is a Python module, and its allocations are a whole program's."""
+    name: str
+    slots: tuple[int, ...]
+    guarded: tuple[int, ...]
+    """Its parameters are the `slots`, and then these arguments' numbers of elements. If it
+    allocates, there follow the scratch, a program's bytes of that, and the first program and the
+    sizes of the whole grid."""
+
+
 class Pullback(NamedTuple):
     text: str
     name: str
@@ -450,6 +476,7 @@ class Pullback(NamedTuple):
     needs_its_block: bool
     """It is only for the instance's `block`."""
     code: Code
+    is_triton: bool = False
 
 
 Answer: TypeAlias = ParsedKernel | Summary | Savable | Readers | Layout | Code | Pullback

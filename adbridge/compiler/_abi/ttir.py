@@ -10,6 +10,11 @@ from typing import NamedTuple
 
 STRING = r'"(?:\\.|[^"\\])*"'
 NAME = r"%[\w.$-]+(?:#\d+)?"
+BYTE_FLOATS = {"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
+TYPES = {"bool": "u1", "bfloat16": "bf16", **{f"float{n}": f"fp{n}" for n in (16, 32, 64)}}
+"""As a kernel's signature has them, by NumPy's names."""
+TYPES |= {f"{kind}{n}": f"{kind[0]}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)}
+TYPES |= BYTE_FLOATS
 
 
 class Type(NamedTuple):
@@ -97,6 +102,20 @@ class TritonProgram:
 
     def operations(self) -> Iterator[Operation]:
         return (x for function in self.functions for x in function.walk())
+
+    @property
+    def division_of_work(self) -> list[tuple[str, ...]]:
+        """The arithmetic on scalars by which a program finds its part, with the constants."""
+        known, found = dict[str, str](), list[tuple[str, ...]]()
+        for x in self.operations():
+            if x.name == "arith.constant":
+                known[x.results[0]] = x.text
+            elif len(x.types) == 1 and not (x.types[0].shape or x.regions):
+                given = [known.get(name, "") for name in x.operands]
+                if x.name == "tt.get_program_id" or any(text.startswith("#") for text in given):
+                    known[x.results[0]] = f"#{len(found)}"
+                    found.append((x.name, *given))
+        return found
 
     @property
     def depends_on_order(self) -> bool:

@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from ..._base.errors import ArgumentError
 from .._abi.dtypes import DTYPES
 from .._abi.jobs import KernelArg, ParsedKernel, ParseJob
 from . import cache
+from .triton import TritonFunction
 
 _NAME = re.compile(r"[A-Za-z_]\w*(::[A-Za-z_]\w*)*", re.ASCII)
 _TEMPLATE_ARGUMENT = re.compile(r"[\w:<>,*&+\-() ]+", re.ASCII)
@@ -28,6 +29,8 @@ class Source:
     place: str
     """The kernel's file and line."""
     parsed: ParsedKernel
+    triton: TritonFunction | None = field(default=None, compare=False)
+    """What it was translated from, and what a GPU runs."""
 
     @property
     def args(self) -> tuple[KernelArg, ...]:

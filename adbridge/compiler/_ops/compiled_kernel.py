@@ -16,7 +16,7 @@ from ..._base.signature import Signature
 from ..._base.spec import Array, Spec, spec_of
 from ..._base.static import remember, static_key
 from ..._calls.activity import Activity
-from ..._calls.call import Native, OpOptions, Varying
+from ..._calls.call import HOST, CustomCall, OpOptions, Target, Varying
 from ..._calls.forward import Forward
 from ..._calls.layout import ResultSpecs
 from ..._calls.results import as_list
@@ -31,7 +31,9 @@ from .._runtime.checks.in_place import on_the_host
 from .._runtime.checks.trial import Operand
 from .._runtime.cpu import scratch_bytes
 from .._runtime.cpu_plan import Choice, threads_at_once
+from .._runtime.gpu_plan import GpuPlan
 from .._runtime.saving import Saving
+from .custom_calls import custom_call
 from .derived_rules import DerivedRules
 from .invocation import Invocation, Positions, Strides
 from .modes import FORWARD, PULLBACK, SKIPPING, Mode, mode_of
@@ -88,19 +90,17 @@ class CompiledKernel(Implementation):
             activity is not None or call.op.zeroed,
         )
 
-    def native(
-        self, call: RuleCall, activity: Activity | None, args: Sequence[Spec]
-    ) -> Native | None:
-        if not (launch := self._launch_of(call, activity, args)):
-            return None
-        found = launch[0].descriptor(*launch[1])
-        return None if found.plan.code.extrema else found  # that takes two launches
+    def custom_call(
+        self, call: RuleCall, activity: Activity | None, args: Sequence[Spec], target: Target
+    ) -> CustomCall | None:
+        launch = self._launch_of(call, activity, args)
+        return launch and custom_call(launch[0], *launch[1], target)
 
     def varying(
         self, call: RuleCall, activity: Activity | None, args: Sequence[Spec]
     ) -> Varying | None:
         launch = self._launch_of(call, activity, args)
-        if not (launch and launch[0].free and self.native(call, activity, args)):
+        if not (launch and launch[0].free and self.custom_call(call, activity, args, HOST)):
             return None
         return VaryingLaunch(launch[0], launch[0].family(*launch[1]), call.static)
 
@@ -153,6 +153,9 @@ class CompiledKernel(Implementation):
                     reason = choice.code.why_not_as_tiles
                     level = f"thread by thread, as {reason}" if reason else "on whole tiles"
                     yield f"the pullback is derived {level}"
+        if invocation.program.source.triton:
+            yield "on a GPU such as the H100:"
+            yield from (f"  {role}: {_language(invocation, mode)}" for role, mode in modes.items())
 
     def copies(self, call: RuleCall) -> Iterator[str]:
         if call.rules.is_default("pullback"):
@@ -176,6 +179,14 @@ class CompiledKernel(Implementation):
         self, inputs: Sequence[Spec | None], static: Mapping[str, Any], strides: Strides
     ) -> Invocation:
         """It raises if the inputs do not fit."""
+
+
+def _language(invocation: Invocation, mode: Mode) -> str:
+    try:
+        planned = invocation.gpu_plan(mode, 90)
+    except Error as error:
+        return f"it cannot be compiled. {str(error).splitlines()[0]}"
+    return f"CUDA C++, as {planned.why_not_triton}" if isinstance(planned, GpuPlan) else "Triton"
 
 
 def _lanes(choice: Choice) -> str:

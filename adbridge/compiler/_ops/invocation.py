@@ -24,12 +24,13 @@ from .._runtime.checks.trial import Operand
 from .._runtime.cpu import LaunchDescriptor, describe
 from .._runtime.cpu_plan import Choice
 from .._runtime.families import Family
-from .._runtime.gpu import GpuLaunch
+from .._runtime.gpu import GpuLaunch, current_capability
 from .._runtime.gpu_plan import GpuPlan
 from .._runtime.launch import Launch
-from .._runtime.plan import Binding, Executor, extents_of, plan_launch
+from .._runtime.plan import Binding, Executor, LaunchPlan, extents_of, plan_launch
 from .._runtime.program import Program, Types
 from .._runtime.saving import Saving, saving_for, saving_program
+from .._runtime.triton_plan import TritonPlan
 from .modes import FORWARD, INPUTS, OUTPUTS, SAVED, Mode, mode_in_order, mode_of
 
 Positions: TypeAlias = tuple[tuple[int | None, ...], ...]
@@ -239,8 +240,19 @@ class Invocation:
     def _executor(self, mode: Mode, device: str, positions: Positions) -> Executor:
         if device == "cpu":
             return self.descriptor(mode, positions, zero_results=False)
-        bindings = self._bindings(mode, positions)
-        return GpuLaunch(self.program.for_gpu(self.types, mode.steps, self.launch, bindings))
+        return GpuLaunch(self.gpu_plans(mode, positions, current_capability(), False)[0])
+
+    def gpu_plans(
+        self, mode: Mode, positions: Positions, capability: int, zero_results: bool
+    ) -> list[GpuPlan | TritonPlan]:
+        """If there are several, the fastest is to be used."""
+        given = self.types, mode.steps, self.launch, self._bindings(mode, positions), capability
+        return [self.program.for_gpu(*given, zero_results=zero_results)]
+
+    def careful_plan(self, mode: Mode, positions: Positions, zero_results: bool) -> LaunchPlan:
+        """For the CPU, where no Python is at hand to launch it again."""
+        given = self.types, mode.steps, self.launch, (bindings := self._bindings(mode, positions))
+        return self.program.family(*given, zero_results, False).planned(bindings).plan
 
     def all_bindings(self, mode: Mode) -> list[Binding]:
         return self._bindings(mode, self.all_positions(mode))
@@ -253,7 +265,9 @@ class Invocation:
         arrays += [sides[side] for _, side in mode.results]
         return tuple(tuple([None if x is None else next(numbers) for x in own]) for own in arrays)
 
-    def gpu_plan(self, mode: Mode, capability: int, for_any_sizes: bool = False) -> GpuPlan:
+    def gpu_plan(
+        self, mode: Mode, capability: int, for_any_sizes: bool = False
+    ) -> GpuPlan | TritonPlan:
         given = self.launch, self.all_bindings(mode), capability, for_any_sizes
         return self.program.for_gpu(self.types, mode.steps, *given)
 

@@ -26,7 +26,7 @@ from .modes import PULLBACK
 
 
 def pullback_source(op: Op, /, *args: Any, **keywords: Any) -> str:
-    """The CUDA C++ of the pullback that is derived for a call like this. See docs/derive.md.
+    """The pullback that is derived for a call like this: CUDA C++, or Triton. See docs/derive.md.
 
     It stands alone, and serves all arguments of these dtypes. Nothing is launched.
     """
@@ -75,25 +75,34 @@ def _source_for(program: Program, types: Types, invocation: Invocation | None = 
     is_generated = instance.source.name.startswith("adbridge_")  # from strings, or from Triton
     name = program.owner.rpartition(".")[2] if is_generated else instance.source.name
     found = printed(program.owner, PullbackJob(instance, guards, name.rpartition("::")[2]))
+    needs_warps = types.has_whole_warps and not (found.needs_its_block or found.is_triton)
+    reason, mark = found.code.why_not_triton, "#" if found.is_triton else "//"
     paragraphs = [
+        *[f"This is not Triton, as {reason}."] * bool(reason),
         *_launch(found, invocation),
         *[f"The block must be one row of {types.block} threads."] * found.needs_its_block,
-        *["blockDim.x must be a multiple of 32."] * (types.has_whole_warps > found.needs_its_block),
+        *["blockDim.x must be a multiple of 32."] * needs_warps,
         *_parameters(found, instance, invocation),
     ]
     lines = (
         line
         for text in paragraphs
-        for line in textwrap.wrap(text, 100, initial_indent="// ", subsequent_indent="//     ")
+        for line in textwrap.wrap(
+            text, 100, initial_indent=f"{mark} ", subsequent_indent=f"{mark}     "
+        )
     )
     return "\n".join([*lines, "", found.text])
 
 
 def _launch(found: Pullback, invocation: Invocation | None) -> Iterator[str]:
     code, launch = found.code, invocation and invocation.launch
-    yield f"Launch {found.name} with the kernel's grid and block."
-    yield from ["The launch must be a cooperative one."] * code.is_cooperative
-    yield from [f"Those are here {launch.grid} and {launch.block}."] if launch else ()
+    if launch and found.is_triton:
+        yield f"Launch {found.name} with the kernel's grid, which is here {launch.grid}."
+        yield "It has this call's constexprs written in, and its integers that are 1."
+    else:
+        yield f"Launch {found.name} with the kernel's grid and block."
+        yield from ["The launch must be a cooperative one."] * code.is_cooperative
+        yield from [f"Those are here {launch.grid} and {launch.block}."] if launch else ()
     if names := ", ".join(found.parameters[at] for at in sorted(code.extrema)):
         yield (
             f"Launch it twice. With is_first_launch, it finds the maxima or minima in {names}. "
@@ -114,7 +123,8 @@ def _launch(found: Pullback, invocation: Invocation | None) -> Iterator[str]:
         enough = (
             f"Here {most} is enough" if most < ENDLESS else "Its loops decide how many it needs"
         )
-        yield f"scratch: scratch_bytes for each thread of the grid, or it traps. {enough}."
+        whose = "program" if found.is_triton else "thread of the grid, or it traps"
+        yield f"scratch: int8, with scratch_bytes for each {whose}. {enough}."
 
 
 def _parameters(
@@ -138,7 +148,8 @@ def _parameters(
             role = f"the cotangent, which {fate}"
         else:
             role = "the gradient, which is added to what is there"
-        roles.setdefault(role + "; in float32" * (at in code.widened), []).append(name)
+        is_widened = at in code.widened and (slot in code.written or not found.is_triton)
+        roles.setdefault(role + "; in float32" * is_widened, []).append(name)
     yield from (f"{', '.join(names)}: {role}." for role, names in roles.items())
     numbers = invocation.numbers if invocation else []
     if given := [f"{found.parameters[at]} = {x}" for at, x in enumerate(numbers) if x is not None]:

@@ -13,10 +13,11 @@ from ..._base.masks import Mask
 from ..._base.spec import Spec
 from ..._base.static import remember
 from ..._calls.activity import Activity
-from ..._calls.call import Call, Native
+from ..._calls.call import Call, CustomCall, Target
 from ..._calls.derivative import Derivative
 from ..._calls.forward import Forward
 from ..._calls.rule_call import RuleCall
+from .custom_calls import custom_call
 from .invocation import Invocation
 from .modes import FORWARD, SKIPPING
 from .native import launch_of
@@ -92,8 +93,10 @@ class SavingCall(Forward):
         inputs, results = super().keeps(pushforward)
         return inputs, (*results[:-1], True)
 
-    def native(self, inputs: Sequence[Spec]) -> Native:
-        return self.own.descriptor(FORWARD, self.own.all_positions(FORWARD), True)
+    def custom_call(self, inputs: Sequence[Spec], target: Target) -> CustomCall | None:
+        if target.platform != "cpu":  # where no pullback reads the words
+            return self._base.custom_call(inputs, target)
+        return custom_call(self.own, FORWARD, self.own.all_positions(FORWARD), True, target)
 
     def varying(self, inputs: Sequence[Spec]) -> None:
         return None
@@ -107,14 +110,15 @@ class SavingCall(Forward):
 class _Skipping(Derivative):
     base: SavingCall
 
-    def native(self, inputs: Sequence[Spec]) -> Native | None:
-        if launch := launch_of(self.base, self.activity, len(inputs)):
+    def custom_call(self, inputs: Sequence[Spec], target: Target) -> CustomCall | None:
+        if target.platform == "cpu" and (
+            launch := launch_of(self.base, self.activity, len(inputs))
+        ):
             (given, seeds, results), own = launch[1], self.base.own
             words = *[None] * (len(own.outputs) - 1), self.activity.first_seed - 1
             with suppress(MissingDependencyError):  # a cache that was warmed for other sizes
-                found = own.descriptor(SKIPPING, (given, seeds, words, results), True)
-                return None if found.plan.code.extrema else found
-        return super().native(inputs)
+                return custom_call(own, SKIPPING, (given, seeds, words, results), True, target)
+        return super().custom_call(inputs, target)
 
     def varying(self, inputs: Sequence[Spec]) -> None:
         return None

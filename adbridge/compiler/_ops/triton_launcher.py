@@ -10,7 +10,8 @@ import numpy as np
 from ..._base.errors import ArgumentError
 from ..._base.memory import is_kernel_array, namespace
 from ..._base.spec import spec_of
-from .._languages.triton.arguments import BYTE_FLOATS, Split
+from .._abi.ttir import BYTE_FLOATS
+from .._languages.triton.arguments import Split
 from .._languages.triton.function import Completed, Function
 from .._languages.triton.tensors import as_tensors, run_pre_hook
 from .._runtime.program import Program, Types
@@ -21,7 +22,7 @@ _HINTS = frozenset(
     "num_warps num_stages num_ctas maxnreg enable_fp_fusion enable_reflect_ftz debug ir_override "
     "sanitize_overflow extern_libs launch_pdl".split()
 )
-"""Triton's options for a launch. Only the first has an effect here."""
+"""Triton's options for a launch."""
 
 
 class TritonLauncher(Kernel):
@@ -38,7 +39,7 @@ class TritonLauncher(Kernel):
 
     def __call__(self, /, *args: Any, grid: Any, **named: Any) -> None:
         """The arguments are those of `function[grid](...)`."""
-        (arguments, config), given = completed = self._completed(args, named)
+        (arguments, config, *_), given = completed = self._completed(args, named)
         grid = grid(as_tensors(arguments)) if callable(grid) else grid
         arrays = {name: x for name, x in given.items() if _is_array(x)}
         run_pre_hook(config, arguments, arrays)
@@ -73,13 +74,12 @@ class TritonLauncher(Kernel):
         """The kernel for these dtypes and constants, its arguments, and its threads."""
         arrays = {name: x for name, x in given.items() if _is_array(x)}
         split = Split(self._function.name, self._function.jit, completed.arguments | arrays)
-        num_warps = named.get("num_warps") or completed.num_warps
-        found = self._sources.find(split, num_warps)
+        found = self._sources.find(split, options := completed.options(named))
         arrays = {name: x for name, x in split.passed.items() if _is_array(x)}
         written = arrays.keys() & found.written
         pairs = ((arrays[name], x) for name in written for k, x in arrays.items() if k != name)
         if any(type(a) is type(b) and namespace(a).may_share_memory(a, b) for a, b in pairs):
-            found = self._sources.find(split, num_warps, may_overlap=True)
+            found = self._sources.find(split, options, may_overlap=True)
         if id(found) not in self._kernels:
             self._kernels[id(found)] = Kernel(found.source, self._checked)
         return self._kernels[id(found)], [*split.passed.values()], found.threads

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import final
+from typing import cast, final
 
 from ..._base.memory import for_kernel
 from ..._base.spec import Array, Spec
-from ..._calls.call import Native, Runner
+from ..._calls.call import CustomCall, Runner, Target
 from ..._calls.forward import Forward
 from ..._calls.results import Buffers
 from .._abi.checks import Space
+from .._runtime.cpu import LaunchDescriptor
+from .custom_calls import custom_call
 from .invocation import Invocation, Positions
 from .modes import FORWARD
 
@@ -56,9 +58,10 @@ class UpdatingCall(Forward):
         self._own = own
         self._positions: Positions = (*(sources.get(*x) for x in enumerate(given)),), results
 
-    def native(self, inputs: Sequence[Spec]) -> Native:
-        found = self._own.descriptor(FORWARD, self._positions, self.op.zeroed)
-        return found.for_few_stores() if found.plan.code.guards.claims else found
+    def custom_call(self, inputs: Sequence[Spec], target: Target) -> CustomCall | None:
+        found = custom_call(self._own, FORWARD, self._positions, self.op.zeroed, target)
+        has_claims = isinstance(found, LaunchDescriptor) and found.plan.code.guards.claims
+        return cast(LaunchDescriptor, found).for_few_stores() if has_claims else found
 
     def varying(self, inputs: Sequence[Spec]) -> None:
         return None

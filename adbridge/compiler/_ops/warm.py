@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ..._base.errors import ArgumentError
+from ..._base.errors import ArgumentError, MissingDependencyError
 from ..._base.masks import spread
 from ..._calls.rule import KINDS
 from ..._ops.op import Op, bind, definition_of
@@ -15,13 +16,18 @@ from .._abi.checks import NO_GUARDS, Guards
 from .._abi.jobs import SMALL_BLOCK, CpuForm, CubinJob
 from .._abi.slots import Steps
 from .._driver.cache import compiled
+from .._driver.triton import Compiled, Declined
 from .._runtime.checks.proofs import for_any_launch, for_steps
 from .._runtime.cpu_plan import form_if_large
 from .._runtime.fit import Fit, fitted
+from .._runtime.gpu_plan import GpuPlan
+from .._runtime.handlers import xla_handlers
 from .._runtime.host import launcher_code
 from .._runtime.lanes import WIDTHS
 from .._runtime.program import Program, Types
+from .._runtime.schedule import Image
 from .._runtime.storage import budget
+from .._runtime.triton_plan import TritonPlan
 from .compiled_kernel import CompiledKernel
 from .kernel import Kernel
 from .modes import FORWARD, SKIPPING
@@ -49,6 +55,9 @@ def warm(
         types = program.on_gpu(types, capability)
         if program.checks:
             program.checks.summary(program.instance(types, ()))
+        with suppress(Declined):
+            if function := program.source.triton:
+                return [function.compiled((), capability).cubin]
         code = program.compile_for_gpu(types, (), capability, 0)
         job = CubinJob(fitted(code, Fit(SMALL_BLOCK)), arch, False)
         return [(compiled(program.owner, job) if code.source else code).binary]
@@ -87,8 +96,16 @@ def warm(
     for mode in modes:
         invocation.gpu_plan(mode, capability, for_any_sizes=True)
     plans = (invocation.gpu_plan(mode, capability) for mode in modes)
-    forward, *others = (plan.built(plan.fits(budget(program.owner))) for plan in plans)
-    return [forward.binary, *(code.ptx for code in others)]
+    forward, *others = map(_image, plans)
+    with suppress(MissingDependencyError):
+        xla_handlers()
+    return [forward.cubin, *(image.ptx for image in others)]
+
+
+def _image(planned: GpuPlan | TritonPlan) -> Image | Compiled:
+    if isinstance(planned, TritonPlan):
+        return planned.compiled()
+    return planned.image(planned.fits(budget(planned.plan.owner)))
 
 
 def _for_cpu(program: Program, types: Types, steps: Steps, guards: Guards) -> bytes:

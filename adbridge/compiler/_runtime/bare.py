@@ -130,7 +130,7 @@ class BareLaunch:
         code = (program.op_choice if self._has_derivative else program.cpu_choice)(*given).code
         # Lanes count on each parameter having an array of its own.
         if code.lanes > 1 and overlapping & code.written:
-            code = program.cpu_choice(*given, False).code
+            code = program.cpu_choice(*given, may_use_lanes=False).code
         instance = program.instance(self.types, ())
         plan = plan_for_cpu(program.owner, instance, code, self.launch, self._bindings, False)
         return LaunchDescriptor(

@@ -28,6 +28,8 @@ _PRIVATE_BYTES = 1 << 30
 """The most memory that cores may take for their own copies of the sums."""
 _HEAD_WORDS, _ENTRY_WORDS = 19, 16
 """Of a `Descriptor` and of an `Entry` in include/launcher.h."""
+_KEY_WORD, _EXPORTED = 14, -1
+"""The place of a `Descriptor`'s key, and the key of one that is exported."""
 _PIECE_BYTES, _LEAST_RUN = 1 << 17, 1024
 """What a core readies at a time, and at least in each plane. Its second cache holds that, and the
 inputs too."""
@@ -75,7 +77,7 @@ def scratch_bytes(plan: LaunchPlan) -> tuple[int, int]:
     return sum(_bytes_of(x) for x in own if not x.window), pieces + sums + plan.shared_bytes
 
 
-def _batch_of(buffers: Sequence[Spec], depth: int) -> tuple[tuple[int, ...], list[list[int]]]:
+def batch_of(buffers: Sequence[Spec], depth: int) -> tuple[tuple[int, ...], list[list[int]]]:
     """The sizes of the examples' axes; and for each axis, each buffer's stride in bytes. The last
     buffer is a result, so it has every axis."""
     strides = [
@@ -120,6 +122,8 @@ _in_programs: set[inspection.Inspection] = set()
 class LaunchDescriptor:
     """Python and XLA both pass its `table` to the launcher. For XLA, it is a call's `Native`."""
 
+    scratch = None
+
     def __init__(
         self,
         plan: LaunchPlan,
@@ -128,7 +132,7 @@ class LaunchDescriptor:
         depth: int = 0,
     ) -> None:
         """With a `depth`, the `buffers` have so many axes of examples before the plan's own."""
-        code, launch, (batch, strides) = plan.code, plan.launch, _batch_of(buffers, depth)
+        code, launch, (batch, strides) = plan.code, plan.launch, batch_of(buffers, depth)
         self.plan, self._inspected = plan, inspected
         self._kernel, self.handler = load_kernel(code)
         head = [*launch.block, *launch.grid, plan.shared_bytes, _cores(plan), storage_limit()]
@@ -164,6 +168,17 @@ class LaunchDescriptor:
         """By content, so that XLA's own cache of compiled programs stays right across processes."""
         _in_programs.update([self._inspection] if self._inspection else [])
         return f"adbridge_{_digest(self.plan.code.binary)}"
+
+    @property
+    def attributes(self) -> dict[str, np.ndarray]:
+        return {"descriptor": self.table}
+
+    @property
+    def without_python(self) -> np.ndarray:
+        """Its table for another process, where any alarm is an error."""
+        table = self.table.copy()
+        table[_KEY_WORD] = _EXPORTED
+        return table
 
     def mapped(self, buffers: Sequence[Spec], depth: int) -> LaunchDescriptor:
         return LaunchDescriptor(self.plan, self._inspected, buffers, depth)

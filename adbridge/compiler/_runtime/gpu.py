@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -13,13 +12,14 @@ import numpy as np
 from ..._base.errors import ArgumentError
 from ..._base.memory import address_of, require
 from ..._base.spec import Array, spec_of
+from ..._base.static import remember
 from .._abi.jobs import BoundArg
 from . import storage
 from .gpu_plan import GpuPlan
 from .plan import NONE, ZERO, Entry, LaunchPlan, Origin
+from .schedule import Image, Schedule
+from .triton_plan import TritonPlan
 
-_WAVE = struct.Struct("3Q6I")
-"""The `Wave` of _worker/include/printed.h."""
 _FIRST_GUESS, _GROWTH = 1024, 4
 """For a thread's storage, where a loop's length depends on data."""
 
@@ -33,11 +33,11 @@ def current_capability() -> int:
 
 
 class _Loaded:
-    def __init__(self, binary: bytes) -> None:
+    def __init__(self, binary: bytes, name: str) -> None:
         cuda = _cupy().cuda
         self._module = cuda.Module()
         self._module.load(binary)
-        self.function: Any = self._module.get_function("adbridge_kernel")
+        self.function: Any = self._module.get_function(name)
         driver, handle = cuda.driver, self.function.ptr
         placed = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle)
         self.most_shared = cuda.Device().attributes["MaxSharedMemoryPerBlockOptin"] - placed
@@ -45,16 +45,31 @@ class _Loaded:
         limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         driver.funcSetAttribute(handle, limit, self.most_shared)
 
-    def resident_blocks(self, plan: LaunchPlan) -> int:
-        cuda, given = _cupy().cuda, (math.prod(plan.launch.block), plan.shared_bytes)
+    def resident_blocks(self, image: Image) -> int:
+        cuda, given = _cupy().cuda, (math.prod(image.block), image.shared)
         each = cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(self.function.ptr, *given)
         return int(each * cuda.Device().attributes["MultiProcessorCount"])
 
 
 @cache
-def _load(binary: bytes, device: int) -> _Loaded:
+def _load(image: Image, device: int) -> _Loaded:
     """A module belongs to the device that was current. It stays, as a CUDA graph may replay it."""
-    return _Loaded(binary)
+    return _Loaded(image.cubin, image.name)
+
+
+def function_for(plan: LaunchPlan, image: Image) -> Callable[..., None]:
+    """CuPy's, on the current device. It raises if that cannot run the launch."""
+    loaded = _load(image._replace(block=(), shared=0), _cupy().cuda.Device().id)
+    if image.shared > loaded.most_shared:
+        raise ArgumentError(
+            f"{plan.owner}: this launch needs {image.shared} bytes of shared memory"
+            f"{' with its shadows' * bool(plan.instance.steps)}, and the GPU has "
+            f"{loaded.most_shared} left. Use smaller tiles."
+        )
+    if image.is_cooperative:  # CuPy would only warn, and launch fewer blocks
+        plan.launch.require_resident(plan.owner, loaded.resident_blocks(image))
+        return partial(loaded.function, enable_cooperative_groups=True)
+    return loaded.function
 
 
 def _by_value(content: bytes) -> np.ndarray:
@@ -65,9 +80,9 @@ def _by_value(content: bytes) -> np.ndarray:
 class GpuLaunch:
     """For the device that is current when it first runs."""
 
-    def __init__(self, planned: GpuPlan) -> None:
+    def __init__(self, planned: GpuPlan | TritonPlan) -> None:
         self._planned, self.plan, self._cupy = planned, planned.plan, _cupy()
-        self._functions: dict[bool, Any] = {}
+        self._schedules: dict[Hashable, tuple[Schedule, Callable[..., None]]] = {}
         self._guess = _FIRST_GUESS
         self._claiming = GpuLaunch(planned.claiming) if planned.claiming else None
 
@@ -76,7 +91,7 @@ class GpuLaunch:
 
     def _run(self, buffers: Sequence[Array], tables: list[Array]) -> list[Array]:
         """It takes its `tables` of tickets from the list, if that has any. Gives those it used."""
-        plan, most_stored = self.plan, self._planned.most_stored
+        plan, planned = self.plan, self._planned
         arrays = [
             tables.pop(0) if entry.has_tickets and tables else self._filled(entry, buffers)
             for entry in plan.entries
@@ -84,13 +99,15 @@ class GpuLaunch:
         if not plan.instance.steps:  # a derivative does not count on a vector's alignment
             count = len(plan.instance.args)
             arrays[:count] = map(self._aligned, plan.instance.args, arrays)
-        if most_stored is None:
-            if plan.launch.blocks:
-                self._launch(True, plan.launch.grid, self._slots(arrays))
-        elif self._planned.fits(budget := storage.budget(plan.owner)):
-            self._launch_in_waves(arrays, most_stored, budget, None)
-        else:
-            self._launch_until_it_fits(arrays, buffers, budget)
+        budget = storage.budget(plan.owner) if planned.most_stored else 0
+        if isinstance(planned, GpuPlan) and not planned.fits(budget):
+            self._launch_until_it_fits(planned, arrays, buffers, budget)
+        elif plan.launch.blocks:
+            named = enumerate(arrays) if isinstance(planned, TritonPlan) else ()
+            misaligned = tuple([at for at, x in named if x is not None and address_of(x) % 16])
+            self._launch(
+                (budget, misaligned), partial(planned.schedule, budget, misaligned), *arrays
+            )
         for entry, array in zip(plan.entries, arrays, strict=True):
             if entry.store != NONE:
                 buffers[entry.store][...] = array
@@ -123,49 +140,28 @@ class GpuLaunch:
             )
         return x.copy()
 
-    def _slots(self, arrays: Sequence[Array | None]) -> np.ndarray:
-        plan, layout = self.plan, self.plan.instance.slots
-        slots = np.zeros(layout.total + plan.guard_slots.total, np.uint64)
-        places = [*range(layout.count), *range(layout.total, slots.size)]
-        for slot, entry, x in zip(places, plan.entries, arrays, strict=False):
-            slots[slot] = entry.value if x is None else address_of(x) + entry.is_tagged
-        slots[layout.shared_bytes] = plan.shared_bytes
-        return _by_value(slots.tobytes())
-
-    def _launch(self, storage_is_known: bool, grid: tuple[int, ...], *arguments: Any) -> None:
-        plan = self.plan
-        if storage_is_known not in self._functions:
-            loaded = _load(
-                self._planned.built(storage_is_known).binary, self._cupy.cuda.Device().id
-            )
-            if plan.shared_bytes > loaded.most_shared:
-                raise ArgumentError(
-                    f"{plan.owner}: this launch needs {plan.shared_bytes} bytes of shared memory"
-                    f"{' with its shadows' * bool(plan.instance.steps)}, and the GPU has "
-                    f"{loaded.most_shared} left. Use smaller tiles."
-                )
-            function = loaded.function
-            if plan.code.is_cooperative:  # CuPy would only warn, and launch fewer blocks
-                plan.launch.require_resident(plan.owner, loaded.resident_blocks(plan))
-                function = partial(function, enable_cooperative_groups=True)
-            self._functions[storage_is_known] = function
-        self._functions[storage_is_known](grid, plan.launch.block, arguments, plan.shared_bytes)
-
-    def _launch_in_waves(
-        self, arrays: Sequence[Array | None], capacity: int, budget: int, shortfall: Array | None
+    def _launch(
+        self, key: Hashable, make: Callable[[], Schedule], *arrays: Array | None, last: Any = None
     ) -> None:
-        """`capacity` is each thread's. The waves run in turn, so they share one buffer."""
-        launch, slots = self.plan.launch, self._slots(arrays)
-        per_block = capacity * storage.lanes_per_block(launch)
-        waves = [*storage.waves(launch.grid, budget // per_block if per_block else launch.blocks)]
-        memory = self._cupy.empty(per_block * math.prod(waves[0].grid), np.uint8)
-        start = address_of(memory), capacity, 0 if shortfall is None else address_of(shortfall)
-        for first, grid in waves:
-            wave = _by_value(_WAVE.pack(*start, *first, *launch.grid))
-            self._launch(shortfall is None, grid, slots, wave)
+        """The `last` array comes after the storage."""
+        if not (found := self._schedules.get(key)):
+            schedule = make()
+            found = remember(
+                self._schedules, key, (schedule, function_for(self.plan, schedule.image))
+            )
+        (image, runs, size), function = found
+        memory = self._cupy.empty(size, np.uint8) if size else None
+        addresses = [0 if x is None else address_of(x) for x in (*arrays, memory, last)]
+        for grid, parameters in runs:
+            given = tuple([_by_value(x.at(addresses)) for x in parameters])
+            function(grid, image.block, given, image.shared)
 
     def _launch_until_it_fits(
-        self, arrays: Sequence[Array | None], buffers: Sequence[Array], budget: int
+        self,
+        planned: GpuPlan,
+        arrays: Sequence[Array | None],
+        buffers: Sequence[Array],
+        budget: int,
     ) -> None:
         plan = self.plan
         if self._cupy.cuda.get_current_stream().is_capturing():
@@ -174,11 +170,12 @@ class GpuLaunch:
                 "loops need is known only once they have run. Call it outside the graph, or give "
                 "each loop a limit that does not depend on data."
             )
-        most = budget // self._planned.lanes_together & -storage.ALIGNMENT
+        most = budget // planned.lanes_together & -storage.ALIGNMENT
         while True:
             capacity = min(self._guess, most) if plan.can_repeat else most
             shortfall = self._cupy.zeros(2, np.uint64)  # the second word is for a grid's barriers
-            self._launch_in_waves(arrays, capacity, budget, shortfall)
+            make = partial(planned.with_storage, capacity, budget, False)
+            self._launch((budget, capacity), make, *arrays, last=shortfall)
             if not (needed := int(shortfall.get()[0])):  # this waits for the stream
                 return
             if needed > most:

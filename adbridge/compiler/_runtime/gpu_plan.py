@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import struct
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,7 +14,11 @@ from .collisions import Sharing, sharing_of_arguments, without_single_terms
 from .fit import Fit, Form, fitted
 from .launch import Launch
 from .plan import Binding, LaunchPlan, plan_launch, scope_of
-from .storage import lanes_per_block, most_stored
+from .schedule import Address, Image, Parameter, Run, Schedule
+from .storage import lanes_per_block, most_stored, waves
+
+_WAVE_SIZES = struct.Struct("6I")
+"""The end of the `Wave` of _worker/include/printed.h."""
 
 
 class GpuPlan(NamedTuple):
@@ -23,6 +29,7 @@ class GpuPlan(NamedTuple):
     """By one thread, if the code stores anything."""
     claiming: GpuPlan | None = None
     """The launch that first fills this one's tables of tickets."""
+    why_not_triton: str = ""
 
     def built(self, storage_is_known: bool) -> Code:
         """With a cubin."""
@@ -31,6 +38,11 @@ class GpuPlan(NamedTuple):
             return plan.code
         flushes = plan.instance.source.flushes_subnormals
         return compiled(plan.owner, CubinJob(fitted(plan.code, fit), self.architecture, flushes))
+
+    def image(self, storage_is_known: bool) -> Image:
+        plan, code = self.plan, self.built(storage_is_known)
+        sizes = plan.launch.block, plan.shared_bytes, plan.code.is_cooperative
+        return Image(code.binary, code.ptx, "adbridge_kernel", *sizes)
 
     @property
     def lanes_together(self) -> int:
@@ -43,19 +55,41 @@ class GpuPlan(NamedTuple):
         not wait for the device."""
         return (self.most_stored or 0) * self.lanes_together <= budget
 
+    def schedule(self, budget: int, misaligned: Collection[int] = ()) -> Schedule:
+        """For one that `fits`. Its code serves arrays at any address."""
+        return self.with_storage(self.most_stored, budget, True)
 
-def plan_for_gpu(
-    owner: str,
-    instance: Instance,
-    code: Code,
-    launch: Launch,
-    bindings: Sequence[Binding],
-    capability: int,
-) -> GpuPlan:
-    slots, allocations = instance.slots, code.footprint.allocations
-    root = scope_of(code, launch, bindings)
-    shares = sharing_of_arguments(root, code.footprint, launch)
-    forms = {}
+    def with_storage(self, capacity: int | None, budget: int, is_enough: bool) -> Schedule:
+        """`capacity` is each thread's."""
+        plan, launch, image = self.plan, self.plan.launch, self.image(is_enough)
+        slots, memory = _slots(plan), len(plan.entries)
+        if capacity is None:
+            return Schedule(image, (Run(launch.grid, (slots,)),))
+        per_block = capacity * lanes_per_block(launch)
+        parts = [*waves(launch.grid, budget // per_block if per_block else launch.blocks)]
+        start = Address(memory), capacity, 0 if is_enough else Address(memory + 1)
+        runs = (
+            Run(grid, (slots, Parameter.of(start, _WAVE_SIZES.pack(*first, *launch.grid))))
+            for first, grid in parts
+        )
+        return Schedule(image, tuple(runs), per_block * math.prod(parts[0].grid))
+
+
+def _slots(plan: LaunchPlan) -> Parameter:
+    layout = plan.instance.slots
+    words: list[int | Address] = [0] * (layout.total + plan.guard_slots.total)
+    places = [*range(layout.count), *range(layout.total, len(words))]
+    for slot, (at, entry) in zip(places, enumerate(plan.entries), strict=False):
+        words[slot] = entry.value if entry.spec is None else Address(at, entry.is_tagged)
+    words[layout.shared_bytes] = plan.shared_bytes
+    return Parameter.of(words)
+
+
+def forms_of(
+    instance: Instance, code: Code, shares: Mapping[int, Sharing], bindings: Sequence[Binding]
+) -> tuple[dict[int, Form], Code]:
+    """Of the adjoints, by slot; and the code with what those leave of its accesses."""
+    slots, forms = instance.slots, {}
     for slot in filter(slots.is_adjoint, range(slots.count)):
         share, (_, given, result, *_) = shares.get(slots.argument_of(slot)), bindings[slot]
         if slot in code.only_added | code.only_exchanged and given is result is None:
@@ -66,8 +100,23 @@ def plan_for_gpu(
             forms[slot] = Form.PLAIN
     absent, read_only = ({s for s in forms if forms[s] is f} for f in (Form.ABSENT, Form.READ_ONLY))
     code = without_single_terms(code, slots, shares)
-    code = replace(code, used=code.used - absent, written=code.written - read_only)
-    plan = plan_launch(owner, instance, code, launch, bindings, zero_results=False)
+    return forms, replace(code, used=code.used - absent, written=code.written - read_only)
+
+
+def plan_for_gpu(
+    owner: str,
+    instance: Instance,
+    code: Code,
+    launch: Launch,
+    bindings: Sequence[Binding],
+    capability: int,
+    zero_results: bool,
+) -> GpuPlan:
+    root, allocations = scope_of(code, launch, bindings), code.footprint.allocations
+    forms, code = forms_of(
+        instance, code, sharing_of_arguments(root, code.footprint, launch), bindings
+    )
+    plan = plan_launch(owner, instance, code, launch, bindings, zero_results)
     is_tagged = any(entry.is_tagged for entry in plan.entries)
     fit = Fit(lanes_per_block(launch), frozenset(forms.items()), is_tagged)
     return GpuPlan(

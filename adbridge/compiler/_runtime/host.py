@@ -29,7 +29,7 @@ _TEAM = "GOMP_parallel omp_get_thread_num omp_get_num_threads omp_get_max_thread
 _IS_FORKED = 0x40
 """Linux's PF_FORKNOEXEC, among a process's flags."""
 _loading, _loading_ahead = threading.Lock(), threading.Lock()
-_loaded: dict[bytes, list[int]] = {}
+_loaded: dict[tuple[bytes, int, tuple[str, ...]], list[int]] = {}
 
 
 class Outcome(enum.IntEnum):
@@ -75,10 +75,12 @@ def _vector_maths() -> list[str]:
     return [symbol for symbol in symbols if hasattr(library, symbol)]
 
 
-def _load(code: bytes, *functions: str) -> list[int]:
+def load(code: bytes, *functions: str, handle: int = 0) -> list[int]:
+    """Gives their addresses. A kernel calls its launcher's `handle`."""
     llvm = _llvm()
     with _loading:
-        if code not in _loaded:
+        if (key := (code, handle, functions)) not in _loaded:
+            llvm.add_symbol("adbridge_handle", handle)
             llvm.initialize_native_target()
             llvm.initialize_native_asmprinter()
             for library in _LIBRARIES + [_LIBMVEC] * bool(host().vector_maths):
@@ -87,9 +89,9 @@ def _load(code: bytes, *functions: str) -> list[int]:
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
-            _loaded[code] = [engine.get_function_address(name) for name in functions]
+            _loaded[key] = [engine.get_function_address(name) for name in functions]
             engine.detach()  # so it is not freed, even at exit, when helper threads are still in it
-        return _loaded[code]
+        return _loaded[key]
 
 
 @cache
@@ -117,15 +119,22 @@ class LauncherEntries(NamedTuple):
 
 
 @cache
-def launcher_entries() -> LauncherEntries:
-    """Loads what all kernels share."""
+def load_launcher(code: bytes) -> LauncherEntries:
+    """Ours, or that of the release which exported a program."""
     for name in _PYTHON_API.split():
         address = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
         _llvm().add_symbol(name, address)
-    names = (f"adbridge_{name}" for name in LauncherEntries._fields)
-    entries = LauncherEntries(*_load(launcher_code(), *names))
+    entries = LauncherEntries(
+        *load(code, *(f"adbridge_{name}" for name in LauncherEntries._fields))
+    )
     os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(entries.forked))
-    _llvm().add_symbol("adbridge_handle", entries.handle)
+    return entries
+
+
+@cache
+def launcher_entries() -> LauncherEntries:
+    """Loads what all kernels share."""
+    entries = load_launcher(launcher_code())
     with suppress(OSError, AttributeError):
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entries.use_team)(_openmp_team())
     return entries
@@ -172,8 +181,10 @@ class HostKernel(NamedTuple):
 
 
 def load_kernel(code: Code) -> HostKernel:
-    launcher()  # the kernel refers to it
-    return HostKernel(*_load(code.binary, "adbridge_run", "adbridge_xla"))
+    launcher()  # which `loading_launcher` asks about
+    return HostKernel(
+        *load(code.binary, "adbridge_run", "adbridge_xla", handle=launcher_entries().handle)
+    )
 
 
 def out_of_memory(owner: str, instance: Instance) -> MemoryError:

@@ -39,6 +39,7 @@ from .._abi.saving import Savable
 from .._abi.slots import Steps
 from .._driver.cache import compiled, readers, savable
 from .._driver.source import Source
+from .._driver.triton import Declined
 from .checkpoints import checkpoints_for
 from .checks.checker import Checker, check_strictly
 from .checks.inspection import Speculation
@@ -54,6 +55,7 @@ from .lanes import unit_of
 from .launch import Launch
 from .plan import Binding, scope_of
 from .storage import budget, lanes_per_block
+from .triton_plan import TritonPlan, plan_derivative, plan_kernel
 
 _AS_IN_CUDA = Guards(has_assertions=True)
 
@@ -101,7 +103,7 @@ class Program:
         self._families: dict[Hashable, Family] = {}
         self._speculations = defaultdict[Steps, Speculation](Speculation)
         self._cpu_codes: dict[tuple[Types, Steps, CpuForm], Code] = {}
-        self._gpu_codes: dict[tuple[Types, Steps, int, int, Checkpoints | None, Guards], Code] = {}
+        self._gpu_codes: dict[Hashable, Code] = {}
 
     def types(self, arrays: Mapping[str, Spec | Array | None]) -> Types:
         """Settle the template's open types by the arrays, and check those against the kernel."""
@@ -308,6 +310,7 @@ class Program:
         launch: Launch,
         bindings: Sequence[Binding],
         checker: Checker | None,
+        may_speculate: bool = True,
         may_use_lanes: bool = True,
     ) -> Choice:
         """This compiles it."""
@@ -321,7 +324,7 @@ class Program:
                 lambda form: self.cpu_code(*key_of(form)),
                 lambda form: key_of(form) in self._cpu_codes,
             )
-            allowed = may_use_lanes, not self._speculations[steps].has_failed
+            allowed = may_use_lanes, may_speculate and not self._speculations[steps].has_failed
             return choose_code(codes, self.instance(types, steps), launch, bindings, *allowed)
 
         if not checker:
@@ -346,6 +349,7 @@ class Program:
         launch: Launch,
         bindings: Sequence[Binding],
         zero_results: bool,
+        may_speculate: bool = True,
     ) -> Family:
         """Of an op's launches on the CPU. Their buffers do not overlap."""
 
@@ -358,13 +362,13 @@ class Program:
                     raise
                 if checker:
                     checker.compile_ahead()
-                code = self.op_choice(types, steps, launch, bindings, checker).code
+                code = self.op_choice(types, steps, launch, bindings, checker, may_speculate).code
             instance = self.instance(types, steps)
             found = plan_for_cpu(self.owner, instance, code, launch, bindings, zero_results)
             found = replace(found, is_sequential=code.takes_slots)
             return Planned(found, checker, self._speculations[steps])
 
-        key = types, steps, launch, zero_results, *(x[:3] for x in bindings)
+        key = types, steps, launch, zero_results, may_speculate, *(x[:3] for x in bindings)
         return self._families.get(key) or remember(self._families, key, Family(plan))
 
     def for_gpu(
@@ -376,17 +380,23 @@ class Program:
         capability: int | None = None,
         for_any_sizes: bool = False,
         is_bare: bool = False,
-    ) -> GpuPlan:
-        """By default for the current device. The results' buffers are not zeroed."""
+        zero_results: bool = False,
+    ) -> GpuPlan | TritonPlan:
+        """By default for the current device."""
         types = self.on_gpu(types, capability := capability or current_capability())
         kernel, checks = self.instance(types, ()), self.checks
 
-        def planned(guards: GpuGuards, own_types: Types) -> GpuPlan:
-            found = self._gpu_plan(own_types, launch, capability, steps, bindings, guards.own)
+        def planned(guards: GpuGuards, own_types: Types) -> GpuPlan | TritonPlan:
+            given = launch, bindings, capability, zero_results
+            try:
+                return self._triton_plan(own_types, steps, guards.own, *given)
+            except Declined as reason:
+                found = self._gpu_plan(own_types, steps, guards.own, *given)
+                found = found._replace(why_not_triton=str(reason))
             if not guards.claiming:
                 return found
             own = [x._replace(result=None) for x in bindings[: len(self.args)]]
-            claiming = self._gpu_plan(types, launch, capability, (), own, guards.claiming)
+            claiming = self._gpu_plan(types, (), guards.claiming, launch, own, capability, False)
             return found._replace(claiming=claiming)
 
         guards = checks.for_gpu(kernel, steps, launch, bindings, is_bare) if checks else GpuGuards()
@@ -397,23 +407,49 @@ class Program:
             checks.for_any_gpu_launch(kernel, steps, guards) if checks else guards, types
         )
 
+    def _gpu_code(self, *key: Any) -> Code:
+        """As `compile_for_gpu`."""
+        if key not in self._gpu_codes:
+            self._gpu_codes[key] = self.compile_for_gpu(*key)
+        return self._gpu_codes[key]
+
+    def _triton_plan(
+        self,
+        types: Types,
+        steps: Steps,
+        guards: Guards,
+        launch: Launch,
+        bindings: Sequence[Binding],
+        capability: int,
+        zero_results: bool,
+    ) -> TritonPlan:
+        instance, given = self.instance(types, steps), (launch, bindings, capability, zero_results)
+        if not (function := self.source.triton):
+            raise Declined
+        if not steps:
+            if guards.owners:
+                raise Declined("its threads may store to one element")
+            return plan_kernel(self.owner, instance, function, *given)
+        if not (code := self._gpu_code(types, steps, capability, 0, None, guards)).tiles:
+            raise Declined(code.why_not_triton)
+        return plan_derivative(self.owner, instance, code.tiles, function.options, *given)
+
     def _gpu_plan(
         self,
         types: Types,
-        launch: Launch,
-        capability: int,
         steps: Steps,
-        bindings: Sequence[Binding],
         guards: Guards,
+        launch: Launch,
+        bindings: Sequence[Binding],
+        capability: int,
+        zero_results: bool,
     ) -> GpuPlan:
         instance, threads = self.instance(types, steps), 0 if steps else lanes_per_block(launch)
 
         def planned(checkpoints: Checkpoints | None) -> GpuPlan:
-            key = types, steps, capability, threads, checkpoints, guards
-            if key not in self._gpu_codes:
-                self._gpu_codes[key] = self.compile_for_gpu(*key)
+            code = self._gpu_code(types, steps, capability, threads, checkpoints, guards)
             return plan_for_gpu(
-                self.owner, instance, self._gpu_codes[key], launch, bindings, capability
+                self.owner, instance, code, launch, bindings, capability, zero_results
             )
 
         found = planned(None)

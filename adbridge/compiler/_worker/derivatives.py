@@ -43,16 +43,16 @@ def differentiate_tiles(
     guards: Guards,
     checkpoints: Checkpoints | None,
     is_for_people: bool,
-) -> Thread:
-    """One thread's part of a Triton kernel's derivative."""
+) -> tuple[Thread, Kernel]:
+    """A Triton kernel's derivative, which still has tiles."""
     if guards.owners or guards.lock_step:
         raise NotOnTiles("its threads may store to one element")
     if guards.watches:
         raise NotOnTiles("each thread's operations are watched")
     if instance.steps.count("vjp") > 1:
         raise NotOnTiles("it takes two steps in reverse mode")
-    thread = translate(instance, stages)
-    thread.guards, thread.was_derived_as_tiles = guards, True
+    thread = translate(instance, stages, is_for_people)
+    thread.guards, thread.was_derived_as_tiles, thread.is_for_people = guards, True, is_for_people
     thread.run(
         assertions.lower_assertions,
         inlining.drop_prints_and_fences,
@@ -65,9 +65,13 @@ def differentiate_tiles(
     thread.has_barriers = bool(checkpoints)  # a block's threads share their storage
     _prepare_loops(thread, segments := checkpoints and Segments(thread, checkpoints))
     thread.run(inlining.drop_positions)
-    _take_steps(thread, segments)
+    return thread, _take_steps(thread, segments)
+
+
+def share_tiles_out(thread: Thread) -> None:
+    """It leaves one thread's part of what `differentiate_tiles` gave."""
     thread.run(
-        *[narrowing.narrow_inputs] * (not is_for_people),
+        *[narrowing.narrow_inputs] * (not thread.is_for_people),
         distribute_tiles,
         undefined.define_arithmetic_as_on_a_gpu,
         arithmetic.reveal_comparisons,
@@ -77,7 +81,6 @@ def differentiate_tiles(
         sums.note_doubles,
     )
     thread.note_collectives()
-    return thread
 
 
 def _analyse_tiles(thread: Thread) -> None:

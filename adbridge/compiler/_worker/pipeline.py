@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from .._abi.checks import Guards, Summary
 from .._abi.jobs import (
@@ -31,12 +32,15 @@ from .cpu.lanes import NotVectorizable, offsets, scalars
 from .cpu.lanes.moves import expand_moves
 from .cpu.lanes.private import split_into_words
 from .cpu.lanes.vectorise import Lanes, vectorise
-from .derivatives import NotOnTiles, differentiate_thread, differentiate_tiles
+from .derivatives import NotOnTiles, differentiate_thread, differentiate_tiles, share_tiles_out
 from .gpu import atomics as gpu_atomics
 from .gpu import backend as gpu
 from .gpu import pullback
+from .gpu.triton import backend as triton
+from .gpu.triton.syntax import NoTileForm
 from .kernel import simplify
 from .kernel.lower import lower
+from .kernel.nodes import Kernel
 from .kernel.structurise import structurise
 from .legalise import atomics, control
 from .optimise import fast_path, llvm, lowering, narrowing, slots, sums, unswitch, zero_seeds
@@ -86,7 +90,15 @@ def find_readers(job: ReadersJob, stages: Stages) -> Readers:
 
 
 def print_pullback(job: PullbackJob, stages: Stages) -> Pullback:
-    if thread := _from_tiles(job.instance, stages, job.guards, None, True)[0]:
+    tiled, why_not = _from_tiles(job.instance, stages, job.guards, None, True)
+    if tiled:
+        try:
+            tiles, declared = triton.emit(
+                tiled.whole, tiled.kernel, _facts(tiled.thread), f"{job.name}_pullback"
+            )
+            return Pullback(tiles.code.source, tiles.name, declared, False, False, tiles.code, True)
+        except NoTileForm as reason:
+            thread, why_not = tiled.thread, str(reason)
         thread.optimise("simplify_gently", "lower_switch")
         thread.run(control.drop_hints)
         kernel = structurise(thread.function)
@@ -105,8 +117,15 @@ def print_pullback(job: PullbackJob, stages: Stages) -> Pullback:
     count = len(job.instance.args)
     slots = [*names[:count], *names[len(names) // 2 :][:count]]
     used = frozenset(slot for slot, name in enumerate(slots) if name in users)
-    code = replace(_facts(thread), used=used, footprint=thread.footprint)
+    code = replace(_facts(thread), used=used, footprint=thread.footprint, why_not_triton=why_not)
     return pullback.emit(thread, kernel, code, job.name)
+
+
+class _Tiled(NamedTuple):
+    thread: Thread
+    whole: Thread
+    kernel: Kernel
+    """These two are from before its tiles were shared out."""
 
 
 def _from_tiles(
@@ -115,14 +134,17 @@ def _from_tiles(
     guards: Guards,
     checkpoints: Checkpoints | None,
     is_for_people: bool = False,
-) -> tuple[Thread | None, str]:
+) -> tuple[_Tiled | None, str]:
     """A Triton kernel's derivative; or else why it must be taken thread by thread."""
     if not (instance.source.triton and instance.steps):
         return None, ""
     try:
-        return differentiate_tiles(instance, stages, guards, checkpoints, is_for_people), ""
+        thread, kernel = differentiate_tiles(instance, stages, guards, checkpoints, is_for_people)
     except NotOnTiles as reason:
         return None, str(reason)
+    whole = thread.copy()
+    share_tiles_out(thread)
+    return _Tiled(thread, whole, kernel), ""
 
 
 def _from_threads(
@@ -151,7 +173,7 @@ def build(job: CpuJob | GpuJob, stages: Stages) -> Code:
     steps, form = job.instance.steps, job.form if isinstance(job, CpuJob) else job
     tiled, why_not = _from_tiles(job.instance, stages, form.guards, form.checkpoints)
     thread, code = (
-        (tiled, _facts(tiled))
+        (tiled.thread, _facts(tiled.thread))
         if tiled
         else _from_threads(job, stages, form.guards, form.checkpoints)
     )
@@ -168,7 +190,16 @@ def build(job: CpuJob | GpuJob, stages: Stages) -> Code:
     )
     if isinstance(job, CpuJob) and "vjp" in steps:
         code = replace(code, only_exchanged=sums.slots_by_use(thread)[1])
-    return _for_cpu(thread, job, code) if isinstance(job, CpuJob) else _for_gpu(thread, code)
+    if isinstance(job, CpuJob):
+        return _for_cpu(thread, job, code)
+    if tiled and not job.checkpoints:
+        try:
+            code = replace(
+                code, tiles=triton.emit(tiled.whole, tiled.kernel, code, "derivative")[0]
+            )
+        except NoTileForm as reason:
+            why_not = str(reason)
+    return _for_gpu(thread, replace(code, why_not_triton=why_not))
 
 
 def _for_cpu(thread: Thread, job: CpuJob, code: Code) -> Code:

@@ -15,6 +15,7 @@ from .._abi import files
 from .._abi.jobs import (
     Answer,
     CubinJob,
+    HandlersJob,
     Job,
     LauncherJob,
     LayoutJob,
@@ -62,10 +63,14 @@ def _dispatch(job: Job, stages: Stages) -> Answer:
             if isinstance(job, NvrtcJob)
             else compile_printed(job, stages)
         )
-    if isinstance(job, LauncherJob):
-        from .cpu.launcher import compile_launcher
+    if isinstance(job, LauncherJob | HandlersJob):
+        from .cpu.launcher import compile_handlers, compile_launcher
 
-        return compile_launcher(job, stages)
+        return (
+            compile_launcher(job, stages)
+            if isinstance(job, LauncherJob)
+            else compile_handlers(job, stages)
+        )
     if isinstance(job, LayoutJob):
         from .frontends.cuda.translate import lay_out
 

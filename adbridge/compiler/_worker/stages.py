@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from .._abi import files
-from .._abi.jobs import CubinJob, Job, LauncherJob, ParseJob, TritonJob
+from .._abi.jobs import CubinJob, HandlersJob, Job, LauncherJob, ParseJob, TritonJob
 
 
 class Stages:
@@ -39,7 +39,7 @@ class Stages:
 
 def _title(job: Job) -> str:
     """Such as `gaussian-vjp-cpu-1f0c93ab`. A kernel's name is a C++ name, so it is safe here."""
-    if isinstance(job, LauncherJob | CubinJob | TritonJob):
+    if isinstance(job, LauncherJob | HandlersJob | CubinJob | TritonJob):
         words = []
     elif isinstance(job, ParseJob):
         words = [job.entry]

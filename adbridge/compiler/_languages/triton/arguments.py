@@ -11,12 +11,9 @@ from typing import Any
 import numpy as np
 
 from ...._base.errors import ArgumentError
+from ..._abi.ttir import BYTE_FLOATS, TYPES
 
-BYTE_FLOATS = {"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
-_TYPES = {"bool": "u1", "bfloat16": "bf16", **{f"float{n}": f"fp{n}" for n in (16, 32, 64)}}
-_TYPES |= {f"{kind}{n}": f"{kind[0]}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)}
-_TYPES |= BYTE_FLOATS
-_DTYPES = {name: dtype for dtype, name in _TYPES.items()} | {"i1": "bool"}
+_DTYPES = {name: dtype for dtype, name in TYPES.items()} | {"i1": "bool"}
 
 
 class Split:
@@ -27,12 +24,22 @@ class Split:
         self.kinds: dict[str, str] = {}
         """The dtype of each part that is passed, after a * for an array."""
         self.passed: dict[str, Any] = {}
+        self.paths: dict[str, tuple[int, ...]] = {}
+        """Of the parts whose code may depend on whether they are multiples of 16."""
+        self._has_descriptors = False
         self.signature = {
             p.name: self._constant((at,), arguments[p.name], p.name)
             if p.is_constexpr
             else self._part((at,), arguments[p.name], p.name, p)
             for at, p in enumerate(jit.params)
         }
+
+    @property
+    def obstacle(self) -> str:
+        """Why a launch cannot pass these parts to Triton's own code."""
+        if any(kind[1:] in BYTE_FLOATS for kind in self.kinds.values()):
+            return "it has 8-bit floats"
+        return "it is given a tensor descriptor" * self._has_descriptors
 
     def _constant(self, path: tuple[int, ...], x: Any, name: str) -> str:
         if _dtype_of(x):
@@ -42,7 +49,7 @@ class Split:
 
     def _pass(self, name: str, x: Any, dtype: str, star: str = "") -> str:
         self.kinds[name], self.passed[name] = star + dtype, x
-        return star + _TYPES[dtype]
+        return star + TYPES[dtype]
 
     def _part(self, path: tuple[int, ...], x: Any, name: str, parameter: Any) -> Any:
         """Gives its type. As in Triton's own launches, `None` and the integer 1 are constants."""
@@ -51,6 +58,8 @@ class Split:
         is_one = type(x) is int and x == 1 and not (parameter.do_not_specialize or annotated)
         if x is None or is_one or kind in ("constexpr", "JITFunction", "dtype"):
             return self._constant(path, x, name)
+        if not (parameter.do_not_specialize or parameter.do_not_specialize_on_alignment):
+            self.paths[name] = path
         if isinstance(x, numbers.Real):
             return self._pass(name, x, annotated or _number_type(x))
         if isinstance(x, tuple):
@@ -58,7 +67,7 @@ class Split:
             return type(x)(*parts) if hasattr(x, "_fields") else tuple(parts)
         if kind == "TensorDescriptor":
             return self._descriptor(x, name)
-        if (dtype := _dtype_of(x)) in _TYPES:
+        if (dtype := _dtype_of(x)) in TYPES:
             return self._pass(name, _reinterpreted(x, dtype), dtype, "*")
         shown = f"{dtype}{[*x.shape]}" if dtype else repr(x)
         raise ArgumentError(
@@ -68,6 +77,7 @@ class Split:
 
     def _descriptor(self, x: Any, name: str) -> str:
         """Triton passes the shape and the strides twice."""
+        self._has_descriptors = True
         element = self._pass(name, x.base, _dtype_of(x.base), "*")[1:]
         flags = [x.padding == "nan", *[False] * hasattr(x, "round_f32_to_tf32")]
         groups = [("int64", [*x.shape, *x.strides]), ("bool", flags)]

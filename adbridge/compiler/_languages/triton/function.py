@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,20 +22,28 @@ _CAPABILITY = 80
 _OPTIONS = {"enable_fp_fusion": True, "supported_fp8_dtypes": ("fp8e4nv", "fp8e5")}
 _OPTIONS |= {"debug": True, "sanitize_overflow": False}
 """`tl.device_assert` is kept, and integers still wrap."""
+_COMPILERS = "num_warps", "num_stages", "maxnreg", "enable_fp_fusion", "enable_reflect_ftz"
+"""Those of a launch's options that are passed on to Triton."""
 
 
 class Completed(NamedTuple):
     arguments: dict[str, Any]
     """All of them, in order."""
     config: Any
+    rivals: Sequence[Any] = ()
+    """Where none was chosen: all the configurations that an autotuner would time."""
+    key: Hashable = ()
+    """The arguments on which its choice depends."""
 
-    @property
-    def num_warps(self) -> int:
-        return self.config.num_warps if self.config else 4
+    def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """For Triton's compiler: those of the configuration, unless they are `given`."""
+        found = (self.config.all_kwargs() if self.config else {}, given)
+        chosen = {name: x[name] for x in found for name in _COMPILERS if x.get(name) is not None}
+        return {"num_warps": 4} | chosen
 
 
-def _first_config(owner: str, tuner: Any, arguments: Mapping[str, Any]) -> Any:
-    """Of those that its author's pruning leaves. Like Triton, it does not prune a single one."""
+def _pruned(owner: str, tuner: Any, arguments: Mapping[str, Any]) -> Sequence[Any]:
+    """The configurations that its author's pruning leaves. Like Triton, it keeps a single one."""
     configs = tuner.configs
     if len(configs) > 1 and tuner.early_config_prune:
         # Triton passes each argument in one way or the other, as its launch did.
@@ -44,7 +52,7 @@ def _first_config(owner: str, tuner: Any, arguments: Mapping[str, Any]) -> Any:
         raise ArgumentError(
             f"{owner}: early_config_prune leaves no configuration for this call. Give config=."
         )
-    return configs[0]
+    return configs
 
 
 class Function:
@@ -79,16 +87,17 @@ class Function:
         hooks = "values", "early_config_prune"
         return any(getattr(x, name, None) for x in self._decorators for name in hooks)
 
-    def completed(self, owner: str, given: Mapping[str, Any]) -> Completed:
+    def completed(self, owner: str, given: Mapping[str, Any], config: Any = None) -> Completed:
         """With the arguments of the defaults, the configuration and the heuristics. An array is a
         Spec, or one of PyTorch's tensors."""
-        parameters, config = self.signature.parameters, self._config
+        parameters, config = self.signature.parameters, config or self._config
+        rivals: Sequence[Any] = ()
         found = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
         given = {name: x.item() if isinstance(x, np.generic) else x for name, x in given.items()}
         found |= (config.kwargs if config else {}) | dict(given)
         for decorator in self._decorators:  # from the outermost, as in a launch
             if decorator is self._tuner and config is None:
-                config = _first_config(owner, decorator, as_tensors(found))
+                config, *_ = rivals = _pruned(owner, decorator, as_tensors(found))
                 found |= config.kwargs | dict(given)
             for name, heuristic in getattr(decorator, "values", {}).items():
                 if name not in given:
@@ -98,7 +107,8 @@ class Function:
                 f"{owner}: '{missing[0]}' is missing. Name an array in inputs= or outputs=; pass "
                 "anything else as a keyword, or supply it in values=."
             )
-        return Completed({name: found[name] for name in parameters}, config)
+        key = tuple(found.get(name) for name in self._tuner.keys) if self._tuner and rivals else ()
+        return Completed({name: found[name] for name in parameters}, config, rivals, key)
 
     def lowered(self, owner: str, split: Split, num_warps: int) -> tuple[Operation, ...]:
         """The functions of its IR, the kernel first."""

@@ -20,13 +20,14 @@ def compile_kernel(job: NvrtcJob, stages: Stages) -> Code:
     args = job.instance.args
     program = _compiled(job, _unit(job.instance, _bounds(job, stages)), stages)
     # A grid's barrier traps unless a cooperative launch has set these registers.
-    is_cooperative = all(word in str(nvrtc.getPTX(program)) for word in ("%envreg", "trap;"))
+    ptx = nvrtc.getPTX(program).rstrip(b"\0")
+    is_cooperative = b"%envreg" in ptx and b"trap;" in ptx
     written = frozenset(slot for slot, arg in enumerate(args) if arg.is_output)
     # No `static_shared`: NVRTC places those variables itself. Any array may be read as vectors.
     arrays = frozenset(slot for slot, arg in enumerate(args) if arg.is_array)
     used = frozenset(range(len(args)))
     binary = nvrtc.getCUBIN(program)
-    return Code(binary, used=used, written=written, aligned=arrays, is_cooperative=is_cooperative)
+    return Code(binary, used, written, ptx=ptx, aligned=arrays, is_cooperative=is_cooperative)
 
 
 def compile_printed(job: CubinJob, stages: Stages) -> Code:

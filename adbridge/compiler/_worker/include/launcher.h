@@ -450,6 +450,10 @@ Outcome launch_all(Kernel* kernel, const Descriptor* descriptor, char* const* bu
 }
 
 Inspector* inspect;
+constexpr long EXPORTED = -1;  // the key of a launch that Python does not know
+constexpr const char* EXPORTED_ALARM =
+    "adbridge: in an exported kernel, an index is outside its array, two threads store to one element, "
+    "or an assertion fails. Call the op itself for the line. If it finds no fault, export it with checked=False.";
 long passed[1 << 12];  // keys that need no more inspection. Python knows all, and this the latest.
 unsigned long brief[4093];  // hashes of the kernels, sizes and scalars whose latest launch was too short to need stopping
 }  // namespace
@@ -479,6 +483,7 @@ static bool adbridge_launch(Kernel* kernel, const Descriptor* descriptor, char* 
   if (interrupts) __atomic_store_n(was_brief, nanoseconds() - began < PATIENCE ? kind : 0, __ATOMIC_RELAXED);
   if (outcome == EXHAUSTED) return false;
   if (!report.alarm && !report.has_nan) return true;
+  if (key == EXPORTED) return *message = EXPORTED_ALARM, false;
   const Inspection answer = inspect(key, buffers, &report, outcome == STOPPED, message);
   if (answer == RECONSIDER) __builtin_memset(passed, 0, sizeof passed);
   return answer != FAILED;

@@ -33,7 +33,7 @@ def narrow(thread: Thread, slots: Sequence[int]) -> None:
     if not kinds or not (objects := Objects(function)).is_complete():
         return
     known, users = function.definitions(), function.users()
-    halfway = {name for name in known if _is_halfway(name, known)}
+    halfway = {name for name in known if is_halfway(name, known)}
     obstacles = {name for found in objects.choices() for name in found}
     for x in function:
         for pointer in _obstructed(x, halfway, known):
@@ -66,7 +66,7 @@ def narrow(thread: Thread, slots: Sequence[int]) -> None:
     activity.narrowed |= {*kinds.values()}
 
 
-def _is_halfway(name: str, known: Mapping[str, Instruction]) -> bool:
+def is_halfway(name: str, known: Mapping[str, Instruction]) -> bool:
     """Whether it is an address to which an offset has been added only once so far."""
     is_odd = False
     while (x := known.get(name)) and x.opcode == "getelementptr":

@@ -19,7 +19,7 @@ from ...intrinsics.threads import BARRIER
 from ...ir.module import Module
 from ...kernel import simplify
 from ...kernel.lower import lower
-from ...kernel.nodes import Kernel, zero
+from ...kernel.nodes import LABEL, Kernel, zero
 from ...stages import Stages
 from ...thread import ASSERTION_FAILED, Thread
 from . import arithmetic, memory, shapes
@@ -33,6 +33,7 @@ _BARRIERS = "gpu.barrier", "ttg.barrier"
 _NAMES = {"tt.elementwise_inline_asm": "inline assembly"}
 _NAMES |= dict.fromkeys(["tt.int_to_ptr", "tt.ptr_to_int"], "a cast between pointers and integers")
 _NAMES |= {f"tt.{name}": f"tl.{name}" for name in ("dot_scaled", "map_elementwise")}
+_HOISTED = "tt.splat", *(f"arith.{name}" for name in "constant addi subi muli extsi".split())
 _MOST_TRIES = 1 << 16
 """Of a loop that spins on an atomic, where no other program is running."""
 _WAITS_IN_VAIN = "it waits for a later program, but programs that take locks run in turn"
@@ -45,10 +46,10 @@ _HANDLERS |= {f"tt.{f.__name__}": f for f in (memory.addptr, memory.load, memory
 _HANDLERS |= dict.fromkeys(["tt.atomic_rmw", "tt.atomic_cas"], memory.atomic)
 
 
-def translate(instance: Instance, stages: Stages) -> Thread:
+def translate(instance: Instance, stages: Stages, keeps_names: bool = False) -> Thread:
     """The thread's function has tiles in it, until they are shared out among the threads."""
     stages.begin("translate")
-    translator = _Translator(instance.source)
+    translator = _Translator(instance.source, keeps_names)
     kernel = translator.kernel([arg.declared for arg in instance.args])
     thread = Thread(translator.module, _ENTRY, instance, stages)
     lower(kernel, thread.function)
@@ -67,8 +68,9 @@ def find_outputs(parsed: ParsedKernel) -> ParsedKernel:
 
 
 class _Translator:
-    def __init__(self, source: DeviceSource) -> None:
+    def __init__(self, source: DeviceSource, keeps_names: bool = False) -> None:
         assert source.triton
+        self._keeps_names = keeps_names
         self.module = Module(f"define void @{_ENTRY}() {{\nstart:\n  ret void\n}}")
         self.helpers, self._positions = Helpers(), Positions(self.module, _ENTRY)
         self._functions = {x.symbol: x for x in source.triton.functions}
@@ -133,6 +135,12 @@ class _Translator:
     def _id(self, which: int) -> str:
         return self._ids.get(which) or self._build.thread_id(which)
 
+    def _fresh(self, x: Operation) -> str:
+        """Triton names a value after the variable of its statement, and then a number."""
+        named = re.fullmatch(r"%([a-zA-Z]\w*?)(_\d+)?", "".join(x.results[:1]), re.ASCII)
+        is_labelled = self._keeps_names and named and not x.regions
+        return self._kernel.fresh() + (f".{named[1]}{LABEL}" if named and is_labelled else "")
+
     def _run(self, code: BasicBlock, arguments: Sequence[Tensor] = ()) -> list[Tensor]:
         """All but its terminator. Gives that one's operands."""
         self._values.update(zip(code.arguments, arguments, strict=True))
@@ -143,6 +151,7 @@ class _Translator:
             self._place = x.place or self._place
             if self._place and self._build is self._main:
                 self._build.metadata = self._positions.of(*self._place)
+                self._build.fresh = partial(self._fresh, x)
             try:
                 results = self._exchanges.raised(self._build, x, given) or self._results(x, given)
                 self._exchanges.note(x, given, results)
@@ -312,6 +321,16 @@ class _Translator:
             return build.loop([Tensor(Type((), "i32"), "0"), *given], counted)
         return build.loop(given, iteration)
 
+    def _hoisted(self, body: BasicBlock, name: str) -> Tensor | None:
+        """A value of a loop's, if it can be computed beforehand. A pullback then need not store
+        what is added up from it."""
+        if not (x := next((x for x in body.operations if name in x.results), None)):
+            return None if name in body.arguments else self._values[name]
+        if x.name not in _HOISTED:
+            return None
+        given = [y for operand in x.operands if (y := self._hoisted(body, operand))]
+        return self._results(x, given)[0] if len(given) == len(x.operands) else None
+
     def _for(self, build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
         """Where a tensor only gains a scalar in each iteration, as pointers do, the loop carries
         the sum of those scalars instead."""
@@ -319,6 +338,8 @@ class _Translator:
         steps = {at: name for at in range(len(starts)) if (name := _step(body, at))}
         sums = {at: Type((), "i64" if starts[at].base else starts[at].type.element) for at in steps}
         initial = [Tensor(sums[at], "0") if at in sums else y for at, y in enumerate(starts)]
+        steady = {at: self._hoisted(body, name) for at, name in steps.items()}
+        gains = {at: build.cast("sext", y.value, sums[at].element) for at, y in steady.items() if y}
         sign = "u" if x.text.startswith(" unsigned") else "s"
 
         def is_due(counter: Tensor) -> str:
@@ -336,7 +357,9 @@ class _Translator:
             counter, *others = carried
             passed = self._run(body, [counter, *whole(others)])
             for at, name in steps.items():
-                gain = build.cast("sext", self._values[name].value, sums[at].element)
+                gain = gains.get(at) or build.cast(
+                    "sext", self._values[name].value, sums[at].element
+                )
                 passed[at] = Tensor(sums[at], build.value(f"add {others[at].value}, {gain.name}"))
             later = build.value(f"add n{sign}w {counter.value}, {step.name}")
             return is_due(counter := counter._replace(name=later)), [counter, *passed], passed
