@@ -1,66 +1,127 @@
 """Count what each derived pullback asks of a GPU, beside a hand-written one. No GPU is needed."""
 
 import argparse
+import io
 import re
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from cupy.cuda import nvrtc
+import numpy as np
+from elftools.elf.elffile import ELFFile
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "examples"))
 
+import adbridge
 import cuda_kernels
+import families
+import triton_tiles
 from adbridge._ops.op import definition_of
 from adbridge.compiler._ops.compiled_kernel import CompiledKernel
 from adbridge.compiler._ops.modes import PULLBACK
-from adbridge.compiler._runtime.fit import fitted
+from adbridge.compiler._runtime.gpu_plan import GpuPlan
 from adbridge.compiler._runtime.storage import budget
 
-HEADER = (
-    "| Pullback of | Atomics, global | Atomics, shared | Registers | Spilled bytes | "
-    "Loop storage, bytes a thread |\n" + "|---" * 6 + "|"
-)
+_TITLES = "Atomics, global", "Atomics, shared", "Registers", "Local bytes", "Loop storage"
+_FAMILIES = "rows scans products neighbours gathers compositing stencils".split()
+_REGISTERS, _FRAME = 0x2F, 0x11
+_ROWS = Path(families.__file__).with_name("rows.cu")
+_BY_HAND = {"softmax_by_blocks": "softmax_backward", "log_softmax_by_warps": "log_softmax_backward"}
+"""In that file, by the names of their kernels."""
 
 
-def counts(source: str, entry: str, capability: int, *options: str) -> list[int]:
-    """Of the kernel whose name has `entry` in it."""
-    program = nvrtc.createProgram(source, "kernel.cu", (), ())
-    usual = [f"-arch=sm_{capability}", "--std=c++17", "--device-int128", "--ptxas-options=-v"]
-    nvrtc.compileProgram(program, [*usual, *options])
-    ptx, log = (
-        next(part for part in text.split(start)[1:] if entry in part.splitlines()[0])
-        for text, start in [
-            (nvrtc.getPTX(program).decode(), ".visible .entry"),
-            (nvrtc.getProgramLog(program), "Compiling entry function"),
-        ]
+class Counts(NamedTuple):
+    in_global: int
+    in_shared: int
+    registers: int
+    local: int
+    storage: int | None = 0
+    """For each thread, or for each program of Triton's. `None` if it depends on data."""
+    form: str = ""
+
+
+def counts(ptx: bytes, cubin: bytes) -> Counts:
+    atomics = re.findall(rb"\b(?:atom|red)\.\S*(?:add|exch|cas)\S*", ptx)
+    shared = sum(b".shared" in opcode for opcode in atomics)
+    # Each attribute there has its form, its kind, its size, a function and a number.
+    about = ELFFile(io.BytesIO(cubin)).get_section_by_name(".nv.info").data()
+    registers, local = (
+        max(
+            int.from_bytes(x, "little")
+            for x in re.findall(b"\4%c\10\0.{4}(.{4})" % kind, about, re.S)
+        )
+        for kind in (_REGISTERS, _FRAME)
     )
-    atomics = re.findall(r"^\s*(?:atom|red)\.\S*(?:add|exch)\S*", ptx, re.M)
-    shared = sum(".shared" in opcode for opcode in atomics)
-    registers, spills = (
-        [*map(int, re.findall(rf"(\d+) {words}", log))]
-        for words in ("registers", "bytes spill stores")
+    return Counts(
+        len(atomics) - shared, shared, registers, local, 0, "tensor cores" * (b"mma" in ptx)
     )
-    return [len(atomics) - shared, shared, max(registers), sum(spills)]
 
 
-def line(name: str, capability: int) -> str:
-    op, (*inputs, _) = cuda_kernels.op(name), cuda_kernels.inputs(name, 1, "cpu")
+def by_hand(path: Path, entry: str, capability: int) -> Counts:
+    source = adbridge.kernel(path, entry)
+    instance = source._instance({x.name: None for x in source._source.args})
+    code = instance[0].compile_for_gpu(instance[1], (), capability, 0)
+    return counts(code.ptx, code.binary)
+
+
+def derived(op: adbridge.Op, inputs: Sequence[Any], capability: int) -> Counts:
+    """If it takes two launches: all their atomics, and the most of the rest."""
     kernel = definition_of(op).implementation
     assert isinstance(kernel, CompiledKernel)
-    plan = kernel.invocation(inputs, {}).gpu_plan(PULLBACK, capability)
-    derived = fitted(plan.plan.code, plan.fit._replace(storage_is_known=plan.fits(budget(name))))
-    ours = [*counts(derived, "adbridge_kernel", capability), plan.most_stored or 0]
-    options = f"-I{cuda_kernels.BACKWARD.parent}", "-DINFINITY=(1.f / 0.f)"
-    theirs = counts(cuda_kernels.BACKWARD.read_text(), f"{name}_backward", capability, *options)
-    return f"| {name} | " + " | ".join(map("{} / {}".format, ours, [*theirs, 0])) + " |"
+    planned = kernel.invocation(inputs, {}).gpu_plan(PULLBACK, capability)
+    if not isinstance(planned, GpuPlan):
+        found = counts((made := planned.compiled()).ptx, made.cubin)
+        form = ", ".join(filter(None, ["Triton", found.form]))
+        return found._replace(storage=planned.most_stored or 0, form=form)
+    fits = planned.fits(budget(op.name))
+    images = (x.image(fits) for x in (planned, planned.first) if x)
+    sides = [*zip(*(counts(x.ptx, x.cubin)[:4] for x in images), strict=True)]
+    numbers = *map(sum, sides[:2]), *map(max, sides[2:])
+    storage = (planned.most_stored or 0) if fits else None
+    return Counts(*numbers[:4], storage, "gathers" * planned.gathers)  # type: ignore[call-arg]
+
+
+def line(name: str, ours: Counts, theirs: Counts | None = None) -> str:
+    cells = ["by data" if x is None else f"{x:,}" for x in ours[:5]]
+    cells = [f"{x} / {y}" for x, y in zip(cells, theirs, strict=False)] if theirs else cells
+    return f"| {name} | {' | '.join(cells)} | {ours.form} |"
+
+
+def beside_hand_written(capability: int) -> Iterator[str]:
+    for name in cuda_kernels.SIZES:
+        ours = derived(cuda_kernels.op(name), cuda_kernels.inputs(name, 1, "cpu")[:-1], capability)
+        yield line(name, ours, by_hand(cuda_kernels.BACKWARD, f"{name}_backward", capability))
+    for name, shape in ("matmul", (2048, 2048)), ("attention", (1, 8, 1024, 64)):
+        inputs = [adbridge.Spec(shape, np.float16 if name == "matmul" else np.float32)] * len(shape)
+        yield line(f"{name} in Triton", derived(triton_tiles.op(name), inputs[:3], capability))
+
+
+def of_family(family: str, capability: int) -> Iterator[str]:
+    for title, spelling in families.spellings(family).items():
+        op, inputs = spelling.op(), adbridge.convert([*spelling.inputs(1)], "numpy")
+        entry = _BY_HAND.get(op.name.rpartition(".")[2]) if spelling.by_hand else None
+        try:
+            yield line(
+                title,
+                derived(op, inputs, capability),
+                by_hand(_ROWS, entry, capability) if entry else None,
+            )
+        except adbridge.NoRuleError:
+            yield f"| {title} | {' | ' * len(_TITLES)}refused |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*", help=f"in place of the usual rows: {_FAMILIES}")
     parser.add_argument("--capability", type=int, default=90, help="default: %(default)s")
-    capability = parser.parse_args().capability
-    print("Each cell has the derived pullback's count, and then the hand-written one's.\n")
-    print(HEADER, *(line(name, capability) for name in cuda_kernels.SIZES), sep="\n")
+    options = parser.parse_args()
+    print("After a stroke comes the hand-written backward's count.\n")
+    print(f"| Pullback of | {' | '.join(_TITLES)} | Form |\n{'|---' * (len(_TITLES) + 2)}|")
+    parts = [of_family(name, options.capability) for name in options.families]
+    for part in parts or [beside_hand_written(options.capability)]:
+        for text in part:
+            print(text, flush=True)
 
 
 if __name__ == "__main__":

@@ -5,17 +5,28 @@ from unittest import mock
 
 from adbridge.compiler._abi.jobs import Variant
 from adbridge.compiler._ops import invocation
-from adbridge.compiler._runtime import checkpoints, cpu, cpu_plan, lanes, program, saving, windows
+from adbridge.compiler._runtime import (
+    checkpoints,
+    cpu,
+    cpu_plan,
+    gathers,
+    lanes,
+    program,
+    saving,
+    windows,
+)
 
 
 @contextmanager
 def as_if_large():
-    """Code for coherent vectors; one gradient for all cores; cotangents only read; windows."""
+    """Code for coherent vectors; one gradient for all cores; cotangents only read; windows;
+    gathers on a GPU."""
     with (
         mock.patch.object(lanes, "_LEAST_WORK", 0),
         mock.patch.object(cpu_plan, "_LEAST_STREAMED", 0),
         mock.patch.multiple(windows, _FEWEST_SLABS=1, _LEAST_PLANE=0),
         mock.patch.multiple(cpu, _PIECE_BYTES=0, _LEAST_RUN=0),
+        mock.patch.multiple(gathers, _LEAST_TERMS=0, _ENOUGH_THREADS=0, _MOST_TRIES=30),
     ):
         yield
 

@@ -1,4 +1,4 @@
-"""Runs `@triton.jit` functions in Triton's own interpreter, in a process that also compiles some."""
+"""Runs `@triton.jit` functions in Triton's interpreter, in a process that also compiles some."""
 
 import contextlib
 import itertools

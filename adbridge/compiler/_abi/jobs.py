@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, TypeAlias
 
 from .checks import NO_GUARDS, Guards, Region, Summary
-from .indices import Footprint
+from .indices import Footprint, Path
 from .saving import Savable
 from .slots import SlotLayout, Steps
 from .ttir import TritonProgram
@@ -434,6 +434,7 @@ class Code:
     why_not_lanes: str = ""
     why_not_as_tiles: str = ""
     """For a derivative of a Triton kernel that was taken thread by thread."""
+    gathers: Gathers | None = None
     tiles: TileCode | None = None
     why_not_triton: str = ""
     """For a GPU, the same derivative as Triton; or else why it has no such form."""
@@ -452,6 +453,27 @@ class Code:
     assertions: tuple[str, ...] = ()
     """These three are for checked mode: its regions; the file and line of each access, warp
     operation and assertion; and the text of each assertion."""
+
+
+class Term(NamedTuple):
+    """One of a pullback's sums into a gradient."""
+
+    part: int
+    """The number of the function that computes it."""
+    slot: int
+    path: Path
+    offset: int
+    """A node of the footprint."""
+    type: str
+    is_heavy: bool
+    """It takes a loop, or many instructions."""
+
+
+class Gathers(NamedTuple):
+    """_worker/gpu/gathers.py explains them. For a slot that is among the `terms`, those are all."""
+
+    source: str
+    terms: tuple[Term, ...]
 
 
 class TileCode(NamedTuple):

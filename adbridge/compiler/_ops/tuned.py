@@ -32,7 +32,7 @@ class TunedInvocation(Invocation):
     ) -> list[tuple[Any, GpuPlan | TritonPlan]]:
         """As in Triton, a configuration that cannot be compiled is left out."""
         (own,) = super().gpu_plans(mode, positions, capability, zero_results)
-        if mode.steps or own.claiming or self.program.checked:
+        if mode.steps or own.first or self.program.checked:
             return [(self.configs[0], own)]
         known, found = self.winners.get((self.key, capability)), []
         for config in [known] if any(x is known for x in self.configs) else self.configs:

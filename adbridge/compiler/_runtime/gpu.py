@@ -84,10 +84,10 @@ class GpuLaunch:
         self._planned, self.plan, self._cupy = planned, planned.plan, _cupy()
         self._schedules: dict[Hashable, tuple[Schedule, Callable[..., None]]] = {}
         self._guess = _FIRST_GUESS
-        self._claiming = GpuLaunch(planned.claiming) if planned.claiming else None
+        self._first = GpuLaunch(planned.first) if planned.first else None
 
     def run(self, buffers: Sequence[Array]) -> None:
-        self._run(buffers, self._claiming._run(buffers, []) if self._claiming else [])
+        self._run(buffers, self._first._run(buffers, []) if self._first else [])
 
     def _run(self, buffers: Sequence[Array], tables: list[Array]) -> list[Array]:
         """It takes its `tables` of tickets from the list, if that has any. Gives those it used."""

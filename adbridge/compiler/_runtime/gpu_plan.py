@@ -12,6 +12,7 @@ from .._abi.jobs import Code, CubinJob, Instance
 from .._driver.cache import compiled
 from .collisions import Sharing, sharing_of_arguments, without_single_terms
 from .fit import Fit, Form, fitted
+from .gathers import gathering
 from .launch import Launch
 from .plan import Binding, LaunchPlan, plan_launch, scope_of
 from .schedule import Address, Image, Parameter, Run, Schedule
@@ -27,8 +28,10 @@ class GpuPlan(NamedTuple):
     architecture: str
     most_stored: int | None
     """By one thread, if the code stores anything."""
-    claiming: GpuPlan | None = None
-    """The launch that first fills this one's tables of tickets."""
+    first: GpuPlan | None = None
+    """A launch before it, which fills its tables of tickets, or gathers some of the gradients."""
+    gathers: bool = False
+    """Whether either does that."""
     why_not_triton: str = ""
 
     def built(self, storage_is_known: bool) -> Code:
@@ -111,17 +114,36 @@ def plan_for_gpu(
     bindings: Sequence[Binding],
     capability: int,
     zero_results: bool,
+    may_gather: bool,
 ) -> GpuPlan:
     root, allocations = scope_of(code, launch, bindings), code.footprint.allocations
-    forms, code = forms_of(
-        instance, code, sharing_of_arguments(root, code.footprint, launch), bindings
-    )
-    plan = plan_launch(owner, instance, code, launch, bindings, zero_results)
-    is_tagged = any(entry.is_tagged for entry in plan.entries)
-    fit = Fit(lanes_per_block(launch), frozenset(forms.items()), is_tagged)
-    return GpuPlan(
-        plan,
-        fit,
-        f"sm_{capability}",
-        most_stored(root, allocations) if allocations and launch.blocks else None,
-    )
+    shares = sharing_of_arguments(root, code.footprint, launch)
+    stored = most_stored(root, allocations) if allocations and launch.blocks else None
+
+    def planned(code: Code, launch: Launch, unwanted: Collection[int] = ()) -> GpuPlan:
+        own = [x._replace(result=None) if at in unwanted else x for at, x in enumerate(bindings)]
+        forms, code = forms_of(instance, code, shares, own)
+        plan = plan_launch(owner, instance, code, launch, own, zero_results)
+        is_tagged = any(entry.is_tagged for entry in plan.entries)
+        fit = Fit(lanes_per_block(launch), frozenset(forms.items()), is_tagged)
+        return GpuPlan(plan, fit, f"sm_{capability}", stored)
+
+    forms = forms_of(instance, code, shares, bindings)[0]
+    sizes = {
+        s: x.spec.size for s in code.only_added if (x := bindings[s]).spec and x.result is not None
+    }
+    can_repeat = all(forms.get(s) in (Form.READ_ONLY, Form.ABSENT) for s in code.only_exchanged)
+    can_repeat &= {
+        s for s in code.written if s in code.used
+    } <= code.only_added | code.only_exchanged
+    contended = sizes.keys() - forms.keys()
+    if not (may_gather and code.gathers and can_repeat and contended and launch.blocks):
+        return planned(code, launch)
+    if not (found := gathering(code.gathers, root, launch, sizes, contended)):
+        return planned(code, launch)
+    gathers = replace(code, source=found.source, long_sums=())
+    if found.slots == sizes.keys():
+        return planned(gathers, found.launch)._replace(gathers=True)
+    others = {at for at, x in enumerate(bindings) if x.result is not None} - found.slots
+    first = planned(gathers, found.launch, others)
+    return planned(code, launch, found.slots)._replace(first=first, gathers=True)

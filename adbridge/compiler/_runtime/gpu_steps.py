@@ -70,7 +70,7 @@ class Steps:
         self._scratch, self._budget, self._capability = scratch, budget, capability
         self._owner, self._tables = planned.plan.owner, list[Address]()
         self.scratch_bytes = 0
-        first = [*self._of(planned.claiming)] if planned.claiming else []
+        first = [*self._of(planned.first)] if planned.first else []
         self.steps = [*first, *self._of(planned)]
 
     def _allocate(self, size: int) -> Address:

@@ -58,6 +58,8 @@ from .storage import budget, lanes_per_block
 from .triton_plan import TritonPlan, plan_derivative, plan_kernel
 
 _AS_IN_CUDA = Guards(has_assertions=True)
+_MOST_GATHERED = 8
+"""NVRTC compiles a pullback that gathers for each launch's sizes. Later sizes keep their atomics."""
 
 
 class Roles(NamedTuple):
@@ -104,6 +106,7 @@ class Program:
         self._speculations = defaultdict[Steps, Speculation](Speculation)
         self._cpu_codes: dict[tuple[Types, Steps, CpuForm], Code] = {}
         self._gpu_codes: dict[Hashable, Code] = {}
+        self._gathered: set[int] = set()
 
     def types(self, arrays: Mapping[str, Spec | Array | None]) -> Types:
         """Settle the template's open types by the arrays, and check those against the kernel."""
@@ -397,7 +400,7 @@ class Program:
                 return found
             own = [x._replace(result=None) for x in bindings[: len(self.args)]]
             claiming = self._gpu_plan(types, (), guards.claiming, launch, own, capability, False)
-            return found._replace(claiming=claiming)
+            return found._replace(first=claiming)
 
         guards = checks.for_gpu(kernel, steps, launch, bindings, is_bare) if checks else GpuGuards()
         if not for_any_sizes:
@@ -448,9 +451,14 @@ class Program:
 
         def planned(checkpoints: Checkpoints | None) -> GpuPlan:
             code = self._gpu_code(types, steps, capability, threads, checkpoints, guards)
-            return plan_for_gpu(
-                self.owner, instance, code, launch, bindings, capability, zero_results
-            )
+            given = self.owner, instance, code, launch, bindings, capability, zero_results
+            found = plan_for_gpu(*given, not guards.owners)
+            if found.gathers:
+                text = hash((found.first or found).plan.code.source)
+                if len(self._gathered | {text}) > _MOST_GATHERED:
+                    return plan_for_gpu(*given, False)
+                self._gathered.add(text)
+            return found
 
         found = planned(None)
         if (found.most_stored or 0) * lanes_per_block(launch) * launch.blocks > budget(self.owner):

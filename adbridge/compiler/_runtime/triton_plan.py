@@ -32,7 +32,7 @@ _SUMS = {
 _EXCHANGES = {
     Form.ATOMIC: 'return tl.atomic_xchg(at, 0.0, mask, sem="relaxed")',
     Form.READ_ONLY: "return tl.load(at, mask)",
-    Form.ABSENT: "return tl.zeros(at.shape, tl.float32)",
+    Form.ABSENT: "return tl.zeros(at.shape, at.dtype.element_ty)",
 }
 
 
@@ -44,7 +44,7 @@ class TritonPlan(NamedTuple):
     """What is passed. A program that stores gets more, as `TileCode` says."""
     most_stored: int | None = None
     """By one program."""
-    claiming: None = None
+    first: None = None
 
     def compiled(self, misaligned: Collection[int] = ()) -> Compiled:
         """For a launch whose other entries are aligned to 16 bytes."""

@@ -35,7 +35,7 @@ from .cpu.lanes.vectorise import Lanes, vectorise
 from .derivatives import NotOnTiles, differentiate_thread, differentiate_tiles, share_tiles_out
 from .gpu import atomics as gpu_atomics
 from .gpu import backend as gpu
-from .gpu import pullback
+from .gpu import gathers, pullback
 from .gpu.triton import backend as triton
 from .gpu.triton.syntax import NoTileForm
 from .kernel import simplify
@@ -274,6 +274,9 @@ def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
 def _for_gpu(thread: Thread, code: Code) -> Code:
     code, tagged = _with_slot_uses(thread, code), ""
     if "vjp" in thread.instance.steps:
+        if not (thread.guards.may_alarm or thread.has_barriers or code.footprint.allocations):
+            found, reach = gathers.find_terms(thread.copy())
+            code = replace(code, gathers=found, footprint=reach)
         thread.run(zero_seeds.skip_zero_seeds)
     thread.run(
         fast_path.add_fast_paths,

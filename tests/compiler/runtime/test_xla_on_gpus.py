@@ -142,7 +142,7 @@ def test_a_refusal_names_the_op_and_the_next_call_works(logged, monkeypatch):
     f = jax.jit(scale(name="squares"), static_argnames="s")
     with monkeypatch.context() as patch:
         patch.setattr(interpreted_gpu.Function, "run", lambda *_: 1 / 0)
-        with pytest.raises(jax.errors.JaxRuntimeError, match="squares: the GPU refused.*ZeroDiv"):
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"squares: the GPU refused.*ZeroDiv"):
             f(X, s=2.0).block_until_ready()
     assert logged.depth == 0
     assert_close(f(X, s=2.0), 2 * X**2)

@@ -3,6 +3,7 @@ matter. The references are PyTorch's own ops."""
 
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 
@@ -239,3 +240,22 @@ def test_what_a_list_starts_with_keeps_its_derivative(size):
         random(40, 8),
         only=FIRST_ORDER,
     )
+
+
+@pytest.mark.parametrize("function", ["fmax", "fmin"])
+def test_a_running_extreme_has_no_tape_and_ties_still_share(function):
+    """Each tie halves the part of those before it. A NaN has none."""
+    source = f"""__global__ void k(const double* x, double* y, int n) {{
+      double top = x[0];
+      for (int j = 1; j < n; j++) top = {function}(top, x[j]);
+      y[0] = top; }}"""
+    op = adbridge.cuda_kernel(source, "k", out=lambda x: x, values={"n": 6}, grid=1, block=1)
+    sign, nan = 1 if function == "fmax" else -1, np.nan
+    for x, slopes in [
+        ([1, 1, 3, 2, 3, 3], [0, 0, 0.25, 0, 0.25, 0.5]),
+        ([3, 1, 3, nan, 0, 0], [0.5, 0, 0.5, 0, 0, 0]),
+        ([nan, nan, 1, 2, nan, 1], [0, 0, 0, 1, 0, 0]),
+        ([nan] * 6, [0] * 6),
+    ]:
+        assert op.vjp_op(sign * np.array(x, float), np.eye(6)[0]).tolist() == slopes
+    assert "scratch" not in adbridge.compiler.pullback_source(op, np.zeros(6))

@@ -7,6 +7,7 @@ selections computes a search's results again, from the very iterations that they
 replays    repeats the iterations that matter, in the other searches
 linearise  forward mode: each value gets a tangent, and each array a shadow
 transpose  reverse mode: the tangents' code, run backwards
+extremes   spares a running maximum its tape
 residuals  partial evaluation: gives that code the primal values, by the policy, from the tapes
 policy     which values are saved, and which are computed again
 staging    puts back what shared memory held, in place of a tape of its loads

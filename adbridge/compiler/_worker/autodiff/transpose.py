@@ -34,6 +34,7 @@ from ..kernel.nodes import (
 )
 from ..kernel.tiles import has_tiles
 from . import tile_rules
+from .extremes import compare_with_final_extremes
 
 _SHORT, _BLOCK = 256, 64
 """So many float32 terms can be summed in float32; and so many of a longer sum, at a time."""
@@ -181,6 +182,7 @@ class _Transposer:
     def _loop(self, loop: Loop, build: Builder) -> None:
         reverse = Loop(build.fresh(), [], is_reversed=True)
         self.mirrored[reverse], inner = loop, Builder(self._kernel, reverse.body)
+        compare_with_final_extremes(loop, self._linear, build)
         count = self._only_the_last_choice(loop, build)
         reverse.count, reverse.again = count or _trip_count(self._kernel, loop), count and "false"
         last: dict[str, Value] = {}  # the cotangents of the last iteration's values

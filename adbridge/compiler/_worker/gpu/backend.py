@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ..._abi.checks import Alarm
 from ..._abi.dtypes import DTYPES, WIDER
@@ -12,6 +12,7 @@ from ..intrinsics.guards import ALARM
 from ..intrinsics.threads import COLLECTIVES, JOIN
 from ..ir import optimiser
 from ..ir.nodes import Instruction
+from ..kernel.nodes import Kernel
 from ..kernel.structurise import structurise
 from ..legalise import control
 from ..optimise.sums import is_sum, simple_atomics
@@ -35,6 +36,12 @@ def array_type(thread: Thread, printer: Printer, slot: int) -> str:
     return printer.types(WIDER.get(scalar.llvm, scalar.llvm) if is_widened else scalar.llvm)
 
 
+def slots_type(thread: Thread) -> str:
+    return (
+        f"struct Slots {{ char* at[{thread.instance.slots.total + thread.guard_slots.total}]; }};"
+    )
+
+
 def emit(thread: Thread) -> str:
     """The launch puts the definitions of _runtime/fit.py before it."""
     slots = thread.instance.slots.total + thread.guard_slots.total
@@ -46,37 +53,47 @@ def emit(thread: Thread) -> str:
     thread.run(control.lower_switches, control.drop_hints, control.give_loops_one_entry)
     optimiser.verify(str(thread.module))
     thread.stages.begin("print")
-    printer = _Printer(thread, structurise(thread.function))
-    text = unit(printer, [f"struct Slots {{ char* at[{slots}]; }};", *printer.kernel_text()])
+    adjoints = {x.name: slot for x, slot in simple_atomics(thread).items()}
+    printer = ThreadPrinter(thread, structurise(thread.function), adjoints)
+    text = unit(printer, [slots_type(thread), *printer.kernel_text()])
     thread.stages.dump(text, "cu")
     return text
 
 
-class _Printer(Printer):
+class ThreadPrinter(Printer):
     barrier = "__barrier_sync(0)"
     """Unlike `__syncthreads`, it lets threads come from different places in the code."""
 
+    def __init__(self, thread: Thread, kernel: Kernel, adjoints: Mapping[str, int]) -> None:
+        """`adjoints` has the slot of each of the `simple_atomics`, by its name."""
+        super().__init__(thread, kernel)
+        self._slots, self._has_waves = adjoints, bool(thread.footprint.allocations)
+        self._stored = {x.name for x in kernel if x.callee == "malloc"}
+
+    def slot_parameters(self) -> Iterator[tuple[str, str]]:
+        """Each one's declaration, and its value."""
+        thread, layout = self.thread, self.thread.instance.slots
+        for slot, (_, name, attributes) in enumerate(thread.function.parameters[: layout.count]):
+            kind = array_type(thread, self, slot) + "*" * thread.instance.arg_at(slot).is_array
+            own, is_array = self.parameter(name, f"slot{slot}", kind), kind.endswith("*")
+            own = own.replace("* ", "* __restrict__ ") if "noalias" in attributes else own
+            yield (
+                own,
+                f"({kind})slots.at[{slot}]"
+                if is_array
+                else f"reinterpret<{kind}>(slots.at[{slot}])",
+            )
+
     def kernel_text(self) -> Iterator[str]:
         thread, layout = self.thread, self.thread.instance.slots
-        self._slots = {x.name: slot for x, slot in simple_atomics(thread).items()}
-        self._stored = {x.name for x in self.kernel if x.callee == "malloc"}
-        self._has_waves = bool(thread.footprint.allocations)
-        declared, given = ["const Slots& slots"], ["slots"]
-        for slot, (_, name, attributes) in enumerate(thread.function.parameters):
-            if slot >= layout.count:
-                kind = "char*"
-                given.append(
-                    f"shared_memory + shared_bytes / {layout.sets} * {slot - layout.count}"
-                )
-            elif layout.arguments and thread.instance.arg_at(slot).is_array:
-                kind = f"{array_type(thread, self, slot)}*"
-                given.append(f"({kind})slots.at[{slot}]")
-            else:
-                kind = array_type(thread, self, slot)
-                given.append(f"reinterpret<{kind}>(slots.at[{slot}])")
-            own = self.parameter(name, f"slot{slot}", kind)
-            is_alone = "noalias" in attributes and kind.endswith("*")
-            declared.append(own.replace("* ", "* __restrict__ ") if is_alone else own)
+        pairs = [("const Slots& slots", "slots"), *self.slot_parameters()]
+        declared, given = ([*side] for side in zip(*pairs, strict=True))
+        for number, (_, name, attributes) in enumerate(thread.function.parameters[layout.count :]):
+            own = self.parameter(name, f"slot{layout.count + number}", "char*")
+            declared.append(
+                own.replace("* ", "* __restrict__ ") if "noalias" in attributes else own
+            )
+            given.append(f"shared_memory + shared_bytes / {layout.sets} * {number}")
         if self._has_waves:  # these hide the wave's own
             declared += ["Storage& storage", "uint3 blockIdx", "uint3 gridDim"]
             index = ", ".join(f"blockIdx.{axis} + wave.first.{axis}" for axis in "xyz")
