@@ -30,6 +30,8 @@ CASES = {
     **{n: Case("families", "contests", (n,), scales=False) for n in FAMILIES},
     "backward": Case("backward_kernels", "contests", gpu=True),
     "graphs": Case("backward_kernels", "in_graphs", gpu=True),
+    "triton-gpu": Case("on_gpus", "in_triton", gpu=True, scales=False),
+    "xla": Case("on_gpus", "under_jit", gpu=True, scales=False),
     "torch": Case("small_calls", "in_torch", gpu=True),
     "jax": Case("small_calls", "in_jax"),
     "scan": Case("small_calls", "in_scan"),

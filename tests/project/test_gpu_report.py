@@ -1,5 +1,6 @@
 """The pack for a borrowed GPU, and the report. Here the interpreter stands in for the device."""
 
+import importlib
 import shutil
 import sys
 
@@ -61,6 +62,22 @@ def test_right(cupy):
 def test_with_no_gpu():
     raise AssertionError
 """
+
+
+def test_every_kind_of_launch_and_the_headlines_come_first(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(TOOL)
+    running, steps = importlib.import_module("running"), []
+    monkeypatch.setattr(running._Part, "execute", lambda *_, **__: (1, ""))
+    monkeypatch.setattr(running._Part, "work", lambda _, start, *__: steps.append(start))
+
+    def benchmark(part, name):
+        steps.append(name.split()[1])
+        part.journal.add(running.Record(name, "timed"))
+
+    monkeypatch.setattr(running._Part, "benchmark", benchmark)
+    running.run(tmp_path, 1, 1, None, ["newton", "backward"])
+    assert steps == ["tests/project/test_every_launch.py", "backward", "tests/", "newton"]
+    assert (ROOT / steps[0]).exists()
 
 
 def test_the_report_outlives_a_crash(tmp_path):

@@ -18,6 +18,12 @@ def op_from(function, **options):
 
 
 @triton.jit
+def cubes(x, y):
+    at = tl.program_id(0) * 32 + tl.arange(0, 32)
+    tl.store(y + at, tl.load(x + at) * tl.load(x + at) * tl.load(x + at))
+
+
+@triton.jit
 def softmax(x, y, n, BLOCK: tl.constexpr):
     at = tl.program_id(0) * n + tl.arange(0, BLOCK)
     inside = tl.arange(0, BLOCK) < n

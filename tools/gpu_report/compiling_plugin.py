@@ -11,7 +11,7 @@ from adbridge.compiler._runtime.program import Program
 
 
 def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
-    items[:] = [x for x in items if {"cupy", "device", "fw"} & set(x.fixturenames)]
+    items[:] = [x for x in items if {"cupy", "device", "fw", "stand_in"} & {*x.fixturenames}]
 
 
 @pytest.fixture(autouse=True)

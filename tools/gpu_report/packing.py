@@ -1,5 +1,6 @@
 """Makes the one file that a machine with no network and no compiler needs."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from checkout import PYTEST, ROOT, environment
+from checkout import PYTEST, ROOT, TOUR, environment
 
 _PACKAGES = "pytest", "hypothesis", "autograd"
 _NOT_NEEDED = "numpy", "scipy"
@@ -20,13 +21,28 @@ import sys, adbridge, cuda_kernels as kernels
 for name in kernels.SIZES:
     adbridge.compiler.warm(kernels.op(name), *kernels.inputs(name, 1, "cpu")[:-1], arch=sys.argv[1])
     kernels.by_hand(name)
+import numpy, triton_tiles
+for name, shape, count in ("matmul", (4096, 4096), 2), ("attention", (1, 16, 2048, 64), 3):
+    arrays = [numpy.zeros(shape, "f")] * count
+    adbridge.compiler.warm(triton_tiles.op(name), *arrays, arch=sys.argv[1])
 """
-_X86_OR_ARM = b"\x3e\0", b"\xb7\0"
-"""At byte 18 of an ELF file."""
+_OBJECT_FILES = b"\1\0\x3e\0", b"\1\0\xb7\0"
+"""For x86-64 and for Arm, from byte 16 of an ELF file."""
+_TESTS = [
+    TOUR,
+    *(f"tests/compiler/runtime/test_{name}.py" for name in ("xla_on_gpus", "gpu_*")),
+    "tests/compiler/triton_language/test_triton_on_gpus.py",
+]
+"""Those that say the most about the code that only a GPU runs."""
 
 
 def pack(
-    to: Path, capability: int, python: str, tests: Sequence[str] | None, benchmarks: Sequence[str]
+    to: Path,
+    capability: int,
+    python: str,
+    triton: str | None,
+    tests: Sequence[str] | None,
+    benchmarks: Sequence[str],
 ) -> int:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -36,10 +52,15 @@ def pack(
         given = environment(
             ADBRIDGE_CACHE=str(folder / "cache"), ADBRIDGE_CAPABILITY=f"{capability}"
         )
+        if triton:  # the cache's keys have its IR
+            own = ["--no-deps", "--target", str(folder / "triton"), f"triton=={triton}"]
+            subprocess.run([*pip[: pip.index("--target")], *own], check=True)
+            given["PYTHONPATH"] = os.pathsep.join([str(folder / "triton"), given["PYTHONPATH"]])
         if benchmarks:
             warm = [sys.executable, "-c", _WARM_BENCHMARKS, f"sm_{capability}"]
             subprocess.run(warm, env=given, check=True)
-        command = [*PYTEST, "-rf", "-n", "2", "-p", "compiling_plugin", *(tests or ())]
+        usual = [str(path) for pattern in _TESTS for path in sorted(ROOT.glob(pattern))]
+        command = [*PYTEST, "-rf", "-n", "2", "-p", "compiling_plugin", *(tests or usual)]
         if tests != [] and subprocess.run(command, cwd=ROOT, env=given).returncode:
             print("Some tests failed here, so the pack may lack their kernels.")
         _write(to, folder)
@@ -66,4 +87,4 @@ def _write(to: Path, folder: Path) -> None:
 def _serves_a_gpu(entry: Path) -> bool:
     """An entry of the cache is a checksum of 32 bytes, and the pickled answer."""
     binary = getattr(pickle.loads(entry.read_bytes()[32:]), "binary", b"")
-    return not (binary.startswith(b"\x7fELF") and binary[18:20] in _X86_OR_ARM)
+    return not (binary.startswith(b"\x7fELF") and binary[16:20] in _OBJECT_FILES)

@@ -10,10 +10,17 @@ from typing import Any
 import pytest
 from journal import DUE, STARTED, Journal, Record
 
-_FIRST = "tests/compiler/runtime", "tests/ptx", "tests/adapters", "tests/project", "tests/compiler"
+_FIRST = (
+    "tests/compiler/runtime",
+    "tests/compiler/triton",
+    "tests/ptx",
+    "tests/adapters",
+    "tests/project",
+    "tests/compiler",
+)
 """The launch and derived code say the most, as only an interpreter has run them otherwise."""
 _journal = Journal(Path(os.environ["ADBRIDGE_REPORT"]))
-_worker, _, _workers = os.environ.get("ADBRIDGE_WORKER", "").partition("/")
+_worker, _workers, _start = os.environ.get("ADBRIDGE_WORKER", "//").split("/", 2)
 
 
 def pytest_collectreport(report: pytest.CollectReport) -> None:
@@ -29,7 +36,7 @@ def _uses_a_gpu(item: pytest.Function) -> bool:
 
 def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
     if _worker:
-        due = (x for x in _journal.with_outcome(DUE) if x.startswith("tests/"))
+        due = (x for x in _journal.with_outcome(DUE) if x.startswith(_start))
         own = [x for x in due if zlib.crc32(x.encode()) % int(_workers) == int(_worker)]
         found = {item.nodeid: item for item in items}
         _journal.add(

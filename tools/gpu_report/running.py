@@ -1,4 +1,4 @@
-"""One part of the report: the tests that are still due, and then the benchmarks."""
+"""One part of the report: every kind of launch, the headline benchmarks, and then all the rest."""
 
 import os
 import signal
@@ -8,14 +8,16 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
-from checkout import PYTEST, ROOT, environment
+from checkout import PYTEST, ROOT, TOUR, environment
 from journal import DUE, STARTED, Journal, Record
 
 WORKERS = max(1, min(6, (os.cpu_count() or 1) // 2))
+_HEADLINES = "graphs backward xla triton-gpu".split()
 BENCHMARKS = (
-    "graphs backward stencil all_pairs bilinear torch large-torch large-jax convert newton".split()
+    _HEADLINES + "stencil all_pairs bilinear torch large-torch large-jax convert newton".split()
 )
 UNFINISHED = 3
 """The exit status that asks for another part. 1 means that something has failed."""
@@ -78,14 +80,15 @@ class _Part:
                 Record(_MACHINE, "noted", machine),
             )
 
-    def work(self, worker: int, workers: int) -> None:
-        """A process that has crashed, or whose CUDA context has died, is followed by another."""
+    def work(self, start: str, workers: int, worker: int) -> None:
+        """On the tests whose names have this `start`. A process that has crashed, or whose CUDA
+        context has died, is followed by another."""
         while not self.is_over:
-            due = [name for name in self.journal.with_outcome(DUE) if name.startswith("tests/")]
+            due = [name for name in self.journal.with_outcome(DUE) if name.startswith(start)]
             if not (files := sorted({name.partition("::")[0] for name in due})):
                 return
             command = [*PYTEST, "-p", "recording_plugin", *files]
-            status, printed = self.execute(command, ADBRIDGE_WORKER=f"{worker}/{workers}")
+            status, printed = self.execute(command, ADBRIDGE_WORKER=f"{worker}/{workers}/{start}")
             cut = [
                 x.name for x in self.journal.latest().values() if x[1:] == (STARTED, f"{worker}")
             ]
@@ -98,6 +101,7 @@ class _Part:
         self.journal.add(Record(name, STARTED))
         device = "cuda" if self.journal.latest()[_GPU].detail else "cpu"
         options = [name.removeprefix(_BENCHMARK), f"--device={device}", "--rounds=5", "--no-plot"]
+        options += ["--quick"] * (options[0] in _HEADLINES)
         status, printed = self.execute([sys.executable, "benchmarks/run.py", *options])
         if status:
             self.interrupted(name, printed)
@@ -114,11 +118,13 @@ def run(
     journal.add(*(Record(name, DUE) for name in journal.with_outcome(STARTED)))
     if _MACHINE not in journal.latest():
         part.begin(tests, benchmarks)
-    with ThreadPoolExecutor(workers) as pool:
-        [*pool.map(part.work, range(workers), [workers] * workers)]
-    for name in journal.with_outcome(DUE):
-        if name.startswith(_BENCHMARK) and not part.is_over:
-            part.benchmark(name)
+    for start, cases in (TOUR, _HEADLINES), ("tests/", ""):
+        with ThreadPoolExecutor(workers) as pool:
+            [*pool.map(partial(part.work, start, workers), range(workers))]
+        for name in journal.with_outcome(DUE):
+            is_next = not cases or name.removeprefix(_BENCHMARK) in cases
+            if name.startswith(_BENCHMARK) and is_next and not part.is_over:
+                part.benchmark(name)
     records = journal.latest()
     is_whole = _MACHINE in records and not journal.with_outcome(DUE)
     (to / "report.md").write_text(

@@ -332,10 +332,11 @@ class LauncherJob:
 
 @dataclass(frozen=True)
 class HandlersJob:
-    """The host code by which XLA launches kernels on a GPU, and those of exported programs."""
+    """The host code by which XLA launches kernels on a GPU, and those of exported programs. It is a
+    shared library, so that a machine with no compiler can load it."""
 
     needs: ClassVar[str] = "llvmlite"
-    host: Host
+    platform: str
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def custom_call(
     if target.platform != "cpu":
         try:
             return _for_gpu(invocation, mode, positions, zero_results, target.is_exported)
-        except MissingDependencyError:  # with NVRTC alone, Python can launch it
+        except (MissingDependencyError, OSError):  # Python can launch it with no handler
             if target.is_exported:
                 raise
             return None

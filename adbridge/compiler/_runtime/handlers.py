@@ -5,9 +5,13 @@ from __future__ import annotations
 
 import ctypes
 import json
+import platform
+import sys
+import tempfile
 import threading
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from .._abi.jobs import HandlersJob
@@ -28,9 +32,11 @@ _messages = threading.local()
 
 
 @cache
-def _entries() -> list[int]:
-    code = compiled("adbridge's handlers for XLA", HandlersJob(host())).binary
-    return load(code, *TARGETS.values(), "adbridge_use")
+def _library() -> ctypes.CDLL:
+    job = HandlersJob(f"{sys.platform} {platform.machine()}")
+    with tempfile.NamedTemporaryFile(prefix="adbridge-") as file:
+        Path(file.name).write_bytes(compiled("adbridge's handlers for XLA", job).binary)
+        return ctypes.CDLL(file.name)
 
 
 def use_driver(library: Any) -> None:
@@ -38,8 +44,7 @@ def use_driver(library: Any) -> None:
     found = (
         ctypes.cast(getattr(library, name) if library else 0, ctypes.c_void_p) for name in DRIVER
     )
-    use = ctypes.CFUNCTYPE(None, ctypes.c_void_p, type(_load_program))(_entries()[-1])
-    use((ctypes.c_void_p * len(DRIVER))(*found), _load_program)
+    _library().adbridge_use((ctypes.c_void_p * len(DRIVER))(*found), _load_program)
 
 
 @cache
@@ -49,7 +54,8 @@ def xla_handlers() -> dict[str, tuple[str, int]]:
     with suppress(OSError):  # a program for a GPU can be made where there is none
         library = ctypes.CDLL("libcuda.so.1")
     use_driver(library)
-    return dict(zip(TARGETS, zip(TARGETS.values(), _entries(), strict=False), strict=True))
+    addresses = (ctypes.cast(_library()[name], ctypes.c_void_p).value for name in TARGETS.values())
+    return {key: (TARGETS[key], x or 0) for key, x in zip(TARGETS, addresses, strict=True)}
 
 
 @ctypes.CFUNCTYPE(

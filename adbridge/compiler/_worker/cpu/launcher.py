@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..._abi.dtypes import FLOAT_CODES, FLOAT_DTYPES, INDEX_CODES
 from ..._abi.jobs import TIMED_RUNS, Code, HandlersJob, LauncherJob
 from ..stages import Stages
+from ..toolchain.clang import shared_library
 from ..toolchain.cpp import header, macros
 from .backend import compile_headers, link
 from .lanes.memory import PAGE_BITS, PAGE_MARKS
@@ -29,5 +30,4 @@ def compile_launcher(job: LauncherJob, stages: Stages) -> Code:
 def compile_handlers(job: HandlersJob, stages: Stages) -> Code:
     stages.begin("clang")
     text = macros(TIMED_RUNS=TIMED_RUNS) + "".join(map(header, ["system.h", "xla.h", "handlers.h"]))
-    entries = [f"adbridge_{name}" for name in ("on_cpu", "on_gpu", "use")]
-    return Code(link([compile_headers(text, job.host.triple)], entries, job.host, stages))
+    return Code(shared_library(text))

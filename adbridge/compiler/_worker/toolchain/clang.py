@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import subprocess
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -59,6 +60,18 @@ def clang(
         text, printed = _compile(source, prelude, options)
     memo.note(key, text)
     return text, printed
+
+
+def shared_library(source: str) -> bytes:
+    """For this machine, from C++ with no includes. The process that loads it has the C library."""
+    with tempfile.TemporaryDirectory() as name:
+        compile_it = ["clang", "-xc++", "-std=c++17", "-O2", "-fPIC", "-fno-exceptions", "-w"]
+        compile_it += ["-fno-stack-protector", "-c", "-o", "own.o", "-"]
+        link = ["build-lib", "-dynamic", "-fallow-shlib-undefined", "-fno-compiler-rt", "-fstrip"]
+        link += ["--cache-dir", name, "--global-cache-dir", name, "-femit-bin=own", "own.o"]
+        for command in compile_it, link:
+            subprocess.run([_zig(), *command], input=source.encode(), cwd=name, check=True)
+        return Path(name, "own").read_bytes()
 
 
 def _compile(source: str, prelude: str, options: tuple[str, ...]) -> tuple[str, str]:
