@@ -59,7 +59,7 @@ from .triton_plan import TritonPlan, plan_derivative, plan_kernel
 
 _AS_IN_CUDA = Guards(has_assertions=True)
 _MOST_GATHERED = 8
-"""NVRTC compiles a pullback that gathers for each launch's sizes. Later sizes keep their atomics."""
+"""NVRTC compiles a pullback that gathers for each launch's sizes. Later ones keep atomics."""
 
 
 class Roles(NamedTuple):

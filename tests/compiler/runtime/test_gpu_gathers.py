@@ -62,7 +62,8 @@ def random_case(seed):
         ids = "int i = blockIdx.x * blockDim.x + threadIdx.x, r = i / w, c = i % w;"
         grid, block = -(-width * height // 5), 5
     else:
-        ids = "int c = blockIdx.x * blockDim.x + threadIdx.x, r = blockIdx.y * blockDim.y + threadIdx.y;"
+        ids = "int c = blockIdx.x * blockDim.x + threadIdx.x;"
+        ids += "int r = blockIdx.y * blockDim.y + threadIdx.y;"
         grid, block = (-(-width // 4), -(-height // 2)), (4, 2)
     source = f"""__global__ void k(const double* x, double* y, int w, int h, int n) {{
       {ids}

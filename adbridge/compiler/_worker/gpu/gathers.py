@@ -122,7 +122,8 @@ class _Printer(ThreadPrinter):
             *(f"uint3 {x}" for x in _IDS),
             *(f"long long {x}" for x in own),
         ]
-        head = f"template <class F> __device__ __forceinline__ void terms({', '.join(listed)}, F add_term) {{"
+        head = "template <class F> __device__ __forceinline__ void"
+        head += f" terms({', '.join(listed)}, F add_term) {{"
         return [head, *indented([*lines, *self.body()]), "}"]
 
     def access(self, x: Instruction, given: Sequence[Expression]) -> Expression:
