@@ -7,9 +7,11 @@ from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 import adbridge
+import mirror
 from cuda_ops import loaded_codes
 from forcing import as_if_large, in_segments
 from frameworks import assert_close
@@ -269,7 +271,11 @@ def check(seed, prints=False):
     with (
         as_if_large() if choose.random() < 0.5 else nullcontext(),
         in_segments(choose.choice([1, 2])) if choose.random() < 0.4 else nullcontext(),
+        pytest.MonkeyPatch.context() as patch,
     ):
+        patch.setattr(mirror, "TRITONS_FORMS", ["interpreted"])  # the other takes minutes
+        patch.setattr(mirror, "_MOST_JUMPS", 0)
+        mirror.install(patch, has_gpu=False)
         agrees(op, reference, *args, only=only, tol=1e-8)
     if prints:
         results, pull = torch.func.vjp(reference, *args)

@@ -20,6 +20,7 @@ _MOST_THREADS, _MOST_JUMPS, _MOST_LAUNCHES = 4096, 300_000, 2
 """The interpreter is slow, so it leaves out what is larger, and a Jacobian's later launches."""
 counts = Counter()
 """The derivatives' launches on the CPU, by what became of them. pytest prints these at its end."""
+TRITONS_FORMS = "declined", "interpreted"
 MIRRORED, _UNSEEN = "mirrored", "left out, as only XLA or a shortcut launched them (kinds)"
 
 
@@ -47,7 +48,7 @@ def _in_the_interpreter(invocation, *launch):
     if invocation.launch.threads > _MOST_THREADS:
         counts[f"left out, as they have over {_MOST_THREADS:,} threads"] += 1
         return []
-    forms = ["declined", *["interpreted"] * bool(invocation.program.source.triton)]
+    forms = TRITONS_FORMS if invocation.program.source.triton else ["declined"]
     try:
         found = [interpreted(invocation, *launch, _MOST_JUMPS, form) for form in forms]
     except ptx.TooLong:

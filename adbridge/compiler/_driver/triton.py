@@ -8,10 +8,11 @@ import linecache
 import re
 import sys
 import types
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from ..._base.memory import require
+from ..._base.static import remember, value_key
 
 _SHARED_KB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 _USUAL_SHARED_KB = 99
@@ -34,6 +35,10 @@ class Compiled(NamedTuple):
     """With those that Triton adds at the end, the first of which is that memory."""
 
 
+_answers: dict[Hashable, Compiled | str] = {}
+"""Triton's own cache takes milliseconds, and keeps no refusals."""
+
+
 class TritonFunction(NamedTuple):
     """A `@triton.jit` function, with its types and constants as Triton's compiler takes them."""
 
@@ -51,6 +56,22 @@ class TritonFunction(NamedTuple):
         stages would not fit in shared memory, it has fewer."""
         if self.obstacle:
             raise Declined(self.obstacle)
+        key = (
+            self.jit,
+            value_key(tuple(self.constants.items())),
+            repr((self.signature, self.paths, self.options)),
+        )
+        if not (found := _answers.get(whole := (key, *multiples, capability))):
+            try:
+                found = self._compiled(multiples, capability)
+            except Declined as refusal:
+                found = str(refusal)
+            remember(_answers, whole, found)
+        if isinstance(found, str):
+            raise Declined(found)
+        return found
+
+    def _compiled(self, multiples: Collection[int], capability: int) -> Compiled:
         triton = require("triton", "A Triton kernel")
         hints = {path: [["tt.divisibility", 16]] for at in multiples if (path := self.paths[at])}
         source = triton.compiler.ASTSource(

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from ..._base.spec import Spec
 from .._abi.jobs import Gathers, Term
 from .affine import Affine, Scope, Variable
 from .inversion import NotInvertible, Search, search
@@ -56,17 +57,17 @@ def gathering(
     gathers: Gathers,
     root: Scope,
     launch: Launch,
-    sizes: Mapping[int, int],
+    specs: Mapping[int, Spec],
     contended: Collection[int],
 ) -> Gathering | None:
-    """`sizes` has the number of elements of each gradient that is wanted, by slot. The `contended`
+    """`specs` are those of the gradients that are wanted, by slot. The `contended`
     ones would take atomics; the others come along only if nothing then remains."""
     found = {}
-    for slot, size in sizes.items():
+    for slot, spec in specs.items():
         own = [(at, x) for at, x in enumerate(gathers.terms) if x.slot == slot]
         with suppress(NotInvertible):
-            found[slot] = [*_inverted(own, root, launch, size)]
-    is_whole = found.keys() == sizes.keys()
+            found[slot] = [*_inverted(own, root, launch, spec)]
+    is_whole = found.keys() == specs.keys()
     for slots in [{*found}] * is_whole + [found.keys() & contended]:
         terms = [x for slot in sorted(slots) for x in found[slot]]
         calls = defaultdict[tuple[int, Search], list[_Found]](list)
@@ -84,18 +85,19 @@ def gathering(
 
 
 def _inverted(
-    terms: Sequence[tuple[int, Term]], root: Scope, launch: Launch, size: int
+    terms: Sequence[tuple[int, Term]], root: Scope, launch: Launch, spec: Spec
 ) -> Iterator[_Found]:
     """Of one gradient. It raises where that would be slower than atomics."""
     scopes = [(at, x, scope) for at, x in terms if (scope := root.at(x.path)).is_reached]
     offsets = [scope.read(x.offset, True) for _, x, scope in scopes]
     step = math.gcd(*(factor for offset in offsets for _, factor in offset.terms))
-    if not step or len({x.type for _, x in terms}) != 1:
+    item = max(spec.dtype.itemsize, 4)  # halves are summed in float32
+    if not step or {_BYTES[x.type] for _, x in terms} != {item}:
         raise NotInvertible
     ids = [Variable("id", at, (0, n - 1)) for at, n in enumerate(launch.block + launch.grid)]
     for (at, term, scope), offset in zip(scopes, offsets, strict=True):
-        item, (start, first) = _BYTES[term.type], divmod(offset.constant, step)
-        length = -(-(size * item - first) // step)
+        start, first = divmod(offset.constant, step)
+        length = -(-(spec.size * item - first) // step)
         index = Affine(frozenset((x, factor // step) for x, factor in offset.terms), start)
         # Neighbouring threads come last, in the innermost loop.
         found = search(scope, index, "own", [*scope.counters.values(), *ids[::-1]])

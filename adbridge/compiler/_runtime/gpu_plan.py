@@ -129,20 +129,20 @@ def plan_for_gpu(
         return GpuPlan(plan, fit, f"sm_{capability}", stored)
 
     forms = forms_of(instance, code, shares, bindings)[0]
-    sizes = {
-        s: x.spec.size for s in code.only_added if (x := bindings[s]).spec and x.result is not None
+    wanted = {
+        s: x.spec for s in code.only_added if (x := bindings[s]).spec and x.result is not None
     }
     can_repeat = all(forms.get(s) in (Form.READ_ONLY, Form.ABSENT) for s in code.only_exchanged)
     can_repeat &= {
         s for s in code.written if s in code.used
     } <= code.only_added | code.only_exchanged
-    contended = sizes.keys() - forms.keys()
+    contended = wanted.keys() - forms.keys()
     if not (may_gather and code.gathers and can_repeat and contended and launch.blocks):
         return planned(code, launch)
-    if not (found := gathering(code.gathers, root, launch, sizes, contended)):
+    if not (found := gathering(code.gathers, root, launch, wanted, contended)):
         return planned(code, launch)
     gathers = replace(code, source=found.source, long_sums=())
-    if found.slots == sizes.keys():
+    if found.slots == wanted.keys():
         return planned(gathers, found.launch)._replace(gathers=True)
     others = {at for at, x in enumerate(bindings) if x.result is not None} - found.slots
     first = planned(gathers, found.launch, others)

@@ -84,12 +84,10 @@ class Steps:
             if entry.has_tickets and tables:
                 arrays.append(tables.pop(0))
                 continue
-            is_own = entry.spec and entry.origin is Origin.SCRATCH
-            arrays.append(
-                self._allocate(_bytes_of(entry.spec))
-                if entry.spec and is_own
-                else Address(entry.value)
-            )
+            if entry.spec and entry.origin is Origin.SCRATCH:
+                arrays.append(self._allocate(_bytes_of(entry.spec)))
+            else:  # with no Spec it is never followed
+                arrays.append(Address(entry.value if entry.spec else 0))
             if entry.spec and entry.spec.size and entry.fill == ZERO:
                 yield Step(Kind.ZERO, (), (Parameter.of([arrays[-1], _bytes_of(entry.spec)]),))
             elif entry.spec and entry.spec.size and entry.fill != NONE:

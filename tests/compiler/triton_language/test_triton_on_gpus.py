@@ -151,6 +151,42 @@ def test_an_index_from_data_has_an_assert(stand_in):
         op.vjp_op(x, at + 1, x)
 
 
+@triton.jit
+def _most_and_sum(a, b, c, d):
+    return tl.maximum(a, c), b + d
+
+
+@triton.jit
+def of_all_types(x, flags, small, y, gain, is_on, far, bits: tl.uint32):
+    at = tl.arange(0, 32)
+    counts = tl.load(small + at)
+    most, total = tl.reduce((counts, counts.to(tl.int32)), 0, _most_and_sum)
+    weight = (
+        (counts >> 1).to(tl.int32)
+        + most
+        + total % 7
+        + tl.cumsum(at, 0)
+        + (bits >> 31)
+        + far // 2**33
+    )
+    v = tl.load(x + at)
+    chosen = tl.where(tl.load(flags + at) & is_on, v * gain, -v)
+    tl.store(y + at, chosen * weight + v * tl.floor(tl.div_rn(v, 0.1)))
+
+
+def test_numbers_and_arrays_of_all_types(gpu):
+    x, flags, small = np.arange(32, dtype=np.float32), np.arange(32) % 3 == 0, np.arange(224, 256)
+    values = {"gain": 2.5, "is_on": True, "far": 2**34, "bits": 2**31 + 5}
+    op = op_from(of_all_types, inputs=("x", "flags", "small"), values=values)
+    weight = small // 2 + 255 + small.sum() % 7 + np.arange(32).cumsum() + 1 + 2
+    slopes = np.where(flags, 2.5, -1) * weight + np.floor(x / np.float32(0.1))
+    given = [*map(gpu.array, (x, flags, np.uint8(small)))]
+    assert_close(op(*given).get(), x * slopes)
+    assert_close(op.vjp_op(*given, gpu.ones(32, np.float32)).get(), slopes)
+    assert by_triton()
+    assert "tl.div_rn(" in pullback_source(op, x, flags, np.uint8(small))
+
+
 def test_a_view_that_is_not_aligned_gets_its_own_code(gpu):
     launch = adbridge.kernel(softmax)
     for start in 0, 1:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from ...._abi.ttir import TritonProgram
 from ...intrinsics.table import mathematical, primitive_of
 from ...ir.nodes import CASTS, Instruction
 from .helpers import HELPERS
@@ -18,7 +19,7 @@ from .syntax import (
     converted,
     dtype,
     pair,
-    typed,
+    spread,
     unary,
     where,
 )
@@ -35,9 +36,8 @@ _UNSIGNED = {"udiv": "//", "urem": "%", "lshr": ">>"}
 _TESTS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _OPPOSITES = {"lt": ">=", "le": ">", "gt": "<=", "ge": "<"}
 _AS_OPERATORS = {"mul": "*", "mul_rn": "*", "add_rn": "+", "div": "/", "fmod": "%"}
-_IN_TRITON = {
-    name: name for name in "exp exp2 log log2 sin cos sqrt rsqrt erf floor ceil fma abs".split()
-}
+_APPROXIMATE = "exp exp2 log log2 sin cos sqrt rsqrt".split()
+_IN_TRITON = {name: name for name in [*_APPROXIMATE, *"erf floor ceil fma abs".split()]}
 _IN_TRITON |= {"fabs": "abs", "fmuladd": "fma"}
 _EXTREMES = {f"{name}num": f"tl.{name}imum" for name in ("max", "min")}
 _EXTREMES |= {f"{sign}{name}": f"tl.{name}imum" for name in ("max", "min") for sign in "su"}
@@ -47,10 +47,26 @@ _IN_LIBDEVICE = frozenset(
 )
 
 
-def elementwise(x: Instruction, given: Sequence[Expression]) -> Expression:
+def exact_functions(program: TritonProgram) -> dict[str, str]:
+    """By primitive, where the kernel does not use Triton's approximation for float32. Its
+    derivative must round alike, as in `floor(a / b)`."""
+    used = {x.attribute("symbol", x.name) for x in program.operations()}
+    found = {name: f"libdevice.{name}" for name in _APPROXIMATE if f"__nv_{name}f" in used}
+    for name, spelling in ("div", "tt.precise_divf"), ("sqrt", "tt.precise_sqrt"):
+        if used & {spelling, f"__nv_f{name}_rn"}:
+            found[name] = f"tl.{name}_rn"
+    return found
+
+
+def elementwise(
+    x: Instruction, given: Sequence[Expression], exact: Mapping[str, str]
+) -> Expression:
     opcode, a, b = x.opcode, given[0], given[-1]
-    if x.callee:
-        return _function(primitive_of(x) or mathematical(x.callee) or x.callee, x.type, given)
+    name = primitive_of(x) or mathematical(x.callee) or x.callee
+    if name in exact and x.type == "float":
+        return call(exact[name], x.type, *(spread(y, y.shape) for y in given))
+    if name:
+        return _function(name, x.type, given)
     if a.type == "i1" and opcode in ("add", "sub", "xor"):
         return unary("~", a) if b.number else binary(a, "^", b)
     if opcode in _OPERATORS:
@@ -125,7 +141,7 @@ def _function(name: str, kind: str, given: Sequence[Expression]) -> Expression:
         return _signed(call(_EXTREMES[name], kind, *(cast(x, kind, True) for x in given)))
     if name in _EXTREMES:
         return call(_EXTREMES[name], kind, *pair(a, b))
-    tensors = [typed(converted(x, x.type, dtype(x.type)) if x.is_parameter else x) for x in given]
+    tensors = [spread(x, x.shape) for x in given]
     if name in _IN_TRITON:
         return call(f"tl.{_IN_TRITON[name]}", kind, *tensors[: 1 if name == "abs" else None])
     if name in HELPERS or name in _IN_LIBDEVICE:

@@ -154,7 +154,7 @@ def _combiner(thread: Thread, number: int, results: int) -> str:
             if x.opcode == "ret":
                 returned.append(spread(operands[0], ()).text)
             elif is_pure(x) and x.operands:
-                value = spread(elementwise(x, operands), ())
+                value = spread(elementwise(x, operands, {}), ())
                 values[x.name] = Expression(f"v{len(lines) - 1}", value.type)
                 lines.append(f"    {values[x.name]} = {value}")
             elif x.opcode != "br" or x.operands:

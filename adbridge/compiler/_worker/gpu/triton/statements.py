@@ -17,7 +17,7 @@ from ...ir.nodes import CASTS, Instruction, Value
 from ...kernel.nodes import If, Kernel, Loop, Node, Region, instructions, is_pure
 from ...thread import Thread
 from ...tiles.plan import Plan
-from .arithmetic import elementwise
+from .arithmetic import elementwise, exact_functions
 from .halves import narrow_values
 from .helpers import HELPERS
 from .memory import Memory
@@ -72,7 +72,7 @@ class Body:
         self._thread, self._labels, self._names = thread, kernel.labels, names
         self._plan = Plan(kernel, program.may_overlap)
         self.sizes = self._plan.sizes
-        self._shapes = Shapes(kernel, self.sizes)
+        self._shapes, self._exact = Shapes(kernel, self.sizes), exact_functions(program)
         self._moves = Moves(self._shapes, precision_of(program), combiner)
         self.memory = Memory(thread, kernel, self.sizes, parameters, self._write, self._named)
         kinds = {
@@ -179,7 +179,9 @@ class Body:
             raise NoTileForm("it compares pointers")
         given = [*map(self._value, x.operands)]
         return (
-            self.memory.offset(x, given) if x.opcode == "getelementptr" else elementwise(x, given)
+            self.memory.offset(x, given)
+            if x.opcode == "getelementptr"
+            else elementwise(x, given, self._exact)
         )
 
     def _register(self, which: int) -> Expression:
