@@ -91,6 +91,7 @@ def launch(function, grid, arguments, arrays):
         for patch in (
             mock.patch.object(triton.JITFunction, "__call__", _call),
             mock.patch.object(module, "libdevice", _Libdevice(), create=True),
+            mock.patch.object(tl.tensor, "__index__", lambda x: int(x.handle.data.item())),
             mock.patch.object(builder, "create_assert", _assert),
             mock.patch.object(builder, "binary_op", _with_booleans(builder.binary_op)),
             mock.patch.object(builder, "create_atomic_rmw", _exchange(builder.create_atomic_rmw)),

@@ -348,6 +348,7 @@ class PullbackJob:
     guards: Guards
     name: str
     """What the user calls the kernel."""
+    why_not_triton: str = ""
 
 
 CodeJob: TypeAlias = CpuJob | GpuJob | CubinJob | NvrtcJob | LauncherJob | HandlersJob

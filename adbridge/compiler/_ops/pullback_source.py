@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from .._runtime.launch import Launch
 from .._runtime.plan import scope_of
 from .._runtime.program import Program, Types
 from .._runtime.storage import aligned, most_stored
+from .._runtime.triton_plan import STORES_TOO_MUCH
 from .compiled_kernel import CompiledKernel
 from .cuda_kernel import roles_of
 from .invocation import Invocation
@@ -74,7 +76,9 @@ def _source_for(program: Program, types: Types, invocation: Invocation | None = 
         guards = guards._replace(lock_step=checker.guards(PULLBACK.steps).lock_step)
     is_generated = instance.source.name.startswith("adbridge_")  # from strings, or from Triton
     name = program.owner.rpartition(".")[2] if is_generated else instance.source.name
-    found = printed(program.owner, PullbackJob(instance, guards, name.rpartition("::")[2]))
+    found = printed(program.owner, job := PullbackJob(instance, guards, name.rpartition("::")[2]))
+    if found.is_triton and _most_stored(found, invocation) >= ENDLESS:  # it has no way to trap
+        found = printed(program.owner, replace(job, why_not_triton=STORES_TOO_MUCH))
     needs_warps = types.has_whole_warps and not (found.needs_its_block or found.is_triton)
     reason, mark = found.code.why_not_triton, "#" if found.is_triton else "//"
     paragraphs = [
@@ -92,6 +96,13 @@ def _source_for(program: Program, types: Types, invocation: Invocation | None = 
         )
     )
     return "\n".join([*lines, "", found.text])
+
+
+def _most_stored(found: Pullback, invocation: Invocation | None) -> int:
+    if not invocation:
+        return ENDLESS
+    root = scope_of(found.code, invocation.launch, invocation.all_bindings(PULLBACK))
+    return most_stored(root, found.code.footprint.allocations)
 
 
 def _launch(found: Pullback, invocation: Invocation | None) -> Iterator[str]:
@@ -116,10 +127,7 @@ def _launch(found: Pullback, invocation: Invocation | None) -> Iterator[str]:
             f"of 16{here}. Launch with twice that."
         )
     if code.footprint.allocations:
-        most = ENDLESS
-        if invocation:
-            root = scope_of(code, invocation.launch, invocation.all_bindings(PULLBACK))
-            most = most_stored(root, code.footprint.allocations)
+        most = _most_stored(found, invocation)
         enough = (
             f"Here {most} is enough" if most < ENDLESS else "Its loops decide how many it needs"
         )

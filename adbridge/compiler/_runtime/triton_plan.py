@@ -22,6 +22,7 @@ from .plan import Binding, LaunchPlan, plan_launch, scope_of
 from .schedule import Address, Image, Parameter, Run, Schedule
 from .storage import aligned, budget, most_stored, waves
 
+STORES_TOO_MUCH = "its loops store too much, or an amount that depends on data"
 _FEWEST_PROGRAMS = 64
 """In one wave. Fewer would leave most of a GPU idle, and checkpoints are then better."""
 _SUMS = {
@@ -118,7 +119,7 @@ def plan_derivative(
         else None
     )
     if (stored or 0) * min(launch.blocks, _FEWEST_PROGRAMS) > budget(owner):
-        raise Declined("its loops store too much, or an amount that depends on data")
+        raise Declined(STORES_TOO_MUCH)
     # Triton chooses the threads, so only a sum of one term that starts at zero needs no atomic.
     shares = sharing_of_arguments(root, code.footprint, launch)
     shares = {at: share for at, share in shares.items() if share is Sharing.ONE_ACCESS}

@@ -93,6 +93,8 @@ def print_pullback(job: PullbackJob, stages: Stages) -> Pullback:
     tiled, why_not = _from_tiles(job.instance, stages, job.guards, None, True)
     if tiled:
         try:
+            if job.why_not_triton:
+                raise NoTileForm(job.why_not_triton)
             tiles, declared = triton.emit(
                 tiled.whole, tiled.kernel, _facts(tiled.thread), f"{job.name}_pullback"
             )

@@ -138,6 +138,23 @@ def test_programs_that_store_run_in_waves(stand_in, monkeypatch):
 
 
 @triton.jit
+def triangle(x, y, n):
+    v, row = tl.load(x + tl.arange(0, 256)), 0
+    while (row < n) & (tl.max(v) < 2):
+        for _ in range(row):
+            v = v * 0.99 + 0.01 * v * v
+        v, row = v * 0.99 + 0.01 * v * v, row + 1
+    tl.store(y + tl.arange(0, 256), v)
+
+
+def test_tapes_that_grow_and_that_hold_others(gpu):
+    x = gpu.array(np.resize([0.0, 1, 1], 256))
+    found = op_from(triangle).vjp_op(x, gpu.ones(256), n=10)
+    assert_close(found.get(), np.where(x.get(), 1.01, 0.99) ** 55)
+    assert by_triton()
+
+
+@triton.jit
 def gathered(x, at, y):
     own = tl.arange(0, 8)
     tl.store(y + own, tl.load(x + tl.load(at + own)) * 2)
@@ -202,7 +219,7 @@ def test_a_view_that_is_not_aligned_gets_its_own_code(gpu):
 def test_explain_says_which_language_runs():
     x = input_of(CASES["branches"])
     op = op_from(branches, out=lambda x: Spec(32, x.dtype), grid=4)
-    reason = "a loop's length is not known when it starts"
+    reason = "its loops store too much, or an amount that depends on data"
     for line in "forward: Triton", f"pullback: CUDA C++, as {reason}", "pushforward: Triton":
         assert line in str(adbridge.explain(op, x))
     assert pullback_source(op, x).startswith(f"// This is not Triton, as {reason}.")

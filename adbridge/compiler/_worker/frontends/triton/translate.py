@@ -302,12 +302,12 @@ class _Translator:
         return build.branch(given[0].name, arms[0], arms[1] if arms[1:] else list)
 
     def _while(self, build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
+        """The test comes once before the loop, and then at its end. So a counter can be counted."""
         (test,), (body,) = x.regions
 
         def iteration(carried: list[Tensor]) -> tuple[str, list[Tensor], list[Tensor]]:
-            goes_on, *passed = self._run(test, carried)
-            later = build.branch(goes_on.name, partial(self._run, body, passed), lambda: carried)
-            return goes_on.name, later, passed
+            goes_on, *passed = self._run(test, self._run(body, carried))
+            return goes_on.name, passed, passed
 
         def counted(carried: list[Tensor]) -> tuple[str, list[Tensor], list[Tensor]]:
             tries, *own = carried
@@ -317,9 +317,12 @@ class _Translator:
             tries = tries._replace(name=build.value(f"add {tries.value}, 1"))
             return build.value(f"and i1 {goes_on}, {is_due}"), [tries, *later], passed
 
+        is_due, *first = self._run(test, given)
         if self._is_serial and x.spins:
-            return build.loop([Tensor(Type((), "i32"), "0"), *given], counted)
-        return build.loop(given, iteration)
+            loop = partial(build.loop, [Tensor(Type((), "i32"), "0"), *first], counted)
+        else:
+            loop = partial(build.loop, first, iteration)
+        return build.branch(is_due.name, loop, lambda: first)
 
     def _hoisted(self, body: BasicBlock, name: str) -> Tensor | None:
         """A value of a loop's, if it can be computed beforehand. A pullback then need not store

@@ -135,6 +135,8 @@ def _function(name: str, kind: str, given: Sequence[Expression]) -> Expression:
         return binary(a, _AS_OPERATORS.get(name, "*"), b)
     if name.startswith("round_to_"):
         return cast(a, name.removeprefix("round_to_"))
+    if name == "ctpop":  # by which a tape finds that it is full
+        name = "bits_set"
     if name == "is_zero":
         return cast(binary(a, "==", constant(0, kind)), kind)
     if name in ("umax", "umin"):

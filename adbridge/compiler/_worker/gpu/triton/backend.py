@@ -7,7 +7,6 @@ from dataclasses import replace
 from ...._abi.dtypes import DTYPES
 from ...._abi.jobs import Code, TileCode
 from ... import footprint
-from ...analysis.objects import is_block_move
 from ...intrinsics.table import primitive_of
 from ...intrinsics.tiles import helper
 from ...ir.module import Module
@@ -33,8 +32,6 @@ def emit(thread: Thread, kernel: Kernel, facts: Code, name: str) -> tuple[TileCo
     thread.stages.begin("print_triton")
     if thread.activity.needs_runtime_activity:
         raise NoTileForm("a pointer is chosen between two arrays")
-    if any(map(is_block_move, kernel)):  # a tape that grows
-        raise NoTileForm("a loop's length is not known when it starts")
     _tidy(thread, kernel)
     names, combiners = Names(), dict[int, str]()
     name, parameters = names.new(name), _parameters(thread, names)

@@ -20,6 +20,16 @@ def larger(a, b):
 def smaller(a, b):
     return larger(-a, -b)
 
+def bits_set(x):
+    """Right only up to 2."""
+    return (x != 0).to(x.dtype) + ((x & (x - 1)) != 0).to(x.dtype)
+
+def copy_tape(to, source, size):
+    tl.debug_barrier()
+    for start in range(0, size, 1024):
+        at = start + tl.arange(0, 1024)
+        tl.store(to + at, tl.load(source + at, at < size), at < size)
+
 def finite(x):
     return tl.where(tl.abs(x) < float("inf"), x, 0.0).to(x.dtype)
 

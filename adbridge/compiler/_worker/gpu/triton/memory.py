@@ -117,14 +117,14 @@ class Memory:
         """Its result has the type `kind`. Where the `mask` is false, a load gives `other`."""
         assert x.address
         position = x.address_position or 0
-        if x.type == "ptr" or x.opcode == "cmpxchg" or (x.operation or "add") not in _ATOMICS:
-            raise NoTileForm("it stores a pointer, or has an atomic that Triton lacks")
+        if x.opcode == "cmpxchg" or (x.operation or "add") not in _ATOMICS:
+            raise NoTileForm("it has an atomic that Triton lacks")
         offset, value = (
             given[position],
             given[1 - position] if x.stored else None,
         )
         if self.is_on_tape(x.address):
-            slot, stored = -1, "i8" if x.type == "i1" else x.type
+            slot, stored = -1, {"i1": "i8", "ptr": "i64"}.get(x.type, x.type)
             start = binary(Expression("scratch", "i64"), "+", offset)
             pointer = converted(start, "i64", f"tl.pointer_type({dtype(stored)})")
             pointer, is_plain = binary(pointer, "+", positions(shape)), stored == kind
@@ -141,7 +141,7 @@ class Memory:
             is_plain = arg.dtype.startswith("int") or (
                 arg.dtype in ("float32", "float64") and slot not in self.only_added
             )
-        found = self._operation(x, slot, pointer, value, mask, other or constant(0, x.type))
+        found = self._operation(x, slot, pointer, value, mask, other or constant(0, kind))
         found = found._replace(type=kind, shape=shape)
         return (
             found

@@ -198,6 +198,11 @@ class Body:
         elif x.callee == "malloc":
             label = self._labels.get(x.name, "tape")
             self._values[x.name] = self.memory.allocate(x, self._value(x.operands[0]), label)
+        elif x.intrinsic == "memcpy" and self.memory.is_on_tape(x.operands[0].name):
+            to, source, size = map(self._value, x.operands[:3])
+            size = binary(size, "*", constant(self.sizes.held(x.operands[0].name), "i64"))
+            self._write(f"copy_tape(scratch + {to.within()}, scratch + {source.within()}, {size})")
+            self._tapes_are_settled = False
         elif x.callee == ALARM:
             text = self._thread.assertions[int(x.operands[0].name) - Alarm.ASSERTION]
             holds = unary("~", self._mask or constant(True, "i1"))
