@@ -35,7 +35,8 @@ def in_triton(scale: int, device: str) -> Iterator[Contest]:
 
         forward = partial(lambda op, inputs: (op(*inputs),), op, inputs)
         yield Contest(f"{name} in Triton, forward", forward, [Peer("Triton", by_triton, 1.05)])
-        ours, peer = (value_and_gradient("torch", f, inputs, g) for f in (op, theirs))
+        both: list[Any] = [op, theirs]
+        ours, peer = (value_and_gradient("torch", f, inputs, g) for f in both)
         yield Contest(f"{name} in Triton", ours, [Peer("PyTorch's own ops", peer)], 1e-2)
 
 

@@ -45,7 +45,9 @@ def counts(ptx: bytes, cubin: bytes) -> Counts:
     atomics = re.findall(rb"\b(?:atom|red)\.\S*(?:add|exch|cas)\S*", ptx)
     shared = sum(b".shared" in opcode for opcode in atomics)
     # Each attribute there has its form, its kind, its size, a function and a number.
-    about = ELFFile(io.BytesIO(cubin)).get_section_by_name(".nv.info").data()
+    (about,) = (
+        x.data() for x in ELFFile(io.BytesIO(cubin)).iter_sections() if x.name == ".nv.info"
+    )
     registers, local = (
         max(
             int.from_bytes(x, "little")
@@ -76,10 +78,13 @@ def derived(op: adbridge.Op, inputs: Sequence[Any], capability: int) -> Counts:
         return found._replace(storage=planned.most_stored or 0, form=form)
     fits = planned.fits(budget(op.name))
     images = (x.image(fits) for x in (planned, planned.first) if x)
-    sides = [*zip(*(counts(x.ptx, x.cubin)[:4] for x in images), strict=True)]
-    numbers = *map(sum, sides[:2]), *map(max, sides[2:])
-    storage = (planned.most_stored or 0) if fits else None
-    return Counts(*numbers[:4], storage, "gathers" * planned.gathers)  # type: ignore[call-arg]
+    in_global, in_shared, registers, local, *_ = zip(
+        *(counts(x.ptx, x.cubin) for x in images), strict=True
+    )
+    numbers = sum(in_global), sum(in_shared), max(registers), max(local)
+    return Counts(
+        *numbers, (planned.most_stored or 0) if fits else None, "gathers" * planned.gathers
+    )
 
 
 def line(name: str, ours: Counts, theirs: Counts | None = None) -> str:

@@ -42,7 +42,7 @@ class _Found(NamedTuple):
     term: Term
     column: _Column
     search: Search
-    count: int
+    amount: int
     """Of the terms, as if each thread took each iteration."""
 
 
@@ -74,7 +74,7 @@ def gathering(
         for x in terms:
             calls[x.term.part, x.search].append(x)
         heavy = [part for (part, _), own in calls.items() if own[0].term.is_heavy]
-        is_due = not slots.isdisjoint(contended) and sum(x.count for x in terms) >= _LEAST_TERMS
+        is_due = not slots.isdisjoint(contended) and sum(x.amount for x in terms) >= _LEAST_TERMS
         if is_due and len(heavy) == len({*heavy}):
             threads = max(x.column.length for x in terms)
             own_launch = Launch((-(-threads // _BLOCK), 1, 1), (_BLOCK, 1, 1), 0)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 _TEXT = '''
 def product(a, b):
     """Zero times an infinity or a NaN is zero."""
@@ -45,14 +43,14 @@ def strong_dot(a, b, PRECISION: tl.constexpr):
         plain = tl.where(stays, plain, tl.dot(finite(a), finite(b), input_precision=PRECISION))
     return plain
 '''
-HELPERS = {re.findall(r"\w+", text)[1]: text.strip() for text in _TEXT.split("\n\n")}
+HELPERS = {text.split()[1].partition("(")[0]: text.strip() for text in _TEXT.split("\n\n")}
 
 
 def helpers_for(text: str) -> list[str]:
     """With those that they call in turn."""
     wanted = []
     for name, helper in reversed(HELPERS.items()):
-        if re.search(rf"\b{name}\(", text):
+        if f"{name}(" in text:
             wanted.append(f"@triton.jit\n{helper}")
             text += helper
     return wanted[::-1]
