@@ -17,6 +17,8 @@ from .._base.spec import Array, Spec, accumulator, spec_of
 from .call import Call, CustomCall, FrameworkOps, Record, Rows, Target
 from .results import Buffers
 
+_FEW_LAUNCHES = 16
+"""On a GPU, so many take about as long as a callback."""
 _WORTH_PLANNING = 8
 """Planning one launch for a batch takes about as long as running so many examples from Python."""
 _CHUNK_BYTES = 4 << 20
@@ -88,6 +90,9 @@ class Mapped(Call):
     def custom_call(self, inputs: Sequence[Spec], target: Target) -> CustomCall | None:
         if any(self.sums) or self.base.has_batching_rules():
             return None
+        is_many = math.prod(self._batch(inputs)) > _FEW_LAUNCHES
+        if target == Target("cuda") and is_many and (self.op.batched or self.base.may_run_batch()):
+            return None  # Python makes one launch of them all
         one = self.base.custom_call(self._examples(inputs), target)
         return one and one.mapped([*inputs, *self.specs(inputs)], self.depth)
 

@@ -119,6 +119,11 @@ def test_vmap_loops_in_the_handler_if_each_example_is_aligned(driver):
     assert_close(natively(table, rows, rows[:2]), rows[:2, None] * rows)
 
 
+def test_many_examples_take_one_launch_from_python_if_the_op_allows(logged):
+    f = jax.jit(jax.vmap(adbridge.elementwise_kernel("T x", "T y", "y = x * x")))
+    assert ["callback" in f.lower(np.ones((n, 8))).as_text() for n in (2, 1000)] == [False, True]
+
+
 def test_an_update_is_in_place(logged):
     op = op_from("__global__ void k(double* x) { x[threadIdx.x] *= 2; }", inout="x")
     assert_close(natively(lambda x: op(op(x + 1)), X), 4 * X + 4)
