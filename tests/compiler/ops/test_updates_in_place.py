@@ -1,5 +1,7 @@
 """`inout=` where the framework can give the array away."""
 
+import ast
+import re
 from functools import cache, partial
 
 import jax
@@ -214,3 +216,15 @@ def test_torch_compile_copies_only_its_argument():
     assert_close(u, np.arange(N))
     compiled(u, v.requires_grad_()).sum().backward()
     assert_close(v.grad, np.full(10, 15))
+
+
+def test_the_mutating_operator_keeps_pytorchs_contract():
+    op, (u, at, v) = poke(), tensors()
+    compiled = torch.compile(lambda u: op(u + 1, at, v)[0], fullgraph=True)
+    (key,) = re.findall(
+        r"adbridge\.update\.default\(.*\], ('.*')\)", run_and_get_code(compiled, u)[1][0]
+    )
+    given = [u, torch.zeros(10)], [at, v], ast.literal_eval(key)
+    assert set(torch.library.opcheck(torch.ops.adbridge.update.default, given).values()) == {
+        "SUCCESS"
+    }
