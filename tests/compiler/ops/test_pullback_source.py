@@ -126,7 +126,7 @@ def test_the_command(tmp_path):
 @pytest.mark.slow
 def test_the_manual_shows_the_real_text(capsys):
     page = (ROOT / "docs/derive.md").read_text()
-    code, shown = re.findall(r"^```(?:python|cpp)\n(.*?)^```", page, re.M | re.S)
+    code, shown, _ = re.findall(r"^```(?:python|cpp)\n(.*?)^```", page, re.M | re.S)
     exec(code, {})
     assert capsys.readouterr().out.strip() == shown.strip()
     assert shown.count("\n") <= 60

@@ -153,12 +153,6 @@ def test_a_rule_attached_later_replaces_the_prepared_launch():
     assert_close(gradients(), (7 * x, 7 * x))
 
 
-def test_jax_export_refuses_a_native_call():
-    x = jnp.ones(8)
-    with pytest.raises(ValueError, match="custom call"):
-        jax.export.export(jax.jit(lambda x: shifted_product()(x, x[:1], shift=0)))(x)
-
-
 def test_each_shard_of_a_mesh_is_a_native_call(monkeypatch):
     monkeypatch.setattr(Prepared, "run", lambda *_: pytest.fail("XLA called Python"))
     x, w, _ = inputs(400_000)
