@@ -12,6 +12,8 @@ import torch
 
 import adbridge
 import mirror
+import ptx
+from adbridge.compiler._runtime.gpu_plan import GpuPlan
 from cuda_ops import loaded_codes
 from forcing import as_if_large, in_segments
 from frameworks import assert_close
@@ -232,6 +234,13 @@ def _require_conditioning(reference, args):
         raise IllConditioned
 
 
+def _built_unless_cuda(plan, storage_is_known, built=GpuPlan.built):
+    """A derivative that falls back to CUDA C++ can take NVRTC minutes, so the mirror leaves it."""
+    if plan.plan.code.source:
+        raise ptx.TooLong
+    return built(plan, storage_is_known)
+
+
 def check(seed, prints=False):
     """Raises if anything differs. Gives how the pullback was derived. With `prints`, its printed
     source is launched too."""
@@ -273,8 +282,8 @@ def check(seed, prints=False):
         in_segments(choose.choice([1, 2])) if choose.random() < 0.4 else nullcontext(),
         pytest.MonkeyPatch.context() as patch,
     ):
-        patch.setattr(mirror, "TRITONS_FORMS", ["interpreted"])  # the other takes minutes
-        patch.setattr(mirror, "_MOST_JUMPS", 0)
+        patch.setattr(mirror, "TRITONS_FORMS", ["interpreted"])
+        patch.setattr(GpuPlan, "built", _built_unless_cuda)
         mirror.install(patch, has_gpu=False)
         agrees(op, reference, *args, only=only, tol=1e-8)
     if prints:
