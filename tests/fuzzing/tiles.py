@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import adbridge
+import interpreted_gpu
 import mirror
 import ptx
-from adbridge.compiler._runtime.gpu_plan import GpuPlan
 from cuda_ops import loaded_codes
 from forcing import as_if_large, in_segments
 from frameworks import assert_close
@@ -234,7 +234,7 @@ def _require_conditioning(reference, args):
         raise IllConditioned
 
 
-def _built_unless_cuda(plan, storage_is_known, built=GpuPlan.built):
+def _built_unless_cuda(plan, storage_is_known, built=interpreted_gpu._as_ptx):
     """A derivative that falls back to CUDA C++ can take NVRTC minutes, so the mirror leaves it."""
     if plan.plan.code.source:
         raise ptx.TooLong
@@ -283,7 +283,7 @@ def check(seed, prints=False):
         pytest.MonkeyPatch.context() as patch,
     ):
         patch.setattr(mirror, "TRITONS_FORMS", ["interpreted"])
-        patch.setattr(GpuPlan, "built", _built_unless_cuda)
+        patch.setattr(interpreted_gpu, "_as_ptx", _built_unless_cuda)
         mirror.install(patch, has_gpu=False)
         agrees(op, reference, *args, only=only, tol=1e-8)
     if prints:
