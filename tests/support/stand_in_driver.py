@@ -154,7 +154,10 @@ def _with_a_stream(frame):
     if frame[1]:  # it is being registered
         return handler(frame)
     start, theirs = ctypes.addressof(frame.contents), frame[_API]
-    given, results = (dict(_buffers(start, first)) for first in (_ARGUMENTS, _RESULTS))
+    given, results = (  # of two buffers at one address, the longer stays
+        dict(sorted(_buffers(start, first), key=lambda x: len(x[1])))
+        for first in (_ARGUMENTS, _RESULTS)
+    )
     for address in results.keys() - given.keys():
         results[address][:] = b"\xff" * len(results[address])
     before = {address: bytes(x) for address, x in given.items() if address not in results}

@@ -10,6 +10,7 @@ import pytest
 import adbridge
 import interpreted_gpu
 import stand_in_driver
+from adbridge.adapter import aligned_empty
 from adbridge.compiler._runtime import storage
 from cuda_ops import op_from, scale
 from frameworks import HAS_GPU, assert_close
@@ -109,7 +110,8 @@ def test_storage_that_depends_on_data_takes_python(logged):
 
 
 def test_vmap_loops_in_the_handler_if_each_example_is_aligned(driver):
-    op, rows = scale(dynamic="s"), np.stack([X, 2 * X, -X])
+    op, rows = scale(dynamic="s"), aligned_empty(adbridge.Spec((3, 8), X.dtype))
+    rows[:] = X, 2 * X, -X  # XLA borrows these, so that two arguments below start at one address
     both = jax.vmap(jax.vmap(op, (0, None)), (None, 0))
     assert_close(natively(jax.vmap(op, (0, None)), rows, 3.0), 3 * rows**2)
     assert "callback" in jax.jit(both).lower(rows, np.array([1.0, 2.0])).as_text()
