@@ -41,7 +41,7 @@ class RuleSource(Protocol):
     def custom_call(
         self, call: RuleCall, activity: Activity | None, args: Sequence[Spec], target: Target
     ) -> CustomCall | None:
-        """Machine code for the CPU: of `call`, or with an `activity` of that derivative of it."""
+        """Machine code: of `call`, or with an `activity` of that derivative of it."""
         return None
 
     def varying(

@@ -89,12 +89,8 @@ class GpuCall:
             return places.get(content) or places.setdefault(content, added(_words(content + b"\0")))
 
         def encoded(step: Step) -> Iterable[int]:
-            (kind, grid, parameters, image), words, pairs, starts = (
-                step,
-                list[int](),
-                list[int](),
-                [],
-            )
+            kind, grid, parameters, image = step
+            words, pairs, starts = list[int](), list[int](), list[int]()
             for content, addresses in parameters:
                 pairs += (n for place, buffer in addresses for n in (len(words) + place, buffer))
                 starts.append(len(words))

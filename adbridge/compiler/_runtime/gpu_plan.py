@@ -128,16 +128,16 @@ def plan_for_gpu(
         fit = Fit(lanes_per_block(launch), frozenset(forms.items()), is_tagged)
         return GpuPlan(plan, fit, f"sm_{capability}", stored)
 
+    if not (may_gather and code.gathers and launch.blocks):
+        return planned(code, launch)
     forms = forms_of(instance, code, shares, bindings)[0]
     wanted = {
         s: x.spec for s in code.only_added if (x := bindings[s]).spec and x.result is not None
     }
     can_repeat = all(forms.get(s) in (Form.READ_ONLY, Form.ABSENT) for s in code.only_exchanged)
-    can_repeat &= {
-        s for s in code.written if s in code.used
-    } <= code.only_added | code.only_exchanged
+    can_repeat &= code.written & code.used <= code.only_added | code.only_exchanged
     contended = wanted.keys() - forms.keys()
-    if not (may_gather and code.gathers and can_repeat and contended and launch.blocks):
+    if not (can_repeat and contended):
         return planned(code, launch)
     if not (found := gathering(code.gathers, root, launch, wanted, contended)):
         return planned(code, launch)

@@ -70,29 +70,27 @@ class ThreadPrinter(Printer):
         self._slots, self._has_waves = adjoints, bool(thread.footprint.allocations)
         self._stored = {x.name for x in kernel if x.callee == "malloc"}
 
+    def _declared(self, slot: int, kind: str) -> str:
+        _, name, attributes = self.thread.function.parameters[slot]
+        own = self.parameter(name, f"slot{slot}", kind)
+        return own.replace("* ", "* __restrict__ ") if "noalias" in attributes else own
+
     def slot_parameters(self) -> Iterator[tuple[str, str]]:
         """Each one's declaration, and its value."""
         thread, layout = self.thread, self.thread.instance.slots
-        for slot, (_, name, attributes) in enumerate(thread.function.parameters[: layout.count]):
-            kind = array_type(thread, self, slot) + "*" * thread.instance.arg_at(slot).is_array
-            own, is_array = self.parameter(name, f"slot{slot}", kind), kind.endswith("*")
-            own = own.replace("* ", "* __restrict__ ") if "noalias" in attributes else own
-            yield (
-                own,
-                f"({kind})slots.at[{slot}]"
-                if is_array
-                else f"reinterpret<{kind}>(slots.at[{slot}])",
-            )
+        for slot in range(layout.count):
+            kind, word = array_type(thread, self, slot), f"slots.at[{slot}]"
+            if thread.instance.arg_at(slot).is_array:
+                yield self._declared(slot, f"{kind}*"), f"({kind}*){word}"
+            else:
+                yield self._declared(slot, kind), f"reinterpret<{kind}>({word})"
 
     def kernel_text(self) -> Iterator[str]:
         thread, layout = self.thread, self.thread.instance.slots
         pairs = [("const Slots& slots", "slots"), *self.slot_parameters()]
         declared, given = ([*side] for side in zip(*pairs, strict=True))
-        for number, (_, name, attributes) in enumerate(thread.function.parameters[layout.count :]):
-            own = self.parameter(name, f"slot{layout.count + number}", "char*")
-            declared.append(
-                own.replace("* ", "* __restrict__ ") if "noalias" in attributes else own
-            )
+        for number in range(len(thread.function.parameters) - layout.count):
+            declared.append(self._declared(layout.count + number, "char*"))
             given.append(f"shared_memory + shared_bytes / {layout.sets} * {number}")
         if self._has_waves:  # these hide the wave's own
             declared += ["Storage& storage", "uint3 blockIdx", "uint3 gridDim"]

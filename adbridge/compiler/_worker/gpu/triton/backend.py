@@ -141,7 +141,8 @@ def _head(name: str, declared: list[str]) -> list[str]:
 
 def _combiner(thread: Thread, number: int, results: int) -> str:
     """The function that a reduction or a scan combines with."""
-    functions = [Module(thread.helpers).functions[helper(number, at)] for at in range(results)]
+    module = Module(thread.helpers)
+    functions = [module.functions[helper(number, at)] for at in range(results)]
     given = [Expression(f"p{at}", x.type) for at, x in enumerate(functions[0].parameters)]
     lines, returned = ["@triton.jit", f"def combine_{number}({', '.join(map(str, given))}):"], []
     for function in functions:
