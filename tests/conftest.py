@@ -7,11 +7,17 @@ from importlib.metadata import version
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # three libraries share one GPU
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each compile job reads its modules afresh
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # or idle threads spin on other workers' cores
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or it takes 30 s to try the C++ compiler
+os.environ.setdefault(  # the compiler's processes then keep what they free, which saves a tenth
+    "GLIBC_TUNABLES",
+    "glibc.malloc.tcache_count=1000:glibc.malloc.trim_threshold=0x8000000"
+    ":glibc.malloc.mmap_threshold=0x1000000",
+)
 if version("jaxlib").startswith("0.10."):  # XLA aborts at a flag that it does not know
     os.environ.setdefault(  # these halve the time that it takes to compile
         "XLA_FLAGS",
         "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
-        "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true",
+        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true",
     )
 
 import hypothesis
@@ -67,6 +73,15 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     """The frameworks' modules stay, so the garbage collector need not visit them again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def survivors_are_frozen():
+    """So does most of what a file's tests leave, which is in the frameworks' caches."""
+    yield
+    gc.collect()
     gc.freeze()
 
 

@@ -82,7 +82,9 @@ def check_on_the_stand_in(expression, values, expected, monkeypatch):
 @pytest.mark.slow
 def test_rule_matches_jax(expression, dtype, device, monkeypatch):
     values = sample(dtype)
-    expected = jax.jit(functools.partial(derivatives, jax, expression))(*values)
+    # XLA may compute a complex modulus twice, and then find that neither equals the maximum.
+    with jax.disable_jit("ord=xp.inf" in expression):
+        expected = jax.jit(functools.partial(derivatives, jax, expression))(*values)
     assert_close(derivatives(tape, expression, *Tape(device).arrays(*values)), expected, 1e-8)
     if device == "cpu":
         check_on_the_stand_in(expression, values, expected, monkeypatch)

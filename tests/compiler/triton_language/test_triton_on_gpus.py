@@ -99,9 +99,9 @@ def test_products_on_tensor_cores(dtype, gpu):
 
 
 def test_a_pullback_keeps_the_precision_that_the_kernel_asks_for():
-    x = np.zeros((64, 64), np.float32)
+    x = np.zeros((16, 16), np.float32)
     for precision, uses_tensor_cores in (None, True), ("ieee", False):
-        _, pullback, _ = warm(product(64, PRECISION=precision), x, x, arch="sm_90")
+        _, pullback, _ = warm(product(16, PRECISION=precision), x, x, arch="sm_90")
         assert (b"mma" in pullback) == uses_tensor_cores
 
 
