@@ -41,6 +41,11 @@ def contests(scale: int, device: str) -> Iterator[Contest]:
         lambda: (squared(x, _LAUNCHES),),
         [Peer("as many of PyTorch's ops", lambda: [x * x for _ in range(_LAUNCHES)][:1])],
     )
+    leaf = x.detach().requires_grad_()
+    peer = Peer("as many of PyTorch's ops", lambda: [(leaf * leaf) for _ in range(_LAUNCHES)][:1])
+    yield Contest(
+        f"{_LAUNCHES} launches that autograd records", lambda: (squared(leaf, _LAUNCHES),), [peer]
+    )
     peer = Peer("PyTorch's op", lambda: (x * x,))
     yield Contest("A call with one launch", lambda: (squared(x, 1),), [peer])
     peer = Peer("PyTorch's op", partial(with_gradient, lambda x: x * x))

@@ -174,6 +174,56 @@ def test_a_plan_is_used_again_only_where_it_holds(offsets, size, is_shared):
     assert_close(y, expected)
 
 
+VIEWS = [lambda x: x, lambda x: x[:], lambda x: x[:1], lambda x: x.T, lambda x: x[:, 0]]
+"""All of these begin at one address, so the kernel cannot tell them apart."""
+
+
+@settings(max_examples=200)
+@given(
+    st.tuples(*[st.sampled_from(VIEWS)] * 2),
+    st.tuples(*[st.booleans()] * 2),
+    st.integers(0, 1),
+    st.booleans(),
+    st.booleans(),
+)
+def test_a_wiring_is_used_again_only_where_it_holds(views, are_active, skip, is_shared, by_columns):
+    def run(launch):
+        leaves = [random(6, seed=at).requires_grad_(on) for at, on in enumerate(are_active)]
+        x, y = (z.view(2, 3).T.clone() if by_columns else z.view(3, 2).clone() for z in leaves)
+        launch(x, y := x if is_shared else y)
+        loss = (y * random(3, 2, seed=5)).sum()
+        if loss.requires_grad:
+            loss.backward()
+        return y.detach(), *(0 * z.detach() if z.grad is None else z.grad for z in leaves)
+
+    def in_memory(x):
+        return (x.T if by_columns else x).view(-1)
+
+    def reference(x, y):
+        in_memory(y)[3:5] = in_memory(x).clone()[skip:][:2] ** 3
+
+    for _ in range(2):
+        found = run(lambda x, y: loaded().from_to(views[0](x), skip, views[1](y), 3, 2))
+        assert_close(found, run(reference))
+
+
+def test_a_repeated_launch_still_sees_its_tensors_history(ext):
+    for _ in range(2):
+        ext.in_place(leaf(4).clone())
+    with pytest.raises(adbridge.ArgumentError, match="a leaf"):
+        ext.in_place(leaf(4))
+
+    def through_an_alias(x, detach):
+        y = torch.zeros_like(x)
+        ext.from_to(x, 0, y.detach() if detach else y, 0, 4)
+        return y
+
+    for _ in range(2):
+        assert gradcheck(launcher(through_an_alias), (leaf(4), False))
+    with pytest.raises(adbridge.NoRuleError, match="detach"):
+        launcher(through_an_alias)(leaf(4), True)
+
+
 def test_dtypes_and_overloads(ext):
     x = torch.tensor([1.5, -2], dtype=torch.float16, requires_grad=True)
     ext.cube(x).sum().backward()
@@ -230,8 +280,9 @@ def test_check_op_compares_it_with_the_derived_one(ext):
 )
 def test_a_gradient_is_never_lost_silently(ext, name, message, reference):
     x = leaf(4)
-    with pytest.raises(adbridge.NoRuleError, match=message):
-        getattr(ext, name)(x)
+    for _ in range(2):  # a launch that is repeated takes a shorter way
+        with pytest.raises(adbridge.NoRuleError, match=message):
+            getattr(ext, name)(x)
     assert_close(getattr(ext, name)(x.detach()), reference(x))
 
 

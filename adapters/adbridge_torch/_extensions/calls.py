@@ -41,7 +41,7 @@ class _Call:
         self.arguments, self.device, self.addresses = arguments, device, Addresses()
         self.watched: dict[int, Taken] = {}
         """By position among those taken."""
-        self.is_watching = self.has_launched = False
+        self.has_launched = False
         self.kept: list[Any] = []
 
 
@@ -55,6 +55,11 @@ def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
             yield x
         elif isinstance(x, tuple | list | dict):
             yield from _tensors_in(x.values() if isinstance(x, dict) else x)
+
+
+def _is_derived_without_autograd() -> bool:
+    is_derived = local.scope and local.scope.in_derived_forward
+    return bool(is_derived and torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD))
 
 
 class Extension:
@@ -107,9 +112,12 @@ class Extension:
                 results = function()
         finally:
             self._local.call = None
-            address = self._end()
-        if call.is_watching:
-            self._refuse_raw_use(call, address)
+            is_blind = self._built.is_opaque and not call.has_launched
+            address, watched = self._end(is_blind)
+        if address or is_blind:
+            own = (Taken(x, x.data_ptr(), 0, 0, True) for x in watched)
+            with _without_modes():
+                self._refuse_raw_use([*call.watched.values(), *own], address)
         return results
 
     def _current(self, what: str) -> _Call:
@@ -126,13 +134,12 @@ class Extension:
         """The tensors that have a derivative by now, or that have no values."""
         for at, x in enumerate(call.addresses.taken[first:], first):
             if at not in call.watched and (is_active(x.tensor) or not x.has_values):
-                call.watched[at], call.is_watching = x, True
+                call.watched[at] = x
                 self._watch(x.address, x.end)
 
-    def _refuse_raw_use(self, call: _Call, address: int) -> None:
-        used = [x for x in call.watched.values() if x.address <= address < x.end]
-        if not address and self._built.is_opaque and not call.has_launched:
-            used = [*call.watched.values()]
+    def _refuse_raw_use(self, watched: Sequence[Taken], address: int) -> None:
+        """With no `address`, code that reports nothing may have used any of them."""
+        used = [x for x in watched if not address or x.address <= address < x.end]
         start = f"{self._recipe.name}: its host code reads or writes"
         if not used and address:
             raise RuleError(f"{start} memory from cudaMalloc. Use cudaMemcpy, or a kernel.")
@@ -218,9 +225,9 @@ class Extension:
         return self._kernel(stub, self._current("a launch")).fields
 
     def repeat(self, key: bytes, packed: bytes, tensors: Sequence[Tensor]) -> bool:
-        """Whether it has run this launch, which has no derivative, as it ran one before."""
+        """Whether it has run this launch as it ran one before."""
         found = self._repeats.get((key, self._checks()))
-        if not found or is_transformed() or (local.scope and local.scope.in_derived_forward):
+        if not found or is_transformed() or _is_derived_without_autograd():
             return False
         self._current("a launch").has_launched = True
         with _without_modes():
@@ -231,18 +238,14 @@ class Extension:
         call = self._current("a launch")
         found, call.has_launched = self._kernel(stub, call), True
         with _without_modes():
-            if (
-                local.scope
-                and local.scope.in_derived_forward
-                and torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD)
-            ):
+            if _is_derived_without_autograd():
                 raise NoRuleError(
                     f"{found.kernel.owner}: a Function's forward launches it with autograd off, "
                     'so no backward can be derived. Remove that guard, or use backward="own".'
                 )
             values, sizes = found.arguments(packed, self._pointer, call.device)
-            plan = launch(found.kernel, values, sizes, True)
-            if key and plan and (repeat := found.repeat(plan)):
+            done = launch(found.kernel, values, sizes, True)
+            if key and done and (repeat := found.repeat(done)):
                 remember(self._repeats, (key, self._checks()), repeat)
             if torch.is_grad_enabled() or carries_tangents():
                 self._watch_new(call)
@@ -282,8 +285,9 @@ class Extension:
     # The CUDA runtime's memory
 
     def allocate(self, size: int) -> int:
-        call, made = self._current("cudaMalloc"), Allocation(size)
-        self._allocations[made.address], call.is_watching = made, True
+        self._current("cudaMalloc")
+        made = Allocation(size)
+        self._allocations[made.address] = made
         self._watch(made.address, made.address + size)
         return made.address
 

@@ -14,9 +14,10 @@ from torch import Tensor
 from adbridge.adapter import as_dtype
 from adbridge.compiler.host_code import InPlaceKernel, InPlaceLaunch, KernelArg
 
-from .._launches.launch import refuse_missing_terms
+from .._launches.launch import record_again, refuse_missing_terms
 from .._launches.pointers import Pointer
 from .._launches.recorded import run_at
+from .._launches.wiring import Wiring
 from .memory import Allocation
 
 _CODES = dict(
@@ -43,12 +44,16 @@ def dtype_for(arg: KernelArg) -> torch.dtype:
 
 
 class Repeat(NamedTuple):
-    """A launch with no derivative, for other tensors like its first ones."""
+    """A launch, for other tensors like its first ones."""
 
     plan: InPlaceLaunch
+    wiring: Wiring | None
+    """If autograd records it."""
     unpack: Callable[[bytes], tuple[Any, ...]]
     starts: list[tuple[int, int]]
     """Each window's pointer among the unpacked numbers, and its offset from that."""
+    pointers: list[int]
+    """Their positions among the arguments."""
     written: list[int]
     """Among the pointers."""
 
@@ -56,7 +61,10 @@ class Repeat(NamedTuple):
         refuse_missing_terms(self.plan.kernel.owner)
         numbers = self.unpack(packed)
         starts = [numbers[at] + offset for at, offset in self.starts]
-        run_at(self.plan, [tensors[at] for at in self.written], starts, "cpu")
+        if self.wiring:
+            record_again(self.wiring, dict(zip(self.pointers, tensors, strict=True)), starts)
+        else:
+            run_at(self.plan, [tensors[at] for at in self.written], starts, "cpu")
 
 
 class ExtensionKernel:
@@ -124,14 +132,15 @@ class ExtensionKernel:
             values.append(self._variable(*variable, find, device))
         return values, (found[:3], found[3:6], found[6])
 
-    def repeat(self, plan: InPlaceLaunch) -> Repeat | None:
+    def repeat(self, done: InPlaceLaunch | Wiring) -> Repeat | None:
         """None if it has variables, which no key describes."""
         if self._variables:
             return None
+        plan, wiring = (done.plan, done) if isinstance(done, Wiring) else (done, None)
         pointers = [at for at, _ in self._pointers]
         starts = [(_SIZES + x.members[0], x.start) for x in plan.windows]
         written = [pointers.index(at) for x in plan.windows if x.is_written for at in x.members]
-        return Repeat(plan, self._unpack, starts, written)
+        return Repeat(plan, wiring, self._unpack, starts, pointers, written)
 
     def _variable(
         self,

@@ -53,7 +53,7 @@ def launch_bare(
     for x, copy, version in copies.values():
         if copy._version != version:
             distinct(x).copy_(distinct(copy))
-    return None if copies or in_host_code else plan
+    return plan if isinstance(plan, InPlaceLaunch) and not (copies or in_host_code) else None
 
 
 def _stand_in(kernel: InPlaceKernel, arg: KernelArg, x: Tensor, is_raw: bool, named: Any) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -19,8 +19,9 @@ from adbridge.compiler.host_code import InPlaceKernel, InPlaceLaunch
 from .._autograd import PLAIN, dispatch_modes, in_torch_func
 from .._exchange import callers_stream, device_of
 from . import composed, recorded
-from .places import is_detached_alias, root_of
+from .places import has_detached_aliases, is_detached_alias, root_of
 from .pointers import Pointer, in_memory, in_roots
+from .wiring import Tensors, Wiring
 
 DERIVED = 'Call it through adbridge_torch.launcher(..., backward="derived")'
 
@@ -53,12 +54,12 @@ def launch(
     sizes: tuple[Any, Any, Any],
     sees_storage: bool,
     types: Any = None,
-) -> InPlaceLaunch | None:
+) -> InPlaceLaunch | Wiring | None:
     """`values` has a Pointer, a number or `None` for each of the kernel's arguments. The other
-    parameters are those of `in_memory` and of `InPlaceKernel.plan`. Gives the plan, if it
-    ran with no derivative."""
-    tensors = [x.tensor for x in values if type(x) is Pointer]
-    if not tensors:
+    parameters are those of `in_memory` and of `InPlaceKernel.plan`. Gives what can serve a launch
+    on tensors like these: the plan if it ran with no derivative, and else the node's wiring."""
+    by_position = {at: x.tensor for at, x in enumerate(values) if type(x) is Pointer}
+    if not (tensors := [*by_position.values()]):
         return None
     device, is_plain, requires_grad = tensors[0].device, True, False
     for x in tensors:
@@ -74,29 +75,44 @@ def launch(
         where = "cpu" if where == "meta" else where
         plan = kernel.plan(in_roots(values, sees_storage), sizes, where, True, types)
         if is_recorded or carries_tangents():
-            _refuse_lost_floats(plan, values)
+            _refuse_lost_floats(plan, by_position)
         composed.launch(plan, values)
         return None
     spans, addresses = in_memory(values, sees_storage)
     with nullcontext() if where == "cpu" else callers_stream(device):
         plan = kernel.plan(spans, sizes, where, is_recorded, types)
+        starts = _starts(plan, addresses)
         if is_recorded:
-            _refuse_lost_floats(plan, values)
-            if any(x.is_written and is_inexact(x.spec.dtype) for x in plan.windows):
-                recorded.launch(plan, values, addresses, where)
-                return None
-        recorded.run(plan, values, addresses, where)
+            _refuse_lost_floats(plan, by_position)
+        if is_recorded and any(x.is_written and is_inexact(x.spec.dtype) for x in plan.windows):
+            if depends_on_data := where == "cpu" and plan.bare.is_worth_trying:
+                starts = _starts(plan := plan.narrowed(starts), addresses)
+            recorded.launch(wiring := Wiring(plan, values), by_position, starts, where)
+            return None if depends_on_data else wiring
+        written = [by_position[at] for x in plan.windows if x.is_written for at in x.members]
+        recorded.run_at(plan, written, starts, where)
         return plan
+
+
+def _starts(plan: InPlaceLaunch, addresses: Mapping[int, int]) -> list[int]:
+    return [addresses[x.members[0]] + x.start for x in plan.windows]
+
+
+def record_again(wiring: Wiring, tensors: Tensors, starts: Sequence[int]) -> None:
+    """On the CPU, where `launch` gave this wiring for tensors like these."""
+    if has_detached_aliases():
+        _refuse_lost_floats(wiring.plan, tensors)
+    recorded.launch(wiring, tensors, starts, "cpu")
 
 
 def is_transformed() -> bool:
     return bool(in_torch_func() or dispatch_modes() or carries_tangents() or torch._C._is_tracing())
 
 
-def _refuse_lost_floats(plan: InPlaceLaunch, values: Sequence[Any]) -> None:
+def _refuse_lost_floats(plan: InPlaceLaunch, tensors: Tensors) -> None:
     floats = (x for x in plan.windows if x.is_written and is_inexact(x.spec.dtype))
     for at in (at for x in floats for at in x.members):
-        if is_detached_alias(root_of(values[at].tensor)):
+        if is_detached_alias(root_of(tensors[at])):
             raise NoRuleError(
                 f"{plan.kernel.owner}: it writes to '{plan.kernel.args[at].name}', which is "
                 "another tensor's `data` or `detach()`, so that one would lack the derivative. "

@@ -120,6 +120,10 @@ def note_alias(detached: Tensor, original: Tensor) -> Tensor:
     return detached
 
 
+def has_detached_aliases() -> bool:
+    return bool(_originals)
+
+
 def is_detached_alias(x: Tensor) -> bool:
     """Whether host code still has the tensor that it detached this one from."""
     return x in _originals and _originals[x]() is not None

@@ -137,18 +137,28 @@ class BareLaunch:
             replace(plan, is_sequential=code.takes_slots and self._has_derivative)
         )
 
+    @cached_property
+    def _large_outputs(self) -> dict[int, int]:
+        """With their bytes."""
+        sizes = {at: self.specs[at].size * self.specs[at].dtype.itemsize for at in self._outputs}
+        return {at: size for at, size in sizes.items() if size >= in_place.COSTLY_COPY}
+
+    @property
+    def _fuel(self) -> int:
+        """The accesses that take as long as a copy of those."""
+        return sum(self._large_outputs.values()) // in_place.BYTES_FOR_AN_ACCESS
+
+    @property
+    def is_worth_trying(self) -> bool:
+        return self.launch.threads < self._fuel
+
     def tried(self, addresses: Sequence[int]) -> dict[int, range]:
         """The bytes that it uses of each large array that it writes, by the array's position. Empty
         unless a run on the CPU that changes nothing can tell, in less time than a copy takes."""
-        sizes = {at: self.specs[at].size * self.specs[at].dtype.itemsize for at in self._outputs}
-        large = [at for at, size in sizes.items() if size >= in_place.COSTLY_COPY]
-        fuel = sum(sizes[at] for at in large) // in_place.BYTES_FOR_AN_ACCESS
-        if self.launch.threads >= fuel:
-            return {}
         values = self._values_at(addresses, "cpu")
         arguments = in_place.as_arguments(values)
         code = self.program.checked_code(self.types)
-        trial = Trial(code, arguments, self.launch, fuel=fuel, most_loads=0)
+        trial = Trial(code, arguments, self.launch, fuel=self._fuel, most_loads=0)
         if not trial.run(range(self.launch.blocks)):
             return {}
-        return {self._arrays.index(at): trial.touched(at) for at in large}
+        return {self._arrays.index(at): trial.touched(at) for at in self._large_outputs}

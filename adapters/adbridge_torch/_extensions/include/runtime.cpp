@@ -59,11 +59,13 @@ void watch(uintptr_t start, uintptr_t end) {
 
 void begin_call(int device) { gpu = device, taken.begin(gpu < 0); }
 
-uintptr_t end_call() {
+// Gives the violation. With one, or if they are `wanted`, also the tensors that `taken` had watched.
+std::pair<uintptr_t, std::vector<at::Tensor>> end_call(bool wanted) {
+  auto tensors = violation || wanted ? taken.watched() : std::vector<at::Tensor>();
   gpu = -1, taken.end();
   watching_threads -= !watched.empty();
   watched.clear();
-  return std::exchange(violation, 0);
+  return {std::exchange(violation, 0), std::move(tensors)};
 }
 
 bool is_float(const at::Tensor& x) { return x.defined() && (x.is_floating_point() || x.is_complex()); }
@@ -126,7 +128,9 @@ int cudaLaunchKernel(const void* stub, Dim grid, Dim block, void** args, size_t 
     else key.append(bytes, field.bytes);
   }
   const py::bytes given(packed), known_as(has_key ? key : "");
-  if (!has_key || !py::handle(host).attr("repeat")(known_as, given, tensors).cast<bool>())
+  if (has_key && py::handle(host).attr("repeat")(known_as, given, tensors).cast<bool>())
+    taken.watch_active(watch);
+  else
     ask("launch", (uintptr_t)stub, given, known_as);
   return 0;
 }
@@ -214,7 +218,7 @@ void* address_of(const at::TensorBase& x) {
   TORCH_CHECK(x.defined(), "Cannot access data pointer of an undefined Tensor");
   if (!can_ask()) return x.unsafeGetTensorImpl()->mutable_data();
   py::gil_scoped_acquire gil;
-  if (void* address = taken.take(at::Tensor(x))) return address;
+  if (void* address = taken.take(at::Tensor(x))) return taken.watch_active(watch), address;
   return (void*)ask("address_of", at::Tensor(x)).cast<uintptr_t>();
 }
 void* address_of(const at::TensorBase& x, at::ScalarType type) {

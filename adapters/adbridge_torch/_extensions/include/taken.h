@@ -7,6 +7,7 @@ class Taken {
   struct Entry {
     at::Tensor tensor;
     uintptr_t address, low, high;  // the last two bound its storage
+    bool is_watched = false;
   };
 
   void begin(bool is_on_cpu) { is_simple_ = is_on_cpu; }
@@ -32,19 +33,32 @@ class Taken {
     return found;
   }
 
-  // Adds all that a plan depends on of this pointer. `earlier` has the launch's other tensors.
+  // Calls `watch(start, end)` for each that has come to have a derivative.
+  template <class F> void watch_active(F watch) {
+    for (Entry& x : entries_)
+      if (!x.is_watched && (x.is_watched = is_active(x.tensor)))
+        watch(x.address, x.address + (1 + last_element(x.tensor)) * x.tensor.itemsize());
+  }
+
+  std::vector<at::Tensor> watched() const {
+    std::vector<at::Tensor> found;
+    for (const Entry& x : entries_)
+      if (x.is_watched) found.push_back(x.tensor);
+    return found;
+  }
+
+  // Adds all that a plan or a wiring depends on of this pointer. `earlier` has the launch's other tensors.
   bool describe(uintptr_t address, std::string& key, std::vector<at::Tensor>& earlier) const {
     const Entry* x = address ? find(address) : nullptr;
     if (!is_simple_ || (address && !(x && is_plain(x->tensor)))) return false;
-    size_t numbers[6] = {};
+    append(key, x != nullptr);
     if (x) {
       const auto shares = [&](const at::Tensor& y) { return y.defined() && y.is_alias_of(x->tensor); };
-      numbers[0] = 1 + size_t(x->tensor.scalar_type());
-      numbers[1] = std::find_if(earlier.begin(), earlier.end(), shares) - earlier.begin();
-      numbers[2] = address - x->low, numbers[3] = x->address - x->low, numbers[4] = x->tensor.storage().nbytes();
-      for (int64_t axis = 0; axis < x->tensor.dim(); axis++) numbers[5] += (x->tensor.size(axis) - 1) * x->tensor.stride(axis);
+      append(key, std::find_if(earlier.begin(), earlier.end(), shares) - earlier.begin());
+      append(key, address - x->low), append(key, x->address - x->low), append(key, x->tensor.storage().nbytes());
+      append_layout(key, x->tensor), append(key, x->tensor.is_view());
+      if (x->tensor.is_view()) append_layout(key, root(x->tensor));
     }
-    key.append((const char*)numbers, sizeof numbers);
     earlier.push_back(x ? x->tensor : at::Tensor());
     return true;
   }
@@ -54,11 +68,27 @@ class Taken {
 
   static const at::TensorBase& root(const at::Tensor& x) { return x.is_view() ? x._base() : x; }
 
+  static bool is_active(const at::TensorBase& x) { return x.requires_grad() && c10::GradMode::is_enabled(); }
+
   static bool is_plain(const at::Tensor& x) {
     using enum c10::DispatchKey;
     constexpr c10::DispatchKeySet USUAL({CPU, AutogradCPU, ADInplaceOrView, AutocastCPU});
-    const bool is_active = (x.requires_grad() && c10::GradMode::is_enabled()) || x._fw_grad(0).defined();
-    return USUAL.has_all(x.key_set()) && !is_active && THPVariable_CheckExact(py::cast(x).ptr());
+    const bool is_own_leaf = is_active(x) && !root(x).requires_grad();  // a view can be
+    return USUAL.has_all(x.key_set()) && !is_own_leaf && !x._fw_grad(0).defined() &&
+           THPVariable_CheckExact(py::cast(x).ptr());
+  }
+
+  static size_t last_element(const at::Tensor& x) {
+    size_t found = 0;
+    for (int64_t axis = 0; axis < x.dim(); axis++) found += (x.size(axis) - 1) * x.stride(axis);
+    return found;
+  }
+
+  static void append(std::string& key, size_t number) { key.append((const char*)&number, sizeof number); }
+
+  static void append_layout(std::string& key, const at::TensorBase& x) {
+    append(key, size_t(x.scalar_type())), append(key, is_active(x)), append(key, x.storage_offset()), append(key, x.dim());
+    for (int64_t axis = 0; axis < x.dim(); axis++) append(key, x.size(axis)), append(key, x.stride(axis));
   }
 
   const Entry* at(uintptr_t address) const {

@@ -48,7 +48,8 @@ class InPlaceLaunch:
     _saving: dict[tuple[bool, ...], SavingLaunch | None] = field(default_factory=dict, repr=False)
 
     def narrowed(self, addresses: Sequence[int]) -> InPlaceLaunch:
-        """On the CPU, where data decides which small part of a large window it writes."""
+        """On the CPU, where data decides which small part of a large window it writes. Its
+        `bare` launch must be worth trying."""
         touched = {}
         for at, found in self.bare.tried(addresses).items():
             window = self.windows[at]
