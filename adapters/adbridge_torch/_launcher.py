@@ -6,6 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from types import MethodType
 from typing import Any
 
@@ -106,11 +107,15 @@ class Launcher:
         return self._run(self.derives, args, keywords)[0]
 
     def _run(
-        self, derives: bool, args: Sequence[Any], keywords: Mapping[str, Any]
+        self,
+        derives: bool,
+        args: Sequence[Any],
+        keywords: Mapping[str, Any],
+        keeps_strides: bool = False,
     ) -> tuple[Any, Scope]:
         outer = local.scope
         leaves = flatten((tuple(args), dict(keywords)))[0]
-        settings = Scope(device_for(leaves), derives, self.checked, leaves)
+        settings = Scope(device_for(leaves), derives, self.checked, leaves, keeps_strides)
         if outer and outer.in_derived_forward:  # nothing else would give this part a derivative
             settings.in_derived_forward = outer.in_derived_forward
         with entered(settings) as scope:
@@ -141,13 +146,15 @@ class Launcher:
         named = owner.named_parameters() if isinstance(owner, Module) else ()
         wanted = inputs | {name: x for name, x in named if x.requires_grad}
 
-        def run(derives: bool) -> tuple[list[Tensor], Sequence[Tensor | None]]:
+        def run(
+            derives: bool, has_gaps: bool = False
+        ) -> tuple[list[Tensor], Sequence[Tensor | None]]:
             fresh = (
                 inputs.get(floats.get(id(x), ""), x).clone() if isinstance(x, Tensor) else x
                 for x in leaves
             )
             with torch.random.fork_rng([]), torch.enable_grad():
-                results, scope = self._run(derives, *structure.unflatten(fresh))
+                results, scope = self._run(derives, *structure.unflatten(fresh), has_gaps)
                 outputs = floats_in(flatten(results)[0])
                 if not scope.functions or not any(y.requires_grad for y in outputs):
                     raise ArgumentError(
@@ -159,7 +166,9 @@ class Launcher:
                     torch.Generator().manual_seed(0),
                 )
                 cotangents = [torch.randn(y.shape, generator=seeds).to(y) for y in outputs]
-                if not derives:
+                if has_gaps:
+                    cotangents = [torch.stack([g, -g], -1)[..., 0] for g in cotangents]
+                if not seeded:
                     seeded.extend(y.requires_grad for y in outputs)
                 pairs = [
                     (y, g)
@@ -173,15 +182,17 @@ class Launcher:
         (values, own), (again, derived) = run(False), run(True)
         for at, pair in enumerate(zip(values, again, strict=True)):
             yield Comparison("a repeated call gives the same", f"out[{at}]", *pair)
-        for (name, x), *grads in zip(wanted.items(), own, derived, strict=True):
-            if grads[0] is not None or is_chosen:
-                found, expected = (torch.zeros_like(x) if g is None else g for g in grads)
-                yield Comparison(
-                    "its own backward matches the derived one",
-                    name,
-                    found.detach(),
-                    expected.detach(),
-                )
+        checks = {"its own backward matches the derived one": own}
+        # Outside a launcher it gets such cotangents. To refuse one is no wrong gradient.
+        with suppress(AssertionError, RuntimeError, ValueError):
+            checks["its own backward takes a cotangent that is not contiguous"] = run(False, True)[
+                1
+            ]
+        for check, grads in checks.items():
+            for (name, x), *pair in zip(wanted.items(), grads, derived, strict=True):
+                if pair[0] is not None or is_chosen:
+                    found, expected = (torch.zeros_like(x) if g is None else g for g in pair)
+                    yield Comparison(check, name, found.detach(), expected.detach())
 
 
 def _name(function: Callable[..., Any], count: int, path: str) -> str:

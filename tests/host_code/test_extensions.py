@@ -261,6 +261,11 @@ def test_its_second_derivative_is_refused_where_it_would_lack_terms(ext, is_oper
     assert_close(second(launcher(f, backward="derived"), x), 6 * x)
 
 
+def test_a_function_in_cpp_gets_a_contiguous_cotangent(ext):
+    x, w = leaf(4), random(4, 2)[:, 0]
+    assert_close(torch.autograd.grad(ext.saves_input(x, 3), x, w)[0], 3 * x * x * w)
+
+
 def test_check_op_compares_it_with_the_derived_one(ext):
     check_op(launcher(ext.saves_input), random(4), 3)
     with pytest.raises(AssertionError, match=r"args\[0\]"):

@@ -63,6 +63,46 @@ def test_a_second_derivative_that_would_lack_terms_is_refused(function):
     assert_close(second(launcher(function, backward="derived"), x), 6 * x)
 
 
+class IgnoresStrides(theirs.SavesInput):
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        theirs.product_kernel[(1,)](grad, 3 * x * x, found := torch.empty_like(x), len(x))
+        return found
+
+
+class RefusesStrides(IgnoresStrides):
+    @staticmethod
+    def backward(ctx, grad):
+        assert grad.is_contiguous()
+        return IgnoresStrides.backward(ctx, grad)
+
+
+@pytest.mark.parametrize("function", [IgnoresStrides, RefusesStrides])
+@pytest.mark.parametrize("w", [random(4, 2)[:, 0], random(1).expand(4)], ids=["gaps", "repeats"])
+def test_a_backward_that_assumes_a_contiguous_cotangent_gets_one(function, w):
+    x, f = leaf(4), launcher(function)
+    assert_close(torch.autograd.grad(f(x), x, w)[0], 3 * x * x * w)
+    assert_close(torch.func.vjp(f, x)[1](w)[0], 3 * x * x * w)
+
+
+def test_check_op_finds_a_backward_that_ignores_strides():
+    with pytest.raises(AssertionError, match="cotangent that is not contiguous"):
+        check_op(launcher(IgnoresStrides), random(4))
+    check_op(launcher(RefusesStrides), random(4))
+
+
+def test_a_device_as_text():
+    def f(x):
+        texts = str(x.device), repr(x.device)  # pytest would take an assertion apart
+        assert texts == ("cuda:0", "device(type='cpu')")
+        return torch.ones(1, device=str(x.device)).to(x.device) + x
+
+    assert launcher(f)(torch.ones(1)) == 2
+    with pytest.raises(adbridge.RuleError, match="default_generators"):
+        launcher(lambda: torch.cuda.default_generators[0].get_state())()
+
+
 def test_one_that_has_all_terms_is_taken():
     x, f = leaf(4), launcher(theirs.SavesInput)
     assert_close(second(f, x), 6 * x)

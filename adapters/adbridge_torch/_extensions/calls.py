@@ -333,6 +333,9 @@ class Extension:
         scope.functions += 1
         return scope.derives
 
+    def keeps_strides(self) -> bool:
+        return bool(local.scope and local.scope.keeps_strides)
+
     def run_derived(self, name: str, inputs: Sequence[Any], forward: Callable[[], Any]) -> None:
         assert local.scope
         with derived_forward(local.scope):

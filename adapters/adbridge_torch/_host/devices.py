@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from adbridge import RuleError
+
 from .scope import overlay
 
 CAPABILITY = 8, 0
@@ -66,6 +68,14 @@ def properties(*_: Any, **__: Any) -> SimpleNamespace:
     )
 
 
+class _Generators:
+    def __getitem__(self, device: Any) -> Any:
+        raise RuleError(
+            "Host code asks for torch.cuda.default_generators, but the CPU's generator has no seed "
+            "and offset of Philox. Draw a seed with torch.randint."
+        )
+
+
 _TENSORS = [
     f"{kind}Tensor" for kind in "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()
 ]
@@ -83,6 +93,7 @@ patch_cuda = overlay(
         **dict.fromkeys(["manual_seed", "manual_seed_all"], torch.default_generator.manual_seed),
         **{name: getattr(torch, name) for name in _TENSORS},
         "is_current_stream_capturing": constant(False),
+        "default_generators": _Generators(),
         "device_count": constant(1),
         "get_device_name": constant("CPU"),
         "get_device_capability": constant(CAPABILITY),

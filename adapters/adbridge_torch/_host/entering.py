@@ -37,8 +37,10 @@ def device_for(arguments: Iterable[Any]) -> torch.device:
 @contextmanager
 def entered(like: Scope) -> Iterator[Scope]:
     """A new scope with these settings."""
-    outer, scope = local.scope, Scope(like.device, like.derives, like.checked, like.arguments)
+    outer, scope = local.scope, like.settings()
+    scope.arguments = like.arguments
     if outer:
+        scope.keeps_strides |= outer.keeps_strides
         scope.addresses, scope.in_derived_forward = outer.addresses, like.in_derived_forward
     with _patches.in_place(), host_mode():
         local.scope = scope

@@ -131,6 +131,19 @@ class _Applied:
     token: Tensor | None
     is_sound: bool = True
     """Whether all that its backward can see has a history."""
+    are_contiguous: Sequence[bool] = ()
+    """For each result. Many a backward takes its cotangent to be so too, and is wrong for one that
+    comes from a sum or a transposition."""
+
+    def laid_out(self, cotangents: Sequence[Any]) -> Sequence[Any]:
+        if self.scope.keeps_strides:
+            return cotangents
+        pairs = zip(cotangents, self.are_contiguous, strict=True)
+        return [x.contiguous() if on and _is_dense(x) else x for x, on in pairs]
+
+
+def _is_dense(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested
 
 
 def _with_own_backward(scope: Scope, enter: Enter, function: Any, args: Any, kwargs: Any) -> Any:
@@ -158,6 +171,9 @@ def _note(ctx: Any, inputs: Sequence[Any], results: Any) -> None:
     kept = floats_in(flatten([*(ctx.to_save or ()), *vars(ctx).values()])[0])
     ctx.adbridge_applied = local.scope.pending
     ctx.adbridge_applied.is_sound &= with_history.issuperset(map(id, kept))
+    ctx.adbridge_applied.are_contiguous = [
+        _is_dense(y) and y.is_contiguous() for y in _as_tuple(results)
+    ]
 
 
 def _scoped(function: Any) -> Any:
@@ -185,6 +201,7 @@ def _scoped(function: Any) -> Any:
     def rule(name: str) -> Callable[..., Any]:
         def run(ctx: Any, *seeds: Any) -> Any:
             applied: _Applied = ctx.adbridge_applied
+            given = seeds if name == "jvp" else applied.laid_out(seeds)
             is_watched = applied.token is not None and (
                 torch.is_grad_enabled() or carries_tangents()
             )
@@ -194,7 +211,7 @@ def _scoped(function: Any) -> Any:
                 applied.enter(applied.scope) as scope,
             ):
                 scope.arguments = (*seeds, *ctx.saved_tensors) if in_torch_func() else ()
-                results = getattr(function, name)(ctx, *seeds)
+                results = getattr(function, name)(ctx, *given)
             if not is_watched or (applied.is_sound and not scope.escapes):
                 return results
             found = tied(function.__name__, _as_tuple(results), [applied.token, *seeds])

@@ -47,9 +47,13 @@ class _EitherType(str):
 
 
 class _Device:
-    """For `x.device.type` alone. Any other use needs a real device, which cannot be subclassed."""
+    """For `x.device.type` and `str(x.device)` alone. Any other use needs a real device, which
+    cannot be subclassed."""
 
     type = _EitherType("cpu")
+
+    def __str__(self) -> str:
+        return "cuda:0"
 
 
 class HostMode(TorchFunctionMode):
@@ -125,8 +129,21 @@ def _caller() -> FrameType | None:
 
 @lru_cache(1024)
 def _reads_type_next(code: CodeType, offset: int) -> bool:
-    following = next((x for x in dis.get_instructions(code) if x.offset > offset), None)
-    return following is not None and (following.opname, following.argval) == ("LOAD_ATTR", "type")
+    """Of the device that the instruction at this offset gives."""
+    instructions = [*dis.get_instructions(code)]
+    following = next((x for x in instructions if x.offset > offset), None)
+    if following is None or following.opname not in ("PRECALL", "CALL"):
+        return following is not None and (following.opname, following.argval) == (
+            "LOAD_ATTR",
+            "type",
+        )
+    called = (x for x in instructions if x.argval == "str" and x.opname.startswith("LOAD_"))
+    return following.arg == 1 and _start(following) in map(_start, called)
+
+
+def _start(x: dis.Instruction) -> tuple[int | None, int | None] | None:
+    """In the source. A call starts where its function does."""
+    return x.positions and (x.positions.lineno, x.positions.col_offset)
 
 
 _AS_USUAL = object()
@@ -142,7 +159,7 @@ def _device(scope: Scope, func: Any, args: Any, kwargs: Any) -> Any:
     if func is torch.device:
         kind = args[0] if args else kwargs.get("type", kwargs.get("device"))
         return scope.device if type(kind) is int or _here(scope, kind) is not kind else _AS_USUAL
-    return _Device if _tests_type(_caller()) else _AS_USUAL
+    return _Device() if _tests_type(_caller()) else _AS_USUAL
 
 
 def _tests_type(frame: FrameType | None) -> bool:
@@ -154,7 +171,7 @@ def patch_fakes(module: Any, undo: ExitStack) -> None:
     original = module.FakeTensor.device.fget
 
     def device(x: Tensor) -> Any:
-        return _Device if on_cpu() and _tests_type(sys._getframe(1)) else original(x)
+        return _Device() if on_cpu() and _tests_type(sys._getframe(1)) else original(x)
 
     replace(module.FakeTensor, "device", property(device), undo)
 

@@ -37,6 +37,8 @@ class Scope:
     checked: bool | None = None
     arguments: Sequence[Any] = ()
     """Those from which a batch of `vmap` may come."""
+    keeps_strides: bool = False
+    """Whether a Function's own backward gets its cotangents as PyTorch has them, for a check."""
     addresses: Addresses = field(default_factory=Addresses)
     in_derived_forward: int = 0
     functions: int = 0
@@ -48,7 +50,7 @@ class Scope:
 
     def settings(self) -> Scope:
         """For a scope that is entered later. It keeps no tensor alive."""
-        return Scope(self.device, self.derives, self.checked)
+        return Scope(self.device, self.derives, self.checked, (), self.keeps_strides)
 
 
 class _Local(threading.local):

@@ -12,6 +12,7 @@ struct SavesInput : public torch::autograd::Function<SavesInput> {
     return cube(x.detach().data());
   }
   static variable_list backward(AutogradContext* ctx, variable_list grads) {
+    TORCH_CHECK(grads[0].is_contiguous());
     const auto x = ctx->get_saved_variables()[0];
     return {product(grads[0], product(x, x)) * ctx->saved_data["slope"].toDouble(), at::Tensor()};
   }

@@ -52,7 +52,7 @@ void run_derived(const std::string& name, const variable_list& inputs,
                  const std::function<variable_list()>& forward);
 void note_forward(const std::string& name, AutogradContext*, const variable_list& inputs,
                   const variable_list& outputs);
-variable_list run_backward(const std::string& name, AutogradContext*, const variable_list& grads,
+variable_list run_backward(const std::string& name, AutogradContext*, variable_list& grads,
                            const std::function<variable_list()>& backward);
 
 template <class... A> variable_list tensors_in(const A&... values) {

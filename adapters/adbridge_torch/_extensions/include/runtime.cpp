@@ -69,7 +69,8 @@ std::pair<uintptr_t, std::vector<at::Tensor>> end_call(bool wanted) {
 }
 
 bool is_float(const at::Tensor& x) { return x.defined() && (x.is_floating_point() || x.is_complex()); }
-constexpr const char* TOKEN = "adbridge token";
+bool is_dense(const at::Tensor& x) { return x.defined() && x.layout() == at::kStrided && !x.is_nested(); }
+constexpr const char *TOKEN = "adbridge token", *CONTIGUOUS = "adbridge contiguous";
 }  // namespace
 
 // Host code is compiled as for ThreadSanitizer, which calls these before each access to memory.
@@ -286,13 +287,21 @@ void note_forward(const std::string& name, AutogradContext* ctx, const variable_
     return !is_float(x) || std::any_of(inputs.begin(), inputs.end(), is_it) ||
            (is_output && !ctx->get_non_differentiable().count(x.unsafeGetTensorImpl()));
   };
-  if (std::all_of(kept.begin(), kept.end(), has_history)) return;
   py::gil_scoped_acquire gil;
+  // Many a backward takes a cotangent to be contiguous if its result was.
+  c10::List<bool> are_contiguous;
+  if (!ask("keeps_strides").cast<bool>())
+    for (const at::Tensor& y : outputs) are_contiguous.push_back(is_dense(y) && y.is_contiguous());
+  ctx->saved_data[CONTIGUOUS] = are_contiguous;
+  if (std::all_of(kept.begin(), kept.end(), has_history)) return;
   ctx->saved_data[TOKEN] = ask("token", name, inputs).cast<at::Tensor>();
 }
 
-variable_list run_backward(const std::string& name, AutogradContext* ctx, const variable_list& grads,
+variable_list run_backward(const std::string& name, AutogradContext* ctx, variable_list& grads,
                            const std::function<variable_list()>& backward) {
+  const auto are_contiguous = ctx->saved_data[CONTIGUOUS].toBoolList();
+  for (size_t at = 0; at < are_contiguous.size(); at++)
+    if (are_contiguous[at] && is_dense(grads[at])) grads[at] = grads[at].contiguous();
   py::gil_scoped_acquire gil;
   const auto token = ctx->saved_data.find(TOKEN);
   const at::Tensor given = token == ctx->saved_data.end() ? at::Tensor() : token->second.toTensor();
