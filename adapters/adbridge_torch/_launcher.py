@@ -154,7 +154,8 @@ class Launcher:
                 for x in leaves
             )
             with torch.random.fork_rng([]), torch.enable_grad():
-                results, scope = self._run(derives, *structure.unflatten(fresh), has_gaps)
+                given_args, given_keywords = structure.unflatten(fresh)
+                results, scope = self._run(derives, given_args, given_keywords, has_gaps)
                 outputs = floats_in(flatten(results)[0])
                 if not scope.functions or not any(y.requires_grad for y in outputs):
                     raise ArgumentError(
@@ -189,9 +190,9 @@ class Launcher:
                 1
             ]
         for check, grads in checks.items():
-            for (name, x), *pair in zip(wanted.items(), grads, derived, strict=True):
-                if pair[0] is not None or is_chosen:
-                    found, expected = (torch.zeros_like(x) if g is None else g for g in pair)
+            for (name, x), *both in zip(wanted.items(), grads, derived, strict=True):
+                if both[0] is not None or is_chosen:
+                    found, expected = (torch.zeros_like(x) if g is None else g for g in both)
                     yield Comparison(check, name, found.detach(), expected.detach())
 
 
