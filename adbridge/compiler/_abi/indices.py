@@ -7,6 +7,10 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeAlias
 
+OPPOSITES = {"eq": "ne", "slt": "sge", "sle": "sgt", "ult": "uge", "ule": "ugt"}
+"""Each predicate of a comparison, with the one that holds where it does not."""
+OPPOSITES |= {b: a for a, b in OPPOSITES.items()}
+
 
 class Node(NamedTuple):
     """An integer, or a pointer as its offset in bytes."""

@@ -13,13 +13,12 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from .._abi.indices import Comparison, Loop, Node, Path
+from .._abi.indices import OPPOSITES, Comparison, Loop, Node, Path
 from .launch import Launch
 
 Range: TypeAlias = tuple[int, int]
 """The least and the greatest."""
 ENDLESS = 2**62
-_PREDICATES = frozenset("eq ne slt sle sgt sge ult ule ugt uge".split())
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,14 @@ class Digit(NamedTuple):
     range: Range
 
 
+def variables_in(form: Affine) -> Iterator[Variable]:
+    """With those of its dividends, at any depth."""
+    for variable, _ in form.terms:
+        yield variable
+        if variable.kind in ("quotient", "remainder") and isinstance(variable.key, tuple):
+            yield from variables_in(variable.key[0])
+
+
 def _number(constant: int) -> Affine:
     return Affine(constant=constant)
 
@@ -82,7 +89,7 @@ class Scope:
     def __init__(
         self, nodes: Sequence[Node], launch: Launch, numbers: Sequence[int | range]
     ) -> None:
-        self._nodes, self._launch, self._numbers = nodes, launch, numbers
+        self.nodes, self._launch, self._numbers = nodes, launch, numbers
         self.facts: dict[Terms, Range] = {}
         self.counters: dict[int, Variable] = {}
         """Of the loops around this place, outermost first."""
@@ -103,15 +110,15 @@ class Scope:
 
     def with_narrow_data(self, bits: int) -> Scope:
         """The kernel's start, if each wider number from an array had only so many bits."""
-        nodes = [*self._nodes]
-        for position, node in enumerate(self._nodes):
+        nodes = [*self.nodes]
+        for position, node in enumerate(self.nodes):
             if node.operation == "unknown" and node.bits > bits:
                 nodes[position] = node._replace(operation="zext", operands=(len(nodes),))
                 nodes.append(node._replace(bits=bits))
         return Scope(nodes, self._launch, self._numbers)
 
     def _copy(self) -> Scope:
-        copied = Scope(self._nodes, self._launch, self._numbers)
+        copied = Scope(self.nodes, self._launch, self._numbers)
         copied.facts, copied.counters = dict(self.facts), dict(self.counters)
         copied._wrapping = self._wrapping.new_child()
         return copied
@@ -169,11 +176,11 @@ class Scope:
     # Nodes
 
     def _other(self, position: int, within: Range, reading: str = "") -> Affine:
-        return _alone(Variable("other", (position, reading), within, self._nodes[position].in_loop))
+        return _alone(Variable("other", (position, reading), within, self.nodes[position].in_loop))
 
     def read(self, position: int, signed: bool) -> Affine:
         """The node's value as a signed or as an unsigned number."""
-        form, size = self._form(position), 1 << self._nodes[position].bits
+        form, size = self._form(position), 1 << self.nodes[position].bits
         least = -size // 2 if signed else 0
         first, last = ((end - least) // size for end in self.range(form))
         if first == last:
@@ -184,7 +191,7 @@ class Scope:
 
     def _form(self, position: int) -> Affine:
         if position not in self._forms:
-            found, node = self._worked_out(position), self._nodes[position]
+            found, node = self._worked_out(position), self.nodes[position]
             if found is None:
                 found = -(1 << node.bits - 1), (1 << node.bits - 1) - 1
             if not isinstance(found, Affine):
@@ -193,7 +200,7 @@ class Scope:
         return self._forms[position]
 
     def _worked_out(self, position: int) -> Affine | Range | None:
-        name, bits, operands, number, _ = self._nodes[position]
+        name, bits, operands, number, _ = self.nodes[position]
         if name in ("constant", "scalar"):
             given = self._numbers[number] if name == "scalar" else number
             if isinstance(given, range):  # all loads of it are one variable
@@ -207,8 +214,8 @@ class Scope:
             return _alone(Variable("id", number, (0, sizes[number] - 1)))
         if name == "counter":
             return _alone(self.counters[position]) if position in self.counters else (0, ENDLESS)
-        if name in _PREDICATES:
-            low, high = self.range(self._gap(Comparison(name, *operands)))
+        if name in OPPOSITES:
+            low, high = self.range(self.gap(Comparison(name, *operands)))
             if name in ("eq", "ne"):
                 holds = (low == high == 0, low <= 0 <= high)
                 return holds if name == "eq" else (not holds[1], not holds[0])
@@ -262,7 +269,7 @@ class Scope:
         return min(corners), max(corners)
 
     def _divided(self, position: int) -> Affine | Range | None:
-        name, bits, operands, _, in_loop = self._nodes[position]
+        name, bits, operands, _, in_loop = self.nodes[position]
         is_signed = name in ("sdiv", "srem", "ashr")
         a, b = (self.read(operand, is_signed) for operand in operands)
         (low, high), (least, most), by = self.range(a), self.range(b), b.constant
@@ -321,7 +328,7 @@ class Scope:
 
     # Branches and loops
 
-    def _gap(self, test: Comparison) -> Affine:
+    def gap(self, test: Comparison) -> Affine:
         """A form that is at least 0 if an inequality holds, and that `eq` and `ne` compare to 0."""
         predicate, left, right = test
         if predicate[1:] in ("gt", "ge"):
@@ -336,7 +343,7 @@ class Scope:
             if self.range(self.read(large, True))[0] >= 0:
                 scope._learn(self.read(small, True), (0, 2 * ENDLESS))
                 test = test._replace(predicate=f"s{predicate[1:]}")
-        low, high = self.range(gap := self._gap(test))
+        low, high = self.range(gap := self.gap(test))
         if predicate == "ne":
             scope._learn(gap, (low + (low == 0), high - (high == 0)))
         else:
@@ -364,7 +371,7 @@ class Scope:
         """The counter's last value; and a form that is at least 0 in every iteration, if one
         follows."""
         first = self._counting(loop, 0)
-        gap, counter = first._gap(test), first.counters[loop.counter]
+        gap, counter = first.gap(test), first.counters[loop.counter]
         step = -dict(gap.terms).get(counter, 0)
         sign = -1 if test.predicate == "ne" and step < 0 else 1
         if test.predicate == "eq" or sign * step <= 0:
@@ -380,7 +387,7 @@ class Scope:
         # That counted on no overflow, and on the first iteration's ranges. Both must hold to the
         # end.
         whole = self._counting(loop, last)
-        if (again := whole._gap(test)) != gap:
+        if (again := whole.gap(test)) != gap:
             return None
         if whole.range(again.plus(_alone(counter), sign * step)) != first.range(gap):
             return None

@@ -10,19 +10,23 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from ..._base.spec import Spec
 from .._abi.jobs import Gathers, Term
 from .affine import Affine, Scope, Variable
+from .cases import cases
 from .inversion import NotInvertible, Search, search
 from .launch import Launch
 
 _LEAST_TERMS = 1 << 16
 """Each launch's sizes take NVRTC some time, which fewer would not repay."""
 _ENOUGH_THREADS, _BLOCK = 1 << 15, 128
-_MOST_TRIES = 4
-"""For each term that there is."""
+_MOST_TRIES, _MOST_TRIES_AT_AN_EDGE = 4, 64
+"""For each term that there is: on the whole, and if all elements took as many as the worst."""
+_MOST_CASES, _MOST_CALLS = 27, 256
+"""Of one term's index, and of all terms' functions."""
 _SHORT = 4096
 """So many terms can be summed in float32."""
 _BYTES = {"float": 4, "double": 8}
@@ -75,7 +79,7 @@ def gathering(
             calls[x.term.part, x.search].append(x)
         heavy = [part for (part, _), own in calls.items() if own[0].term.is_heavy]
         is_due = not slots.isdisjoint(contended) and sum(x.amount for x in terms) >= _LEAST_TERMS
-        if is_due and len(heavy) == len({*heavy}):
+        if is_due and len(calls) <= _MOST_CALLS and len(heavy) == len({*heavy}):
             threads = max(x.column.length for x in terms)
             own_launch = Launch((-(-threads // _BLOCK), 1, 1), (_BLOCK, 1, 1), 0)
             return Gathering(
@@ -88,33 +92,39 @@ def _inverted(
     terms: Sequence[tuple[int, Term]], root: Scope, launch: Launch, spec: Spec
 ) -> Iterator[_Found]:
     """Of one gradient. It raises where that would be slower than atomics."""
-    scopes = [(at, x, scope) for at, x in terms if (scope := root.at(x.path)).is_reached]
-    offsets = [scope.read(x.offset, True) for _, x, scope in scopes]
-    step = math.gcd(*(factor for offset in offsets for _, factor in offset.terms))
+    split = [
+        (at, x, [*islice(cases(scope, x.offset), _MOST_CASES + 1)])
+        for at, x in terms
+        if (scope := root.at(x.path)).is_reached
+    ]
+    step = math.gcd(*(by for *_, own in split for case in own for _, by in case.index.terms))
     item = max(spec.dtype.itemsize, 4)  # halves are summed in float32
-    if not step or {_BYTES[x.type] for _, x in terms} != {item}:
+    if not step or step % item or {_BYTES[x.type] for _, x in terms} != {item}:
         raise NotInvertible
     ids = [Variable("id", at, (0, n - 1)) for at, n in enumerate(launch.block + launch.grid)]
-    for (at, term, scope), offset in zip(scopes, offsets, strict=True):
-        start, first = divmod(offset.constant, step)
-        length = -(-(spec.size * item - first) // step)
-        index = Affine(frozenset((x, factor // step) for x, factor in offset.terms), start)
-        # Neighbouring threads come last, in the innermost loop.
-        found = search(scope, index, "own", [*scope.counters.values(), *ids[::-1]])
-        count = launch.threads * math.prod(x.range[1] + 1 for x in scope.counters.values())
-        is_parallel = min(launch.threads // 2, _ENOUGH_THREADS) <= length < 2**30
-        is_cheap = (
-            found.tries == 1 if term.is_heavy else found.tries * length <= _MOST_TRIES * count
-        )
-        if step % item or first % item or not (is_parallel and is_cheap):
+    for at, term, own in split:
+        if len(own) > _MOST_CASES:
             raise NotInvertible
-        yield _Found(
-            at,
-            term,
-            _Column(term.slot, term.type, first // item, step // item, length),
-            found,
-            count,
-        )
+        counters = [*root.at(term.path).counters.values()]
+        count, work = launch.threads * math.prod(x.range[1] + 1 for x in counters), 0
+        for case in own:
+            start, first = divmod(case.index.constant, step)
+            length = -(-(spec.size * item - first) // step)
+            index = Affine(frozenset((x, by // step) for x, by in case.index.terms), start)
+            # Neighbouring threads come last, in the innermost loop.
+            found = search(case._replace(index=index), "own", [*counters, *ids[::-1]])
+            work += found.tries * min(found.reach, length)
+            is_parallel = min(launch.threads // 2, _ENOUGH_THREADS) <= length < 2**30
+            is_cheap = (
+                found.tries == 1
+                if term.is_heavy
+                else max(work, found.idle_tries * length) <= _MOST_TRIES * count
+                and found.tries * length <= _MOST_TRIES_AT_AN_EDGE * count
+            )
+            if first % item or not (is_parallel and is_cheap):
+                raise NotInvertible
+            column = _Column(term.slot, term.type, first // item, step // item, length)
+            yield _Found(at, term, column, found, count // len(own))
 
 
 def _kernel(
@@ -126,7 +136,7 @@ def _kernel(
         is_long = sum(x.search.tries for x in terms if x.column == column) > _SHORT
         lines.append(f"{'double' if is_long else column.type} sum{at} = 0;")
     sizes = [f"{{{', '.join(map(str, x))}}}" for x in (launch.block, launch.grid)]
-    for (part, (opening, values, _)), own in calls.items():
+    for (part, (opening, values, *_)), own in calls.items():
         *indices, bz, by, bx, tz, ty, tx = values
         ids = (f"make_uint3({x})" for x in (f"{tx}, {ty}, {tz}", f"{bx}, {by}, {bz}"))
         sums = " ".join(f"if (number == {x.number}) sum{columns[x.column]} += term;" for x in own)

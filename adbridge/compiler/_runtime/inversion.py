@@ -7,13 +7,16 @@ further equation; and so do a quotient and a remainder, about their dividend.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .affine import Affine, Digit, Range, Scope, Variable
+from .cases import Case
 
 _LARGEST = 2**30
 """So that all arithmetic fits in an int."""
+_WIDEST_EDGE = 64
 
 
 class NotInvertible(Exception):
@@ -27,23 +30,36 @@ class Search(NamedTuple):
     values: tuple[str, ...]
     """Of the variables that were asked for."""
     tries: int
-    """How often its loops come to their innermost test."""
+    """How often at most its loops come to their innermost test."""
+    idle_tries: int
+    """How often they come to the first test, for an index that no thread has."""
+    reach: int
+    """At most so many indices pass that."""
 
 
-def search(scope: Scope, index: Affine, given: str, wanted: Iterable[Variable]) -> Search:
-    """It comes once to each setting of the `wanted` that gives this index in the `scope`. It may
-    come to others too, which are outside that."""
+def search(case: Case, given: str, wanted: Iterable[Variable]) -> Search:
+    """It comes once to each setting of the `wanted` that is in the `case`, and has the `given`
+    index. It comes to no other case's, but may to some that are outside all."""
+    scope, index, gaps = case
     inverter = _Inverter(scope)
-    inverter.solve(index, given)
-    for dividend, divisor in _divisions(index):
+    reach = inverter.solve(index, given)
+    idle_tries = inverter.tries_at_first_test
+    # At an edge, the index has lost a variable. How far past the edge it went gives that back.
+    for gap in sorted(gaps, key=lambda x: scope.range(x)[1]):
+        if scope.range(gap)[1] <= _WIDEST_EDGE and not inverter.knows(gap):
+            inverter.solve(gap, inverter.each(scope.range(gap)))
+    for dividend, divisor in _divisions([index, *gaps]):
         parts = _parts(scope, dividend, divisor)
-        quotient, remainder = map(inverter.value_of, parts)
-        inverter.solve(dividend, f"{quotient} * {divisor} + {remainder}")
+        if any(inverter.knows(Affine(frozenset([(x, 1)]))) for x in parts):
+            quotient, remainder = map(inverter.value_of, parts)
+            inverter.solve(dividend, f"{quotient} * {divisor} + {remainder}")
     values = tuple(map(inverter.value_of, wanted))
-    return Search(tuple(inverter.lines), values, inverter.tries)
+    if gaps:
+        inverter.lines.append(f"if ({' && '.join(f'{inverter.text(x)} >= 0' for x in gaps)}) {{")
+    return Search(tuple(inverter.lines), values, inverter.tries, idle_tries, reach)
 
 
-def _divisions(form: Affine) -> list[tuple[Affine, int]]:
+def _divisions(forms: Iterable[Affine]) -> list[tuple[Affine, int]]:
     """At any depth. Each comes before those in its dividend."""
 
     def inner_first(form: Affine) -> Iterator[tuple[Affine, int]]:
@@ -54,7 +70,7 @@ def _divisions(form: Affine) -> list[tuple[Affine, int]]:
                 yield from inner_first(variable.key[0])
                 yield variable.key
 
-    return [*dict.fromkeys(inner_first(form))][::-1]
+    return [*dict.fromkeys(x for form in forms for x in inner_first(form))][::-1]
 
 
 def _parts(scope: Scope, dividend: Affine, divisor: int) -> tuple[Variable, Variable]:
@@ -88,13 +104,13 @@ def _is_mixed_radix(digits: Iterable[Digit]) -> bool:
 class _Inverter:
     def __init__(self, scope: Scope) -> None:
         self._scope, self._known = scope, dict[Variable, str]()
-        self.lines, self.tries = list[str](), 1
+        self.lines, self.tries, self.tries_at_first_test = list[str](), 1, 0
 
     def _let(self, text: str) -> str:
         self.lines.append(f"const int {(name := f'v{len(self.lines)}')} = {text};")
         return name
 
-    def _each(self, within: Range) -> str:
+    def each(self, within: Range) -> str:
         (low, high), name = within, f"v{len(self.lines)}"
         if max(-low, high) > _LARGEST:
             raise NotInvertible
@@ -107,13 +123,33 @@ class _Inverter:
     def value_of(self, variable: Variable) -> str:
         """One that no equation has given takes each of its values."""
         if variable not in self._known:
-            self._known[variable] = self._each(
-                self._scope.range(Affine(frozenset([(variable, 1)])))
-            )
+            self._known[variable] = self.each(self._scope.range(Affine(frozenset([(variable, 1)]))))
         return self._known[variable]
 
-    def solve(self, form: Affine, given: str, largest: int | None = None) -> None:
-        """No digit is a sum of more than the `largest` number of variables."""
+    def knows(self, form: Affine) -> bool:
+        return all(x in self._known for x, _ in form.terms)
+
+    def text(self, form: Affine) -> str:
+        """Its value, once those of the threads' indices and the loops' counters are known."""
+
+        def value(x: Variable) -> str:
+            if x in self._known or not isinstance(x.key, tuple):
+                return self._known[x]
+            dividend, divisor = x.key
+            least = self._scope.range(dividend)[0] // divisor  # C++ rounds towards zero
+            raised = self.text(dividend.plus(Affine(constant=least * divisor), -1))
+            return (
+                f"({raised} / {divisor} + {least})"
+                if x.kind == "quotient"
+                else f"({raised} % {divisor})"
+            )
+
+        terms = (f"{factor}ll * {value(x)}" for x, factor in _in_order(form.terms))
+        return f"({' + '.join([*terms, f'{form.constant}ll'])})"
+
+    def solve(self, form: Affine, given: str, largest: int | None = None) -> int:
+        """No digit is a sum of more than the `largest` number of variables. Gives how many values
+        the form can have."""
         known = [(x, factor) for x, factor in _in_order(form.terms) if x in self._known]
         terms = form.terms.difference(known)
         digits = [*self._scope.digits(terms, len(terms) if largest is None else largest)]
@@ -127,7 +163,7 @@ class _Inverter:
         solved: list[Digit] = []
         for digit in digits:
             solved += [digit] * (_span(digit) > 0 and _is_mixed_radix([*solved, digit]))
-        values = {x: self._each(x.range) for x in digits if x not in solved}
+        values = {x: self.each(x.range) for x in digits if x not in solved}
         taken = [(factor, self._known[x]) for x, factor in known] + [
             (x.stride, values[x]) for x in values
         ]
@@ -144,9 +180,11 @@ class _Inverter:
                 f"{high} - unsigned({steps})" if digit.stride < 0 else f"{low} + unsigned({steps})"
             )
             tests.append(f"{steps} <= {high - low}")
+        self.tries_at_first_test = self.tries_at_first_test or self.tries
         self.lines.append(f"if ({' && '.join([*tests, f'!{left}'])}) {{")
         for digit, value in values.items():
             if len(digit.terms) > 1:
                 self.solve(Affine(digit.terms), value, len(digit.terms) - 1)
             else:
                 self._known[next(iter(digit.terms))[0]] = value
+        return math.prod(_span(x) + 1 for x in digits)

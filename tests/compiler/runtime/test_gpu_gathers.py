@@ -34,13 +34,29 @@ def atomics():
     return 0 if HAS_GPU else sum(x.log.atomics["global"] for x in interpreted_gpu.launches)
 
 
-def random_case(seed):
-    """Each index is the same expression in C and in Python, as nothing in it is negative."""
+EDGES = {
+    "min(max(v, 0), n - 1)": lambda v, n: min(max(v, 0), n - 1),
+    "v < 0 ? 0 : v >= n ? n - 1 : v": lambda v, n: min(max(v, 0), n - 1),
+    "v < 0 ? v + n : v >= n ? v - n : v": lambda v, n: v % n,
+    "(v + n) % n": lambda v, n: v % n,
+    "n - 1 - abs(n - 1 - abs(v))": lambda v, n: n - 1 - abs(n - 1 - abs(v)),
+    "v == n ? 1 : v == 2 ? 0 : max(v, 0)": lambda v, n: 1 if v == n else 0 if v == 2 else max(v, 0),
+}
+"""What stencils do with an index that may be past an end, in C and in Python."""
+
+
+def random_case(seed, edge=None):
+    """Each index is the same expression in C and in Python, as no dividend in it is negative."""
     choose = random.Random(seed)
     width, height, passes = choose.randint(3, 9), choose.randint(1, 4), choose.randint(1, 3)
 
+    height += 2 * bool(edge)
+
     def index():
         a, b, k = (choose.randint(0, 3) for _ in range(3))
+        if edge:
+            row, column = f"edge(r + {a - 1}, {height})", f"edge(c + j - {b % 3}, w)"
+            return choose.choice([f"{row} * w + {column}", f"r * w + {column}", f"{row} * w + c"])
         return choose.choice(
             [
                 f"(r + {a}) * (w + {b}) + c + {k} * j",
@@ -65,7 +81,8 @@ def random_case(seed):
         ids = "int c = blockIdx.x * blockDim.x + threadIdx.x;"
         ids += "int r = blockIdx.y * blockDim.y + threadIdx.y;"
         grid, block = (-(-width // 4), -(-height // 2)), (4, 2)
-    source = f"""__global__ void k(const double* x, double* y, int w, int h, int n) {{
+    source = f"""__device__ int edge(int v, int n) {{ return {edge or 0}; }}
+    __global__ void k(const double* x, double* y, int w, int h, int n) {{
       {ids}
       if (c >= w || r >= h) return;
       double sum = 0;
@@ -74,7 +91,7 @@ def random_case(seed):
     terms = [
         (r * width + c, eval(at.replace("/", "//"), known), n + 1)
         for r, c, j in itertools.product(range(height), range(width), range(passes))
-        for known in [{"r": r, "c": c, "j": j, "w": width}]
+        for known in [{"r": r, "c": c, "j": j, "w": width, "edge": EDGES.get(edge)}]
         for n, (test, at) in enumerate(reads)
         if eval(test, known)
     ]
@@ -84,8 +101,8 @@ def random_case(seed):
     return op, spec.size, terms
 
 
-def check_random_case(seed, xp):
-    op, size, terms = random_case(seed)
+def check_random_case(seed, xp, edge=None):
+    op, size, terms = random_case(seed, edge)
     x, g = normal(max(at for _, at, _ in terms) + 2).numpy(), normal(size, seed=1).numpy()
     expected = np.zeros_like(x)
     for row, at, weight in terms:
@@ -97,6 +114,11 @@ def check_random_case(seed, xp):
 
 def test_random_indices(cupy):
     assert sum(check_random_case(seed, cupy) for seed in range(12)) >= 8
+
+
+@pytest.mark.parametrize(("seed", "edge"), [*enumerate(EDGES)])
+def test_random_stencils_with_edges(seed, edge, cupy):
+    assert sum(check_random_case(seed + more, cupy, edge) for more in (0, 10)) >= 1
 
 
 ALL_PAIRS = """__global__ void k(const double2* p, const double* mass, double* y, int n) {
@@ -149,7 +171,8 @@ def test_only_large_launches_gather_and_only_for_a_few_sizes(monkeypatch):
     [
         "y[i] = x[0] * x[1] * x[i % 2];",  # too few threads would do all the work
         "double a = 1; for (int j = 0; j < n; j++) a = a * 0.5 + x[j]; y[i] = a;",  # a recurrence
-        "y[i] = x[min(i + 1, n - 1)] * x[i];",
+        "y[i] = x[min(i, n / 2)] * x[i];",  # one thread would do half of it
+        "y[i] = x[x[i] > 0 ? i : n - 1 - i] * x[i];",  # data chooses
     ],
 )
 def test_atomics_stay(body):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from ..._abi.indices import Comparison, Loop, Node, Path
+from ..._abi.indices import OPPOSITES, Comparison, Loop, Node, Path
 from ..intrinsics.threads import THREAD_ID
 from ..ir import cfg, optimiser
 from ..ir.function import Function
@@ -17,8 +17,6 @@ OPERATIONS = frozenset(
     "add sub mul shl lshr ashr and or xor udiv sdiv urem srem zext sext trunc smin smax umin umax "
     "usub.sat uadd.sat ctlz select".split()
 )
-_OPPOSITES = {"eq": "ne", "slt": "sge", "sle": "sgt", "ult": "uge", "ule": "ugt"}
-_OPPOSITES |= {b: a for a, b in _OPPOSITES.items()}
 _TRUTHS = {"true": True, "false": False}
 
 
@@ -108,6 +106,11 @@ class Slicer:
                 return first
             self.nodes.append(Node("phi", bits, (first, *others), 0, self.home[x] in self._looping))
             return len(self.nodes) - 1
+        if name == "abs":
+            own = self.node(operands[0], depth)
+            return self._add(
+                "smax", bits, own, self._add("sub", bits, self._constant(0, bits), own)
+            )
         if name not in OPERATIONS:
             return None
         name = "add" if name == "or" and "disjoint" in x.flags else name
@@ -183,7 +186,7 @@ class Slicer:
             return
         names = [operand.name for operand in x.operands]
         if x.opcode == "icmp" and is_integer(x.operands[0].type):
-            predicate = x.operation if truth else _OPPOSITES[x.operation]
+            predicate = x.operation if truth else OPPOSITES[x.operation]
             for left in self._each_compared(predicate, *x.operands):
                 yield Comparison(predicate, self.node(left), self.node(x.operands[1]))
         elif x.opcode == ("and" if truth else "or"):
