@@ -272,6 +272,17 @@ class Scope:
         name, bits, operands, _, in_loop = self.nodes[position]
         is_signed = name in ("sdiv", "srem", "ashr")
         a, b = (self.read(operand, is_signed) for operand in operands)
+        # The optimiser writes `i - n / 2` as `i + n / -2`.
+        is_negated = name in ("sdiv", "srem") and not b.terms and b.constant < 0
+        b = _number(-b.constant) if is_negated else b
+        found = self._divided_by(name, bits, a, b, in_loop)
+        if not (is_negated and name == "sdiv") or found is None:
+            return found
+        return Affine().plus(found, -1) if isinstance(found, Affine) else _scaled(found, -1)
+
+    def _divided_by(
+        self, name: str, bits: int, a: Affine, b: Affine, in_loop: bool
+    ) -> Affine | Range | None:
         (low, high), (least, most), by = self.range(a), self.range(b), b.constant
         if name == "and" and not (a.terms or b.terms):
             return _number(low & by)

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from .._abi.indices import OPPOSITES, Comparison
 from .affine import Affine, Scope, variables_in
+
+_MOST_CHOICES, _MOST_CASES = 12, 27
+"""As for both edges of three axes."""
 
 
 class Case(NamedTuple):
@@ -17,12 +21,17 @@ class Case(NamedTuple):
     before it are."""
 
 
-def cases(
-    scope: Scope, node: int, gaps: tuple[Affine, ...] = (), tried: frozenset[int] = frozenset()
+def cases(scope: Scope, node: int) -> list[Case]:
+    """Every thread in the `scope` is in just one. With too many choices, they stay in the index."""
+    found = [*islice(_cases(scope, node, (), frozenset()), _MOST_CASES + 1)]
+    return found if len(found) <= _MOST_CASES else [Case(scope, scope.read(node, True), ())]
+
+
+def _cases(
+    scope: Scope, node: int, gaps: tuple[Affine, ...], tried: frozenset[int]
 ) -> Iterator[Case]:
-    """Every thread in the `scope` is in just one. A choice by data stays in its index."""
     index = scope.read(node, True)
-    if not (choice := _first_choice(scope, index, tried)):
+    if len(tried) >= _MOST_CHOICES or not (choice := _first_choice(scope, index, tried)):
         yield Case(scope, index, gaps)
         return
     position, (predicate, left, right) = choice
@@ -33,7 +42,7 @@ def cases(
     for arm in arms:
         tests = tuple(Comparison(x, left, right) for x in arm)
         if (inner := scope.at(tests)).is_reached:
-            yield from cases(inner, node, (*gaps, *map(scope.gap, tests)), tried | {position})
+            yield from _cases(inner, node, (*gaps, *map(scope.gap, tests)), tried | {position})
 
 
 def _first_choice(

@@ -10,7 +10,6 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
 from typing import NamedTuple
 
 from ..._base.spec import Spec
@@ -25,8 +24,8 @@ _LEAST_TERMS = 1 << 16
 _ENOUGH_THREADS, _BLOCK = 1 << 15, 128
 _MOST_TRIES, _MOST_TRIES_AT_AN_EDGE = 4, 64
 """For each term that there is: on the whole, and if all elements took as many as the worst."""
-_MOST_CASES, _MOST_CALLS = 27, 256
-"""Of one term's index, and of all terms' functions."""
+_MOST_CALLS = 256
+"""Of the terms' functions, each of which is inlined."""
 _SHORT = 4096
 """So many terms can be summed in float32."""
 _BYTES = {"float": 4, "double": 8}
@@ -93,9 +92,7 @@ def _inverted(
 ) -> Iterator[_Found]:
     """Of one gradient. It raises where that would be slower than atomics."""
     split = [
-        (at, x, [*islice(cases(scope, x.offset), _MOST_CASES + 1)])
-        for at, x in terms
-        if (scope := root.at(x.path)).is_reached
+        (at, x, cases(scope, x.offset)) for at, x in terms if (scope := root.at(x.path)).is_reached
     ]
     step = math.gcd(*(by for *_, own in split for case in own for _, by in case.index.terms))
     item = max(spec.dtype.itemsize, 4)  # halves are summed in float32
@@ -103,8 +100,6 @@ def _inverted(
         raise NotInvertible
     ids = [Variable("id", at, (0, n - 1)) for at, n in enumerate(launch.block + launch.grid)]
     for at, term, own in split:
-        if len(own) > _MOST_CASES:
-            raise NotInvertible
         counters = [*root.at(term.path).counters.values()]
         count, work = launch.threads * math.prod(x.range[1] + 1 for x in counters), 0
         for case in own:

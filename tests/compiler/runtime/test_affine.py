@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adbridge.compiler._abi.indices import Access, Allocation, Comparison, Loop, Node
-from adbridge.compiler._runtime.affine import Scope
+from adbridge.compiler._runtime.affine import Scope, variables_in
+from adbridge.compiler._runtime.cases import cases
 from adbridge.compiler._runtime.collisions import Sharing, sharing
 from adbridge.compiler._runtime.launch import Launch
 from adbridge.compiler._runtime.storage import most_stored
@@ -142,7 +143,26 @@ class Kernel:
         for ids in itertools.product(*map(range, (*self.launch.block[:2], self.launch.grid[0]))):
             known = {("id", axis): index for axis, index in zip((0, 1, 3), ids, strict=True)}
             for arrival in self.arrivals(access.path, known):
-                yield ids, signed(self.evaluate(access.offset, arrival), 64)
+                yield ids, signed(self.evaluate(access.offset, arrival), 64), arrival
+
+
+def value_of(form, known):
+    def own(x):
+        if x.kind in ("id", "counter"):
+            return known[x.kind, x.key]
+        return divmod(value_of(x.key[0], known), x.key[1])[x.kind == "remainder"]
+
+    return form.constant + sum(factor * own(x) for x, factor in form.terms)
+
+
+def check_cases(found, visits, seed):
+    ranges = [x.scope.range(x.index) for x in found]
+    assert all(any(low <= offset <= high for low, high in ranges) for _, offset, _ in visits), seed
+    forms = [form for x in found for form in (x.index, *x.gaps)]
+    if all(x.kind != "other" for form in forms for x in variables_in(form)):
+        for _, offset, known in visits:
+            own = (x for x in found if all(value_of(gap, known) >= 0 for gap in x.gaps))
+            assert [value_of(x.index, known) for x in own] == [offset], seed
 
 
 def check(seed):
@@ -152,10 +172,11 @@ def check(seed):
     proved = sharing(root, kernel.accesses, kernel.launch.block + kernel.launch.grid)
     for access in kernel.accesses:
         try:
-            visits = [*kernel.visits(access)]
+            whole = [*kernel.visits(access)]
         except Undefined:
             return None
-        scope = root.at(access.path)
+        scope, visits = root.at(access.path), [x[:2] for x in whole]
+        check_cases(cases(scope, access.offset), whole, seed)
         low, high = scope.range(scope.read(access.offset, True))
         assert all(scope.is_reached and low <= offset <= high for _, offset in visits), seed
         each = Allocation(access.path, kernel.constant(16), False)

@@ -11,7 +11,8 @@ from ..._abi.checks import Guards, Place, Reach, Region, Site, Space, Summary, U
 from ..._abi.indices import Access
 from ..._abi.jobs import Instance
 from ..._abi.slots import Steps
-from ..affine import Scope
+from ..affine import Affine, Scope
+from ..cases import cases
 from ..collisions import Sharing, sharing
 from ..launch import Launch
 
@@ -114,8 +115,15 @@ def for_any_launch(summary: Summary) -> Guards:
 def _fits(root: Scope, reach: Reach, extent: int) -> bool:
     if not (scope := root.at(reach.path)).is_reached:
         return True
-    low, high = scope.range(scope.read(reach.offset, signed=True))
-    return low >= 0 and high + scope.range(scope.read(reach.bytes, signed=False))[1] <= extent
+    last = extent - scope.range(scope.read(reach.bytes, signed=False))[1]
+
+    def is_inside(where: Scope, offset: Affine) -> bool:
+        low, high = where.range(offset)
+        return low >= 0 and high <= last
+
+    return is_inside(scope, scope.read(reach.offset, signed=True)) or all(
+        is_inside(x.scope, x.index) for x in cases(scope, reach.offset)
+    )
 
 
 def _concurrent(summary: Summary, root: Scope) -> Iterable[tuple[Region, list[Site]]]:
