@@ -15,7 +15,7 @@ _MOST_CHOICES, _MOST_CASES = 12, 27
 
 class Case(NamedTuple):
     scope: Scope
-    index: Affine
+    form: Affine
     gaps: tuple[Affine, ...]
     """A thread is in this case just if each is at least 0. One means something only if those
     before it are."""

@@ -94,7 +94,7 @@ def _inverted(
     split = [
         (at, x, cases(scope, x.offset)) for at, x in terms if (scope := root.at(x.path)).is_reached
     ]
-    step = math.gcd(*(by for *_, own in split for case in own for _, by in case.index.terms))
+    step = math.gcd(*(by for *_, own in split for case in own for _, by in case.form.terms))
     item = max(spec.dtype.itemsize, 4)  # halves are summed in float32
     if not step or step % item or {_BYTES[x.type] for _, x in terms} != {item}:
         raise NotInvertible
@@ -103,11 +103,11 @@ def _inverted(
         counters = [*root.at(term.path).counters.values()]
         count, work = launch.threads * math.prod(x.range[1] + 1 for x in counters), 0
         for case in own:
-            start, first = divmod(case.index.constant, step)
+            start, first = divmod(case.form.constant, step)
             length = -(-(spec.size * item - first) // step)
-            index = Affine(frozenset((x, by // step) for x, by in case.index.terms), start)
+            index = Affine(frozenset((x, by // step) for x, by in case.form.terms), start)
             # Neighbouring threads come last, in the innermost loop.
-            found = search(case._replace(index=index), "own", [*counters, *ids[::-1]])
+            found = search(case._replace(form=index), "own", [*counters, *ids[::-1]])
             work += found.tries * min(found.reach, length)
             is_parallel = min(launch.threads // 2, _ENOUGH_THREADS) <= length < 2**30
             is_cheap = (

@@ -156,13 +156,13 @@ def value_of(form, known):
 
 
 def check_cases(found, visits, seed):
-    ranges = [x.scope.range(x.index) for x in found]
+    ranges = [x.scope.range(x.form) for x in found]
     assert all(any(low <= offset <= high for low, high in ranges) for _, offset, _ in visits), seed
-    forms = [form for x in found for form in (x.index, *x.gaps)]
+    forms = [form for x in found for form in (x.form, *x.gaps)]
     if all(x.kind != "other" for form in forms for x in variables_in(form)):
         for _, offset, known in visits:
             own = (x for x in found if all(value_of(gap, known) >= 0 for gap in x.gaps))
-            assert [value_of(x.index, known) for x in own] == [offset], seed
+            assert [value_of(x.form, known) for x in own] == [offset], seed
 
 
 def check(seed):

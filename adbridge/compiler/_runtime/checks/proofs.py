@@ -122,7 +122,7 @@ def _fits(root: Scope, reach: Reach, extent: int) -> bool:
         return low >= 0 and high <= last
 
     return is_inside(scope, scope.read(reach.offset, signed=True)) or all(
-        is_inside(x.scope, x.index) for x in cases(scope, reach.offset)
+        is_inside(x.scope, x.form) for x in cases(scope, reach.offset)
     )
 
 
