@@ -26,13 +26,14 @@ _SHARE_WITH_LOOPS, _SHARE = 1024, 32768
 """The threads or elements that make it worth waking another core."""
 _PRIVATE_BYTES = 1 << 30
 """The most memory that cores may take for their own copies of the sums."""
-_HEAD_WORDS, _ENTRY_WORDS = 19, 16
+_HEAD_WORDS, _ENTRY_WORDS = 20, 16
 """Of a `Descriptor` and of an `Entry` in include/launcher.h."""
-_KEY_WORD, _EXPORTED = 14, -1
+_KEY_WORD, _EXPORTED = 15, -1
 """The place of a `Descriptor`'s key, and the key of one that is exported."""
 _PIECE_BYTES, _LEAST_RUN = 1 << 17, 1024
 """What a core readies at a time, and at least in each plane. Its second cache holds that, and the
 inputs too."""
+_MOST_ON_THE_STACK = 1 << 14
 
 
 def _bytes_of(entry: Entry) -> int:
@@ -53,6 +54,19 @@ def _cores(plan: LaunchPlan) -> int:
     return min(
         max(plan.launch.blocks, 1), _worth_waking(plan, 1), 1 + _PRIVATE_BYTES // (private + 1)
     )
+
+
+def _is_plain(plan: LaunchPlan) -> bool:
+    """Whether one core can run it with no allocation before, and nothing to do after."""
+
+    def needs_more(x: Entry) -> bool:
+        converts = x.spec and x.buffer_dtype is not None and x.buffer_dtype != x.spec.dtype
+        is_special = x.has_tickets or x.aligns or x.window or x.refuses_nan
+        return bool(converts or is_special or x.store != NONE or x.origin is Origin.UNTOUCHED)
+
+    scratch = sum(_bytes_of(x) + 128 for x in plan.entries if x.origin is Origin.SCRATCH)
+    is_simple = not (plan.shared_bytes or plan.code.is_cooperative)
+    return is_simple and scratch <= _MOST_ON_THE_STACK and not any(map(needs_more, plan.entries))
 
 
 def _pieces(plan: LaunchPlan) -> tuple[int, int]:
@@ -136,7 +150,8 @@ class LaunchDescriptor:
         self.plan, self._inspected = plan, inspected
         self._kernel, self.handler = load_kernel(code)
         head = [*launch.block, *launch.grid, plan.shared_bytes, _cores(plan), storage_limit()]
-        head += [plan.can_repeat, code.lanes > 1, code.is_cooperative, *_pieces(plan)]
+        head += [plan.can_repeat, code.lanes > 1, code.is_cooperative]
+        head += [_is_plain(plan), *_pieces(plan)]
         rest = [plan.instance.slots.count, plan.guard_slots.total, len(plan.entries)]
         for slot, entry in enumerate(plan.entries):
             rest += _words(entry, slot in code.sums)

@@ -35,6 +35,7 @@ struct Entry {
 };
 struct Descriptor {
   long block[3], grid[3], shared_bytes, most_cores, storage_bytes, can_repeat, marks_pages, is_cooperative;
+  long is_plain;               // on one core, `launch_plainly` will do
   long slabs, slabs_at_once;   // _runtime/windows.py explains them. With no windows, all are one piece.
   long key, needs_inspection;  // the key is what `inspect` knows the launch by
   long slots, guard_slots, count;
@@ -232,6 +233,11 @@ void fill(Launch& launch, long core) {
       fill(launch, entry, launch.tables[i], launch.share(entry.elements, core), launch.share(entry.elements, core + 1));
 }
 
+void write_sizes(const Descriptor& descriptor, unsigned* sizes) {
+  for (int axis = 0; axis < 3; axis++)
+    sizes[axis] = descriptor.block[axis], sizes[3 + axis] = descriptor.grid[axis];
+}
+
 void run(Launch& launch, long core) {
   const Descriptor& descriptor = launch.descriptor;
   char **own = launch.table(core), *slots[descriptor.slots + 2 + descriptor.guard_slots], ignored[MARKS];
@@ -241,8 +247,7 @@ void run(Launch& launch, long core) {
   for (long i = descriptor.slots; i < descriptor.slots + descriptor.guard_slots; i++)
     slots[i + 2] = own[i] + launch.is_marked(descriptor.entries[i]);
   unsigned sizes[6];
-  for (int axis = 0; axis < 3; axis++)
-    sizes[axis] = descriptor.block[axis], sizes[3 + axis] = descriptor.grid[axis];
+  write_sizes(descriptor, sizes);
   const long blocks = descriptor.grid[0] * descriptor.grid[1] * descriptor.grid[2] / (descriptor.slabs ?: 1);
   char* const touched = own[descriptor.count + 1] ?: ignored;
   Report report{.meet = Meeting::meet, .meeting = &launch.meeting};
@@ -361,11 +366,30 @@ bool has_lost_claims(Launch& launch) {
 
 long repeating[1 << 12];  // the latest keys whose launches have stored twice to an element
 
-// With `pooled`, the caller holds the pool. `at_once` launches like this share the storage.
-Outcome launch_one(Kernel* kernel, const Descriptor* descriptor, char* const* buffers, Interrupts* interrupts,
-                   bool pooled, long at_once, long example, Report& report) {
+// Most small launches need only their buffers and a little scratch, zeroed or copied.
+Outcome launch_plainly(Kernel* kernel, const Descriptor& descriptor, char* const* buffers, long room, Report& report) {
+  char *slots[descriptor.count + 2], ignored[MARKS];
+  for (long i = 0; i < descriptor.count; i++) {
+    const Entry& entry = descriptor.entries[i];
+    char* own = entry.origin == BUFFER ? buffers[entry.value] : (char*)entry.value;
+    if (entry.origin == SCRATCH) own = (char*)round_up((long)__builtin_alloca(spaced(entry.bytes) + 64), 64);
+    if (entry.fill == ZERO) __builtin_memset(own, 0, entry.bytes);
+    else if (entry.fill != NONE) __builtin_memcpy(own, buffers[entry.fill], entry.bytes);
+    slots[i < descriptor.slots ? i : i + 2] = own + entry.is_tagged;
+  }
+  slots[descriptor.slots] = slots[descriptor.slots + 1] = nullptr;
+  unsigned sizes[6];
+  write_sizes(descriptor, sizes);
+  const long blocks = descriptor.grid[0] * descriptor.grid[1] * descriptor.grid[2];
+  return blocks ? kernel(slots, sizes, 0, blocks, ignored, room, descriptor.can_repeat, &report) : DONE;
+}
+
+// With `pooled`, the caller holds the pool. `room` is for the storage of all its cores.
+__attribute__((noinline))
+Outcome launch_fully(Kernel* kernel, const Descriptor* descriptor, char* const* buffers, Interrupts* interrupts,
+                     bool pooled, long room, Outcome so_far, long example, Report& report) {
   const long cores = pooled ? start_helpers(descriptor->most_cores) : 1;
-  Launch launch{kernel, *descriptor, buffers, interrupts, pooled, cores, descriptor->storage_bytes / cores / at_once};
+  Launch launch{kernel, *descriptor, buffers, interrupts, pooled, cores, room / cores, so_far};
   char* tables[cores * (descriptor->count + 2)];
   Report reports[cores];
   __builtin_memset(launch.tables = tables, 0, sizeof tables), launch.reports = reports;
@@ -401,6 +425,19 @@ Outcome launch_one(Kernel* kernel, const Descriptor* descriptor, char* const* bu
   return enough ? Outcome(launch.outcome) : EXHAUSTED;
 }
 
+Outcome launch_one(Kernel* kernel, const Descriptor* descriptor, char* const* buffers, Interrupts* interrupts,
+                   bool pooled, long room, long example, Report& report) {
+  Outcome outcome = DONE;
+  if (descriptor->is_plain && !pooled && !interrupts) {
+    Report own{};
+    if ((outcome = launch_plainly(kernel, *descriptor, buffers, room, own)) != OUTGROWN) {
+      const long first = example * descriptor->grid[0] * descriptor->grid[1] * descriptor->grid[2];
+      return report.add(own.alarm, first + own.first, first + own.last), outcome;
+    }
+  }
+  return launch_fully(kernel, descriptor, buffers, interrupts, pooled, room, outcome, example, report);
+}
+
 struct Examples {
   Kernel* kernel;
   const Descriptor* descriptor;
@@ -416,12 +453,15 @@ struct Examples {
 void run_examples(Examples& all, long core) {
   const Batch& batch = all.batch;
   char* own[batch.buffers];
-  for (long at = all.count * core / all.cores; at < all.count * (core + 1) / all.cores; at++) {
+  const long room = all.descriptor->storage_bytes / all.cores, end = all.count * (core + 1) / all.cores;
+  for (long at = all.count * core / all.cores; at < end; at++) {
     __builtin_memcpy(own, all.buffers, sizeof own);
-    for (long axis = batch.depth, left = at; axis--; left /= batch.numbers[axis])
-      for (long i = 0; i < batch.buffers; i++)
-        own[i] += left % batch.numbers[axis] * batch.numbers[batch.depth + axis * batch.buffers + i];
-    if (const int outcome = launch_one(all.kernel, all.descriptor, own, all.interrupts, all.each_is_pooled, all.cores, at, all.reports[core]))
+    for (long axis = batch.depth, left = at; axis--;) {
+      const long index = axis ? left % batch.numbers[axis] : left;
+      if (axis) left /= batch.numbers[axis];
+      for (long i = 0; i < batch.buffers; i++) own[i] += index * batch.numbers[batch.depth + axis * batch.buffers + i];
+    }
+    if (const int outcome = launch_one(all.kernel, all.descriptor, own, all.interrupts, all.each_is_pooled, room, at, all.reports[core]))
       return (void)__atomic_fetch_max(&all.outcome, outcome, __ATOMIC_RELAXED);
   }
 }
@@ -443,7 +483,7 @@ Outcome launch_all(Kernel* kernel, const Descriptor* descriptor, char* const* bu
     on_cores(all.cores, run_examples, all);
     for (const Report& own : reports) report.add(own.alarm, own.first, own.last), report.has_nan |= own.has_nan;
   } else {
-    all.outcome = launch_one(kernel, descriptor, buffers, interrupts, is_large, 1, 0, report);
+    all.outcome = launch_one(kernel, descriptor, buffers, interrupts, is_large, descriptor->storage_bytes, 0, report);
   }
   if (pooled) pool.busy.unlock();
   return Outcome(all.outcome);
@@ -474,7 +514,7 @@ static bool adbridge_launch(Kernel* kernel, const Descriptor* descriptor, char* 
   }
   Report report{};
   unsigned long kind = (long)kernel + descriptor->slabs;
-  for (long i = 0; i < descriptor->slots; i++) kind = 1000003 * kind + descriptor->entries[i].value + descriptor->entries[i].bytes;
+  for (long i = 0; interrupts && i < descriptor->slots; i++) kind = 1000003 * kind + descriptor->entries[i].value + descriptor->entries[i].bytes;
   unsigned long* const was_brief = brief + kind % (sizeof brief / sizeof *brief);
   const long began = interrupts ? interrupts->asked = nanoseconds() : 0;
   Interrupts* const heeded = __atomic_load_n(was_brief, __ATOMIC_RELAXED) == kind ? nullptr : interrupts;
