@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any, final
-from unittest import mock
 
 from ...._base.errors import ArgumentError, CompileError
 from ..._abi.dtypes import DTYPES
@@ -70,6 +69,8 @@ class CupyFunction(JitFunction):
 @contextmanager
 def _with_lines(compiler: Any, failures: list[str]) -> Iterator[None]:
     """Each statement's code gets its Python line. The `failures` get those that raise."""
+    from unittest import mock  # slow to import
+
     thread, functions = threading.get_ident(), list[Any]()
     own = '#line 1 "<adbridge>/CuPy"'
 

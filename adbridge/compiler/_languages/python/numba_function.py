@@ -14,7 +14,6 @@ from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, final
-from unittest import mock
 
 from ...._base.errors import ArgumentError, CompileError, MissingDependencyError
 from ...._base.spec import DType
@@ -153,6 +152,8 @@ def _linked(owner: str, file: Any, module: str) -> str:
 @contextmanager
 def _without_a_device() -> Iterator[None]:
     """A device function is compiled for the current GPU, and with no lines unless it asks."""
+    from unittest import mock  # slow to import
+
     dispatcher = import_module("numba.cuda.dispatcher")
     plain, device = dispatcher.compile_cuda, SimpleNamespace(compute_capability=_CAPABILITY)
     changes: dict[str, Any] = {
