@@ -60,6 +60,11 @@ CASES = {
         lambda x: torch.cat([0 * x[:1], x[:-1] ** 3]),
         [(3, 4)],
     ),
+    "a buffer that ATen refills": (
+        lambda e, x: e.refills(x, torch.empty_like(x)),
+        lambda x: 9 * x**3 + (2 * x + 1) ** 3,
+        [(4,)],
+    ),
     "a view in place": (in_place, lambda x: torch.cat([x[:1], x[1:3] ** 3, x[3:]]), [(4,)]),
     "a strided accessor": (lambda e, x: e.row_norms(x.T), lambda x: (x * x).sum(0), [(3, 2)]),
     "reinterpret_cast": (lambda e, x: e.twice(x), lambda x: 2 * x.flip(1), [(3, 2)]),
@@ -278,6 +283,7 @@ def test_check_op_compares_it_with_the_derived_one(ext):
         ("times_item", r"item\(\)", lambda x: x**3 * x.sum()),
         ("times_first", r"shape \(4,\) through a raw pointer", lambda x: x**3 * x[0]),
         ("reads_result", "raw pointer", lambda x: x * x[1] ** 3),
+        ("reads_after_aten", "raw pointer", lambda x: x * x[0]),
         ("copies_itself", "raw pointer", lambda x: x),
         ("to_host", "cudaMemcpy.*host's own memory", lambda x: x * x[0]),
         ("as_bytes", "keeps floats in 'y'", lambda x: x**9),
@@ -289,6 +295,19 @@ def test_a_gradient_is_never_lost_silently(ext, name, message, reference):
         with pytest.raises(adbridge.NoRuleError, match=message):
             getattr(ext, name)(x)
     assert_close(getattr(ext, name)(x.detach()), reference(x))
+
+
+@pytest.mark.parametrize("transform", [torch.func.jacrev, torch.func.jacfwd])
+def test_nor_under_a_transform_after_aten_has_written(ext, transform):
+    with pytest.raises(adbridge.NoRuleError, match="raw pointer"):
+        transform(ext.reads_after_aten)(random(4))
+
+
+def test_a_later_call_may_refill_a_buffer(ext):
+    x, buffer = leaf(4), random(4, seed=1)
+    expected, y = buffer.clone(), torch.ops.sample.product(x, buffer)
+    ext.refills(x.detach(), buffer)
+    assert_close(torch.autograd.grad(y.sum(), x)[0], expected)
 
 
 def test_a_tensor_for_a_number(ext):

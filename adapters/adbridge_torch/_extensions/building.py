@@ -146,7 +146,7 @@ class _Builder:
         self._prelude = _made_once(self._folder / "prelude.pch", self._precompile)
         jobs = int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
         with ThreadPoolExecutor(jobs) as pool:
-            own = self._folder / f"runtime-{_version('include/runtime.cpp', 'include/taken.h')}.o"
+            own = self._folder / f"runtime-{_version('include/*')}.o"
             runtime = pool.submit(_made_once, own, self._compile_runtime)
             objects = [*pool.map(self._object, recipe.sources), runtime.result()]
         self._show("linking")

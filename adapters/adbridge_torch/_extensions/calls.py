@@ -26,6 +26,7 @@ from .._host.unsound import tied, token_of
 from .._launches.launch import carries_tangents, is_active, is_transformed, launch
 from .._launches.places import reach
 from .._launches.pointers import Pointer
+from .._launches.saved import give_notice, has_kept_inputs
 from . import memory
 from .building import Built, Recipe, file_digest
 from .kernels import ExtensionKernel, Repeat, dtype_for
@@ -104,7 +105,7 @@ class Extension:
         may_lose = not local.scope and any(x.numel() == 1 and is_active(x) for x in tensors)
         self._local.call = call
         try:
-            self._begin(-1 if call.device.index is None else call.device.index)
+            self._begin(-1 if call.device.index is None else call.device.index, has_kept_inputs())
             if may_lose:
                 with entered(Scope(call.device, checked=self.checked)):
                     results = function()
@@ -166,6 +167,16 @@ class Extension:
             ):
                 self._watch_new(call, count)
             return address
+
+    def will_write(self, x: Tensor) -> None:
+        """An ATen op is about to."""
+        with _without_modes():
+            give_notice(x)
+
+    def has_written(self) -> None:
+        if (call := self._local.call) and call.addresses.taken:
+            with _without_modes():
+                self._watch_new(call)
 
     def made(self, x: Tensor) -> Tensor:
         with _without_modes():

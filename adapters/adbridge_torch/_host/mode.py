@@ -17,10 +17,10 @@ from torch.overrides import TorchFunctionMode
 from adbridge import NoRuleError
 from adbridge.adapter import flatten
 
-from .._autograd import PLAIN, in_torch_func
+from .._autograd import in_torch_func
 from .._launches.launch import is_active
 from .._launches.places import note_alias
-from .._launches.saved import before_write
+from .._launches.saved import give_notice
 from .batches import FACTORIES, batch_marker, batched
 from .readings import Reading
 from .scope import Scope, is_users, local, on_cpu, replace
@@ -74,7 +74,7 @@ class HostMode(TorchFunctionMode):
         ) is not _AS_USUAL:
             return found
         if name in _WRITES or (name[-1:] == "_" and name[-2:] != "__") or "out" in kwargs:
-            _give_notice(kwargs.get("out", args[0] if args else None))
+            give_notice(kwargs.get("out", args[0] if args else None))
         if scope.device.type != "cuda":
             if name in ("to", "device", "type"):
                 args = [_here(scope, x) for x in args]
@@ -109,12 +109,6 @@ def _here(scope: Scope, x: Any) -> Any:
     if isinstance(x, str) and x.partition(":")[0] == "cuda":
         return scope.device.type
     return scope.device if isinstance(x, torch.device) and x.type == "cuda" else x
-
-
-def _give_notice(target: Any) -> None:
-    for x in target if isinstance(target, tuple | list) else [target]:
-        if type(x) in PLAIN and x.layout is torch.strided and not in_torch_func():
-            before_write(x)
 
 
 def _caller() -> FrameType | None:

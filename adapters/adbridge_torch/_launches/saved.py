@@ -6,11 +6,13 @@ that gives no such notice moves the version counter, and the backward then raise
 
 from __future__ import annotations
 
+from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from .._autograd import PLAIN, in_torch_func
 from .places import on_memory
 
 _at_risk: WeakValueDictionary[int, WeakSet[Saved]] = WeakValueDictionary()
@@ -45,3 +47,14 @@ def before_write(x: Tensor) -> None:
         with torch.inference_mode(False):
             for saved in [*found]:
                 saved.keep()
+
+
+def give_notice(target: Any) -> None:
+    """Of a write by one of PyTorch's own ops, to any kind of tensor or to several."""
+    for x in target if isinstance(target, tuple | list) else [target]:
+        if type(x) in PLAIN and x.layout is torch.strided and not in_torch_func():
+            before_write(x)
+
+
+def has_kept_inputs() -> bool:
+    return bool(_at_risk)

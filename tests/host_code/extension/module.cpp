@@ -66,6 +66,18 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
     const auto y = cube(x);
     return x * y.accessor<double, 1>()[1];
   });
+  m.def("reads_after_aten", [](at::Tensor x) {
+    auto y = torch::ones_like(x);
+    const double* early = y.data_ptr<double>();
+    y.mul_(x);
+    return x * early[0];
+  });
+  m.def("refills", [](at::Tensor x, at::Tensor buffer) {
+    auto total = cube(buffer.copy_(x));
+    total = total + cube(buffer.mul_(2));
+    at::_foreach_add_({buffer}, 1);
+    return total + cube(buffer);
+  });
   m.def("copies_itself", [](at::Tensor x) {
     auto y = torch::empty_like(x);
     std::memcpy(y.data_ptr(), x.data_ptr(), x.nbytes());

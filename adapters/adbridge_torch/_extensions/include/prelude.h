@@ -1,10 +1,12 @@
 // It stands before every source of an extension, and is precompiled. runtime.cpp has the rest.
+#define NDEBUG  // as PyTorch itself is built: its headers' own assertions read state that it does not keep
 #include <torch/extension.h>
 #include <torch/script.h>
 
 #include <ATen/AccumulateType.h>
 #include <ATen/OpMathType.h>
 #include <ATen/TensorUtils.h>
+#undef NDEBUG
 
 namespace adbridge {
 [[noreturn]] void refuse(const char* name);

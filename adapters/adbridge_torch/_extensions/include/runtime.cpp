@@ -4,6 +4,7 @@
 
 namespace {
 #include <taken.h>
+#include <writes.h>
 
 PyObject* host;
 thread_local Taken taken;
@@ -38,6 +39,7 @@ using Libraries = std::vector<std::function<void()>>;
 
 thread_local std::vector<Configuration> configurations;
 thread_local int gpu = -1;
+thread_local bool is_in_call;
 
 // The memory that host code must not use itself. A violation cannot be thrown from where it is
 // found, so it is reported when the call ends.
@@ -57,12 +59,28 @@ void watch(uintptr_t start, uintptr_t end) {
   watched.push_back({start, end});
 }
 
-void begin_call(int device) { gpu = device, taken.begin(gpu < 0); }
+// A write may destroy what a backward needs, or give a derivative to memory whose address is out.
+void observe_writes() {
+  const auto before = [](const at::Tensor& x) {
+    py::gil_scoped_acquire gil;
+    if (x.defined()) py::handle(host).attr("will_write")(x);
+  };
+  const auto after = [] {
+    py::gil_scoped_acquire gil;
+    taken.watch_active(watch), py::handle(host).attr("has_written")();
+  };
+  Writes::observe(before, after);
+}
+
+void begin_call(int device, bool has_kept_inputs) {
+  gpu = device, is_in_call = true, taken.begin(gpu < 0);
+  if (has_kept_inputs) observe_writes();
+}
 
 // Gives the violation. With one, or if they are `wanted`, also the tensors that `taken` had watched.
 std::pair<uintptr_t, std::vector<at::Tensor>> end_call(bool wanted) {
   auto tensors = violation || wanted ? taken.watched() : std::vector<at::Tensor>();
-  gpu = -1, taken.end();
+  gpu = -1, is_in_call = false, taken.end(), Writes::stop();
   watching_threads -= !watched.empty();
   watched.clear();
   return {std::exchange(violation, 0), std::move(tensors)};
@@ -128,6 +146,7 @@ int cudaLaunchKernel(const void* stub, Dim grid, Dim block, void** args, size_t 
     if (field.is_pointer) has_key &= taken.describe(*(const uintptr_t*)bytes, key, tensors);
     else key.append(bytes, field.bytes);
   }
+  const Writes::Pause pause;  // a launch sees to its own
   const py::bytes given(packed), known_as(has_key ? key : "");
   if (has_key && py::handle(host).attr("repeat")(known_as, given, tensors).cast<bool>())
     taken.watch_active(watch);
@@ -219,6 +238,7 @@ void* address_of(const at::TensorBase& x) {
   TORCH_CHECK(x.defined(), "Cannot access data pointer of an undefined Tensor");
   if (!can_ask()) return x.unsafeGetTensorImpl()->mutable_data();
   py::gil_scoped_acquire gil;
+  if (is_in_call) observe_writes();
   if (void* address = taken.take(at::Tensor(x))) return taken.watch_active(watch), address;
   return (void*)ask("address_of", at::Tensor(x)).cast<uintptr_t>();
 }

@@ -36,7 +36,7 @@ class Taken {
   // Calls `watch(start, end)` for each that has come to have a derivative.
   template <class F> void watch_active(F watch) {
     for (Entry& x : entries_)
-      if (!x.is_watched && (x.is_watched = is_active(x.tensor)))
+      if (!x.is_watched && (x.is_watched = is_active(x.tensor) || x.tensor._fw_grad(0).defined()))
         watch(x.address, x.address + (1 + last_element(x.tensor)) * x.tensor.itemsize());
   }
 
