@@ -116,7 +116,7 @@ class Extension:
             is_blind = self._built.is_opaque and not call.has_launched
             address, watched = self._end(is_blind)
         if address or is_blind:
-            own = (Taken(x, x.data_ptr(), 0, 0, True) for x in watched)
+            own = (Taken._make((*x, True)) for x in watched)
             with _without_modes():
                 self._refuse_raw_use([*call.watched.values(), *own], address)
         return results
@@ -136,11 +136,11 @@ class Extension:
         for at, x in enumerate(call.addresses.taken[first:], first):
             if at not in call.watched and (is_active(x.tensor) or not x.has_values):
                 call.watched[at] = x
-                self._watch(x.address, x.end)
+                self._watch(x.low, x.high)
 
     def _refuse_raw_use(self, watched: Sequence[Taken], address: int) -> None:
         """With no `address`, code that reports nothing may have used any of them."""
-        used = [x for x in watched if not address or x.address <= address < x.end]
+        used = [x for x in watched if not address or x.low <= address < x.high]
         start = f"{self._recipe.name}: its host code reads or writes"
         if not used and address:
             raise RuleError(f"{start} memory from cudaMalloc. Use cudaMemcpy, or a kernel.")

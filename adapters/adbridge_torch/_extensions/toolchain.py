@@ -27,11 +27,20 @@ _LANGUAGE = (
 _REPLACED = {
     "_ZNK2at10TensorBase16mutable_data_ptrEv": "adbridge_data_ptr",
     "_ZNK2at10TensorBase14const_data_ptrEv": "adbridge_data_ptr",
+    "_ZNK2at10TensorBase7storageEv": "adbridge_storage",
     "_ZNK2at10TensorBase7is_cudaEv": "adbridge_tensor_is_cuda",
     "_ZNK3c106Device7is_cudaEv": "adbridge_device_is_cuda",
     "_ZNK2at24DeprecatedTypeProperties7is_cudaEv": "adbridge_type_is_cuda",
 }
 """PyTorch's inline functions, and those of include/runtime.cpp that are called instead."""
+_WRAPPED = (
+    "_ZN2at11TensorMaker11make_tensorEv",
+    "_ZNK2at18TensorIteratorBase8data_ptrEl",
+    "_ZN2at18TensorIteratorBase8for_eachEN3c1012function_refIFvPPcPKlllEEEl",
+    "_ZN2at18TensorIteratorBase15parallel_reduceEN3c1012function_refIFvPPcPKlllEEE",
+    "_ZNK2at18TensorIteratorBase15serial_for_eachEN3c1012function_refIFvPPcPKlllEEENS_5RangeE",
+)
+"""Functions of PyTorch's library, whose calls go through include/runtime.cpp."""
 _NOT_INLINED = [
     word for name in _REPLACED for word in ("-mllvm", f"-force-attribute={name}:noinline")
 ]
@@ -102,7 +111,8 @@ def link(name: str, objects: Sequence[Path], flags: Sequence[str], result: Path)
     done = _clang(
         *("--driver-mode=g++", "-shared", *map(str, objects), "-o", str(result)),
         *(flag for flag in flags if not _OF_CUDA.fullmatch(flag)),
-        "-Wl,-Bsymbolic-functions,--wrap=_ZN2at11TensorMaker11make_tensorEv",
+        "-Wl,-Bsymbolic-functions",
+        *(f"-Wl,--wrap={name}" for name in _WRAPPED),
         *(f"-Wl,--defsym={old}={new}" for old, new in _REPLACED.items()),
         *(f"-L{TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"),
     )

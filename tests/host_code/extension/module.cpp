@@ -72,6 +72,16 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
     y.mul_(x);
     return x * early[0];
   });
+  m.def("reads_past_a_view", [](at::Tensor x) { return x * x.slice(0, 0, 1).data_ptr<double>()[3]; });
+  m.def("reads_storage", [](at::Tensor x) { return x * *(const double*)x.storage().data(); });
+  m.def("reads_scalar", [](at::Tensor x) { return x * at::_local_scalar_dense(x[0]); });
+  m.def("iterates", [](at::Tensor x) {
+    auto y = torch::empty_like(x);
+    at::TensorIterator::unary_op(y, x).for_each([](char** data, const int64_t* strides, int64_t n) {
+      while (n--) *(double*)(data[0] + n * strides[0]) = 2 * *(double*)(data[1] + n * strides[1]);
+    });
+    return x + y;
+  });
   m.def("refills", [](at::Tensor x, at::Tensor buffer) {
     auto total = cube(buffer.copy_(x));
     total = total + cube(buffer.mul_(2));

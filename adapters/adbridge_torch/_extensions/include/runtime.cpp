@@ -78,8 +78,8 @@ void begin_call(int device, bool has_kept_inputs) {
 }
 
 // Gives the violation. With one, or if they are `wanted`, also the tensors that `taken` had watched.
-std::pair<uintptr_t, std::vector<at::Tensor>> end_call(bool wanted) {
-  auto tensors = violation || wanted ? taken.watched() : std::vector<at::Tensor>();
+std::pair<uintptr_t, std::vector<Taken::Watched>> end_call(bool wanted) {
+  auto tensors = violation || wanted ? taken.watched() : std::vector<Taken::Watched>();
   gpu = -1, is_in_call = false, taken.end(), Writes::stop();
   watching_threads -= !watched.empty();
   watched.clear();
@@ -156,6 +156,10 @@ int cudaLaunchKernel(const void* stub, Dim grid, Dim block, void** args, size_t 
 }
 
 void* adbridge_data_ptr(const at::TensorBase* x) { return adbridge::address_of(*x); }
+const c10::Storage& adbridge_storage(const at::TensorBase* x) {
+  const c10::Storage& own = storage_of(*x);
+  return adbridge::address_of(*x), own;
+}
 bool adbridge_device_is_cuda(const c10::Device* x) {
   return x->type() == c10::kCUDA || (gpu < 0 && (x->is_cpu() || x->is_meta()));
 }
@@ -177,6 +181,22 @@ at::Tensor __wrap__ZN2at11TensorMaker11make_tensorEv(at::TensorMaker* maker) {
   return ask("from_blob", address, made).cast<at::Tensor>();
 }
 
+// An iterator hands out its operands' addresses.
+using Loop = at::TensorIteratorBase::loop2d_t;
+#define ADBRIDGE_ITERATES(Result, symbol, parameters, arguments) \
+  Result __real_##symbol parameters; \
+  Result __wrap_##symbol parameters { \
+    for (int at = 0; at < it->ntensors(); at++) adbridge::address_of(it->tensor_base(at)); \
+    return __real_##symbol arguments; \
+  }
+ADBRIDGE_ITERATES(void*, _ZNK2at18TensorIteratorBase8data_ptrEl, (at::TensorIteratorBase* it, int64_t which), (it, which))
+ADBRIDGE_ITERATES(void, _ZN2at18TensorIteratorBase8for_eachEN3c1012function_refIFvPPcPKlllEEEl,
+                  (at::TensorIteratorBase* it, Loop loop, int64_t grain), (it, loop, grain))
+ADBRIDGE_ITERATES(void, _ZN2at18TensorIteratorBase15parallel_reduceEN3c1012function_refIFvPPcPKlllEEE,
+                  (at::TensorIteratorBase* it, Loop loop), (it, loop))
+ADBRIDGE_ITERATES(void, _ZNK2at18TensorIteratorBase15serial_for_eachEN3c1012function_refIFvPPcPKlllEEENS_5RangeE,
+                  (at::TensorIteratorBase* it, Loop loop, at::Range range), (it, loop, range))
+
 PyObject* adbridge_attach(PyObject* given) {
   host = py::handle(given).inc_ref().ptr();
   const auto register_operators = [] {
@@ -195,6 +215,7 @@ at::Scalar at::_ops::item::call(const at::Tensor& x) {
   }
   return at::native::item(x);
 }
+at::Scalar at::_ops::_local_scalar_dense::call(const at::Tensor& x) { return item::call(x); }
 
 static bool keeps_history() {
   if (!c10::GradMode::is_enabled() || !can_ask()) return false;

@@ -2,6 +2,9 @@
 // A launch on such tensors has a key, under which Python remembers its plan.
 #pragma once
 
+// `x.storage()` is host code's, and takes the address.
+const c10::Storage& storage_of(const at::TensorBase& x) { return x.unsafeGetTensorImpl()->storage(); }
+
 class Taken {
  public:
   struct Entry {
@@ -17,8 +20,8 @@ class Taken {
   void* take(const at::Tensor& x) {
     if (!(is_simple_ = is_simple_ && is_plain(x))) return nullptr;
     if (!x.numel()) return nullptr;
-    const auto low = (uintptr_t)x.storage().mutable_data();
-    const Entry own{x, low + x.storage_offset() * x.itemsize(), low, low + x.storage().nbytes()};
+    const auto low = (uintptr_t)storage_of(x).mutable_data();
+    const Entry own{x, low + x.storage_offset() * x.itemsize(), low, low + storage_of(x).nbytes()};
     if (const Entry* known = at(own.address); known && known->tensor.is_same(x)) return (void*)own.address;
     for (const Entry& other : entries_)
       if (other.low < own.high && own.low < other.high && !root(other.tensor).is_same(root(x))) is_simple_ = false;
@@ -33,17 +36,18 @@ class Taken {
     return found;
   }
 
-  // Calls `watch(start, end)` for each that has come to have a derivative.
+  // Calls `watch(start, end)` for the storage of each that has come to have a derivative.
   template <class F> void watch_active(F watch) {
     for (Entry& x : entries_)
-      if (!x.is_watched && (x.is_watched = is_active(x.tensor) || x.tensor._fw_grad(0).defined()))
-        watch(x.address, x.address + (1 + last_element(x.tensor)) * x.tensor.itemsize());
+      if (!x.is_watched && (x.is_watched = is_active(x.tensor) || x.tensor._fw_grad(0).defined())) watch(x.low, x.high);
   }
 
-  std::vector<at::Tensor> watched() const {
-    std::vector<at::Tensor> found;
+  using Watched = std::tuple<at::Tensor, uintptr_t, uintptr_t, uintptr_t>;  // as an `Entry` begins
+
+  std::vector<Watched> watched() const {
+    std::vector<Watched> found;
     for (const Entry& x : entries_)
-      if (x.is_watched) found.push_back(x.tensor);
+      if (x.is_watched) found.emplace_back(x.tensor, x.address, x.low, x.high);
     return found;
   }
 
@@ -55,7 +59,7 @@ class Taken {
     if (x) {
       const auto shares = [&](const at::Tensor& y) { return y.defined() && y.is_alias_of(x->tensor); };
       append(key, std::find_if(earlier.begin(), earlier.end(), shares) - earlier.begin());
-      append(key, address - x->low), append(key, x->address - x->low), append(key, x->tensor.storage().nbytes());
+      append(key, address - x->low), append(key, x->address - x->low), append(key, storage_of(x->tensor).nbytes());
       append_layout(key, x->tensor), append(key, x->tensor.is_view());
       if (x->tensor.is_view()) append_layout(key, root(x->tensor));
     }
@@ -76,12 +80,6 @@ class Taken {
     const bool is_own_leaf = is_active(x) && !root(x).requires_grad();  // a view can be
     return USUAL.has_all(x.key_set()) && !is_own_leaf && !x._fw_grad(0).defined() &&
            THPVariable_CheckExact(py::cast(x).ptr());
-  }
-
-  static size_t last_element(const at::Tensor& x) {
-    size_t found = 0;
-    for (int64_t axis = 0; axis < x.dim(); axis++) found += (x.size(axis) - 1) * x.stride(axis);
-    return found;
   }
 
   static void append(std::string& key, size_t number) { key.append((const char*)&number, sizeof number); }
