@@ -8,11 +8,6 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # three librari
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each compile job reads its modules afresh
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # or idle threads spin on other workers' cores
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or it takes 30 s to try the C++ compiler
-os.environ.setdefault(  # the compiler's processes then keep what they free, which saves a tenth
-    "GLIBC_TUNABLES",
-    "glibc.malloc.tcache_count=1000:glibc.malloc.trim_threshold=0x8000000"
-    ":glibc.malloc.mmap_threshold=0x1000000",
-)
 if version("jaxlib").startswith("0.10."):  # XLA aborts at a flag that it does not know
     os.environ.setdefault(  # these halve the time that it takes to compile
         "XLA_FLAGS",
