@@ -197,6 +197,10 @@ class Kernel:
             raise Fault(f"it leaks {sum(map(len, self.heap.values()))} bytes of the device's heap")
         return log
 
+    # CPython keeps frames in chunks, and maps a new one for each call that crosses a chunk's end.
+    # At an unlucky depth that takes far longer. A frame this large leaves room after it.
+    launch.__code__ = launch.__code__.replace(co_stacksize=2**16 + 1)
+
 
 def _indices(sizes):
     return [index[::-1] for index in itertools.product(*map(range, sizes[::-1]))]
