@@ -186,9 +186,8 @@ class Launcher:
         checks = {"its own backward matches the derived one": own}
         # Outside a launcher it gets such cotangents. To refuse one is no wrong gradient.
         with suppress(AssertionError, RuntimeError, ValueError):
-            checks["its own backward takes a cotangent that is not contiguous"] = run(False, True)[
-                1
-            ]
+            _, strided = run(False, has_gaps=True)
+            checks["its own backward takes a cotangent that is not contiguous"] = strided
         for check, grads in checks.items():
             for (name, x), *both in zip(wanted.items(), grads, derived, strict=True):
                 if both[0] is not None or is_chosen:

@@ -117,8 +117,7 @@ class Extension:
             address, watched = self._end(is_blind)
         if address or is_blind:
             own = (Taken._make((*x, True)) for x in watched)
-            with _without_modes():
-                self._refuse_raw_use([*call.watched.values(), *own], address)
+            self._refuse_raw_use([*call.watched.values(), *own], address)
         return results
 
     def _current(self, what: str) -> _Call:

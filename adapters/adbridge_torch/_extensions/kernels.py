@@ -139,7 +139,7 @@ class ExtensionKernel:
         plan, wiring = (done.plan, done) if isinstance(done, Wiring) else (done, None)
         pointers = [at for at, _ in self._pointers]
         starts = [(_SIZES + x.members[0], x.start) for x in plan.windows]
-        written = [pointers.index(at) for x in plan.windows if x.is_written for at in x.members]
+        written = [*map(pointers.index, plan.written)]
         return Repeat(plan, wiring, self._unpack, starts, pointers, written)
 
     def _variable(

@@ -123,14 +123,12 @@ def _caller() -> FrameType | None:
 
 @lru_cache(1024)
 def _reads_type_next(code: CodeType, offset: int) -> bool:
-    """Of the device that the instruction at this offset gives."""
+    """Of the device that the instruction at this offset gives: by `.type`, or by `str`."""
     instructions = [*dis.get_instructions(code)]
-    following = next((x for x in instructions if x.offset > offset), None)
-    if following is None or following.opname not in ("PRECALL", "CALL"):
-        return following is not None and (following.opname, following.argval) == (
-            "LOAD_ATTR",
-            "type",
-        )
+    if (following := next((x for x in instructions if x.offset > offset), None)) is None:
+        return False
+    if following.opname not in ("PRECALL", "CALL"):
+        return (following.opname, following.argval) == ("LOAD_ATTR", "type")
     called = (x for x in instructions if x.argval == "str" and x.opname.startswith("LOAD_"))
     return following.arg == 1 and _start(following) in map(_start, called)
 

@@ -90,7 +90,7 @@ def pulled_back(
     saving: SavingLaunch | None,
 ) -> dict[int, Tensor]:
     """The gradient of each window's old contents, where one is wanted."""
-    windows, (_, is_active, are_given) = wiring.plan.windows, activity
+    windows, (is_active, are_given) = wiring.plan.windows, activity
     call, written = wiring.plan.as_call(are_given)
     cotangents = [
         of_roots[wiring.sources[at][0]].after(at) if at is not None and wiring.sources[at] else None

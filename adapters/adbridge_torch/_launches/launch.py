@@ -87,10 +87,9 @@ def launch(
         if is_recorded and any(x.is_written and is_inexact(x.spec.dtype) for x in plan.windows):
             if depends_on_data := where == "cpu" and plan.bare.is_worth_trying:
                 starts = _starts(plan := plan.narrowed(starts), addresses)
-            recorded.launch(wiring := Wiring(plan, values), by_position, starts, where)
+            recorded.launch(wiring := Wiring(plan, values, by_position), by_position, starts, where)
             return None if depends_on_data else wiring
-        written = [by_position[at] for x in plan.windows if x.is_written for at in x.members]
-        recorded.run_at(plan, written, starts, where)
+        recorded.run_at(plan, [by_position[at] for at in plan.written], starts, where)
         return plan
 
 

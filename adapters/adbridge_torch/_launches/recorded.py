@@ -110,10 +110,12 @@ class _Launch(torch.autograd.Function):
         if step.saving:
             words = [torch.zeros(step.saving.words, dtype=torch.int32, device="cpu")]
             plan, starts = step.saving.plan, [*starts, words[0].data_ptr()]
-        run_at(plan, [tensors[at] for at in wiring.written], starts, device)
+        run_at(plan, [tensors[at] for at in wiring.plan.written], starts, device)
         ctx.step, is_active = step, wiring.activity(ctx.needs_input_grad[2:]).windows
         ctx.mark_dirty(*roots)
-        if constants := [x for x, k in zip(kept, wiring.kept, strict=True) if not is_active[k[0]]]:
+        if constants := [
+            x for x, k in zip(kept, wiring.kept, strict=True) if not is_active[k.window]
+        ]:
             ctx.mark_non_differentiable(*constants)
         ctx.save_for_backward(*kept, *words)
         ctx.set_materialize_grads(False)

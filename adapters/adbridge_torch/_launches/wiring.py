@@ -35,9 +35,8 @@ class Kept(NamedTuple):
 
 
 class Activity(NamedTuple):
-    inputs: tuple[bool, ...]
     windows: tuple[bool, ...]
-    """Which of each need a gradient."""
+    """Those that need a gradient."""
     are_given: tuple[bool, ...]
     """The windows whose old contents the pullback is given."""
 
@@ -45,11 +44,9 @@ class Activity(NamedTuple):
 class Wiring:
     """It holds no tensor, so launches on tensors that are laid out alike can share it."""
 
-    def __init__(self, plan: InPlaceLaunch, values: Sequence[Any]) -> None:
+    def __init__(self, plan: InPlaceLaunch, values: Sequence[Any], tensors: Tensors) -> None:
         self.plan, self.owner, windows = plan, plan.kernel.owner, plan.windows
         self.spans = [elements_of(x, values[x.members[0]]) for x in windows]
-        self.written = [at for x in windows if x.is_written for at in x.members]
-        """Among the arguments."""
         self.kept = [
             Kept(at, x.members[0], TORCH_DTYPE[x.spec.dtype], self.spans[at], x.is_written)
             for at, x in enumerate(windows)
@@ -59,12 +56,10 @@ class Wiring:
         """For each window, the node's inputs that own its old contents."""
         self._roots: list[int] = []
         """The node's first inputs, each as an argument that it is the root of."""
-        self._owners: list[tuple[int, int]] = []
-        """Its others, each as a window and a position among that one's `owners`."""
-        self._plain_owners: list[int] | None = []
-        """The same as arguments, if each is the very tensor that was passed."""
+        self._owners: list[tuple[int, range, int | None]] = []
+        """Its others: an argument, its window's span, and a position among their `owners`. That is
+        `None` for the very tensor that was passed."""
         self._activities: dict[tuple[bool, ...], Activity] = {}
-        tensors = {at: values[at].tensor for x in windows for at in x.members}
         self._connect(tensors)
         self.roots = len(self._roots)
         self.places = [*map(Place.of, self.inputs(tensors))]
@@ -95,11 +90,7 @@ class Wiring:
             for i, x in enumerate(owners(own, self.spans[at])):
                 if x.requires_grad:
                     self.sources[-1].append(len(self._roots) + len(self._owners))
-                    self._owners.append((at, i))
-                    if x is not own:
-                        self._plain_owners = None
-                    elif self._plain_owners is not None:
-                        self._plain_owners.append(argument)
+                    self._owners.append((argument, self.spans[at], None if x is own else i))
 
     def _written_root(self, window: int, tensors: Sequence[Tensor]) -> Tensor:
         root, *others = map(root_of, tensors)
@@ -121,11 +112,9 @@ class Wiring:
                     "leaf that requires a gradient, or a view of one. Pass a clone, or launch "
                     "under torch.no_grad()."
                 )
-        if self._plain_owners is not None:
-            return found + [tensors[at] for at in self._plain_owners]
-        windows = self.plan.windows
         return found + [
-            owners(tensors[windows[at].members[0]], self.spans[at])[i] for at, i in self._owners
+            tensors[at] if i is None else owners(tensors[at], span)[i]
+            for at, span, i in self._owners
         ]
 
     def activity(self, inputs: tuple[bool, ...]) -> Activity:
@@ -133,5 +122,5 @@ class Wiring:
             windows = tuple(any(inputs[i] for i in sources) for sources in self.sources)
             kept = {x.window for x in self.kept}
             are_given = tuple(on or at in kept for at, on in enumerate(windows))
-            found = self._activities[inputs] = Activity(inputs, windows, are_given)
+            found = self._activities[inputs] = Activity(windows, are_given)
         return found

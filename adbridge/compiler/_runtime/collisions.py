@@ -16,7 +16,7 @@ from typing import TypeAlias
 from .._abi.indices import Access, Footprint
 from .._abi.jobs import Code
 from .._abi.slots import SlotLayout
-from .affine import Affine, Range, Scope, Terms, Variable
+from .affine import Affine, Range, Scope, Terms, Variable, variables_in
 from .launch import Launch
 
 _Place: TypeAlias = tuple[tuple[int, Hashable], ...]
@@ -110,11 +110,8 @@ def _determined(
 
 def _dividends(form: Affine) -> dict[Hashable, Affine]:
     """Of the quotients and remainders in a form, at any depth, by the key that those two share."""
-    found: dict[Hashable, Affine] = {}
-    for variable, _ in form.terms:
-        if variable.kind in _PARTS and isinstance(variable.key, tuple):
-            found |= {variable.key: variable.key[0], **_dividends(variable.key[0])}
-    return found
+    keys = (x.key for x in variables_in(form) if x.kind in _PARTS)
+    return {key: key[0] for key in keys if isinstance(key, tuple)}
 
 
 def _digits(

@@ -46,11 +46,11 @@ def search(case: Case, given: str, wanted: Iterable[Variable]) -> Search:
     idle_tries = inverter.tries_at_first_test
     # At an edge, the index has lost a variable. How far past the edge it went gives that back.
     for gap in sorted(gaps, key=lambda x: scope.range(x)[1]):
-        if scope.range(gap)[1] <= _WIDEST_EDGE and not inverter.knows(gap):
+        if scope.range(gap)[1] <= _WIDEST_EDGE and not all(inverter.knows(x) for x, _ in gap.terms):
             inverter.solve(gap, inverter.each(scope.range(gap)))
     for dividend, divisor in _divisions([index, *gaps]):
         parts = _parts(scope, dividend, divisor)
-        if any(inverter.knows(Affine(frozenset([(x, 1)]))) for x in parts):
+        if any(map(inverter.knows, parts)):
             quotient, remainder = map(inverter.value_of, parts)
             inverter.solve(dividend, f"{quotient} * {divisor} + {remainder}")
     values = tuple(map(inverter.value_of, wanted))
@@ -126,8 +126,8 @@ class _Inverter:
             self._known[variable] = self.each(self._scope.range(Affine(frozenset([(variable, 1)]))))
         return self._known[variable]
 
-    def knows(self, form: Affine) -> bool:
-        return all(x in self._known for x, _ in form.terms)
+    def knows(self, variable: Variable) -> bool:
+        return variable in self._known
 
     def text(self, form: Affine) -> str:
         """Its value, once those of the threads' indices and the loops' counters are known."""

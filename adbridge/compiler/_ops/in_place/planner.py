@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ...._base.errors import ArgumentError, Error
@@ -46,6 +47,11 @@ class InPlaceLaunch:
     decisive: frozenset[str]
     """The scalars that its windows depend on."""
     _saving: dict[tuple[bool, ...], SavingLaunch | None] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def written(self) -> list[int]:
+        """The arguments that point into a window which it writes."""
+        return [at for x in self.windows if x.is_written for at in x.members]
 
     def narrowed(self, addresses: Sequence[int]) -> InPlaceLaunch:
         """On the CPU, where data decides which small part of a large window it writes. Its
