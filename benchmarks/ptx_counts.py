@@ -97,13 +97,16 @@ def beside_hand_written(capability: int) -> Iterator[str]:
     for name in cuda_kernels.SIZES:
         ours = derived(cuda_kernels.op(name), cuda_kernels.inputs(name, 1, "cpu")[:-1], capability)
         yield line(name, ours, by_hand(cuda_kernels.BACKWARD, f"{name}_backward", capability))
+    yield from of_family("rows", capability, only_by_hand=True)
     for name, shape in ("matmul", (2048, 2048)), ("attention", (1, 8, 1024, 64)):
         inputs = [adbridge.Spec(shape, np.float16 if name == "matmul" else np.float32)] * len(shape)
         yield line(f"{name} in Triton", derived(triton_tiles.op(name), inputs[:3], capability))
 
 
-def of_family(family: str, capability: int) -> Iterator[str]:
+def of_family(family: str, capability: int, only_by_hand: bool = False) -> Iterator[str]:
     for title, spelling in families.spellings(family).items():
+        if only_by_hand and not spelling.by_hand:
+            continue
         op, inputs = spelling.op(), adbridge.convert([*spelling.inputs(1)], "numpy")
         entry = _BY_HAND.get(op.name.rpartition(".")[2]) if spelling.by_hand else None
         try:

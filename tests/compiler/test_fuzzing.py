@@ -64,5 +64,11 @@ def test_random_searches_whose_results_are_saved():
 
 
 @pytest.mark.slow
+def test_random_idioms_and_near_misses():
+    printed = python("-m", "fuzzing", 0, 12, "--idioms").stdout
+    assert all(x in printed for x in ("'right': 12", "near miss", "without its maximum"))
+
+
+@pytest.mark.slow
 def test_two_reverse_steps_through_a_growing_tape_of_a_structs_floats():
     assert "'right': 1" in python("-m", "fuzzing", 960191, 1, "--only=threads").stdout

@@ -30,12 +30,12 @@ from adbridge.compiler._worker.cpu import backend as cpu
 from adbridge.compiler._worker.ir import optimiser
 from adbridge.compiler._worker.optimise import zero_seeds
 
-from . import compare, faults, grammar, oracle, searches
+from . import compare, faults, grammar, idioms, oracle, searches
 
 BATCH = 25
 PRINTED_SEEDS = 100
 """The tests run seeds below this, and those launch the printed pullback too."""
-FAULTY, ON_A_GPU, TRITON, SEARCHES = "faulty", "GPU", "Triton", "searches"
+FAULTY, ON_A_GPU, TRITON, SEARCHES, IDIOMS = "faulty", "GPU", "Triton", "searches", "idioms"
 _one_job = threading.Lock()
 """A launch may ask for two at once, and LLVM's settings are the whole process's."""
 
@@ -91,15 +91,18 @@ def tile_kernels():
 
 
 def outcome(seed, only):
+    is_light = seed % 5 != 1 and only != TRITON  # whose frames might then outgrow a thread's stack
     try:
         with (
-            optimising_lightly() if seed % 5 != 1 else nullcontext(),
+            optimising_lightly() if is_light else nullcontext(),
             mock.patch.object(zero_seeds, "_LEAST_SKIPPED", [1, 1, math.inf][seed % 3]),
         ):
             if only == ON_A_GPU:
                 found = compare.check(seed, cupy)
             elif only == SEARCHES:
                 found = compare.check(seed, make=searches.Searching)
+            elif only == IDIOMS:
+                found = idioms.check(seed)
             elif only == TRITON:
                 found = tile_kernels().check(seed, seed < PRINTED_SEEDS)
             else:
@@ -163,8 +166,15 @@ def main():
         dest="only",
         help="many searches and sums",
     )
+    parser.add_argument(
+        "--idioms", action="store_const", const=IDIOMS, dest="only", help="what is rewritten first"
+    )
     options = parser.parse_args()
-    makers = {FAULTY: lambda seed: faults.planted(seed)[1], SEARCHES: searches.Searching}
+    makers = {
+        FAULTY: lambda seed: faults.planted(seed)[1],
+        SEARCHES: searches.Searching,
+        IDIOMS: idioms.Idiom,
+    }
     if options.only == TRITON:
         makers[TRITON] = tile_kernels().Kernel
     seeds, counts, start = (

@@ -1,6 +1,7 @@
 """That the benchmarks run, and refuse results that differ. Nothing here judges a time."""
 
 import importlib
+import re
 import runpy
 
 import numpy as np
@@ -48,10 +49,15 @@ def test_hand_written_backward_kernels_agree_with_the_derived_ones(cupy, monkeyp
 
 
 @pytest.mark.slow
-def test_the_counts_in_the_docs_are_current():
+def test_the_counts_in_the_docs_are_current_and_meet_their_limits():
     table = python(ROOT / "benchmarks" / "ptx_counts.py").stdout.partition("\n\n")[2]
     assert table.count("\n") > 5
     assert table in (ROOT / "docs" / "performance.md").read_text()
+    rows = [re.findall(r"(\d+) / (\d+)", line) for line in table.splitlines() if " / " in line]
+    assert len(rows) == 7
+    for row in rows:
+        limits = zip(row, [1, 1, 1.5, 1, 1], strict=True)
+        assert all(int(ours) <= most * int(theirs) for (ours, theirs), most in limits), row
 
 
 @pytest.mark.slow

@@ -45,9 +45,11 @@ def _guarded(name, mask_at, arrays):
 
 
 def _exchange(usual):
-    """The interpreter exchanges only integers."""
+    """The interpreter exchanges only integers. It also ignores the strides of what it adds, such as
+    those of a sum that ran backwards."""
 
     def atomic(operation, pointers, values, mask, *rest):
+        values = interpreter.TensorHandle(np.ascontiguousarray(values.data), values.dtype)
         if operation.name != "XCHG" or values.data.dtype.kind != "f":
             return usual(operation, pointers, values, mask, *rest)
         bits = interpreter.TensorHandle(values.data.view(f"u{values.data.itemsize}"), values.dtype)

@@ -170,8 +170,8 @@ class Instance:
     steps: Steps
     has_whole_warps: bool = False
     """It is only for launches whose unit, in the sense of `CpuForm`, is a warp."""
-    block: int = 0
-    """If it is only for blocks that are one row of so many threads, which are whole warps too."""
+    block: tuple[int, ...] = ()
+    """If it is only for blocks of this shape."""
     saved_loops: tuple[int, ...] = ()
     """Their places among the `Savable` ones. With any, its last `args` are those of saving.py."""
 
@@ -387,6 +387,8 @@ class Residuals(NamedTuple):
     """The shared variables whose earlier contents it puts back."""
     searches: int = 0
     """The loops of which it reverses only the iterations that matter."""
+    has_stabilisers: bool = False
+    """Whether it takes no derivative through a maximum, as that was found to cancel."""
 
 
 @dataclass(frozen=True)

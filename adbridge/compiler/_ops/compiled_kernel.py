@@ -247,3 +247,5 @@ def _residuals(found: Residuals) -> Iterator[str]:
         yield f"  it restores the earlier contents of: {', '.join(map(repr, found.restored))}"
     if found.searches:
         yield f"  it reverses only the iterations that matter, in searches: {found.searches}"
+    if found.has_stabilisers:
+        yield "it takes no derivative through a maximum that cancels"

@@ -65,7 +65,7 @@ def derive(
     outputs, inout, nondiff = (tuple(names[option]) for option in ("outputs", "inout", "nondiff"))
     program = Program(source, entry, roles_of(source, outputs or None, inout, nondiff, ()), False)
     types = program.for_warps(program.types({}), Launch.of(entry, 1, WARP, 0))
-    return _source_for(program, types._replace(block=0))
+    return _source_for(program, types._replace(block=()))
 
 
 def _source_for(program: Program, types: Types, invocation: Invocation | None = None) -> str:
@@ -84,7 +84,7 @@ def _source_for(program: Program, types: Types, invocation: Invocation | None = 
     paragraphs = [
         *[f"This is not Triton, as {reason}."] * bool(reason),
         *_launch(found, invocation),
-        *[f"The block must be one row of {types.block} threads."] * found.needs_its_block,
+        *[f"The block must be {types.block}."] * found.needs_its_block,
         *["blockDim.x must be a multiple of 32."] * needs_warps,
         *_parameters(found, instance, invocation),
     ]

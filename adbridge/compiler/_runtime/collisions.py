@@ -8,6 +8,7 @@ determine the thread, then threads cannot collide. Where this proof fails, the a
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -60,27 +61,55 @@ def sharing(root: Scope, accesses: Sequence[Access], sizes: Sequence[int]) -> Sh
     thread = {Variable("id", axis, (0, 0)) for axis, size in enumerate(sizes) if size > 1}
     iterations = {x for scope, *_ in sites for x in scope.counters.values() if x.range[1]}
 
-    def determines(*wanted: Hashable) -> bool:
-        return any({*wanted} <= _determined(sites, {*wanted}, groups) for groups in (True, False))
+    constants = sorted({offset.constant for _, offset, _ in sites})
+    unit = math.gcd(*(x - constants[0] for x in constants)) or 1
+
+    def determines(*wanted: Hashable, tells_accesses_apart: bool = False) -> bool:
+        for radix in dict.fromkeys([(unit,), _radix_of(constants) or (unit,)]):
+            labels = {*wanted, *((_CONSTANT, x) for x in radix if tells_accesses_apart)}
+            if any(labels <= _determined(sites, labels, groups, radix) for groups in (True, False)):
+                return True
+        return False
 
     if sites and not determines(*thread):
         return Sharing.ANY
-    are_apart = len({offset.constant for _, offset, _ in sites}) == len(sites)
-    is_once = not sites or (are_apart and determines(*thread, *iterations, _CONSTANT))
+    are_apart = len(constants) == len(sites)
+    is_once = not sites or (
+        are_apart and determines(*thread, *iterations, tells_accesses_apart=True)
+    )
     return Sharing.ONE_ACCESS if is_once else Sharing.ONE_THREAD
 
 
+def _radix_of(constants: Sequence[int]) -> tuple[int, ...]:
+    """The strides of the unrolled loops that may have made these, the largest first. They rise."""
+    strides: list[int] = []
+    while len(constants) > 1:
+        steps = [b - a for a, b in itertools.pairwise(constants)]
+        strides.insert(0, steps[0])
+        constants = constants[
+            :: next((n for n, x in enumerate(steps, 1) if x != steps[0]), len(constants))
+        ]
+    return tuple(strides)
+
+
 def _determined(
-    sites: Sequence[tuple[Scope, Affine, int]], wanted: set[Hashable], groups: bool
+    sites: Sequence[tuple[Scope, Affine, int]],
+    wanted: set[Hashable],
+    groups: bool,
+    radix: Sequence[int],
 ) -> set[Hashable]:
-    """The labels of the digits that an address determines, whichever access came to it."""
+    """The labels of the digits that an address determines, whichever access came to it. The
+    accesses' constants are written in the `radix`."""
     first = min(offset.constant for _, offset, _ in sites)
-    unit = math.gcd(*(offset.constant - first for _, offset, _ in sites)) or 1
     tables, pinned = [], []
     for scope, offset, size in sites:
-        constant = (offset.constant - first) // unit
         table: dict[_Place, Range] = {((1, _ANY),): (0, size - 1)}
-        table[((unit, _CONSTANT),)] = constant, constant
+        left = offset.constant - first
+        for stride in radix:
+            digit, left = divmod(left, stride)
+            table[((stride, (_CONSTANT, stride)),)] = digit, digit
+        if left:
+            return set()
         digits = [*_digits(scope, offset.terms, (), wanted, groups)]
         for key, dividend in _dividends(offset).items():
             digits += _digits(scope, dividend.terms, ((0, key),), wanted, groups)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -80,7 +81,7 @@ class Types(NamedTuple):
     capability: int = 0
     """The GPU's, for a source that tests `__CUDA_ARCH__`."""
     has_whole_warps: bool = False
-    block: int = 0
+    block: tuple[int, ...] = ()
     """Both are as in `Instance`."""
 
 
@@ -221,13 +222,15 @@ class Program:
         return types._replace(capability=capability) if tests_arch else types
 
     def for_warps(self, types: Types, launch: Launch) -> Types:
-        """For a derivative. In whole warps, its shuffles can be raised to reductions; and so can
-        its trees in shared memory, for one size of block."""
+        """For a derivative. In whole warps, its shuffles can be raised to reductions. For one shape
+        of block, it is known which threads come to each element of shared memory."""
         source = self.source.parsed.source
-        if not (source.may_synchronise and unit_of(launch) == WARP):
+        if not source.may_synchronise:
             return types
-        may_have_trees = source.has_shared_variables and launch.block[1:] == (1, 1)
-        return types._replace(has_whole_warps=True, block=launch.block[0] * may_have_trees)
+        is_usual = source.has_shared_variables and not math.prod(launch.block) % WARP
+        return types._replace(
+            has_whole_warps=unit_of(launch) == WARP, block=launch.block if is_usual else ()
+        )
 
     def unread_variables(self, types: Types) -> set[str]:
         """The numbers in `__constant__` and `__device__` variables that this instance ignores."""

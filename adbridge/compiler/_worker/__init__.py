@@ -5,6 +5,7 @@ A job goes through these folders in turn. `pipeline` lists their passes.
 frontends    a kernel's source becomes a module of LLVM IR for one thread
 prepare      that becomes one simplified function
 legalise     for a derivative, the subset of LLVM IR that can be differentiated
+rewrite      the same results, in a form with a simpler derivative
 checkpoints  long loops are cut into segments
 autodiff     differentiation, on the kernel IR
 optimise     what makes a derivative fast on either target

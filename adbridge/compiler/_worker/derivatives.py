@@ -28,6 +28,8 @@ from .prepare import (
     undefined,
     warps,
 )
+from .rewrite import copies, reductions, stabilisers
+from .rewrite.forwarding import forward_stores
 from .stages import Stages
 from .thread import Thread
 from .tiles.distribute import distribute_tiles
@@ -60,6 +62,7 @@ def differentiate_tiles(
         fusion.fuse_before_decisions,
         arithmetic.introduce_primitives,
         _analyse_tiles,
+        stabilisers.detach_stabilisers,
         halves.widen_halves,
     )
     thread.has_barriers = bool(checkpoints)  # a block's threads share their storage
@@ -99,6 +102,8 @@ def _analyse_tiles(thread: Thread) -> None:
 
 def differentiate_thread(thread: Thread, checkpoints: Checkpoints | None, on_gpu: bool) -> Kernel:
     """Gives what the last step made."""
+    thread.is_for_gpu = on_gpu
+    thread.run(*[copies.read_from_sources] * on_gpu)
     _legalise(thread)
     thread.run(*[non_finite.mark_sites] * thread.guards.watches)
     _prepare_loops(thread, segments := checkpoints and Segments(thread, checkpoints))
@@ -130,9 +135,13 @@ def _legalise(thread: Thread) -> None:
         warps.share_ties_between_lanes,
         activity.analyse_activity,
         *[rule_halves.widen_halves_in_rules] * bool(thread.rules),
-        halves.widen_halves,
-        synchronisation.raise_reductions,
     )
+    stabilisers.simplify_and_detach(thread, _simplify)
+    thread.run(halves.widen_halves)
+
+
+def _simplify(thread: Thread) -> None:
+    thread.run(reductions.raise_reductions, forward_stores, reductions.drop_idle_barriers)
 
 
 def _prepare_loops(thread: Thread, segments: Segments | None) -> None:

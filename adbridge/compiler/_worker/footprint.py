@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from .._abi.indices import Access, Allocation
 from .analysis.indices import Slicer
 from .analysis.objects import accesses
 from .checkpoints.eligible import eligible_loops, obstacle
+from .intrinsics.table import primitive_of
 from .intrinsics.threads import DOUBLING, FREE_TO_MARK, RARE
 from .ir import cfg
 from .ir.nodes import Instruction, Value
@@ -20,10 +21,15 @@ def _slicer(thread: Thread) -> Slicer:
 
 
 def record_accesses(thread: Thread) -> None:
-    """In the kernel itself. A pullback comes to an adjoint just where that came to the array."""
+    """In the kernel itself. A pullback comes to an adjoint just where that came to the array,
+    but for the loads that have no derivative."""
     names, args = thread.function.parameter_names, enumerate(thread.instance.args)
-    found = _found(thread, {names[i]: i for i, arg in args if arg.is_active})
-    thread.footprint = thread.footprint._replace(accesses=found, reaches=found)
+    active, users = {names[i]: i for i, arg in args if arg.is_active}, thread.function.users()
+    loads = (x for x in thread.function if x.opcode == "load")
+    detached = {x for x in loads if all(primitive_of(y) == "detach" for y in users[x.name])}
+    reaches = _found(thread, active)
+    found = _found(thread, active, detached) if detached else reaches
+    thread.footprint = thread.footprint._replace(accesses=found, reaches=reaches)
 
 
 def record_accesses_to_adjoints(thread: Thread) -> None:
@@ -40,13 +46,15 @@ def record_accesses_to_adjoints(thread: Thread) -> None:
     thread.footprint = thread.footprint._replace(accesses=found, reaches=reaches, is_widened=True)
 
 
-def _found(thread: Thread, arguments: Mapping[str, int]) -> tuple[Access, ...]:
+def _found(
+    thread: Thread, arguments: Mapping[str, int], ignored: Container[Instruction] = ()
+) -> tuple[Access, ...]:
     """`arguments` has the position that each of some parameters counts for."""
     slicer, objects = _slicer(thread), thread.objects()
     if not (slicer.is_reducible and objects.is_complete()):
         return ()
     unclear, found = set(objects.in_rules), []
-    for x, access in [(y, a) for y in thread.function for a in accesses(y)]:
+    for x, access in [(y, a) for y in thread.function if y not in ignored for a in accesses(y)]:
         reached, size = objects(access.pointer), _bytes_moved(x)
         if len(reached) > 1 or not size:
             unclear |= reached

@@ -25,7 +25,7 @@ from .._abi.saving import Savable
 from . import footprint
 from .analysis.linearity import readers_of_arguments
 from .analysis.objects import Objects, accesses
-from .autodiff import saving, synchronisation
+from .autodiff import saving
 from .checks import bounds, checked_mode, claims, non_finite, summary
 from .cpu import backend as cpu
 from .cpu.lanes import NotVectorizable, offsets, scalars
@@ -35,7 +35,7 @@ from .cpu.lanes.vectorise import Lanes, vectorise
 from .derivatives import NotOnTiles, differentiate_thread, differentiate_tiles, share_tiles_out
 from .gpu import atomics as gpu_atomics
 from .gpu import backend as gpu
-from .gpu import gathers, pullback
+from .gpu import gathers, pullback, shared_atomics, small_tapes
 from .gpu.triton import backend as triton
 from .gpu.triton.syntax import NoTileForm
 from .kernel import simplify
@@ -53,6 +53,7 @@ from .prepare import (
     shared_memory,
     variables,
 )
+from .rewrite import reductions
 from .stages import Stages
 from .thread import Thread
 
@@ -108,7 +109,7 @@ def print_pullback(job: PullbackJob, stages: Stages) -> Pullback:
         thread = prepared(job.instance, stages, True, job.guards, keeps_names=True)
         kernel = differentiate_thread(thread, None, True)
     simplify.share_values(kernel)
-    pullback.place_small_tapes(kernel.body)
+    small_tapes.place_in(kernel, small_tapes.LARGEST_FOR_PEOPLE)
     lower(kernel, thread.function)
     before = str(thread.function)
     thread.run(control.drop_hints, gpu_atomics.guard_private_atomics)
@@ -163,7 +164,12 @@ def _from_threads(
     if job.instance.steps:
         differentiate_thread(thread, checkpoints, isinstance(job, GpuJob))
         thread.run(narrowing.narrow_inputs, *[non_finite.report_at_watches] * guards.watches)
-        thread.run(synchronisation.expand_reductions, arithmetic.reveal_comparisons)
+        if isinstance(job, GpuJob):
+            thread.run(small_tapes.keep_in_registers, shared_atomics.drop_uncontended_atomics)
+            thread.run(reductions.expand_for_gpu)
+        else:
+            thread.run(reductions.expand_for_cpu)
+        thread.run(arithmetic.reveal_comparisons)
     else:
         if job.instance.saved_loops:  # it was prepared as a derivative is
             thread.run(arithmetic.reveal_comparisons, lowering.lower_primitives, llvm.simplify)

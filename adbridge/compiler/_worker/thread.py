@@ -74,6 +74,8 @@ class Thread:
     """Whether it is to stay as like its source as may be."""
     is_large: bool = False
     """Whether it is for a large launch on the CPU, which repays longer code."""
+    is_for_gpu: bool = False
+    """Whether it is a derivative's, for a GPU alone."""
     helpers: str = ""
     """A module with the functions that its operations on tiles call."""
     was_derived_as_tiles: bool = False
@@ -95,7 +97,11 @@ class Thread:
     activity: ActivityAnalysis = field(default_factory=ActivityAnalysis)
     scratch: dict[str, tuple[int, int]] = field(default_factory=dict)
     """For each float type that a block reduces, the shared variable that the raised tree has left
-    free: its position among the parameters, and an offset."""
+    free: its position among the parameters, and its bytes."""
+    needs_its_block: bool = False
+    """Whether it is right only for the instance's own size of block."""
+    has_stabilisers: bool = False
+    """Whether a maximum was found to cancel."""
     extrema: set[str] = field(default_factory=set)
     """The objects in which it takes a maximum or a minimum of floats by atomics."""
     takes_slots: bool = False

@@ -61,7 +61,7 @@ NOT_RAISED = {
 
 
 def is_raised(op, x):
-    return "The block must be one row" in adbridge.compiler.pullback_source(op, x)
+    return "The block must be" in adbridge.compiler.pullback_source(op, x)
 
 
 @pytest.mark.parametrize("code", RAISED | NOT_RAISED)

@@ -142,6 +142,15 @@ class Objects:
                     flows[name] |= reached
         return closure(sources, lambda name: flows[name])
 
+    def sources(self) -> dict[str, set[str]]:
+        """For each float and object, those that its derivative directly depends on."""
+        found: dict[str, set[str]] = defaultdict(set)
+        for x in self._body:
+            for origin, reached in self._flows(x):
+                for name in reached:
+                    found[name] |= origin
+        return found
+
     def _flows(self, x: Instruction) -> Iterator[tuple[set[str], set[str]]]:
         if x in self._rules:
             yield self.in_rules, self.in_rules

@@ -52,6 +52,7 @@ def describe_residuals(
         _counted(phrase(x) for x in recomputed if float_in(x.type)),
         tuple(sorted({names[array] for array in staging.loads.values()})),
         searches,
+        thread.has_stabilisers,
     )
 
 

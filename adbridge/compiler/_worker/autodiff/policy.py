@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ..analysis.objects import Objects, accesses
 from ..intrinsics.threads import BARRIER, COLLECTIVES
@@ -17,13 +17,30 @@ from ..ir.cfg import closure
 from ..ir.nodes import Instruction
 from ..ir.types import float_in, is_scalar, size_of
 from ..kernel.induction import Induction, inductions
-from ..kernel.nodes import If, Kernel, Loop, Node, Region, is_pure
+from ..kernel.nodes import (
+    If,
+    Kernel,
+    Loop,
+    Node,
+    Region,
+    copied,
+    defined_in,
+    instructions,
+    is_pure,
+    walk,
+)
 from ..kernel.tiles import TileSizes, has_tiles
 
 Path: TypeAlias = tuple[tuple[If | Loop, int], ...]
 """The branches and loops around a value, the outermost first, each with which of its regions."""
 _ITERATIONS = 16
 """A guess, to weigh a value in an inner loop against one in an outer loop."""
+
+
+class Repetition(NamedTuple):
+    loop: Loop
+    """A copy, which has no tapes."""
+    inputs: list[str]
 
 
 class Forward:
@@ -39,6 +56,8 @@ class Forward:
         """The `constant` objects are never written. The reverse sweep finds memory as the
         `restored` loads did."""
         self._restored = restored
+        self.repeated: dict[Loop, Repetition] = {}
+        """The loops that the reverse sweep may run again for their results."""
         self.definitions: dict[str, Instruction] = {}
         self.paths: dict[str, Path] = {}
         self.owners: dict[str, If | Loop] = {}
@@ -48,7 +67,7 @@ class Forward:
         self._order: dict[Node, int] = {}
         self._note(kernel.body, ())
         self._last = {*_last_branches(kernel.body)}
-        self._objects, self._private = objects, objects.private()
+        self.objects, self._private = objects, objects.private()
         code = [x for x in self._order if isinstance(x, Instruction)]
         self.writes: dict[str, list[Instruction]] = defaultdict(list)
         for x in code:
@@ -93,10 +112,35 @@ class Forward:
             return []
         if found := self.inductions.get(name):
             return [found.start.name, found.step.name]
+        if isinstance(owner, If):
+            return [owner.condition, *x.uses]
         if owner:
-            return [owner.condition, *x.uses] if isinstance(owner, If) else None
+            again = self.repeated.get(owner)
+            return (
+                again.inputs if again and any(y.name == name for y in again.loop.results) else None
+            )
         is_steady = x.opcode == "load" and (name in self._restored or self._is_final(x))
         return x.uses if is_steady or is_pure(x) else None
+
+    def repeatable(self, kernel: Kernel) -> dict[Loop, Repetition]:
+        """The inner loops that would give the same results later."""
+
+        def is_steady(x: Instruction) -> bool:
+            is_plain_load = x.opcode == "load" and not (x.flags or x.ordering)
+            return x.opcode == "phi" or is_pure(x) or (is_plain_load and self._is_final(x))
+
+        def repetition(loop: Loop) -> Repetition:
+            (copy,) = copied(kernel, [loop], {}, False)
+            assert isinstance(copy, Loop)
+            used = {name for x in walk([loop]) for name in x.uses}
+            return Repetition(copy, sorted(used - defined_in([loop])))
+
+        return {
+            node: repetition(node)
+            for node, path in self.places.items()
+            if isinstance(node, Loop) and node.results and any(isinstance(x, Loop) for x, _ in path)
+            if all(map(is_steady, instructions([node])))
+        }
 
     def is_worth_keeping(self, x: Instruction) -> bool:
         """For a value outside all loops, which costs a register. An address is better computed
@@ -110,7 +154,7 @@ class Forward:
         """Whether the memory that it reads is never written afterwards."""
         return all(
             self._precedes(write, load, name in self._private)
-            for name in self._objects.touched(load)
+            for name in self.objects.touched(load)
             for write in self.writes[name]
         )
 

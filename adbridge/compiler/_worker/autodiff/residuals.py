@@ -12,7 +12,20 @@ from typing import NamedTuple
 from ..analysis.objects import Objects
 from ..ir.nodes import Instruction
 from ..kernel import simplify
-from ..kernel.nodes import Builder, If, Kernel, Loop, Node, Region, phi, remove, walk
+from ..kernel.nodes import (
+    Builder,
+    If,
+    Kernel,
+    Loop,
+    Node,
+    Region,
+    copied,
+    instructions,
+    is_pure,
+    phi,
+    remove,
+    walk,
+)
 from .policy import Forward, choose_taped, recomputed
 from .staging import Staging
 from .tapes import Tapes
@@ -26,9 +39,11 @@ def supply_residuals(
     size_of: Callable[[str], int],
     rules: Collection[str] = (),
     staging: Staging | None = None,
+    prefers_work: bool = False,
 ) -> tuple[list[Instruction], list[Instruction]]:
     """The kernel is the forward sweep, and becomes both. It never writes the `constant` objects.
-    Gives what loops save for the reverse sweep, and what that computes again."""
+    Gives what loops save for the reverse sweep, and what that computes again. If it
+    `prefers_work` to memory, an inner loop that is reversed also runs again for its results."""
 
     def plan(ignored: Collection[Node] = ()) -> tuple[Forward, set[str], set[str]]:
         second, kernel.body = set(reverse), kernel.body + reverse
@@ -39,6 +54,15 @@ def supply_residuals(
             kernel, Objects(kernel, rules), constant, staging.loads if staging else ()
         )
         needed = {name for node in walk(reverse) if node not in ignored for name in node.uses}
+        if loops := forward.repeatable(kernel):
+            forward.repeated = loops
+            idle = _idle_loops(forward, choose_taped(forward, needed))
+            again = {mirrored[x] for x in walk(reverse) if isinstance(x, Loop) and prefers_work}
+            forward.repeated = {
+                loop: found
+                for loop, found in loops.items()
+                if _outermost(forward, loop) in idle or (loop in again and not loop.is_search)
+            }
         return forward, (taped := choose_taped(forward, needed)), recomputed(forward, needed, taped)
 
     if staging and (arrays := {*staging.loads.values()}):
@@ -58,6 +82,24 @@ def supply_residuals(
         [x for n, x in forward.definitions.items() if n in s] for s in (taped, again)
     )
     return saved, repeated
+
+
+def _outermost(forward: Forward, loop: Loop) -> Loop:
+    return next(node for node, _ in forward.places[loop] if isinstance(node, Loop))
+
+
+def _idle_loops(forward: Forward, taped: Collection[str]) -> set[Loop]:
+    """Those that the forward sweep need not run at all, as most grid-stride loops. To run a loop in
+    one of them again costs nothing."""
+    busy = {forward.loops(name)[0] for name in taped}
+    read = forward.objects.read()
+    for loop in (x for x in forward.places if isinstance(x, Loop) and x not in busy):
+        effects = (
+            x for x in instructions(loop.body) if not (is_pure(x) or x.opcode in ("phi", "load"))
+        )
+        if loop.results or any(not x.stored or forward.objects.touched(x) & read for x in effects):
+            busy.add(loop)
+    return {x for x in forward.places if isinstance(x, Loop)} - busy
 
 
 class _Scope(NamedTuple):
@@ -123,6 +165,12 @@ class _Supplier:
             at = build.value(f"getelementptr inbounds {kind}, ptr {array}, i64 {slot}")
             return build.value(f"load {kind}, ptr {at}")
         owner = forward.owners.get(name)
+        if isinstance(owner, Loop) and name not in forward.inductions:
+            loop, inputs = forward.repeated[owner]
+            names = {other: self._residual(other, scopes) for other in inputs}
+            build.region += copied(self._kernel, [loop], names)
+            scopes[-1].names.update({y.name: names[y.name] for y in loop.results})
+            return names[name]
         if isinstance(owner, Loop):
             found = forward.inductions[name]
             given = owner.index, found.start.name, found.step.name

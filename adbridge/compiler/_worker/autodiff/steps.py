@@ -67,7 +67,9 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
                 stages.dump(printed(Kernel([], kernel.body + reverse, kernel.fresh)), "kernel")
             stages.begin("supply_residuals")
             constant = thread.constant_parameters
-            found = supply_residuals(kernel, reverse, mirrored, constant, size_of, called, staging)
+            found = supply_residuals(
+                kernel, reverse, mirrored, constant, size_of, called, staging, thread.is_for_gpu
+            )
             if is_only and searches:
                 skip_unseeded(kernel, kernel.body, {x for x in mirrored if mirrored[x] in quiet})
             if not number:
@@ -84,6 +86,8 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
     # Nobody wants the kernel's own outputs from a derivative, so the launch need not allocate them.
     # A later step needs the outputs: their tangents are the derivatives by the cotangents.
     simplify.drop_unread(kernel, {name for name, arg in named if arg.is_output and is_last})
+    if is_last:
+        simplify.drop_detaches(kernel)
     done()
     stages.begin("lower")
     _lower(kernel, thread)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import cache, partial
-
+from ..analysis.objects import accesses
 from ..intrinsics.threads import (
     BARRIER,
     COLLECTIVES,
@@ -16,56 +14,12 @@ from ..intrinsics.threads import (
     SYNCWARP,
     VOTES,
 )
-from ..ir import optimiser, parser
+from ..ir import parser
 from ..ir.function import Function, Line
 from ..ir.nodes import Instruction
-from ..kernel import collectives, trees
-from ..kernel.lower import lower
 from ..kernel.structurise import structurise
 from ..kernel.uniformity import Uniformity
-from ..legalise.control import give_loops_one_entry
 from ..thread import Thread
-
-
-def raise_reductions(thread: Thread) -> None:
-    function, constant = thread.function, thread.constant_parameters
-    may_reorder = thread.has_whole_warps and not thread.takes_slots
-    if may_reorder and not FLOAT_SHUFFLES.isdisjoint(function.callees()):
-        give_loops_one_entry(thread)
-        kernel = structurise(function := thread.function)
-        if collectives.raise_reductions(kernel, Uniformity(kernel, function, constant, True)):
-            lower(kernel, function)
-    if may_reorder and thread.instance.block and thread.shared:
-        give_loops_one_entry(thread)
-        for position in range(len(thread.instance.args), len(thread.function.parameters)):
-            _raise_trees(thread, position)
-
-
-def _raise_trees(thread: Thread, position: int) -> None:
-    """Those in the shared variable that is this parameter."""
-    function, array = thread.function, thread.function.parameter_names[position]
-    if array not in thread.active() or array in thread.objects().in_rules | thread.extrema:
-        return
-    uniformity = Uniformity(kernel := structurise(function), function, thread.constant_parameters)
-    waits_apart = any(x.callee == BARRIER for x in uniformity.controlled)
-    size = cache(partial(optimiser.allocation_size, thread.module))
-    if room := trees.raise_trees(kernel, array, uniformity, thread.instance.block, size):
-        if not (waits_apart or VOTES in function.callees()):
-            trees.merge_barriers(kernel.body, uniformity)
-        lower(kernel, function)
-        thread.scratch |= {kind: (position, offset) for kind, offset in room.items()}
-
-
-def expand_reductions(thread: Thread) -> None:
-    function = thread.function
-    scratch = {kind: (function.parameter_names[at], n) for kind, (at, n) in thread.scratch.items()}
-
-    def expanded(x: Instruction) -> Iterator[str] | None:
-        return (
-            collectives.expanded(x, function.fresh(), scratch) if x.callee in REDUCTIONS else None
-        )
-
-    function.rewrite(expanded)
 
 
 def _may_diverge(thread: Thread) -> bool:
@@ -88,10 +42,13 @@ def prepare_for_reverse_mode(thread: Thread) -> None:
     function, sites, active = thread.function, iter(range(JOIN_SITES)), thread.active()
     if may_diverge := _may_diverge(thread):
         _pad_barriers(function)
+    objects = thread.objects()
+    written = {o for x in function for a in accesses(x) if a.writes for o in objects(a.pointer)}
+    communicates = (written - objects.private()) & objects.read() or not objects.is_complete()
 
     def mirrored(x: Instruction) -> list[Line] | None:
         if x.callee in REDUCTIONS and x.name not in active:
-            return [x, f"call void @{SYNCWARP}(i32 -1)"]
+            return [x, f"call void @{SYNCWARP}(i32 -1)"] if communicates else None
         if x.callee not in MASKED:
             return None
         lanes = function.fresh() if may_diverge else x.operands[0].name

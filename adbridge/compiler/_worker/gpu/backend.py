@@ -12,7 +12,8 @@ from ..intrinsics.guards import ALARM
 from ..intrinsics.threads import COLLECTIVES, JOIN
 from ..ir import optimiser
 from ..ir.nodes import Instruction
-from ..kernel.nodes import Kernel
+from ..kernel.induction import has_constant_count
+from ..kernel.nodes import Kernel, Loop, instructions
 from ..kernel.structurise import structurise
 from ..legalise import control
 from ..optimise.sums import is_sum, simple_atomics
@@ -118,6 +119,12 @@ class ThreadPrinter(Printer):
         if not self._has_waves:
             return usual
         return f"MAY_RUN_OUT ? ({own}, storage.meet_grid({votes})) : ({usual})"
+
+    def pragmas(self, loop: Loop) -> list[str]:
+        """A copy of the body could not start its loads before the last one's sums, which may be to
+        the same place. So it would only take registers. Unrolling it all may save a local array."""
+        has_sums = any(x.name in self._slots for x in instructions(loop.body))
+        return ["#pragma unroll 1"] * (has_sums and not has_constant_count(self.kernel, loop))
 
     def _may_be_stored(self, pointer: str) -> bool:
         found = self.objects(pointer) or {UNKNOWN}

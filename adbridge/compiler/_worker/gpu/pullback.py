@@ -6,29 +6,14 @@ from collections.abc import Iterator, Sequence
 
 from ..._abi.jobs import Code, Pullback
 from ..intrinsics.guards import SLOT
-from ..ir import parser
 from ..ir.nodes import Instruction
-from ..ir.types import integer_of
-from ..kernel.nodes import If, Kernel, Region, walk
+from ..kernel.nodes import Kernel, walk
 from ..thread import Thread
 from .backend import array_type
 from .printer.statements import Printer, indented, unit
 from .printer.syntax import Expression, call, cast
 
-_LARGEST_LOCAL_TAPE = 1024
 _WIDTH = 100
-
-
-def place_small_tapes(region: Region) -> None:
-    """One of a known size that is allocated only once becomes a local array."""
-    for at, node in enumerate(region):
-        if isinstance(node, If):
-            for arm in node.regions:
-                place_small_tapes(arm)
-        elif isinstance(node, Instruction) and node.callee == "malloc":
-            size = integer_of(node.operands[0].name) or 0
-            if 0 < size <= _LARGEST_LOCAL_TAPE:
-                region[at] = parser.instruction(f"{node.name} = alloca [{size} x i8], align 16")
 
 
 def emit(thread: Thread, kernel: Kernel, code: Code, name: str) -> Pullback:
@@ -49,7 +34,7 @@ def emit(thread: Thread, kernel: Kernel, code: Code, name: str) -> Pullback:
         head[-1] += one
     head = [*(line.rstrip() for line in head[:-1]), head[-1][:-2] + ") {"]
     text = unit(printer, [*head, *indented([*start, *printer.body()]), "}"])
-    return Pullback(text, name, names, has_dynamic_shared, bool(thread.scratch), code)
+    return Pullback(text, name, names, has_dynamic_shared, thread.needs_its_block, code)
 
 
 class _Printer(Printer):

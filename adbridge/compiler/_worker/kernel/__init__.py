@@ -5,6 +5,10 @@ text         its printer and parser
 constants    constant folding for integers
 collectives  raises ladders of shuffles to reductions
 trees        raises trees in shared memory to reductions
+numbers      the integer arithmetic, run for each thread of a block
+totals       whose terms a float has gathered, in such a run
+barriers     removes those that order nothing
+expansion    turns a reduction back into shuffles and barriers
 verify       what every pass may assume of it
 structurise  from LLVM's control-flow graph
 simplify     dead code, and branches that need not be

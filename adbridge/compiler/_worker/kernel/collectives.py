@@ -1,4 +1,4 @@
-"""Raises a ladder of shuffles to the reduction that it computes, and expands that again later.
+"""Raises a ladder of shuffles to the reduction that it computes.
 
 No spelling is matched. The integer arithmetic is run for each of a warp's 32 lanes, which shows
 whose terms each lane has gathered. So loops and unrolled code, `xor` and `down`, cub and
@@ -8,12 +8,12 @@ shuffle.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..._abi.jobs import WARP
-from ..intrinsics.table import call, primitive_of
-from ..intrinsics.threads import BARRIER, FLOAT_SHUFFLES, REDUCTIONS, SHUFFLES, THREAD_ID, reduction
+from ..intrinsics.table import primitive_of
+from ..intrinsics.threads import FLOAT_SHUFFLES, SHUFFLES, THREAD_ID, reduction
 from ..ir import parser
 from ..ir.nodes import Instruction, Value
 from . import simplify
@@ -260,44 +260,3 @@ class _Raiser:
                 yield from self.reductions.get(x.name, {}).values()
 
         region[:] = [x for node in region for x in with_reductions(node)]
-
-
-def expanded(x: Instruction, t: str, scratch: Mapping[str, tuple[str, int]]) -> Iterator[str]:
-    """A reduction, such that all threads get the same bits. `t` is a fresh name. For a block's,
-    `scratch` has a shared array and an offset, by the float's type."""
-    operation, (value, width), kind = REDUCTIONS[x.callee], x.operands, x.type
-    yield from (f"{t}.thread = call i32 @{THREAD_ID}(i32 0)", f"{t}.lane = and i32 {t}.thread, 31")
-    if int(width.name) <= WARP:
-        yield from _butterfly(x.name, operation, value, int(width.name), t)
-        return
-    # The first warp gathers all terms. That spares the others their shuffles.
-    (array, offset), barrier = scratch[kind], f"call void @{BARRIER}(i32 1)"
-    yield f"{t}.terms = getelementptr i8, ptr {array}, i64 {offset}"
-    yield f"{t}.own = getelementptr {kind}, ptr {t}.terms, i32 {t}.thread"
-    yield from (barrier, f"store {value}, ptr {t}.own", barrier)
-    yield f"{t}.is_first = icmp ult i32 {t}.thread, {WARP}"
-    yield from (f"br i1 {t}.is_first, label {t}.first, label {t}.done", f"{t}.first:")
-    for start in range(WARP, int(width.name), WARP):
-        s = f"{t}.from{start}"
-        yield f"{s}.at = getelementptr {kind}, ptr {t}.own, i32 {start}"
-        yield f"{s}.term = load {kind}, ptr {s}.at"
-        yield f"{s} = {_combined(operation, value, f'{s}.term')}"
-        value = Value(kind, s)
-    yield from _butterfly(f"{t}.total", operation, value, WARP, t)
-    yield from (f"store {kind} {t}.total, ptr {t}.own", f"br label {t}.done", f"{t}.done:", barrier)
-    yield f"{x.name} = load {kind}, ptr {t}.terms"
-
-
-def _combined(operation: str, one: Value, other: str) -> str:
-    pair = one, Value(one.type, other)
-    return f"fadd {one}, {other}" if operation == "fadd" else call(operation, pair)
-
-
-def _butterfly(result: str, operation: str, value: Value, width: int, t: str) -> Iterator[str]:
-    for by in (1 << n for n in reversed(range(width.bit_length() - 1))):
-        s, name = f"{t}.{by}", result if by == 1 else f"{t}.{by}"
-        yield f"{s}.partner = xor i32 {t}.lane, {by}"
-        given = f"i32 -1, {value}, i32 {s}.partner, i32 {s}.partner"
-        yield f"{s}.other = call {value.type} @{SHUFFLES[value.type]}({given})"
-        yield f"{name} = {_combined(operation, value, f'{s}.other')}"
-        value = Value(value.type, name)

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from ..ir.nodes import Instruction
-from ..ir.types import integer_of, is_integer, is_scalar
+from ..ir.types import element_of, integer_of, is_integer, is_scalar, signed
 
 
 def _quotient(a: int, b: int) -> int:
@@ -46,3 +46,16 @@ def folded(x: Instruction, operands: Sequence[int | None]) -> int | None:
     if (name in ("div", "rem") and not numbers[1]) or (is_shift and not 0 <= numbers[1] < bits):
         return None
     return _FUNCTIONS[name](*numbers) % (1 << bits)
+
+
+def offset_of(
+    x: Instruction, operands: Sequence[int | None], size: Callable[[str], int]
+) -> int | None:
+    """Of a `getelementptr`, whose pointer is an offset too. `size` gives a type's bytes."""
+    total, element = operands[0], x.element
+    for (kind, _), index in zip(x.operands[1:], operands[1:], strict=True):
+        if total is None or index is None or not element:
+            return None
+        total += signed(index, kind) * size(element)
+        element = element_of(element)
+    return total

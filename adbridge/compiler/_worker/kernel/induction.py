@@ -105,6 +105,10 @@ def count_iterations(kernel: Kernel) -> None:
     visit(kernel.body, [])
 
 
+def has_constant_count(kernel: Kernel, loop: Loop) -> bool:
+    return integer_of(loop.count or _trip_count(loop, Builder(kernel, []), ())) is not None
+
+
 def _launch_sizes(kernel: Kernel) -> set[str]:
     """The numbers that are made of `blockDim` and `gridDim` alone."""
     found: set[str] = set()
@@ -125,6 +129,8 @@ class _Test(NamedTuple):
     """ "s", "u", or empty for equality."""
     relation: str
     bound: str
+    kind: str
+    """Of the comparison. For `!=` it may be narrower than the counter, which LLVM has widened."""
 
 
 def _exit_test(loop: Loop) -> _Test | None:
@@ -138,8 +144,11 @@ def _exit_test(loop: Loop) -> _Test | None:
     relation, (tested, bound) = _NEGATED[relation] if negated else relation, test.operands
     if bound.name in inside:
         relation, tested, bound = _SWAPPED[relation], bound, tested
+    if relation == "ne" and (cut := known.get(tested.name)) and cut.opcode == "trunc":
+        tested = cut.operands[0]
     found = _as_induction(tested.name, inductions(loop), known, inside)
-    return _Test(*found, sign, relation, bound.name) if found and bound.name not in inside else None
+    is_bounded = found and bound.name not in inside
+    return _Test(*found, sign, relation, bound.name, bound.type) if found and is_bounded else None
 
 
 def _as_induction(
@@ -252,6 +261,13 @@ def _trip_count(loop: Loop, build: Builder, sizes: Collection[str]) -> str:
     if offset:
         (added,) = (v.name for v in offset.operands if v.name not in {x.name for x in loop.carried})
         first = numbers.of(offset.opcode, first, added)
+    if test.kind != kind:
+        if number != 1:
+            return ""
+        numbers, first = (
+            _Numbers(build, test.kind),
+            build.value(f"trunc {kind} {first} to {test.kind}"),
+        )
     low, high = (first, test.bound) if rises else (test.bound, first)
     wide = _Numbers(build, "i64")
     if is_strided or (kind == "i32" and test.relation in ("lt", "gt")):

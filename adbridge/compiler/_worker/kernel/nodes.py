@@ -155,11 +155,11 @@ def substitute_own(node: If | Loop, values: Mapping[str, str]) -> None:
         node.again, node.count = (values.get(name, name) for name in (node.again, node.count))
 
 
-def copied(kernel: Kernel, region: Region, names: dict[str, str]) -> Region:
-    """With new names for all that it defines, which are added to the `names`."""
+def copied(kernel: Kernel, region: Region, names: dict[str, str], renames: bool = True) -> Region:
+    """If it `renames`, all that it defines gets a new name, which is added to the `names`."""
 
     def copy(x: Instruction) -> Instruction:
-        return x.renamed(names).but(name=names.get(x.name, ""))
+        return x.renamed(names).but(name=names.get(x.name, x.name))
 
     def visit(region: Region) -> Iterator[Node]:
         for node in region:
@@ -172,11 +172,10 @@ def copied(kernel: Kernel, region: Region, names: dict[str, str]) -> Region:
                 continue
             again, count = (names.get(name, name) for name in (node.again, node.count))
             carried = [*map(copy, node.carried)]
-            yield Loop(
-                names[node.index], inner[0], carried, results, again, count, node.is_reversed
-            )
+            index = names.get(node.index, node.index)
+            yield Loop(index, inner[0], carried, results, again, count, node.is_reversed)
 
-    for name in sorted(defined_in(region)):
+    for name in sorted(defined_in(region)) if renames else ():
         names[name] = kernel.fresh()
         if name in kernel.labels:
             kernel.labels[names[name]] = kernel.labels[name]
@@ -193,6 +192,18 @@ def remove(region: Region, unwanted: Container[Node]) -> None:
                 remove(inner, unwanted)
         if isinstance(node, Loop):
             node.carried = [x for x in node.carried if x not in unwanted]
+
+
+def replace(region: Region, code: Mapping[Instruction, Region]) -> None:
+    """Some instructions by their `code`: at any depth, in place."""
+    nodes, region[:] = [*region], []
+    for node in nodes:
+        if isinstance(node, Instruction):
+            region += code.get(node, [node])
+            continue
+        for inner in node.regions:
+            replace(inner, code)
+        region.append(node)
 
 
 def is_pure(x: Instruction) -> bool:

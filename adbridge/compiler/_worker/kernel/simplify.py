@@ -6,6 +6,7 @@ from collections import ChainMap
 from collections.abc import Callable, Collection
 
 from ..analysis.objects import Objects, accesses
+from ..intrinsics.table import primitive_of
 from ..intrinsics.threads import REDUCTIONS, VOTES
 from ..ir import parser
 from ..ir.nodes import UNDEFINED, Instruction
@@ -178,6 +179,17 @@ def _fold_branch(branch: If, region: Region, values: dict[str, str]) -> None:
             chosen = f"select i1 {branch.condition}, {x.operands[0]}, {x.operands[1]}"
             region.append(parser.instruction(f"{x.name} = {chosen}"))
     region.append(branch)
+
+
+def drop_detaches(kernel: Kernel) -> None:
+    """After the last step they are copies. Each hands its label to the value that it copies."""
+    values: dict[str, str] = {}
+    for x in (detaches := [x for x in kernel if primitive_of(x) == "detach"]):
+        source = values[x.name] = values.get(x.operands[0].name, x.operands[0].name)
+        if x.name in kernel.labels:
+            kernel.labels.setdefault(source, kernel.labels[x.name])
+    remove(kernel.body, {*detaches})
+    substitute(kernel.body, values)
 
 
 def share_values(kernel: Kernel) -> None:

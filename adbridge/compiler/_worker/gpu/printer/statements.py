@@ -359,6 +359,9 @@ class Printer:
         yield from ("} else {", *indented(second)) if second else ()
         yield "}"
 
+    def pragmas(self, loop: Loop) -> list[str]:
+        return []
+
     def _loop(self, loop: Loop) -> Iterator[str]:
         known = [x for x in loop.carried if x.name in self.values]
         for x in loop.carried:
@@ -380,6 +383,7 @@ class Printer:
             test, read = Expression(name, "bool"), {name}
         body += self._copies(phis, -1)
         self._taken = self._taken.parents
+        yield from self.pragmas(loop)
         if loop.again and read <= outer and not self._variables.uses[loop.index]:
             yield from ("do {", *indented(body), f"}} while ({test});")
             return

@@ -94,7 +94,7 @@ def _tidy(thread: Thread, kernel: Kernel) -> None:
         for at, node in enumerate(region):
             if isinstance(node, Instruction):
                 region[at] = x = thread.opaque.revealed(node)
-                if x.opcode == "freeze" or primitive_of(x) in ("identity", "detach"):
+                if x.opcode == "freeze" or primitive_of(x) in ("identity", "carry"):
                     copies[x.name] = x.operands[0].name
                 continue
             if isinstance(node, Loop):

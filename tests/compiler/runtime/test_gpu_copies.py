@@ -1,0 +1,102 @@
+"""On a GPU a pullback reads an input and not its copy, and spares shared memory its atomics."""
+
+import numpy as np
+import pytest
+import torch
+
+import adbridge
+import interpreted_gpu
+from cuda_ops import op_from
+from forcing import as_if_large
+from frameworks import HAS_GPU, assert_close
+from referee import random
+
+pytestmark = [pytest.mark.slow, pytest.mark.not_mirrored("they are a GPU's launches already")]
+T = torch.arange(64)
+START = "const int t = threadIdx.y * blockDim.x + threadIdx.x, i = blockIdx.x * 32 + t;"
+TILES = """__shared__ double2 s[32]; double sum = 0;
+for (int start = 0; start < n; start += 32) {
+  if (TEST) s[31 - t] = {x[start + t], x[start + t + 64]};
+  __syncthreads();
+  for (int j = 0; j < 32; j++) sum += s[j].y * cos(s[j].x - i);
+  __syncthreads();
+}
+y[i] = sum;"""
+
+
+def of_tiles(x, read):
+    return (x[read + 64] * (x[read] - T[:, None]).cos()).sum(1)
+
+
+WITHOUT_ATOMICS = {
+    """__shared__ double s[68]; s[t + 2] = x[i + 2];
+    if (t < 2) s[t] = x[i], s[t + 66] = x[i + 66];
+    __syncthreads(); y[i] = s[t] * s[t + 2] - sin(s[t + 4]);""": lambda x: (
+        x[T] * x[T + 2] - x[T + 4].sin()
+    ),
+    """__shared__ double s[10][7];
+    for (int j = t; j < 60; j += 32) s[j % 10][j / 10] = x[j / 10 * 20 + blockIdx.x * 8 + j % 10];
+    __syncthreads(); double sum = 0;
+    for (int r = 0; r < 3; r++) sum += sin(s[threadIdx.x + r][threadIdx.y + 2 - r]);
+    y[i] = sum;""": lambda x: sum(
+        x[(T % 32 // 8 + 2 - r) * 20 + T // 32 * 8 + T % 8 + r].sin() for r in range(3)
+    ),
+    TILES.replace("TEST", "true"): lambda x: of_tiles(x, T),
+    """if (blockIdx.x) return; double before, here = x[t];
+    for (int at = t; at < n; at += 32)
+      before = here, here = x[at + 32], y[at] = before * here * x[at + 1];""": lambda x: (
+        x[T] * x[T + 32] * x[T + 1]
+    ),
+}
+WITHOUT_SHARED_ATOMICS = {
+    """__shared__ double s[32]; s[t] = sin(x[i]);
+    for (int by = 1; by < 32; by *= 2) {
+      __syncthreads(); const double earlier = t >= by ? s[t - by] : 1;
+      __syncthreads(); s[t] *= earlier;
+    }
+    y[i] = s[t];""": lambda x: x[T].sin().view(2, 32).cumprod(1).flatten(),
+}
+WITH_ATOMICS = {
+    TILES.replace("TEST", "start + t < n - 8"): lambda x: of_tiles(
+        x, torch.where(T < 56, T, T - 32)
+    ),
+    """__shared__ double s[32]; s[t] = sin(x[i]); __syncthreads(); y[i] = s[t / 2] * t;""": (
+        lambda x: x[T // 32 * 32 + T % 32 // 2].sin() * (T % 32)
+    ),
+}
+CASES = WITHOUT_ATOMICS | WITHOUT_SHARED_ATOMICS | WITH_ATOMICS
+
+
+@pytest.mark.parametrize("code", CASES, ids=range(len(CASES)))
+def test_the_gradient_and_its_atomics(code, cupy):
+    source = f"__global__ void k(const double* x, double* y, int n) {{ {START} {code} }}"
+    options = {"values": {"n": 64}, "grid": 2, "block": (8, 4)}
+    options |= (
+        {"grid": 1, "block": 64} if "s[68]" in code else {}
+    )  # one warp would run in lock step
+    op = op_from(source, out=lambda x: adbridge.Spec(64, np.float64), **options)
+    x, g = random(130), random(64, seed=1)
+    with as_if_large():
+        found = op.vjp_op(cupy.array(x.numpy()), cupy.array(g.numpy())).get()
+    assert_close(found, torch.func.vjp(CASES[code], x)[1](g)[0].numpy())
+    if not HAS_GPU:
+        logs = [launch.log.atomics for launch in interpreted_gpu.launches]
+        assert any(log["shared"] for log in logs) == (code in WITH_ATOMICS)
+        assert code not in WITHOUT_ATOMICS or not any(log["global"] for log in logs)
+
+
+def test_a_grid_stride_loop_runs_its_inner_sum_again():
+    op = op_from(
+        """__global__ void k(const double* x, double* y, int rows, int n) {
+      for (int row = threadIdx.x; row < rows; row += blockDim.x) {
+        double sum = 0;
+        for (int j = -n; j <= n; j++) sum += x[row * 5 + j + n];
+        y[row] = sin(sum);
+      } }""",
+        out=lambda x: adbridge.Spec(20, np.float64),
+        values={"rows": 20, "n": 2},
+    )
+    x, g = random(20, 5).numpy(), random(20, seed=1).numpy()
+    assert_close(op.vjp_op(x, g), (np.cos(x.sum(1)) * g)[:, None] + 0 * x)
+    assert "it saves: nothing" in adbridge.explain(op, x)
+    assert "scratch" not in adbridge.compiler.pullback_source(op, x)
