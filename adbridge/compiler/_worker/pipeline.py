@@ -24,7 +24,7 @@ from .._abi.jobs import (
 from .._abi.saving import Savable
 from . import footprint
 from .analysis.linearity import readers_of_arguments
-from .analysis.objects import Objects, accesses
+from .analysis.objects import Objects
 from .autodiff import saving
 from .checks import bounds, checked_mode, claims, non_finite, summary
 from .cpu import backend as cpu
@@ -341,8 +341,7 @@ def _with_slot_uses(thread: Thread, code: Code) -> Code:
     names, every = thread.function.parameter_names, range(instance.slots.count)
     written = [s for s in every if instance.arg_at(s).is_output or instance.slots.is_adjoint(s)]
     if instance.steps and (objects := Objects(thread.function)).is_complete():
-        writes = (a.pointer for x in thread.function for a in accesses(x) if a.writes)
-        reached = {name for pointer in writes for name in objects(pointer)}
+        reached = objects.written()
         written = [slot for slot in written if names[slot] in reached]
     used = (slot for slot in every if names[slot] in users)
     return replace(code, used=frozenset(used), written=frozenset(written))

@@ -129,6 +129,11 @@ class Objects:
         found = (a.pointer for x in self._body for a in accesses(x) if a.reads)
         return {name for pointer in found for name in self(pointer)} | self.in_rules
 
+    def written(self) -> set[str]:
+        """By the body's own instructions, and not by the rules that it calls."""
+        found = (a.pointer for x in self._body for a in accesses(x) if a.writes)
+        return {name for pointer in found for name in self(pointer)}
+
     def choices(self) -> Iterator[set[str]]:
         """The objects of each pointer that may point into several."""
         yield from (found for found in self._targets.values() if len(found) > 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ..analysis.objects import accesses
 from ..intrinsics.threads import (
     BARRIER,
     COLLECTIVES,
@@ -43,8 +42,8 @@ def prepare_for_reverse_mode(thread: Thread) -> None:
     if may_diverge := _may_diverge(thread):
         _pad_barriers(function)
     objects = thread.objects()
-    written = {o for x in function for a in accesses(x) if a.writes for o in objects(a.pointer)}
-    communicates = (written - objects.private()) & objects.read() or not objects.is_complete()
+    exchanged = (objects.written() - objects.private()) & objects.read()
+    communicates = exchanged or not objects.is_complete()
 
     def mirrored(x: Instruction) -> list[Line] | None:
         if x.callee in REDUCTIONS and x.name not in active:

@@ -62,7 +62,7 @@ def drop_uncontended_atomics(thread: Thread) -> None:
     thread.run(control.lower_switches, control.give_loops_one_entry)
     kernel = structurise(function := thread.function)
     uniformity = Uniformity(kernel, function, thread.constant_parameters)
-    if any(x.callee == BARRIER for x in uniformity.controlled):
+    if uniformity.waits_apart:
         return
     size = cache(partial(optimiser.allocation_size, thread.module))
     run = _Run(kernel, arrays, BlockNumbers(block, arrays, size))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ..analysis.objects import Objects, accesses
+from ..analysis.objects import Objects
 from ..intrinsics.threads import ACTIVEMASK, BARRIER, REDUCTIONS, SYNCWARP
 from ..ir import parser
 from ..ir.nodes import Instruction
@@ -50,14 +50,12 @@ def drop_idle_barriers(kernel: Kernel) -> None:
     objects = Objects(kernel)
     loops = (x for x in walk(kernel.body) if isinstance(x, Loop) and has_barrier(x))
     repeated = {x for loop in loops for x in instructions(loop.body)}
-    barriers, written = list[Instruction](), set[str]()
+    barriers = list[Instruction]()
     epochs = defaultdict[str, set[int]](set)
     for x in kernel:
         barriers += [x] * (x.callee == BARRIER)
-        for access in accesses(x):
-            for name in objects(access.pointer):
-                epochs[name] |= {len(barriers), -1 if x in repeated else len(barriers)}
-                written.update([name] * access.writes)
-    is_idle = all(len(epochs[name]) == 1 for name in written - objects.private())
+        for name in objects.touched(x):
+            epochs[name] |= {len(barriers), -1 if x in repeated else len(barriers)}
+    is_idle = all(len(epochs[name]) == 1 for name in objects.written() - objects.private())
     if is_idle and objects.is_complete() and all(x.operands[0].name == "1" for x in barriers):
         remove(kernel.body, barriers)

@@ -11,7 +11,15 @@ from collections.abc import Collection
 from ..._abi.jobs import WARP
 from ..analysis.objects import Objects
 from ..analysis.patterns import INTEGERS, UNIFORM, Pattern, Patterns, is_uniform, merged
-from ..intrinsics.threads import ACTIVEMASK, COLLECTIVES, JOIN, REDUCTIONS, THREAD_ID, VOTES
+from ..intrinsics.threads import (
+    ACTIVEMASK,
+    BARRIER,
+    COLLECTIVES,
+    JOIN,
+    REDUCTIONS,
+    THREAD_ID,
+    VOTES,
+)
 from ..ir.function import Function
 from ..ir.nodes import Instruction, Value
 from ..ir.types import integer_of
@@ -46,6 +54,11 @@ class Uniformity:
     def diverges(self, node: If | Loop) -> bool:
         """Whether threads may take different arms, or leave in different iterations."""
         return not all(map(self.is_uniform, node.uses))
+
+    @property
+    def waits_apart(self) -> bool:
+        """Whether only some threads may come to a barrier, or some more often than others."""
+        return any(x.callee == BARRIER for x in self.controlled)
 
     def line(self, name: str) -> tuple[int, int] | None:
         """An integer's stride from lane to lane, and its first value, both modulo 32."""

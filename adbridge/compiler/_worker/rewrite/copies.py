@@ -86,7 +86,7 @@ def _without_shared_memory(thread: Thread) -> None:
 
 def _without_shared_copies(thread: Thread, kernel: Kernel) -> bool:
     uniformity = Uniformity(kernel, thread.function, thread.constant_parameters)
-    if any(x.callee == BARRIER for x in uniformity.controlled):
+    if uniformity.waits_apart:
         return False
     arrays = kernel.parameter_names[len(thread.instance.args) :]
     try:

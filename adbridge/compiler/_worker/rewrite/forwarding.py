@@ -18,7 +18,7 @@ from functools import cache, partial
 from .. import footprint
 from ..analysis.objects import Objects
 from ..autodiff.policy import Forward, Path
-from ..intrinsics.threads import BARRIER, COLLECTIVES
+from ..intrinsics.threads import COLLECTIVES
 from ..ir import optimiser, parser
 from ..ir.nodes import Instruction
 from ..ir.types import element_of, float_in, integer_of, size_of
@@ -37,12 +37,11 @@ def forward_stores(thread: Thread) -> None:
     is_ordered = thread.is_cooperative or guards.owners or guards.lock_step
     if is_ordered or thread.rules or not objects.is_complete():
         return
-    written = {name for x in thread.function if x.stored for name in objects.touched(x)}
-    if not (arrays := written & objects.read() & thread.active() - thread.extrema):
+    if not (arrays := objects.written() & objects.read() & thread.active() - thread.extrema):
         return
     give_loops_one_entry(thread)
     kernel, constant = structurise(thread.function), thread.constant_parameters
-    if any(x.callee == BARRIER for x in Uniformity(kernel, thread.function, constant).controlled):
+    if Uniformity(kernel, thread.function, constant).waits_apart:
         return
     size = cache(partial(optimiser.allocation_size, thread.module))
     outputs, is_changed = kernel.parameter_names[: len(thread.instance.args)], False

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cache, partial
 
 from ..._abi.jobs import WARP
-from ..intrinsics.threads import BARRIER, FLOAT_SHUFFLES, REDUCTIONS, VOTES
+from ..intrinsics.threads import FLOAT_SHUFFLES, REDUCTIONS, VOTES
 from ..ir import optimiser
 from ..ir.nodes import Instruction
 from ..ir.types import size_of
@@ -54,7 +54,7 @@ def _raise_trees(thread: Thread, position: int) -> bool:
     if (room := variable.bytes or raised.room) < needed:
         return False
     found = uniformity()
-    if not (any(x.callee == BARRIER for x in found.controlled) or VOTES in function.callees()):
+    if not (found.waits_apart or VOTES in function.callees()):
         barriers.merge_barriers(kernel.body, found)
     lower(kernel, function)
     thread.scratch |= dict.fromkeys(raised.kinds, (position, room))
@@ -67,7 +67,7 @@ def drop_idle_barriers(thread: Thread) -> None:
     if not thread.needs_its_block or thread.rules or thread.guards.owners or thread.extrema:
         return
     found = Uniformity(kernel := structurise(function), function, thread.constant_parameters)
-    if not (any(x.callee == BARRIER for x in found.controlled) or VOTES in function.callees()):
+    if not (found.waits_apart or VOTES in function.callees()):
         barriers.drop_idle_barriers(kernel)
         lower(kernel, function)
 

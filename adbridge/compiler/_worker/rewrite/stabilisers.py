@@ -8,7 +8,7 @@ proves it: in a log-sum-exp, with a running maximum, across lanes and on tiles.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 
@@ -74,6 +74,11 @@ def _results(thread: Thread) -> list[str]:
     return [name for name, arg in pairs if arg.is_output and arg.is_active]
 
 
+def _leading_to(thread: Thread, names: Iterable[str]) -> set[str]:
+    """Those floats and objects, and all that their derivatives depend on."""
+    return closure(names, thread.objects().sources().__getitem__)
+
+
 def _candidates(thread: Thread) -> set[str]:
     is_plain = not (thread.rules or thread.extrema) and _exponentials(thread)
     if not (is_plain and thread.objects().is_complete()):
@@ -103,7 +108,7 @@ def detach_stabilisers(thread: Thread) -> None:
         if "vjp" in thread.instance.steps and use_last_maxima(kernel, found, active, responses):
             lower(kernel, function)
         _detach(thread, found)
-        useful = closure(_results(thread), thread.objects().sources().__getitem__)
+        useful = _leading_to(thread, _results(thread))
         loads = {x.name for x in thread.function if x.opcode == "load" and x.type in FLOATS}
         _detach(thread, (loads & thread.active() | _extrema(thread).keys()) - useful)
         thread.has_stabilisers = True
@@ -137,7 +142,7 @@ def simplify_and_detach(thread: Thread, simplify: Callable[[Thread], None]) -> N
     if trial:
         simplify(trial)
         trial.run(detach_stabilisers)
-        useful = closure(_results(trial), trial.objects().sources().__getitem__)
+        useful = _leading_to(trial, _results(trial))
         if not any(x.name in useful and _may_be_a_choice(x) for x in trial.function):
             vars(thread).update(vars(trial))
             return
@@ -154,7 +159,7 @@ def _with_choices_as_extrema(thread: Thread) -> Thread | None:
     if not (candidates := _candidates(thread)):
         return None
     extrema, known = _extrema(thread), thread.function.definitions()
-    before = closure(candidates, thread.objects().sources().__getitem__)
+    before = _leading_to(thread, candidates)
     choices = {name: extrema[name] for name in before & extrema.keys() if not known[name].callee}
     if not choices:
         return None
