@@ -17,18 +17,19 @@ import adbridge
 import cuda_kernels
 import families
 import triton_tiles
+from adbridge import Spec
 from adbridge._ops.op import definition_of
 from adbridge.compiler._ops.compiled_kernel import CompiledKernel
-from adbridge.compiler._ops.modes import PULLBACK
+from adbridge.compiler._ops.invocation import Invocation
+from adbridge.compiler._ops.modes import FORWARD, PULLBACK
 from adbridge.compiler._runtime.gpu_plan import GpuPlan
 from adbridge.compiler._runtime.storage import budget
+from adbridge.compiler._runtime.triton_plan import TritonPlan
+from families.by_hand import Backward
 
 _TITLES = "Atomics, global", "Atomics, shared", "Registers", "Local bytes", "Loop storage"
 _FAMILIES = "rows scans products neighbours gathers compositing stencils".split()
 _REGISTERS, _FRAME = 0x2F, 0x11
-_ROWS = Path(families.__file__).with_name("rows.cu")
-_BY_HAND = {"softmax_by_blocks": "softmax_backward", "log_softmax_by_warps": "log_softmax_backward"}
-"""In that file, by the names of their kernels."""
 
 
 class Counts(NamedTuple):
@@ -67,29 +68,43 @@ def by_hand(path: Path, entry: str, capability: int) -> Counts:
     return counts(code.ptx, code.binary)
 
 
-def derived(op: adbridge.Op, inputs: Sequence[Any], capability: int) -> Counts:
-    """If it takes two launches: all their atomics, and the most of the rest."""
+def _invocation(op: adbridge.Op, inputs: Sequence[Any]) -> Invocation:
     kernel = definition_of(op).implementation
     assert isinstance(kernel, CompiledKernel)
-    planned = kernel.invocation(inputs, {}).gpu_plan(PULLBACK, capability)
-    if not isinstance(planned, GpuPlan):
+    return kernel.invocation(inputs, {})
+
+
+def _together(launches: Sequence[Counts]) -> Counts:
+    """All their atomics, and the most of the rest."""
+    in_global, in_shared, *others, forms = zip(*launches, strict=True)
+    registers, local, storage = map(max, others)
+    return Counts(sum(in_global), sum(in_shared), registers, local, storage, forms[0])
+
+
+def _of_plan(op: adbridge.Op, planned: GpuPlan | TritonPlan) -> Counts:
+    if isinstance(planned, TritonPlan):
         found = counts((made := planned.compiled()).ptx, made.cubin)
         form = ", ".join(filter(None, ["Triton", found.form]))
         return found._replace(storage=planned.most_stored or 0, form=form)
     fits = planned.fits(budget(op.name))
     images = (x.image(fits) for x in (planned, planned.first) if x)
-    in_global, in_shared, registers, local, *_ = zip(
-        *(counts(x.ptx, x.cubin) for x in images), strict=True
+    return _together([counts(x.ptx, x.cubin) for x in images])._replace(
+        storage=(planned.most_stored or 0) if fits else None, form="gathers" * planned.gathers
     )
-    numbers = sum(in_global), sum(in_shared), max(registers), max(local)
-    return Counts(
-        *numbers, (planned.most_stored or 0) if fits else None, "gathers" * planned.gathers
-    )
+
+
+def derived(op: adbridge.Op, inputs: Sequence[Any], capability: int) -> Counts:
+    return _of_plan(op, _invocation(op, inputs).gpu_plan(PULLBACK, capability))
 
 
 def line(name: str, ours: Counts, theirs: Counts | None = None) -> str:
+    """What passes a limit is bold."""
     cells = ["by data" if x is None else f"{x:,}" for x in ours[:5]]
-    cells = [f"{x} / {y}" for x, y in zip(cells, theirs, strict=False)] if theirs else cells
+    if theirs:
+        has_none = [not y and x != 0 for x, y in zip(ours, theirs, strict=True)]
+        misses = ours[0] > theirs[0], has_none[1], ours[2] > 1.5 * theirs[2], *has_none[3:5]
+        pairs = (f"{x} / {y:,}" for x, y in zip(cells, theirs, strict=False))
+        cells = [f"**{x}**" if missed else x for x, missed in zip(pairs, misses, strict=True)]
     return f"| {name} | {' | '.join(cells)} | {ours.form} |"
 
 
@@ -97,26 +112,32 @@ def beside_hand_written(capability: int) -> Iterator[str]:
     for name in cuda_kernels.SIZES:
         ours = derived(cuda_kernels.op(name), cuda_kernels.inputs(name, 1, "cpu")[:-1], capability)
         yield line(name, ours, by_hand(cuda_kernels.BACKWARD, f"{name}_backward", capability))
-    yield from of_family("rows", capability, only_by_hand=True)
     for name, shape in ("matmul", (2048, 2048)), ("attention", (1, 8, 1024, 64)):
         inputs = [adbridge.Spec(shape, np.float16 if name == "matmul" else np.float32)] * len(shape)
         yield line(f"{name} in Triton", derived(triton_tiles.op(name), inputs[:3], capability))
 
 
-def of_family(family: str, capability: int, only_by_hand: bool = False) -> Iterator[str]:
+def of_steps(
+    backward: Backward, results: Sequence[Spec], inputs: Sequence[Spec], capability: int
+) -> Counts:
+    arrays = {**dict(zip(("y", "y1"), results, strict=False)), "g": results[0]}
+    arrays |= zip(backward.names, inputs, strict=True)
+    found = []
+    for op, reads, writes, storage in backward.steps:
+        invocation = _invocation(op, [arrays[name.removesuffix(".T")] for name in reads])
+        arrays |= zip(writes, invocation.outputs, strict=True)
+        planned = invocation.gpu_plan(FORWARD, capability)
+        found.append(_of_plan(op, planned)._replace(storage=storage))
+    return _together(found)
+
+
+def of_family(family: str, capability: int) -> Iterator[str]:
     for title, spelling in families.spellings(family).items():
-        if only_by_hand and not spelling.by_hand:
-            continue
-        op, inputs = spelling.op(), adbridge.convert([*spelling.inputs(1)], "numpy")
-        entry = _BY_HAND.get(op.name.rpartition(".")[2]) if spelling.by_hand else None
-        try:
-            yield line(
-                title,
-                derived(op, inputs, capability),
-                by_hand(_ROWS, entry, capability) if entry else None,
-            )
-        except adbridge.NoRuleError:
-            yield f"| {title} | {' | ' * len(_TITLES)}refused |"
+        op, tensors = spelling.op(), spelling.inputs(1)
+        inputs = [Spec(x.shape, x.dtype) for x in adbridge.convert([*tensors], "numpy")]
+        results = _invocation(op, inputs).outputs
+        theirs = of_steps(Backward(family, op, tensors), results, inputs, capability)
+        yield line(title, derived(op, inputs, capability), theirs)
 
 
 def main() -> None:

@@ -1,9 +1,11 @@
 """Seven families of kernels, each written in several unlike ways, so that no pass can fit them all.
 
 A module has one family: its kernels in the `.cu` file of that name, and its `SPELLINGS`.
+`by_hand` has their hand-written backwards.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from importlib import import_module
 
 import torch
@@ -12,6 +14,7 @@ import adbridge
 from harness import Contest, Peer, require_agreement
 from large_arrays import value_and_gradient
 
+from .by_hand import Backward
 from .spelling import Spelling
 
 
@@ -19,7 +22,7 @@ def spellings(family: str) -> dict[str, Spelling]:
     return import_module(f"{__name__}.{family}").SPELLINGS
 
 
-def contests_of(title: str, spelling: Spelling, scale: float) -> Iterator[Contest]:
+def contests_of(family: str, title: str, spelling: Spelling, scale: float) -> Iterator[Contest]:
     """It first compares the value and the gradients with those of PyTorch's own ops."""
     torch.manual_seed(0)
     op, inputs = spelling.op(), spelling.inputs(scale)
@@ -43,10 +46,14 @@ def contests_of(title: str, spelling: Spelling, scale: float) -> Iterator[Contes
     tolerance = 1e-4 if y.element_size() > 2 else 2e-2
     require_agreement(f"{title}, beside PyTorch's ops", ours, theirs, tolerance)
     del wide, expected, exact, ours, theirs
-    peers = [Peer("its forward", lambda: op(*inputs), 4, comparable=False)]
-    if spelling.by_hand:
-        run = spelling.by_hand()
-        peers.append(Peer("hand-written", lambda: run(g, y.detach(), *inputs), 2))
+    found = op(*inputs)
+    by_hand = partial(
+        Backward(family, op, inputs), g, found if isinstance(found, tuple) else [found]
+    )
+    peers = [
+        Peer("its forward", lambda: op(*inputs), 4, comparable=False),
+        Peer("hand-written", by_hand, 2),
+    ]
     yield Contest(f"{title}, backward", backward, peers, tolerance)
     if "forward saves: its inputs;" in adbridge.explain(op, *inputs):
         plain = Peer("one that does not", peers[0].run, comparable=False)
@@ -58,4 +65,4 @@ def contests_of(title: str, spelling: Spelling, scale: float) -> Iterator[Contes
 
 def contests(family: str, scale: float, device: str) -> Iterator[Contest]:
     for name, spelling in spellings(family).items():
-        yield from contests_of(name, spelling, scale)
+        yield from contests_of(family, name, spelling, scale)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import adbridge
 import triton_tiles
 
-from .spelling import Backward, Spelling, cuda, normal
+from .spelling import Spelling, cuda, normal
 
 
 def _product(entry: str, tile: int, block: Any) -> Callable[[], adbridge.Op]:
@@ -27,14 +27,8 @@ def _squares(side: int, scale: float, dtype: torch.dtype = torch.float32) -> lis
     return normal(*[(64 * round(side / 64 * scale ** (1 / 3)),) * 2] * 2, dtype=dtype)
 
 
-def _two_more(make: Callable[[], adbridge.Op]) -> Backward:
-    op = make()
-    return lambda g, _, a, b: (op(g, b.T.contiguous()), op(a.T.contiguous(), g))
-
-
 def _of_squares(make: Callable[[], adbridge.Op], side: int, **options: Any) -> Spelling:
-    inputs = partial(_squares, side, **options)
-    return Spelling(make, inputs, torch.matmul, partial(_two_more, make))
+    return Spelling(make, partial(_squares, side, **options), torch.matmul)
 
 
 def _heads(width: int, scale: float) -> list[torch.Tensor]:

@@ -31,19 +31,6 @@ __global__ void softmax_by_blocks(const float* x, float* y, int width) {
   for (int i = tid; i < width; i += blockDim.x) out[i] /= partial[0];
 }
 
-__global__ void softmax_backward(const float* g, const float* y, float* dx, int width) {
-  __shared__ float sums[32];
-  const int start = blockIdx.x * width;
-  float dot = 0;
-  for (int i = threadIdx.x; i < width; i += blockDim.x) dot += g[start + i] * y[start + i];
-  for (int step = 16; step; step /= 2) dot += __shfl_xor_sync(~0u, dot, step);
-  if (threadIdx.x % 32 == 0) sums[threadIdx.x / 32] = dot;
-  __syncthreads();
-  dot = 0;
-  for (int warp = 0; warp < blockDim.x / 32; warp++) dot += sums[warp];
-  for (int i = threadIdx.x; i < width; i += blockDim.x) dx[start + i] = y[start + i] * (g[start + i] - dot);
-}
-
 // A warp for each row, which it keeps in registers.
 template <int STEPS>
 __global__ void log_softmax_by_warps(const __half* x, __half* y, int rows, int width) {
@@ -72,15 +59,6 @@ __global__ void log_softmax_by_warps(const __half* x, __half* y, int rows, int w
     if (threadIdx.x + it * 32 >= width) break;
     y[it * 32] = __float2half(own[it] - top - sum);
   }
-}
-
-__global__ void log_softmax_backward(const __half* g, const __half* y, __half* dx, int rows, int width) {
-  const int row = blockDim.y * blockIdx.x + threadIdx.y, end = (row + 1) * width;
-  if (row >= rows) return;
-  float sum = 0;
-  for (int i = row * width + threadIdx.x; i < end; i += 32) sum += (float)g[i];
-  for (int step = 16; step; step /= 2) sum += __shfl_xor_sync(~0u, sum, step);
-  for (int i = row * width + threadIdx.x; i < end; i += 32) dx[i] = (float)g[i] - expf((float)y[i]) * sum;
 }
 
 __device__ float block_sum(float value) {

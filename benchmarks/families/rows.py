@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import triton_forms
 from adbridge import Spec
 
-from .spelling import Backward, Spelling, blocks, cuda, normal
+from .spelling import Spelling, blocks, cuda, normal
 
 
 def _width(x: Any, *_: Any) -> dict[str, int]:
@@ -18,11 +18,6 @@ def _width(x: Any, *_: Any) -> dict[str, int]:
 
 def _shape(x: Any, *_: Any) -> dict[str, int]:
     return {"rows": x.shape[0], "width": x.shape[1]}
-
-
-def _from_result(entry: str, **options: Any) -> Backward:
-    op = cuda(__file__, entry, **options)()
-    return lambda g, y, x: (op(g, y),)
 
 
 def _layer_norm(x: Any, gain: Any, bias: Any) -> Any:
@@ -36,15 +31,13 @@ SPELLINGS = {
         cuda(__file__, "softmax_by_blocks", shared=1024, **_BY_BLOCKS),
         lambda scale: normal((round(1024 * scale), 2048)),
         lambda x: x.softmax(1),
-        lambda: _from_result("softmax_backward", **_BY_BLOCKS),
-        1.25,
+        goal=1.25,
     ),
     "log-softmax by warps, float16": Spelling(
         cuda(__file__, "log_softmax_by_warps", template=[16], **_BY_WARPS),
         lambda scale: normal((round(4096 * scale), 500), dtype=torch.float16),
         lambda x: x.log_softmax(1),
-        lambda: _from_result("log_softmax_backward", **_BY_WARPS),
-        1.25,
+        goal=1.25,
     ),
     "layer norm by blocks, float4": Spelling(
         cuda(__file__, "layer_norm_by_blocks", **_BY_BLOCKS | {"block": 128}),

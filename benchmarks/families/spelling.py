@@ -9,9 +9,6 @@ import torch
 
 import adbridge
 
-Backward = Callable[..., Sequence[torch.Tensor]]
-"""Takes the cotangent, the result and the inputs, and gives the floats' gradients."""
-
 
 class Spelling(NamedTuple):
     op: Callable[[], adbridge.Op]
@@ -19,7 +16,6 @@ class Spelling(NamedTuple):
     """The work is in proportion to its argument."""
     reference: Callable[..., Any]
     """In PyTorch's own ops. Only the first result counts."""
-    by_hand: Callable[[], Backward] | None = None
     goal: float | None = None
     """For the value and the gradients, beside the `reference`."""
 
