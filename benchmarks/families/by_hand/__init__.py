@@ -72,7 +72,8 @@ class Step(NamedTuple):
 
 class Backward:
     def __init__(self, family: str, forward: adbridge.Op, inputs: Sequence[torch.Tensor]) -> None:
-        self._kernel: Any = definition_of(forward).implementation
+        kernel: Any = definition_of(forward).implementation
+        self._kernel = kernel
         self._specs = [Spec(x.shape, x.dtype) for x in adbridge.convert([*inputs], "numpy")]
         self._inputs = dict(zip(self._kernel.roles.inputs, inputs, strict=True))
         self.names = [*self._inputs]
@@ -119,20 +120,15 @@ class Backward:
     def _size(self, option: str) -> Any:
         return self._kernel.size(option, self._specs, {})
 
-    def arguments(
-        self, g: torch.Tensor, results: Sequence[torch.Tensor]
-    ) -> dict[str, torch.Tensor]:
-        return {**self._inputs, **dict(zip(("y", "y1"), results, strict=False)), "g": g}
-
     def __call__(self, g: torch.Tensor, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The gradients of the floats among the inputs."""
-        arrays = self.arguments(g, results)
+        arrays = {**self._inputs, **dict(zip(("y", "y1"), results, strict=False)), "g": g}
         for op, reads, writes, _ in self.steps:
-            found = op(*read(arrays, reads))
+            found = op(*_read(arrays, reads))
             arrays |= zip(writes, found if isinstance(found, tuple) else [found], strict=True)
         floats = {name: x for name, x in self._inputs.items() if x.is_floating_point()}
         return [arrays[f"d_{name}"].to(x.dtype) for name, x in floats.items()]
 
 
-def read(arrays: Mapping[str, torch.Tensor], names: Sequence[str]) -> Iterator[torch.Tensor]:
+def _read(arrays: Mapping[str, torch.Tensor], names: Sequence[str]) -> Iterator[torch.Tensor]:
     return (arrays[x[:-2]].T.contiguous() if x.endswith(".T") else arrays[x] for x in names)

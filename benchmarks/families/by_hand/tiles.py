@@ -1,9 +1,11 @@
 """The hand-written backwards of the spellings in Triton."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
-T = tl.tensor
+T: TypeAlias = tl.tensor
 
 
 @triton.jit
