@@ -28,20 +28,17 @@ def copy_tape(to, source, size):
         at = start + tl.arange(0, 1024)
         tl.store(to + at, tl.load(source + at, at < size), at < size)
 
-def finite(x):
-    return tl.where(tl.abs(x) < float("inf"), x, 0.0).to(x.dtype)
-
-def severity(x):
-    """A product of two reaches 1 only for an infinity or a NaN, times what is not zero."""
-    return tl.where(x == 0, 0.0, tl.where(tl.abs(x) < float("inf"), 2.0**-10, 2.0**10)).to(x.dtype)
-
 def strong_dot(a, b, PRECISION: tl.constexpr):
     """As tl.dot, but zero times an infinity or a NaN is zero."""
-    plain = tl.dot(a, b, input_precision=PRECISION)
-    if tl.max((plain != plain).to(tl.int32)) > 0:
-        stays = tl.dot(severity(a), severity(b), input_precision=PRECISION) >= 1
-        plain = tl.where(stays, plain, tl.dot(finite(a), finite(b), input_precision=PRECISION))
-    return plain
+    found = tl.dot(a, b, input_precision=PRECISION)
+    if tl.max((found != found).to(tl.int32)) > 0:
+        # Term by term. More dots would be quicker, but take registers from the usual case.
+        found, inner = tl.zeros_like(found), tl.arange(0, a.shape[-1])
+        for k in range(a.shape[-1]):
+            column = tl.sum(tl.where(inner == k, a, 0.0), -1, keep_dims=True)
+            row = tl.sum(tl.where(inner[:, None] == k, b, 0.0), -2, keep_dims=True)
+            found += product(column.to(found.dtype), row.to(found.dtype))
+    return found
 '''
 HELPERS = {text.split()[1].partition("(")[0]: text.strip() for text in _TEXT.split("\n\n")}
 
