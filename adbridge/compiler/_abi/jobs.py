@@ -426,8 +426,8 @@ class Code:
     dynamic_shared_factor: int = 1
     source: str = ""
     """CUDA C++, in place of a `binary`."""
-    tagged_source: str = ""
-    """What a launch that tags a gradient runs instead."""
+    wide_source: str = ""
+    """With running totals in float64, for a launch that sums a gradient so. Empty if the same."""
     ptx: bytes = b""
     """What a cubin was assembled from."""
     only_added: frozenset[int] = frozenset()

@@ -27,15 +27,22 @@ class Fit(NamedTuple):
     threads: int
     """The most in a block. The registers are limited to suit."""
     forms: frozenset[tuple[int, Form]] = frozenset()
-    is_tagged: bool = False
+    wide: frozenset[int] = frozenset()
+    """The slots of the float32 gradients that are summed in float64."""
+    block: tuple[int, ...] = ()
+    """Its sizes, if the code serves no other. A loop that strides by them needs no division."""
     storage_is_known: bool = False
 
 
 def fitted(code: Code, fit: Fit) -> str:
     choices = "".join(f"slot == {slot} ? {form.name} : " for slot, form in sorted(fit.forms))
+    wide = "".join(f"slot == {slot} || " for slot in sorted(fit.wide))
+    sizes = ", ".join(map(str, fit.block))
     return (
         f"enum Form {{ {', '.join(form.name for form in Form)} }};\n"
         f"constexpr __device__ Form form_of(int slot) {{ return {choices}ATOMIC; }}\n"
+        f"constexpr __device__ bool is_wide(int slot) {{ return {wide}false; }}\n"
+        f"#define BLOCK {f'uint3{{{sizes}}}' if sizes else 'blockDim'}\n"
         f"constexpr int THREADS = {fit.threads}, MAY_RUN_OUT = {not fit.storage_is_known:d};\n\n"
-        f"{code.tagged_source if fit.is_tagged else code.source}"
+        f"{(fit.wide and code.wide_source) or code.source}"
     )

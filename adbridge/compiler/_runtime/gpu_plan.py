@@ -83,7 +83,7 @@ def _slots(plan: LaunchPlan) -> Parameter:
     words: list[int | Address] = [0] * (layout.total + plan.guard_slots.total)
     places = [*range(layout.count), *range(layout.total, len(words))]
     for slot, (at, entry) in zip(places, enumerate(plan.entries), strict=False):
-        words[slot] = entry.value if entry.spec is None else Address(at, entry.is_tagged)
+        words[slot] = entry.value if entry.spec is None else Address(at)
     words[layout.shared_bytes] = plan.shared_bytes
     return Parameter.of(words)
 
@@ -124,8 +124,9 @@ def plan_for_gpu(
         own = [x._replace(result=None) if at in unwanted else x for at, x in enumerate(bindings)]
         forms, code = forms_of(instance, code, shares, own)
         plan = plan_launch(owner, instance, code, launch, own, zero_results)
-        is_tagged = any(entry.is_tagged for entry in plan.entries)
-        fit = Fit(lanes_per_block(launch), frozenset(forms.items()), is_tagged)
+        wide = frozenset(slot for slot, entry in enumerate(plan.entries) if entry.is_tagged)
+        block = launch.block * (math.prod(launch.block) == (lanes := lanes_per_block(launch)))
+        fit = Fit(lanes, frozenset(forms.items()), wide, block)
         return GpuPlan(plan, fit, f"sm_{capability}", stored)
 
     if not (may_gather and code.gathers and launch.blocks):

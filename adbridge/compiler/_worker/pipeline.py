@@ -280,7 +280,7 @@ def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
 
 
 def _for_gpu(thread: Thread, code: Code) -> Code:
-    code, tagged = _with_slot_uses(thread, code), ""
+    code = _with_slot_uses(thread, code)
     if "vjp" in thread.instance.steps:
         if not (thread.guards.may_alarm or thread.has_barriers or code.footprint.allocations):
             found, reach = gathers.find_terms(thread.copy())
@@ -297,14 +297,11 @@ def _for_gpu(thread: Thread, code: Code) -> Code:
         gpu_atomics.guard_private_atomics,
     )
     added, exchanged = sums.slots_by_use(thread)
-    if thread.long_sums:
-        (copy := thread.copy()).run(sums.check_tags_in_place)
-        tagged = gpu.emit(copy)
-    thread.run(sums.assume_no_tags)
-    source = gpu.emit(thread)
-    return replace(
-        code, source=source, tagged_source=tagged, only_added=added, only_exchanged=exchanged
-    )
+    code = replace(code, only_added=added, only_exchanged=exchanged)
+    if sums.has_wide_totals(thread):
+        code = replace(code, wide_source=gpu.emit(thread.copy()))
+        thread.run(sums.narrow_totals)
+    return replace(code, source=gpu.emit(thread))
 
 
 def _facts(thread: Thread) -> Code:

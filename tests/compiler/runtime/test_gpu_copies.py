@@ -100,3 +100,24 @@ def test_a_grid_stride_loop_runs_its_inner_sum_again():
     assert_close(op.vjp_op(x, g), (np.cos(x.sum(1)) * g)[:, None] + 0 * x)
     assert "it saves: nothing" in adbridge.explain(op, x)
     assert "scratch" not in adbridge.compiler.pullback_source(op, x)
+
+
+def test_attention_with_its_sums_in_a_local_array_needs_no_tape(cupy):
+    op = op_from(
+        """__global__ void k(const double* x, double* y, int n) {
+      double query[3], sums[3] = {}, top = -INFINITY, total = 0;
+      for (int d = 0; d < 3; d++) query[d] = x[threadIdx.x * 3 + d];
+      for (int j = 0; j < n; j++) {
+        double score = 0;
+        for (int d = 0; d < 3; d++) score += query[d] * x[j * 3 + d];
+        const double next = fmax(top, score), shrink = exp(top - next), weight = exp(score - next);
+        for (int d = 0; d < 3; d++) sums[d] = sums[d] * shrink + weight * x[j * 3 + d];
+        total = total * shrink + weight, top = next;
+      }
+      for (int d = 0; d < 3; d++) y[threadIdx.x * 3 + d] = sums[d] / total; }""",
+        values={"n": 8},
+    )
+    x, g = random(8, 3), random(8, 3, seed=1)
+    found = op.vjp_op(cupy.array(x.numpy()), cupy.array(g.numpy())).get()
+    assert_close(found, torch.func.vjp(lambda x: (x @ x.T).softmax(1) @ x, x)[1](g)[0].numpy())
+    assert "scratch" not in adbridge.compiler.pullback_source(op, x.numpy())

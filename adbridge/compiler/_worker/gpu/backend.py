@@ -12,11 +12,12 @@ from ..intrinsics.guards import ALARM
 from ..intrinsics.threads import COLLECTIVES, JOIN
 from ..ir import optimiser
 from ..ir.nodes import Instruction
-from ..kernel.induction import has_constant_count
-from ..kernel.nodes import Kernel, Loop, instructions
+from ..kernel.induction import constant_count
+from ..kernel.nodes import Kernel, Loop, instructions, walk
 from ..kernel.structurise import structurise
 from ..legalise import control
-from ..optimise.sums import is_sum, simple_atomics
+from ..optimise.sums import is_sum, long_sum_names, simple_atomics
+from ..rewrite.unrolling import MOST_IN_REGISTERS, local_bytes
 from ..thread import Thread
 from ..toolchain import cpp, nvidia
 from .printer import memory
@@ -24,6 +25,8 @@ from .printer.statements import Printer, indented, unit
 from .printer.syntax import Expression, call, cast, integer_type, unary
 
 _WAVE_BYTES, _WORD = 48, 4
+_MOST_UNROLLED = 8192
+"""Instructions of one loop, afterwards."""
 _UNITS = {1: "char", 2: "short", 4: "int"}
 
 
@@ -55,6 +58,10 @@ def emit(thread: Thread) -> str:
     optimiser.verify(str(thread.module))
     thread.stages.begin("print")
     adjoints = {x.name: slot for x, slot in simple_atomics(thread).items()}
+    objects, long = thread.objects(), {*long_sum_names(thread)}
+    assert all(
+        x.name in adjoints for x in thread.function if x.address and objects.touched(x) & long
+    )
     printer = ThreadPrinter(thread, structurise(thread.function), adjoints)
     text = unit(printer, [slots_type(thread), *printer.kernel_text()])
     thread.stages.dump(text, "cu")
@@ -69,6 +76,8 @@ class ThreadPrinter(Printer):
         """`adjoints` has the slot of each of the `simple_atomics`, by its name."""
         super().__init__(thread, kernel)
         self._slots, self._has_waves = adjoints, bool(thread.footprint.allocations)
+        self._long = {x.slot for x in thread.long_sums}
+        self._local = local_bytes(thread, kernel)
         self._stored = {x.name for x in kernel if x.callee == "malloc"}
 
     def _declared(self, slot: int, kind: str) -> str:
@@ -93,6 +102,7 @@ class ThreadPrinter(Printer):
         for number in range(len(thread.function.parameters) - layout.count):
             declared.append(self._declared(layout.count + number, "char*"))
             given.append(f"shared_memory + shared_bytes / {layout.sets} * {number}")
+        declared, given = [*declared, "uint3 blockDim"], [*given, "BLOCK"]
         if self._has_waves:  # these hide the wave's own
             declared += ["Storage& storage", "uint3 blockIdx", "uint3 gridDim"]
             index = ", ".join(f"blockIdx.{axis} + wave.first.{axis}" for axis in "xyz")
@@ -123,8 +133,15 @@ class ThreadPrinter(Printer):
     def pragmas(self, loop: Loop) -> list[str]:
         """A copy of the body could not start its loads before the last one's sums, which may be to
         the same place. So it would only take registers. Unrolling it all may save a local array."""
-        has_sums = any(x.name in self._slots for x in instructions(loop.body))
-        return ["#pragma unroll 1"] * (has_sums and not has_constant_count(self.kernel, loop))
+        body = [*instructions(loop.body)]
+        if not (count := constant_count(self.kernel, loop)):
+            return ["#pragma unroll 1"] * any(x.name in self._slots for x in body)
+        reaches_local = any(self.objects.touched(x) & self._local.keys() for x in body)
+        fits = (
+            sum(self._local.values()) <= MOST_IN_REGISTERS and count * len(body) <= _MOST_UNROLLED
+        )
+        is_innermost = not any(isinstance(x, Loop) for x in walk(loop.body))
+        return ["#pragma unroll"] * (reaches_local and fits and is_innermost)
 
     def _may_be_stored(self, pointer: str) -> bool:
         found = self.objects(pointer) or {UNKNOWN}
@@ -135,13 +152,11 @@ class ThreadPrinter(Printer):
         kind = self.types(x.type)
         if (slot := self._slots.get(x.name)) is not None:
             pointer, value = cast(given[0], f"{kind}*"), given[1]
+            value = unary("-", value) if x.operation == "fsub" else value
+            if slot in self._long:
+                return call(f"add_to_long_sum<{slot}>", kind, pointer, value, f"slots.at[{slot}]")
             name = "add_to_adjoint" if is_sum(x) else "exchange_adjoint"
-            return call(
-                f"{name}<{slot}>",
-                kind,
-                pointer,
-                unary("-", value) if x.operation == "fsub" else value,
-            )
+            return call(f"{name}<{slot}>", kind, pointer, value)
         if x.opcode not in ("load", "store") or not self._may_be_stored(x.address):
             return super().access(x, given)
         size = memory.access_size(x, self.types)

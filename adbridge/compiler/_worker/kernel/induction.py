@@ -105,8 +105,8 @@ def count_iterations(kernel: Kernel) -> None:
     visit(kernel.body, [])
 
 
-def has_constant_count(kernel: Kernel, loop: Loop) -> bool:
-    return integer_of(loop.count or _trip_count(loop, Builder(kernel, []), ())) is not None
+def constant_count(kernel: Kernel, loop: Loop) -> int | None:
+    return integer_of(loop.count or _trip_count(loop, Builder(kernel, []), ()))
 
 
 def _launch_sizes(kernel: Kernel) -> set[str]:

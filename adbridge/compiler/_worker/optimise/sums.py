@@ -1,8 +1,8 @@
 """How a thread adds to gradients, starting from the GPU's form, in which every sum is atomic.
 
-A float32 sum of millions of terms stalls. So a launch may give a gradient as float64, and *tag* it
-by setting the lowest bit of its address. _runtime/sums.py decides, from what is found here.
-On the CPU, a tagged cotangent is one that must only be read.
+A float32 sum of millions of terms stalls. So a launch may give a gradient as float64;
+_runtime/sums.py decides, from what is found here. On the CPU it then *tags* the gradient, by
+setting the lowest bit of its address. A tagged cotangent is one that must only be read.
 """
 
 from __future__ import annotations
@@ -179,10 +179,14 @@ def check_tags_once(thread: Thread) -> None:
     thread.module.add("\n".join([*lines, "}"]))
 
 
-def assume_no_tags(thread: Thread) -> None:
-    """For the code that a launch runs if it tags nothing, as in `check_tags_once`."""
-    if thread.long_sums and not thread.has_doubles:
-        thread.function.rewrite(_in_float32)
+def has_wide_totals(thread: Thread) -> bool:
+    """Whether it keeps running totals in float64, which only a launch with a long sum needs."""
+    has_any = any("double" in words_in(x.type) for x in thread.function)
+    return has_any and bool(thread.long_sums) and not thread.has_doubles
+
+
+def narrow_totals(thread: Thread) -> None:
+    thread.function.rewrite(_in_float32)
 
 
 def _in_float32(x: Instruction) -> list[Line]:

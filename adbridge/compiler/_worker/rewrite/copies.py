@@ -39,6 +39,7 @@ from .rematerialise import (
     is_costly,
     is_visible,
 )
+from .unrolling import unroll_over_local_arrays
 
 _MOST_STORES, _MOST_LOCAL_LOADS = 16, 4
 _BLOCK_DIM = 6
@@ -54,6 +55,12 @@ def read_from_sources(thread: Thread) -> None:
     if thread.shared and thread.instance.block:
         _without_shared_memory(thread)
     _rewrite(thread, _without_local_copies, read_delayed_values_again)
+    if _has_local_arrays(thread) and _rewrite(trial := thread.copy(), unroll_over_local_arrays):
+        thread.module = thread.module if _has_local_arrays(trial) else trial.module
+
+
+def _has_local_arrays(thread: Thread) -> bool:
+    return any(x.opcode == "alloca" for x in thread.function)
 
 
 def _rewrite(thread: Thread, *changes: Callable[[Thread, Kernel], bool]) -> bool:
@@ -76,9 +83,9 @@ def _without_shared_memory(thread: Thread) -> None:
     waits_otherwise = not (COLLECTIVES - {BARRIER} | {VOTES}).isdisjoint(thread.function.callees())
     if waits_otherwise or not _rewrite(trial := thread.copy(), _without_shared_copies):
         return
-    if any(x.opcode == "alloca" for x in trial.function):  # as for a tile of sums in registers
+    if _has_local_arrays(trial):  # as for a tile of sums in registers
         trial.optimise("unroll")
-    if not any(x.opcode == "alloca" for x in trial.function):
+    if not _has_local_arrays(trial):
         del trial.function.parameters[len(thread.instance.args) :]
         thread.module, thread.shared, thread.needs_its_block = trial.module, [], True
         thread.note_collectives()

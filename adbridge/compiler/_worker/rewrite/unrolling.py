@@ -1,0 +1,58 @@
+"""Unrolls the loops over a thread's small arrays, whose elements then become values.
+
+nvcc does that too, to keep them in registers. Done before differentiation, it also shows the other
+passes which element is a running sum, and which is never changed.
+"""
+
+from __future__ import annotations
+
+from ..analysis.objects import Objects
+from ..ir import optimiser
+from ..kernel.induction import constant_count
+from ..kernel.nodes import Builder, Kernel, Loop, Region, copied, instructions
+from ..thread import Thread
+
+MOST_IN_REGISTERS = 448
+"""Bytes of local arrays, with their adjoints. A thread has at most 1,020 bytes of registers."""
+_LONGEST = 2000
+"""Instructions of the whole kernel, afterwards."""
+
+
+def local_bytes(thread: Thread, kernel: Kernel) -> dict[str, int]:
+    arrays = (x for x in kernel if x.opcode == "alloca")
+    return {x.name: optimiser.allocation_size(thread.module, x.type) * x.array_size for x in arrays}
+
+
+def unroll_over_local_arrays(thread: Thread, kernel: Kernel) -> bool:
+    """Gives whether it did. The kernel is spoilt if not."""
+    arrays, objects, left = local_bytes(thread, kernel), Objects(kernel), _LONGEST
+    users = {x for x in kernel if objects.touched(x) & arrays.keys()}
+
+    def visit(region: Region) -> bool:
+        """The inner loops first. Gives whether it reaches one of the arrays."""
+        nonlocal left
+        nodes, region[:], found = [*region], [], False
+        for node in nodes:
+            reaches = any([*map(visit, getattr(node, "regions", ()))]) or node in users
+            count = constant_count(kernel, node) if reaches and isinstance(node, Loop) else None
+            left -= (count - 1) * len([*instructions([node])]) if count else 1
+            if count and left >= 0 and isinstance(node, Loop):
+                region += _unrolled(kernel, node, count)
+            else:
+                region.append(node)
+            found |= reaches
+        return found
+
+    return 0 < sum(arrays.values()) <= MOST_IN_REGISTERS and visit(kernel.body) and left >= 0
+
+
+def _unrolled(kernel: Kernel, loop: Loop, count: int) -> Region:
+    build, values = Builder(kernel, []), [x.operands[0].name for x in loop.carried]
+    for index in range(count):
+        names = {x.name: value for x, value in zip(loop.carried, values, strict=True)}
+        names[loop.index] = str(index)
+        build.region += copied(kernel, loop.body, names)
+        values = [x.renamed(names).operands[1].name for x in loop.carried]
+    for x in loop.results:
+        build.effect(f"{x.name} = freeze {x.renamed(names).operands[0]}")
+    return build.region
