@@ -1,5 +1,6 @@
 """Random spellings of what the compiler rewrites before it differentiates: softmaxes, reductions of
-a block, copies of an input, and results used as scratch. About half miss the idiom in one way.
+a block, copies of an input, results used as scratch, running products and small local arrays. About
+half miss the idiom in one way.
 
 The reference is the central difference of the kernel itself, which is never rewritten.
 """
@@ -87,7 +88,8 @@ class Idiom:
     def __init__(self, seed):
         self.random, self.n, self.grid, self.block = random.Random(seed), 0, 2, 32
         self.misses = self.random.random() < 0.5
-        body = (self.softmax, self.softmax, self.copy, self.scratch)[seed % 4]()
+        kinds = self.softmax, self.softmax, self.copy, self.scratch, self.product, self.registers
+        body = kinds[seed % len(kinds)]()
         self.source = f"""{HELPERS}
 __global__ void k(const double* x, double* y, int n, double heat) {{
   const int t = threadIdx.y * blockDim.x + threadIdx.x, width = blockDim.x * blockDim.y;
@@ -251,6 +253,54 @@ __global__ void k(const double* x, double* y, int n, double heat) {{
           sum = {self.pick(*IN_BLOCKS, "by_atomics")}(sum, Add(), 0); SYNC; {parts["between"]}
           {parts["loop"]} {own} = {own} * {own} / sqrt(sum + 1); SYNC;
           {self.pick("", f"EACH y[{at}] += sum;") if array == "y" else f"EACH y[i] = s[{at}];"}"""
+
+    def product(self):
+        self.n, self.grid = self.random.randint(1, 12), 1
+        steps = "p *= 1 - a", "p -= p * a", "p = p * exp(-a) + p", "p *= c > 0 ? a : 1", "p *= -c"
+        parts = {"step": self.pick(*steps, "p *= fmax(c, 0.)"), "use": "p * a * c", "end": "p"}
+        parts = self.spoilt(
+            parts,
+            step=["p = p * a + c / 8", "p *= p * a", "p *= a * sin(sum)", "if (p > 0.3) p *= a"],
+            use=["sin(p) * c", "p > 0.4 ? c : a", "c / (1 + p * p)", "fmin(p, a)", "p * p * c"],
+            end=["sum", "q"],
+        )
+        leave = self.pick("break;", "{ done = true; continue; }", "goto out;", "continue;")
+        lines = [f"{parts['step']};", f"sum += {parts['use']};"]
+        extras = "if (c < -1) continue;", "q *= a; sum += q * c;", "if (a > 0.9) break;", "at++;"
+        lines += self.random.sample(extras, self.pick(0, 1, 2))
+        test = f"if (fabs({parts['end']}) {self.pick('< 0.13', '> 0.83')}) {leave}"
+        lines += [self.pick("", test, test, f"if (c > 0) {{ {test} }}")]
+        self.random.shuffle(lines)
+        outer = self.pick("", "", "for (int r = 0; r < n % 3 + 1; r++)")
+        return f"""double p = {self.pick(1, "x[t]")}, q = 1, sum = 0; bool done = false;
+          const double* at = x + 14 * t;
+          {outer} for (int j = 0; j < n && !done; j++) {{
+            const double a = 1 / (1 + exp(at[j])), c = x[512 + 32 * j + t]; {" ".join(lines)} }}
+          {self.pick("", "sum += p * c_;", "y[32 + t] = p;").replace("c_", "x[t + 1]")}
+          out: y[t] = sum;"""
+
+    def registers(self):
+        self.n, self.grid, size = self.random.randint(1, 9), 1, self.random.randint(2, 6)
+        parts = self.spoilt(
+            {"each": "for (int d = 0; d < D; d++)", "d": "d"},
+            each=["for (int d = n % 2; d < D; d++)", "for (int d = 0; d < D && x[d] < 1; d++)"],
+            d=["(d + j) % D", "(d + t) % D"],
+        )
+        each, d = parts["each"], parts["d"]
+        step = self.pick(
+            f"""const double next = fmax(top, dot), by = exp(top - next), w = exp(dot - next);
+            {each} sums[{d}] = sums[{d}] * by + w * x[700 + j * D + d];
+            total = total * by + w, top = next;""",
+            f"{each} sums[{d}] = sums[{d}] * cos(dot) + own[d]; total = 1;",
+            f"for (int d = D - 1; d; d--) sums[{d}] = sums[d - 1]; sums[0] += dot; total += 2;",
+            f"{each} for (int e = 0; e < D; e++) sums[{d}] += own[e] * dot; total += 1;",
+        )
+        return f"""constexpr int D = {size}; double own[D], sums[D] = {{}}, top = -9, total = 0;
+          for (int d = 0; d < D; d++) own[d] = {self.pick("", "sin")}(x[t * D + d]);
+          for (int j = 0; j < n; j++) {{
+            double dot = 0; for (int d = 0; d < D; d++) dot += own[d] * x[500 + j * D + d];
+            {step} }}
+          for (int d = 0; d < D; d++) y[t * D + d] = sums[d] / total;"""
 
     def op(self):
         return adbridge.cuda_kernel(

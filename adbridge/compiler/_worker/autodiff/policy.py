@@ -30,6 +30,8 @@ from ..kernel.nodes import (
     walk,
 )
 from ..kernel.tiles import TileSizes, has_tiles
+from .exits import Exit
+from .products import Product, only_scales
 
 Path: TypeAlias = tuple[tuple[If | Loop, int], ...]
 """The branches and loops around a value, the outermost first, each with which of its regions."""
@@ -58,6 +60,10 @@ class Forward:
         self._restored = restored
         self.repeated: dict[Loop, Repetition] = {}
         """The loops that the reverse sweep may run again for their results."""
+        self.products: Mapping[str, Product] = {}
+        """The carried values that the reverse sweep recovers by dividing."""
+        self._quotients: set[str] = set()
+        self.exits: Mapping[str, Exit] = {}
         self.definitions: dict[str, Instruction] = {}
         self.paths: dict[str, Path] = {}
         self.owners: dict[str, If | Loop] = {}
@@ -105,8 +111,28 @@ class Forward:
     def loops(self, name: str) -> list[Loop]:
         return [node for node, _ in self.paths.get(name, ()) if isinstance(node, Loop)]
 
+    def divide_back(self, products: Mapping[str, Product]) -> None:
+        users = defaultdict[str, list[str]](list)
+        for name in self.definitions.keys() - self.exits.keys() if products else ():
+            for used in self._inputs(name) or ():
+                users[used].append(name)
+        self.products = products
+        self._quotients = closure(products, lambda name: users[name])
+
     def inputs(self, name: str) -> list[str] | None:
         """`None` if it cannot be computed again."""
+        if name in self.products:
+            return [*self.products[name]]
+        if name in self.exits:
+            return [self.exits[name].last]
+        if name not in self._quotients:
+            return self._inputs(name)
+        is_factor = any(name == x.factor for x in self.products.values())
+        if is_factor or isinstance(self.owners.get(name), Loop):
+            return None
+        return self._inputs(name) if only_scales(self.definitions[name], self._quotients) else None
+
+    def _inputs(self, name: str) -> list[str] | None:
         x, owner = self.definitions.get(name), self.owners.get(name)
         if x is None:  # a loop's index
             return []
@@ -208,6 +234,10 @@ def recomputed(forward: Forward, needed: Iterable[str], taped: Collection[str]) 
 
     inputs = lambda name: filter(is_computed, forward.inputs(name) or ())  # noqa: E731
     return closure(filter(is_computed, needed), inputs)
+
+
+def total_cost(forward: Forward, taped: Iterable[str]) -> float:
+    return sum(_cost(forward, name) for name in taped)
 
 
 def _cost(forward: Forward, name: str) -> float:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ..analysis.objects import Objects
 from ..ir.nodes import Instruction
+from ..ir.types import float_in
 from ..kernel import simplify
 from ..kernel.nodes import (
     Builder,
@@ -26,7 +27,9 @@ from ..kernel.nodes import (
     remove,
     walk,
 )
-from .policy import Forward, choose_taped, recomputed
+from . import products
+from .exits import add_exits
+from .policy import Forward, choose_taped, recomputed, total_cost
 from .staging import Staging
 from .tapes import Tapes
 
@@ -40,22 +43,37 @@ def supply_residuals(
     rules: Collection[str] = (),
     staging: Staging | None = None,
     prefers_work: bool = False,
+    may_divide: bool = False,
 ) -> tuple[list[Instruction], list[Instruction]]:
     """The kernel is the forward sweep, and becomes both. It never writes the `constant` objects.
     Gives what loops save for the reverse sweep, and what that computes again. If it
-    `prefers_work` to memory, an inner loop that is reversed also runs again for its results."""
+    `prefers_work` to memory, an inner loop that is reversed also runs again for its results. If it
+    `may_divide`, a running product is undone where that makes the tapes smaller."""
 
-    def plan(ignored: Collection[Node] = ()) -> tuple[Forward, set[str], set[str]]:
+    def plan(
+        ignored: Collection[Node] = (), undone: Collection[str] = ()
+    ) -> tuple[Forward, set[str], set[str]]:
         second, kernel.body = set(reverse), kernel.body + reverse
         simplify.remove_dead_code(kernel)
         reverse[:] = [node for node in kernel.body if node in second]
         kernel.body = [node for node in kernel.body if node not in second]
+        whole = [mirrored[x] for x in walk(reverse) if isinstance(x, Loop) and not x.again]
+        found = products.add_states(kernel, whole, undone) if undone else {}
+        # A product often ends its loop, and no quotient may decide that.
+        ended = (loop for loop in whole if any(x.name in found for x in loop.carried))
+        tests = {
+            x.name for x in instructions([*ended]) if any(float_in(v.type) for v in x.operands)
+        }
+        exits = add_exits(kernel, whole, {*undone, *tests}) if undone else {}
         forward = Forward(
             kernel, Objects(kernel, rules), constant, staging.loads if staging else ()
         )
+        forward.exits = exits
+        forward.divide_back(found)
         needed = {name for node in walk(reverse) if node not in ignored for name in node.uses}
         if loops := forward.repeatable(kernel):
             forward.repeated = loops
+            forward.divide_back(found)
             idle = _idle_loops(forward, choose_taped(forward, needed))
             again = {mirrored[x] for x in walk(reverse) if isinstance(x, Loop) and prefers_work}
             forward.repeated = {
@@ -71,6 +89,15 @@ def supply_residuals(
         remove(reverse, staging.code(arrays - wanted))
         staging.keep(wanted, kernel.body)
     forward, taped, again = plan()
+    undone: set[str] = set()
+    for kinds in ("float", "double") * may_divide, ("i1",):
+        more = {name for name in taped if forward.definitions[name].result_type in kinds}
+        if more := more if "i1" in kinds else more & forward.owners.keys():
+            cost, (forward, taped, again) = total_cost(forward, taped), plan((), undone | more)
+            if total_cost(forward, taped) < cost:
+                undone |= more
+            else:
+                forward, taped, again = plan((), undone)
     tapes = Tapes(kernel, forward, size_of)
     top = _Scope([], {})
     _Supplier(kernel, forward, taped, tapes, mirrored).region(reverse, [top])
@@ -108,6 +135,8 @@ class _Scope(NamedTuple):
     region: Region
     names: dict[str, str]
     """Of the residuals from the forward region that it mirrors."""
+    loop: Loop | None = None
+    """The one whose body it is."""
 
 
 class _Supplier:
@@ -133,12 +162,14 @@ class _Supplier:
                     self._inner(arm, scopes, {})
             else:
                 node.count = self._residual(node.count, scopes)
-                self._inner(node.body, scopes, {self._mirrored[node].index: node.index})
+                self._inner(node.body, scopes, {self._mirrored[node].index: node.index}, node)
             scopes[-1].region.append(node)
 
-    def _inner(self, region: Region, scopes: list[_Scope], names: dict[str, str]) -> None:
+    def _inner(
+        self, region: Region, scopes: list[_Scope], names: dict[str, str], loop: Loop | None = None
+    ) -> None:
         nodes, region[:] = [*region], []
-        self.region(nodes, [*scopes, _Scope(region, names)])
+        self.region(nodes, [*scopes, _Scope(region, names, loop)])
 
     def _supplied(self, x: Instruction, scopes: list[_Scope]) -> Instruction:
         return x.renamed({name: self._residual(name, scopes) for name in x.uses})
@@ -164,6 +195,14 @@ class _Supplier:
             kind = x.result_type
             at = build.value(f"getelementptr inbounds {kind}, ptr {array}, i64 {slot}")
             return build.value(f"load {kind}, ptr {at}")
+        if (product := forward.products.get(name)) and (reverse := scopes[-1].loop):
+            product = products.Product(*(self._residual(part, scopes) for part in product))
+            return products.divided_back(reverse, x.type, product, build)
+        if end := forward.exits.get(name):
+            (own,) = (x.loop for x in scopes if x.loop and self._mirrored[x.loop] is end.loop)
+            last = self._residual(end.last, scopes)
+            own.carried.append(phi(name := build.fresh(), "i1", last, end.usual))
+            return name
         owner = forward.owners.get(name)
         if isinstance(owner, Loop) and name not in forward.inductions:
             loop, inputs = forward.repeated[owner]

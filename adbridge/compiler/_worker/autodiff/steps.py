@@ -6,6 +6,7 @@ from functools import cache, partial
 
 from ..ir import optimiser
 from ..kernel import simplify
+from ..kernel.continuation import simplify_carried_values
 from ..kernel.induction import count_iterations
 from ..kernel.lower import lower
 from ..kernel.nodes import Kernel, Loop, walk
@@ -32,7 +33,8 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
         verify(kernel)
 
     stages.begin("structurise")
-    kernel = structurise(thread.function)
+    simplify_carried_values(kernel := structurise(thread.function))
+    simplify.remove_dead_code(kernel)
     done()
     rules = {primal: parts for primal, *parts in thread.rules}
     for number in numbers:
@@ -67,8 +69,9 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
                 stages.dump(printed(Kernel([], kernel.body + reverse, kernel.fresh)), "kernel")
             stages.begin("supply_residuals")
             constant = thread.constant_parameters
+            choices = thread.is_for_gpu, thread.is_for_gpu and is_only
             found = supply_residuals(
-                kernel, reverse, mirrored, constant, size_of, called, staging, thread.is_for_gpu
+                kernel, reverse, mirrored, constant, size_of, called, staging, *choices
             )
             if is_only and searches:
                 skip_unseeded(kernel, kernel.body, {x for x in mirrored if mirrored[x] in quiet})
@@ -85,7 +88,9 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
     named = zip(kernel.parameter_names, thread.instance.args, strict=False)
     # Nobody wants the kernel's own outputs from a derivative, so the launch need not allocate them.
     # A later step needs the outputs: their tangents are the derivatives by the cotangents.
-    simplify.drop_unread(kernel, {name for name, arg in named if arg.is_output and is_last})
+    unwanted = {name for name, arg in named if arg.is_output}
+    unwanted.update(kernel.parameter_names[len(thread.instance.args) :][: len(thread.shared)])
+    simplify.drop_unread(kernel, unwanted if is_last else set())
     if is_last:
         simplify.drop_detaches(kernel)
     done()

@@ -30,6 +30,37 @@ template <class T> __device__ bool is_in_class(T x, int classes) {
   return classes & (x != x ? 3 : copysign(T(1), x) < 0 ? 32 >> rank : 64 << rank);
 }
 
+// Whether a product is so far inside the range of floats that it has lost no digit.
+template <class T> __device__ bool is_moderate(T x) { return fabs(x) > T(1e-30) && fabs(x) < T(1e30); }
+
+// A running product that `divided` can undo. It is `digits` times 2 to the `exponent`, and so never
+// underflows. From the first factor that is 0 or not finite it is `fixed`, and only counts the factors.
+template <class State, class T> __device__ State multiplied(State state, T factor) {
+  auto& [digits, fixed, exponent, count] = state;
+  if (!count && is_moderate(digits * factor)) {
+    digits *= factor;
+  } else if (count || factor == 0 || factor - factor != 0) {
+    if (!count++) fixed = digits * factor;
+  } else {
+    int own, more;
+    digits = frexp(digits, &own) * frexp(factor, &more), exponent += own + more;
+  }
+  return state;
+}
+
+template <class State, class T> __device__ State divided(State state, T factor) {
+  auto& [digits, fixed, exponent, count] = state;
+  if (count) return --count, state;
+  if (const T quotient = digits / factor; is_moderate(quotient)) return digits = quotient, state;
+  int own, less;
+  return digits = frexp(digits, &own) / frexp(factor, &less), exponent += own - less, state;
+}
+
+template <class State> __device__ auto product_value(State state) {
+  const auto& [digits, fixed, exponent, count] = state;
+  return count ? fixed : exponent ? ldexp(digits, (int)max(min(exponent, 4096ll), -4096ll)) : digits;
+}
+
 // The optimiser cannot see that this is x.
 template <class T> __device__ T opaque(T x) {
   if constexpr (sizeof(T) == 4) asm volatile("mov.f32 %0, %0;" : "+f"(x));
@@ -325,6 +356,12 @@ template <class T> __device__ T sum_by_address(const void* address, T term) {
 template <int SLOT, class T> __device__ void add_to_adjoint(T* at, T term) {
   if constexpr (form_of(SLOT) == ATOMIC) atomicAdd(at, term);
   else if constexpr (form_of(SLOT) != ABSENT) *at += term;
+}
+
+// For a float32 gradient that a launch may sum in float64.
+template <int SLOT> __device__ void add_to_long_sum(float* at, float term, const char* start) {
+  if constexpr (is_wide(SLOT)) add_to_adjoint<SLOT>((double*)((char*)at + ((char*)at - start)), (double)term);
+  else add_to_adjoint<SLOT>(at, term);
 }
 
 template <int SLOT, class T> __device__ T exchange_adjoint(T* at, T value) {

@@ -23,6 +23,7 @@ from ..ir.syntax import llvm_intrinsic
 from . import tiles
 from .entry import PURE, Form, Intrinsic, Partials, Simd, lines_form
 from .guards import GUARDS
+from .products import PRODUCTS
 from .threads import THREADS
 
 
@@ -260,7 +261,7 @@ _NO_DERIVATIVE = {
     **dict.fromkeys("scmp ucmp ctlz cttz".split(), Intrinsic(simd=Simd.LIBRARY)),
 }
 
-_BY_TARGET = THREADS | GUARDS
+_BY_TARGET = THREADS | GUARDS | PRODUCTS
 INTRINSICS: dict[str, Intrinsic] = _MATHEMATICS | _NO_DERIVATIVE | _BY_TARGET
 _IN_CUDA: dict[str, str | tuple[str, str]] = {
     **dict.fromkeys(["identity", "detach", "carry", "site", "watch"], "{0}"),
