@@ -84,7 +84,7 @@ def _together(launches: Sequence[Counts]) -> Counts:
 def _of_plan(op: adbridge.Op, planned: GpuPlan | TritonPlan) -> Counts:
     if isinstance(planned, TritonPlan):
         found = counts((made := planned.compiled()).ptx, made.cubin)
-        form = ", ".join(filter(None, ["Triton", found.form]))
+        form = ", ".join(filter(None, ["Triton", found.form, "gathers" * bool(planned.parts)]))
         return found._replace(storage=planned.most_stored or 0, form=form)
     fits = planned.fits(budget(op.name))
     images = (x.image(fits) for x in (planned, planned.first) if x)

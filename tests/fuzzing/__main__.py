@@ -36,6 +36,7 @@ BATCH = 25
 PRINTED_SEEDS = 100
 """The tests run seeds below this, and those launch the printed pullback too."""
 FAULTY, ON_A_GPU, TRITON, SEARCHES, IDIOMS = "faulty", "GPU", "Triton", "searches", "idioms"
+ORDERS = "orders"
 _one_job = threading.Lock()
 """A launch may ask for two at once, and LLVM's settings are the whole process's."""
 
@@ -85,9 +86,9 @@ def optimising_lightly():
         yield
 
 
-def tile_kernels():
+def tile_kernels(only):
     """Only these need PyTorch, which takes long to import."""
-    return importlib.import_module("fuzzing.tiles")
+    return importlib.import_module("fuzzing.tiles" if only == TRITON else "fuzzing.orders")
 
 
 def outcome(seed, only):
@@ -104,7 +105,9 @@ def outcome(seed, only):
             elif only == IDIOMS:
                 found = idioms.check(seed)
             elif only == TRITON:
-                found = tile_kernels().check(seed, seed < PRINTED_SEEDS)
+                found = tile_kernels(only).check(seed, seed < PRINTED_SEEDS)
+            elif only == ORDERS:
+                found = tile_kernels(only).check(seed)
             else:
                 found = (
                     faults.check(seed)
@@ -169,14 +172,21 @@ def main():
     parser.add_argument(
         "--idioms", action="store_const", const=IDIOMS, dest="only", help="what is rewritten first"
     )
+    parser.add_argument(
+        "--orders",
+        action="store_const",
+        const=ORDERS,
+        dest="only",
+        help="programs that share tiles",
+    )
     options = parser.parse_args()
     makers = {
         FAULTY: lambda seed: faults.planted(seed)[1],
         SEARCHES: searches.Searching,
         IDIOMS: idioms.Idiom,
     }
-    if options.only == TRITON:
-        makers[TRITON] = tile_kernels().Kernel
+    if options.only in (TRITON, ORDERS):
+        makers[options.only] = tile_kernels(options.only).Kernel
     seeds, counts, start = (
         range(options.first, options.first + options.count),
         Counter(),

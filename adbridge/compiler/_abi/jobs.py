@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, TypeAlias
 
 from .checks import NO_GUARDS, Guards, Region, Summary
-from .indices import Footprint, Path
+from .indices import Footprint, Node, Path
 from .saving import Savable
 from .slots import SlotLayout, Steps
 from .ttir import TritonProgram
@@ -480,6 +480,41 @@ class Gathers(NamedTuple):
     terms: tuple[Term, ...]
 
 
+class TilePart(NamedTuple):
+    """Some sums that a program can gather."""
+
+    slots: tuple[int, ...]
+    keys: tuple[int, ...]
+    counts: tuple[int, ...]
+    """These two are nodes. The counts are of the loops around the sums, the outermost first."""
+    saved_bytes: int
+    """By each program of part 0."""
+
+
+class TileNumbers(NamedTuple):
+    """What a launch of one part is told. A program has one iteration of the loops, and of one
+    tile's members it takes every `splits`th. Their numbers differ in two digits."""
+
+    part: int
+    splits: int = 1
+    low_stride: int = 1
+    low_count: int = 1
+    high_stride: int = 1
+    high_count: int = 1
+
+
+class TileGathers(NamedTuple):
+    """_worker/gpu/triton/gathers.py explains them."""
+
+    source: str
+    """After those for the slots and their sizes, its function's parameters are the scratch, the
+    grid of part 0, the `TileNumbers`, and the most iterations of each loop."""
+    nodes: tuple[Node, ...]
+    parts: tuple[TilePart, ...]
+    sole: tuple[int, ...]
+    """The slots that only one sum adds to."""
+
+
 class TileCode(NamedTuple):
     """A derivative as a `@triton.jit` function."""
 
@@ -491,6 +526,7 @@ class TileCode(NamedTuple):
     """Its parameters are the `slots`, and then these arguments' numbers of elements. If it
     allocates, there follow the scratch, a program's bytes of that, and the first program and the
     sizes of the whole grid."""
+    gathers: TileGathers | None = None
 
 
 class Pullback(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from .launch import Launch
 from .plan import Binding, LaunchPlan, plan_launch, scope_of
 from .schedule import Address, Image, Parameter, Run, Schedule
 from .storage import aligned, budget, most_stored, waves
+from .tile_gathers import PartLaunch, gathering
 
 STORES_TOO_MUCH = "its loops store too much, or an amount that depends on data"
 _FEWEST_PROGRAMS = 64
@@ -46,6 +48,8 @@ class TritonPlan(NamedTuple):
     most_stored: int | None = None
     """By one program."""
     first: None = None
+    parts: tuple[PartLaunch, ...] = ()
+    """If it gathers."""
 
     def compiled(self, misaligned: Collection[int] = ()) -> Compiled:
         """For a launch whose other entries are aligned to 16 bytes."""
@@ -57,12 +61,19 @@ class TritonPlan(NamedTuple):
 
         multiples = [at for at, x in enumerate(self.values) if is_multiple(x)]
         scratch = [len(self.values), len(self.values) + 1] * (self.most_stored is not None)
+        scratch = [len(self.values)] if self.parts else scratch
         return self.function.compiled(multiples + scratch, self.capability)
 
     def schedule(self, budget: int, misaligned: Collection[int] = ()) -> Schedule:
         made, launch, each = self.compiled(misaligned), self.plan.launch, self.most_stored
         image = Image(made.cubin, made.ptx, made.name, (made.threads, 1, 1), made.shared)
         memory, runs = Address(len(self.plan.entries)), []
+        if self.parts:
+            for grid, numbers in self.parts:
+                passed = [*self.values, memory if each else np.int64(0), *map(np.int32, numbers)]
+                passed += [np.int64(0)] * (made.parameters - len(passed))
+                runs.append(Run(grid, tuple(map(_parameter, passed))))
+            return Schedule(image, tuple(runs), (each or 0) * launch.blocks)
         most = max(budget // each, 1) if each else launch.blocks
         for first, grid in waves(launch.grid, most):
             given = [*self.values]
@@ -123,22 +134,39 @@ def plan_derivative(
     # Triton chooses the threads, so only a sum of one term that starts at zero needs no atomic.
     shares = sharing_of_arguments(root, code.footprint, launch)
     shares = {at: share for at, share in shares.items() if share is Sharing.ONE_ACCESS}
-    forms, code = forms_of(instance, code, shares, bindings)
-    forms = {s: x for s, x in forms.items() if x is not Form.PLAIN or bindings[s].given is None}
-    code = replace(code, narrowed=frozenset(range(instance.slots.count)) - code.written)
-    plan = plan_launch(owner, instance, code, launch, bindings, zero_results)
-    values = [_value(slot, bindings[slot]) for slot in tiles.slots]
-    values += [np.int64(spec.size if (spec := bindings[at].spec) else 0) for at in tiles.guarded]
-    kinds = [_type(plan, x) for x in values] + ["*i8", "i64", *["i32"] * 6] * (stored is not None)
-    jit = function_in(code.source + _adjoints(code, forms), tiles.name)
-    # Triton may compute a tile twice, and a comparison with its maximum needs the same bits.
-    options = {**options, "enable_fp_fusion": False, "debug": "tl.device_assert(" in code.source}
-    signature, paths = dict(zip(jit.arg_names, kinds, strict=True)), tuple(zip(range(len(kinds))))
-    found = TritonPlan(
-        plan, TritonFunction(jit, signature, {}, paths, options), capability, tuple(values), stored
-    )
-    found.compiled()
-    return found
+
+    def planned(
+        code: Code,
+        shares: Mapping[int, Sharing],
+        stored: int | None,
+        parts: tuple[PartLaunch, ...] = (),
+    ) -> TritonPlan:
+        forms, code = forms_of(instance, code, shares, bindings)
+        forms = {s: x for s, x in forms.items() if x is not Form.PLAIN or bindings[s].given is None}
+        code = replace(code, narrowed=frozenset(range(instance.slots.count)) - code.written)
+        plan = plan_launch(owner, instance, code, launch, bindings, zero_results)
+        values = [_value(slot, bindings[slot]) for slot in tiles.slots]
+        values += [np.int64(x.size if (x := bindings[at].spec) else 0) for at in tiles.guarded]
+        kinds = [_type(plan, x) for x in values]
+        if parts:
+            kinds += ["*i8", *["i32"] * len(parts[0].numbers)]
+        elif stored is not None:
+            kinds += ["*i8", "i64", *["i32"] * 6]
+        jit = function_in(code.source + _adjoints(code, forms), tiles.name)
+        # Triton may compute a tile twice, and a comparison with its maximum needs the same bits.
+        own = {**options, "enable_fp_fusion": False, "debug": "tl.device_assert(" in code.source}
+        signature = dict(zip(jit.arg_names, kinds, strict=True))
+        function = TritonFunction(jit, signature, {}, tuple(zip(range(len(kinds)))), own)
+        found = TritonPlan(plan, function, capability, tuple(values), stored, parts=parts)
+        found.compiled()
+        return found
+
+    forms = forms_of(instance, code, shares, bindings)[0]
+    if found := gathering(tiles, instance.slots, launch, bindings, forms, budget(owner)):
+        alone = dict.fromkeys(map(instance.slots.argument_of, found.stored), Sharing.ONE_ACCESS)
+        with suppress(Declined):  # it may need more shared memory
+            return planned(found.code, shares | alone, found.saved_bytes or None, found.launches)
+    return planned(code, shares, stored)
 
 
 def _type(plan: LaunchPlan, x: Address | np.generic) -> str:

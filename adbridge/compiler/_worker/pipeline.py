@@ -169,7 +169,7 @@ def _from_threads(
             thread.run(reductions.expand_for_gpu)
         else:
             thread.run(reductions.expand_for_cpu)
-        thread.run(arithmetic.reveal_comparisons)
+        thread.run(reductions.merge_barriers, arithmetic.reveal_comparisons)
     else:
         if job.instance.saved_loops:  # it was prepared as a derivative is
             thread.run(arithmetic.reveal_comparisons, lowering.lower_primitives, llvm.simplify)
@@ -287,7 +287,7 @@ def _for_gpu(thread: Thread, code: Code) -> Code:
             code = replace(code, gathers=found, footprint=reach)
         thread.run(zero_seeds.skip_zero_seeds)
     thread.run(
-        fast_path.add_fast_paths,
+        fast_path.add_short_fast_paths,
         llvm.clean_up,
         lowering.split_sincos,
         bounds.assert_bounds,

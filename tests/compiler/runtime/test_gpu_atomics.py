@@ -54,6 +54,9 @@ APART = {
     "warp per row": (
         "int r = i / 32; if (r < H) for (int j = t % 32; j < W; j += 32) SQUARE(r * W + j);", 3, 64
     ),
+    "two iterations": (
+        '_Pragma("unroll 1") for (int j = 0; j < 2; j++) SQUARE(j * 60 + t);', 1, 60
+    ),
     "vectors": (
         "if (i < n / 4) { float4 v = ((const float4*)x)[i]; "
         "((float4*)y)[i] = {v.x * v.x, v.y * v.y, v.z * v.z, v.w * v.w}; }",

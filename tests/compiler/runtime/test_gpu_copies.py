@@ -1,11 +1,15 @@
 """On a GPU a pullback reads an input and not its copy, and spares shared memory its atomics."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 
 import adbridge
 import interpreted_gpu
+from adbridge._ops.op import definition_of
+from adbridge.compiler._ops.modes import PULLBACK
 from cuda_ops import op_from
 from forcing import as_if_large
 from frameworks import HAS_GPU, assert_close
@@ -121,3 +125,25 @@ def test_attention_with_its_sums_in_a_local_array_needs_no_tape(cupy):
     found = op.vjp_op(cupy.array(x.numpy()), cupy.array(g.numpy())).get()
     assert_close(found, torch.func.vjp(lambda x: (x @ x.T).softmax(1) @ x, x)[1](g)[0].numpy())
     assert "scratch" not in adbridge.compiler.pullback_source(op, x.numpy())
+
+
+def test_a_forward_sweep_that_only_waits_is_left_out(cupy):
+    """The kernel is linear, so its pullback needs none of its values."""
+    op = op_from(
+        """__global__ void k(const double* x, double* y, int n) {
+      __shared__ double s[64]; const int t = threadIdx.x;
+      s[t] = 2 * x[t];
+      for (int pass = 0; pass < n; pass++) {
+        __syncthreads(); const double next = s[(t + 1) % 64];
+        __syncthreads(); s[t] += next;
+      }
+      y[t] = s[t]; }""",
+        values={"n": 2},
+        block=64,
+    )
+    x, g = random(64).numpy(), random(64, seed=1).numpy()
+    expected = 2 * (g + 2 * np.roll(g, 1) + np.roll(g, 2))
+    assert_close(op.vjp_op(x, g), expected)
+    assert_close(op.vjp_op(cupy.array(x), cupy.array(g)).get(), expected)
+    planned = definition_of(op).implementation.invocation([x], {}).gpu_plan(PULLBACK, 90)
+    assert len(re.findall(r"\b(?:for \(|do \{)", planned.plan.code.source.split("Slots {")[1])) == 1

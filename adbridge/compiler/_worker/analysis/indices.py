@@ -144,19 +144,29 @@ class Slicer:
     def _is_outside(self, name: str, header: str) -> bool:
         return name not in self.known or self.home[self.known[name]] not in self.loops[header]
 
+    def _first_and_next(self, phi: Instruction) -> tuple[str, str] | None:
+        """Of a loop's variable."""
+        blocks = self.loops[self.home[phi]]
+        starts = {v for v, block in phi.incoming if block not in blocks}
+        nexts = {v for v, block in phi.incoming if block in blocks}
+        return (starts.pop(), nexts.pop()) if len(starts) == len(nexts) == 1 else None
+
     def _update(self, phi: Instruction) -> tuple[Value, Instruction] | None:
         """A loop variable's first value, and the instruction that takes it to the next, if the
         other operands of that stay the same in the loop."""
-        header = self.home[phi]
-        starts = {v for v, block in phi.incoming if block not in self.loops[header]}
-        nexts = {v for v, block in phi.incoming if block in self.loops[header]}
-        if len(starts) != 1 or len(nexts) != 1 or not (x := self.known.get(nexts.pop())):
+        if not (values := self._first_and_next(phi)) or not (x := self.known.get(values[1])):
             return None
-        changing = [v.name for v in x.operands if not self._is_outside(v.name, header)]
+        changing = [v.name for v in x.operands if not self._is_outside(v.name, self.home[phi])]
         is_first = x.operands[:1] == (Value(phi.type, phi.name),) or x.opcode == "add"
-        return (Value(phi.type, starts.pop()), x) if changing == [phi.name] and is_first else None
+        return (Value(phi.type, values[0]), x) if changing == [phi.name] and is_first else None
 
     def _recurrence(self, phi: Instruction, bits: int, depth: int) -> int | None:
+        values = self._first_and_next(phi) or ()
+        if len(numbers := [n for n in map(integer_of, values) if n is not None]) == 2:
+            # So the optimiser writes the counter of a loop with two iterations.
+            later = self._add("umin", 64, self._counter(self.home[phi]), self._constant(1))
+            gone = self._add("mul", bits, later, self._constant(numbers[1] - numbers[0], bits))
+            return self._add("add", bits, self._constant(numbers[0], bits), gone)
         if not (update := self._update(phi)):
             return None
         (start, x), counter = update, self._counter(self.home[phi])
@@ -203,6 +213,10 @@ class Slicer:
             possible = {v for v in names if _TRUTHS.get(v) is not (not truth)}
             if len(possible) == 1:
                 yield from self._implied(possible.pop(), truth)
+        elif x.opcode == "phi":
+            truths = [*map(_TRUTHS.get, self._first_and_next(x) or ())]
+            if truths == [truth, not truth]:  # a loop with two iterations
+                yield Comparison("slt", self._counter(self.home[x]), self._constant(1))
 
     def _each_compared(self, predicate: str, left: Value, right: Value) -> Iterator[Value]:
         """The optimiser joins `a >= 0 && b >= 0` in `(a | b) >= 0`, and likewise for a limit."""

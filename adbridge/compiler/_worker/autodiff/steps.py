@@ -19,6 +19,7 @@ from .linearise import linearise
 from .residuals import supply_residuals
 from .searches import has_no_effect, shorten_searches, skip_unseeded
 from .staging import Staging
+from .steady import drop_steady_adjoints
 from .transpose import transpose
 
 
@@ -93,6 +94,8 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
     simplify.drop_unread(kernel, unwanted if is_last else set())
     if is_last:
         simplify.drop_detaches(kernel)
+        if drop_steady_adjoints(kernel):
+            simplify.remove_dead_code(kernel)
     done()
     stages.begin("lower")
     _lower(kernel, thread)

@@ -12,7 +12,7 @@ from ..intrinsics.guards import ALARM
 from ..intrinsics.threads import COLLECTIVES, JOIN
 from ..ir import optimiser
 from ..ir.nodes import Instruction
-from ..kernel.induction import constant_count
+from ..kernel.induction import constant_count, inductions, launch_sizes
 from ..kernel.nodes import Kernel, Loop, instructions, walk
 from ..kernel.structurise import structurise
 from ..legalise import control
@@ -27,6 +27,8 @@ from .printer.syntax import Expression, call, cast, integer_type, unary
 _WAVE_BYTES, _WORD = 48, 4
 _MOST_UNROLLED = 8192
 """Instructions of one loop, afterwards."""
+_SHORT = 32
+"""Instructions. A longer body has enough work of its own while it waits for a load."""
 _UNITS = {1: "char", 2: "short", 4: "int"}
 
 
@@ -77,7 +79,7 @@ class ThreadPrinter(Printer):
         super().__init__(thread, kernel)
         self._slots, self._has_waves = adjoints, bool(thread.footprint.allocations)
         self._long = {x.slot for x in thread.long_sums}
-        self._local = local_bytes(thread, kernel)
+        self._local, self._sizes = local_bytes(thread, kernel), launch_sizes(kernel)
         self._stored = {x.name for x in kernel if x.callee == "malloc"}
 
     def _declared(self, slot: int, kind: str) -> str:
@@ -132,15 +134,19 @@ class ThreadPrinter(Printer):
 
     def pragmas(self, loop: Loop) -> list[str]:
         """A copy of the body could not start its loads before the last one's sums, which may be to
-        the same place. So it would only take registers. Unrolling it all may save a local array."""
+        the same place. So it would only take registers. So would many copies of a loop that the
+        threads share out, as each has few iterations. Unrolling it all may save a local array."""
         body = [*instructions(loop.body)]
+        is_innermost = not any(isinstance(x, Loop) for x in walk(loop.body))
         if not (count := constant_count(self.kernel, loop)):
-            return ["#pragma unroll 1"] * any(x.name in self._slots for x in body)
+            if any(x.name in self._slots for x in body):
+                return ["#pragma unroll 1"]
+            is_shared_out = any(x.step.name in self._sizes for x in inductions(loop).values())
+            return ["#pragma unroll 2"] * (is_shared_out and is_innermost and len(body) <= _SHORT)
         reaches_local = any(self.objects.touched(x) & self._local.keys() for x in body)
         fits = (
             sum(self._local.values()) <= MOST_IN_REGISTERS and count * len(body) <= _MOST_UNROLLED
         )
-        is_innermost = not any(isinstance(x, Loop) for x in walk(loop.body))
         return ["#pragma unroll"] * (reaches_local and fits and is_innermost)
 
     def _may_be_stored(self, pointer: str) -> bool:
@@ -172,8 +178,8 @@ class ThreadPrinter(Printer):
             return call("storage.allocate", "char*", given[0])
         if x.callee == ALARM:  # the driver prints the text, as it does for CUDA's `assert`
             text = self.thread.assertions[int(x.operands[0].name) - Alarm.ASSERTION]
-            texts = map(cpp.string_literal, (text, "adbridge", self.thread.instance.source.name))
-            return Expression("__assertfail({}, {}, 0, {}, 1)".format(*texts), "void")
+            texts = map(cpp.string_literal, (text, self.thread.instance.source.name))
+            return call("fail_assertion", "void", *texts)
         if is_block_move(x) and any(
             self._may_be_stored(v.name) for v in x.operands if v.type == "ptr"
         ):

@@ -352,6 +352,13 @@ template <class T> __device__ T sum_by_address(const void* address, T term) {
   return me == __ffs(peers) - 1 ? term : 0;
 }
 
+// The compiler is told that the thread ends here, so that it keeps no register across the call.
+static __device__ __forceinline__ void fail_assertion(const char* text, const char* kernel) {
+  __assertfail(text, "adbridge", 0, kernel, 1);
+  asm volatile("exit;");
+  __builtin_unreachable();
+}
+
 // Each launch defines `form_of` for the slots of its adjoints. _runtime/fit.py has the forms.
 template <int SLOT, class T> __device__ void add_to_adjoint(T* at, T term) {
   if constexpr (form_of(SLOT) == ATOMIC) atomicAdd(at, term);

@@ -101,7 +101,7 @@ def count_iterations(kernel: Kernel) -> None:
                 visible.update(x.name for x in node.results)
             region.append(node)
 
-    sizes = _launch_sizes(kernel)
+    sizes = launch_sizes(kernel)
     visit(kernel.body, [])
 
 
@@ -109,7 +109,7 @@ def constant_count(kernel: Kernel, loop: Loop) -> int | None:
     return integer_of(loop.count or _trip_count(loop, Builder(kernel, []), ()))
 
 
-def _launch_sizes(kernel: Kernel) -> set[str]:
+def launch_sizes(kernel: Kernel) -> set[str]:
     """The numbers that are made of `blockDim` and `gridDim` alone."""
     found: set[str] = set()
     for x in kernel:

@@ -24,6 +24,7 @@ from ..ir.types import number_of, suffix_of
 from ..thread import Thread
 
 _LINEAR = "fadd", "fsub", "fneg", "select", "fpext", "fptrunc"
+_MOST_INPUTS_ON_A_GPU = 10
 _RARELY = {"prof": '!{!"branch_weights", i32 1, i32 2000}'}
 
 
@@ -64,12 +65,17 @@ def add_fast_paths(thread: Thread) -> None:
     _add(thread.function, lanes=False)
 
 
+def add_short_fast_paths(thread: Thread) -> None:
+    """For a GPU. A stretch's inputs and its results are all in registers at its test."""
+    _add(thread.function, lanes=False, most_inputs=_MOST_INPUTS_ON_A_GPU)
+
+
 def add_fast_paths_for_lanes(thread: Thread) -> None:
     """All lanes take the slow path together, if any needs it."""
     _add(thread.function, lanes=True)
 
 
-def _add(function: Function, lanes: bool) -> None:
+def _add(function: Function, lanes: bool, most_inputs: int | None = None) -> None:
     objects, users = Objects(function), function.users()
     stretch: dict[str, Instruction] = {}
     delayed: list[Instruction] = []
@@ -80,12 +86,15 @@ def _add(function: Function, lanes: bool) -> None:
             return parser.instruction(f"{derived_name(x.name, which)} = {call('mul', y.operands)}")
         return y.but(name=derived_name(x.name, which), metadata={})
 
+    def inputs() -> list[Value]:
+        given = {v for x in stretch.values() for v in x.operands if v.name not in stretch}
+        return sorted(v for v in given if v.type in FLOATS and v.name[0] == "%")
+
     def slow_path(t: str) -> Iterator[Line]:
         """Its inputs pass a fence. If it shared work with the fast path, that would have to keep
         every intermediate value, and could fuse nothing."""
-        given = {v for x in stretch.values() for v in x.operands if v.name not in stretch}
         fenced = {}
-        for n, v in enumerate(sorted(v for v in given if v.type in FLOATS and v.name[0] == "%")):
+        for n, v in enumerate(inputs()):
             fenced[v.name] = f"{t}.input{n}"
             yield f"{t}.input{n} = call {v.type} @llvm.arithmetic.fence.{suffix_of(v.type)}({v})"
         yield from (version(x, "slow").renamed(fenced) for x in stretch.values())
@@ -131,6 +140,8 @@ def _add(function: Function, lanes: bool) -> None:
             delayed.append(x)  # a running total in float64, where a test would cost double
             return []
         if any(y.name in x.uses for y in delayed):
+            return [*finish(), *split(x)]
+        if name == "product" and most_inputs and len(inputs()) >= most_inputs:
             return [*finish(), *split(x)]
         linear = x.type in FLOATS and (x.opcode in _LINEAR or name == "mul")
         if name == "product" or (follows and linear):

@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from functools import cache, partial
 
 from ..._abi.jobs import WARP
-from ..intrinsics.threads import FLOAT_SHUFFLES, REDUCTIONS, VOTES
+from ..intrinsics.threads import BARRIER, FLOAT_SHUFFLES, REDUCTIONS, VOTES
 from ..ir import optimiser
 from ..ir.nodes import Instruction
 from ..ir.types import size_of
 from ..kernel import barriers, collectives, trees
 from ..kernel.expansion import Scratch, expanded
 from ..kernel.lower import lower
+from ..kernel.nodes import walk
 from ..kernel.structurise import structurise
 from ..kernel.uniformity import Uniformity
-from ..legalise.control import give_loops_one_entry
+from ..legalise.control import give_loops_one_entry, lower_switches
 from ..thread import Thread
 
 
@@ -70,6 +71,22 @@ def drop_idle_barriers(thread: Thread) -> None:
     if not (found.waits_apart or VOTES in function.callees()):
         barriers.drop_idle_barriers(kernel)
         lower(kernel, function)
+
+
+def merge_barriers(thread: Thread) -> None:
+    """Of a derivative. Where that needs none of the kernel's values, only the barriers are left of
+    the forward sweep. And each sweep has one where the other begins or ends."""
+    callees = thread.function.callees()
+    is_whole = callees.isdisjoint(x.name for x in thread.module.definitions())
+    if BARRIER not in callees or VOTES in callees or not is_whole:
+        return
+    thread.run(lower_switches, give_loops_one_entry)
+    kernel = structurise(function := thread.function)
+    if not (found := Uniformity(kernel, function, thread.constant_parameters)).waits_apart:
+        before = [*walk(kernel.body)]
+        barriers.merge_barriers(kernel.body, found)
+        if len([*walk(kernel.body)]) < len(before):
+            lower(kernel, function)
 
 
 def expand_for_cpu(thread: Thread) -> None:

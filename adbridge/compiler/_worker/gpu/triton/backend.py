@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from ...._abi.dtypes import DTYPES
-from ...._abi.jobs import Code, TileCode
+from ...._abi.jobs import Code, TileCode, TileGathers, TilePart
 from ... import footprint
+from ...analysis.indices import Slicer
 from ...intrinsics.table import primitive_of
 from ...intrinsics.tiles import helper
 from ...ir.module import Module
 from ...ir.nodes import Instruction
+from ...ir.types import size_of
 from ...kernel.induction import count_iterations
 from ...kernel.lower import lower
 from ...kernel.nodes import Builder, Kernel, Loop, Region, is_pure, substitute, walk
@@ -18,8 +22,11 @@ from ...kernel.tiles import TileSizes
 from ...thread import Thread
 from ...tiles.simplify import simplify_tiles
 from .arithmetic import elementwise
+from .gathers import gathering, numbers
 from .helpers import helpers_for
+from .memory import ALIGNMENT, Memory
 from .statements import Body, Names
+from .sums import find_parts
 from .syntax import Expression, NoTileForm, dtype, literal, spread
 
 _WIDTH = 100
@@ -33,36 +40,8 @@ def emit(thread: Thread, kernel: Kernel, facts: Code, name: str) -> tuple[TileCo
     if thread.activity.needs_runtime_activity:
         raise NoTileForm("a pointer is chosen between two arrays")
     _tidy(thread, kernel)
-    names, combiners = Names(), dict[int, str]()
-    name, parameters = names.new(name), _parameters(thread, names)
-
-    def combiner(number: int, results: int) -> str:
-        combiners[number] = _combiner(thread, number, results)
-        return f"combine_{number}"
-
-    body = Body(thread, kernel, names, parameters, combiner)
-    memory, has_tapes = body.memory, any(x.callee == "malloc" for x in kernel)
-    slots = [slot for slot in parameters if slot in memory.accesses or thread.is_for_people]
-    declared = [parameters[slot] + _annotation(thread, slot) for slot in slots]
-    declared += [f"size_{at}: tl.int64" for at in sorted(memory.guarded)]
-    declared += ["scratch", "scratch_bytes: tl.int64"] * has_tapes
-    declared += [
-        f"{word}_{axis}: tl.int32"
-        for word in ("first", "programs")
-        for axis in range(3)
-        if body.has_waves
-    ]
-    lines = [
-        "@triton.jit",
-        *_head(name, declared),
-        *(_SCRATCH if has_tapes else ()),
-        *(body.lines or ["    pass"]),
-    ]
-    text = "\n\n\n".join([*combiners.values(), "\n".join(lines)])
-    imports = "import triton\nimport triton.language as tl"
-    imports += "\nfrom triton.language.extra import libdevice" * ("libdevice." in text)
-    text = "\n\n\n".join([imports, *helpers_for(text), text]) + "\n"
-    thread.stages.dump(text, "py")
+    text, name, parameters, slots, body = _printed(thread, kernel, name, {})
+    memory = body.memory
     _record_allocations(thread, kernel, body.sizes)
     code = replace(
         facts,
@@ -74,7 +53,79 @@ def emit(thread: Thread, kernel: Kernel, facts: Code, name: str) -> tuple[TileCo
         long_sums=tuple(x for x in facts.long_sums if x.slot in memory.only_added),
         footprint=thread.footprint,
     )
-    return TileCode(code, name, tuple(slots), tuple(sorted(memory.guarded))), parameters
+    gathers = _gathers(thread, kernel, name, body) if _can_repeat(thread, kernel, memory) else None
+    return TileCode(code, name, slots, tuple(sorted(memory.guarded)), gathers), parameters
+
+
+class _Printed(NamedTuple):
+    text: str
+    name: str
+    parameters: dict[int, str]
+    slots: tuple[int, ...]
+    body: Body
+
+
+def _printed(thread: Thread, kernel: Kernel, name: str, numbers: Mapping[int, str]) -> _Printed:
+    names, combiners = Names(), dict[int, str]()
+    name, parameters = names.new(name), _parameters(thread, names)
+
+    def combiner(number: int, results: int) -> str:
+        combiners[number] = _combiner(thread, number, results)
+        return f"combine_{number}"
+
+    body = Body(thread, kernel, names, parameters, combiner, numbers)
+    memory, has_tapes = body.memory, any(x.callee == "malloc" for x in kernel)
+    slots = [slot for slot in parameters if slot in memory.accesses or thread.is_for_people]
+    declared = [parameters[slot] + _annotation(thread, slot) for slot in slots]
+    declared += [f"size_{at}: tl.int64" for at in sorted(memory.guarded)]
+    if numbers:  # all programs share its scratch
+        declared += ["scratch", *(f"{x}: tl.int32" for x in numbers.values() if x.islower())]
+    elif has_tapes:
+        declared += ["scratch", "scratch_bytes: tl.int64"]
+    declared += [
+        f"{word}_{axis}: tl.int32"
+        for word in ("first", "programs")
+        for axis in range(3)
+        if body.has_waves
+    ]
+    lines = [
+        "@triton.jit",
+        *_head(name, declared),
+        *(_SCRATCH[-1 if numbers else 0 :] if has_tapes else ()),
+        *(body.lines or ["    pass"]),
+    ]
+    text = "\n\n\n".join([*combiners.values(), "\n".join(lines)])
+    imports = "import triton\nimport triton.language as tl"
+    imports += "\nfrom triton.language.extra import libdevice" * ("libdevice." in text)
+    text = "\n\n\n".join([imports, *helpers_for(text), text]) + "\n"
+    thread.stages.dump(text, "py")
+    return _Printed(text, name, parameters, tuple(slots), body)
+
+
+def _can_repeat(thread: Thread, kernel: Kernel, memory: Memory) -> bool:
+    """Whether it is a pullback that only takes cotangents, and adds to gradients."""
+    instance, program = thread.instance, thread.instance.source.triton
+    if instance.steps != ("vjp",) or thread.is_for_people or not program or program.may_overlap:
+        return False
+    only_reads = all(is_pure(x) or x.address or x.opcode == "phi" for x in kernel)
+    return only_reads and memory.written <= memory.only_added | memory.only_exchanged
+
+
+def _gathers(thread: Thread, kernel: Kernel, name: str, usual: Body) -> TileGathers | None:
+    """The thread's function is the kernel, lowered."""
+    slicer = Slicer(thread.module, thread.function, thread.scalar_parameters)
+    if not (parts := find_parts(kernel, usual.sizes, slicer)):
+        return None
+    memory, described = usual.memory, []
+    for part in parts:
+        slots = tuple(memory.slot_of(x.operands[0].name) for x in part.sums)
+        sizes = (usual.sizes[x.name] * size_of(x.result_type) for x in part.saved.values())
+        saved = sum(size + -size % ALIGNMENT for size in sizes)
+        described.append(TilePart(slots, tuple(sorted(part.keys)), part.counts, saved))
+    sole = tuple(slot for slot in sorted(memory.only_added) if len(memory.accesses[slot]) == 1)
+    found = _printed(thread, gathering(kernel, parts, usual.sizes), name, numbers(parts))
+    assert found.body.memory.accesses.keys() == memory.accesses.keys()
+    return TileGathers(found.text, tuple(slicer.nodes), tuple(described), sole)
 
 
 _SCRATCH = (

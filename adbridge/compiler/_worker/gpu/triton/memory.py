@@ -31,7 +31,7 @@ from .syntax import (
 )
 
 _ATOMICS = {"fadd": "add", **{name: name for name in "add and or xor max min xchg".split()}}
-_ALIGNMENT = 16
+ALIGNMENT = 16
 
 
 class Memory:
@@ -95,11 +95,11 @@ class Memory:
     def allocate(self, x: Instruction, size: Expression, label: str) -> Expression:
         held = self._sizes.held(x.name)
         size = binary(size, "*", constant(held, "i64"))
-        if held % _ALIGNMENT:
+        if held % ALIGNMENT:
             size = binary(
-                binary(size, "+", constant(_ALIGNMENT - 1, "i64")),
+                binary(size, "+", constant(ALIGNMENT - 1, "i64")),
                 "&",
-                constant(-_ALIGNMENT, "i64"),
+                constant(-ALIGNMENT, "i64"),
             )
         tape = self._named(Expression("used", "i64"), label)
         self._write(f"used += {size}")
@@ -136,6 +136,8 @@ class Memory:
                     type="i1" if arg.dtype == "bool" else x.type, is_parameter=True
                 )
                 return converted(number, kind, dtype(kind)) if arg.dtype[0] in "bu" else number
+            if value and Place(Space.ARGUMENT, arg.declared.name) in self._thread.guards.lenient:
+                value = self._named(value, "term")  # the guard reads it too
             offset, mask = self._guarded(x, slot, offset, mask, value)
             pointer = spread(binary(array, "+", offset), shape)
             is_plain = arg.dtype.startswith("int") or (

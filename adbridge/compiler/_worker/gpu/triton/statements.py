@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from ...._abi.checks import Alarm
 from ...._abi.dtypes import DTYPES, WIDER
+from ...._abi.jobs import TileNumbers
 from ...intrinsics.guards import ALARM
 from ...intrinsics.threads import BARRIER, THREAD_ID
 from ...intrinsics.tiles import Kind, tile_operation
@@ -36,7 +37,7 @@ from .syntax import (
     where,
 )
 
-_RESERVED = re.compile(r"(adjoint|size|first|programs|combine)_\d+")
+_RESERVED = re.compile(r"(adjoint|size|first|programs|combine|iterations|GATHERS)_\d+")
 _WORDS = "triton tl libdevice float range scratch scratch_bytes used program".split()
 _LONGEST, _LONGEST_REPEATED = 48, 28
 """In characters: a value that is written into its one use, and a cheap one into each use."""
@@ -46,7 +47,7 @@ _PROGRAM_ID, _PROGRAMS = 3, 9
 
 class Names:
     def __init__(self) -> None:
-        self._taken = {*keyword.kwlist, *_WORDS, *HELPERS}
+        self._taken = {*keyword.kwlist, *_WORDS, *HELPERS, *TileNumbers._fields}
 
     def new(self, label: str) -> str:
         plain = re.sub(r"\W+", "_", label, flags=re.ASCII).strip("_")
@@ -65,8 +66,10 @@ class Body:
         names: Names,
         parameters: Mapping[int, str],
         combiner: Callable[[int, int], str],
+        numbers: Mapping[int, str],
     ) -> None:
-        """The kernel is printed into `lines`. `parameters` has their names, by slot."""
+        """The kernel is printed into `lines`. `parameters` has their names, by slot. `numbers` has
+        those of a gathering kernel's, by their operands of `THREAD_ID`."""
         instance, program = thread.instance, thread.instance.source.triton
         assert program
         self._thread, self._labels, self._names = thread, kernel.labels, names
@@ -80,7 +83,8 @@ class Body:
         }
         halves = {name: kind for name, kind in kinds.items() if kind in WIDER}
         self._narrow = narrow_values(kernel, self.memory.objects, halves)
-        self.has_waves = not thread.is_for_people and any(x.callee == "malloc" for x in kernel)
+        self._numbers, has_tapes = numbers, any(x.callee == "malloc" for x in kernel)
+        self.has_waves = has_tapes and not (thread.is_for_people or numbers)
         self._values = dict.fromkeys(kernel.parameter_names, constant(0, "i64"))
         self._homes: dict[Node, int] = {}
         """The Python block that each node is in. A branch on a tile is a mask, and has none."""
@@ -185,6 +189,8 @@ class Body:
         )
 
     def _register(self, which: int) -> Expression:
+        if which in self._numbers:
+            return Expression(self._numbers[which], "i32", is_parameter=True)
         if which >= _PROGRAMS:
             axis = which - _PROGRAMS
             text = f"programs_{axis}" if self.has_waves else f"tl.num_programs({axis})"
@@ -218,7 +224,8 @@ class Body:
     def _access(self, x: Instruction) -> None:
         assert x.address
         if not self.memory.is_on_tape(x.address):
-            if self._plan.needs_barrier(x):
+            # A gathering kernel's accesses commute, as it only reads the cotangents.
+            if self._plan.needs_barrier(x) and not self._numbers:
                 self._barrier()
         elif x.stored:
             self._tapes_are_settled = False
