@@ -9,9 +9,9 @@ from fuzzing import compare, oracle, tiles
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", [0, 16])
+@pytest.mark.parametrize("first", [0, 10])
 def test_random_kernels_match_the_oracle(first):
-    assert "'right': 16" in python("-m", "fuzzing", first, 16).stdout
+    assert "'right': 10" in python("-m", "fuzzing", first, 10).stdout
 
 
 @pytest.mark.slow

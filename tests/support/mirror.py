@@ -16,7 +16,7 @@ from adbridge.compiler._abi.dtypes import FLOAT_DTYPES
 from adbridge.compiler._ops.invocation import Invocation
 
 _descriptor, _standing_in = Invocation.descriptor, threading.Lock()
-_MOST_THREADS, _MOST_JUMPS, _MOST_LAUNCHES = 4096, 300_000, 2
+_MOST_THREADS, _MOST_ELEMENTS, _MOST_JUMPS, _MOST_LAUNCHES = 4096, 40_000, 300_000, 2
 """The interpreter is slow, so it leaves out what is larger, and a Jacobian's later launches."""
 counts = Counter()
 """The derivatives' launches on the CPU, by what became of them. pytest prints these at its end."""
@@ -47,6 +47,9 @@ def _in_the_interpreter(invocation, *launch):
     """A Triton kernel's derivative has two forms."""
     if invocation.launch.threads > _MOST_THREADS:
         counts[f"left out, as they have over {_MOST_THREADS:,} threads"] += 1
+        return []
+    if max((x.size for x in launch[-1]), default=0) > _MOST_ELEMENTS:
+        counts[f"left out, as an array has over {_MOST_ELEMENTS:,} elements"] += 1
         return []
     forms = TRITONS_FORMS if invocation.program.source.triton else ["declined"]
     try:
