@@ -227,6 +227,8 @@ class Scope:
             name, operands = "phi", operands[1:]
         if name in ("zext", "sext"):
             return self.read(operands[0], name == "sext")
+        if name == "sub" and (excess := self._excess(*operands)):
+            return excess
         if name in ("add", "sub", "mul", "shl", "trunc", "xor"):
             return self._modular(name, bits, *map(self._form, operands))
         if name in ("udiv", "sdiv", "urem", "srem", "lshr", "ashr", "and"):
@@ -234,6 +236,18 @@ class Scope:
         is_signed = name in ("phi", "shrinking", "smin", "smax")
         forms = [self.read(operand, is_signed) for operand in operands]
         return self._bounded(name, bits, forms, [*map(self.range, forms)]) if forms else None
+
+    def _excess(self, left: int, right: int) -> Range | None:
+        """Of `a - min(a, b)`, where either may be less. That is in the count of a loop whose end
+        depends on the block, as in causal attention."""
+        name, _, operands, *_ = self.nodes[right]
+        if name not in ("smin", "umin"):
+            return None
+        a, *sides = (self.read(x, name == "smin") for x in (left, *operands))
+        if a not in sides:
+            return None
+        low, high = self.range(a.plus(sides[sides[0] == a], -1))
+        return (0, high) if low < 0 < high else None
 
     @staticmethod
     def _wrapped(number: int, bits: int) -> Affine:

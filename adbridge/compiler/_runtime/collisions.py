@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -129,12 +129,22 @@ def _determined(
     known: set[Hashable] = {v for terms, _ in set.intersection(*pinned) for v, _ in terms}
     known |= {*_read_off(merged, ())}
     divisions = {place[0][1] for place in merged if not place[0][0]}
-    while due := {
-        d for d in divisions if all(Variable(kind, d, (0, 0)) in known for kind in _PARTS)
-    }:
+    while due := {d for d in divisions if _has_both_parts(d, known)}:
         divisions -= due
         known |= {label for d in due for label in _read_off(merged, ((0, d),))}
     return known
+
+
+def _has_both_parts(division: Hashable, known: Collection[Hashable]) -> bool:
+    """Its quotient and its remainder. That of `i % 8` by 2 may be known as `i % 2`."""
+    assert isinstance(division, tuple)
+    (dividend, divisor), keys = division, [division]
+    (inner, factor), *others = dividend.terms
+    is_alone = (inner.kind, factor, dividend.constant, others) == ("remainder", 1, 0, [])
+    if is_alone and inner.key[1] % divisor == 0:
+        keys.append((inner.key[0], divisor))
+    has_remainder = any(Variable("remainder", key, (0, 0)) in known for key in keys)
+    return has_remainder and Variable("quotient", division, (0, 0)) in known
 
 
 def _dividends(form: Affine) -> dict[Hashable, Affine]:

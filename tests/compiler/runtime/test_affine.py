@@ -94,6 +94,17 @@ class Kernel:
             elif kind < 0.57:
                 test = self.node(self.rng.choice(ORDERS), self.value(0.3), self.value(0.7), bits=1)
                 made = self.node("select", test, self.value(0.3), self.value(0.3))
+            elif kind < 0.62:
+                a, name = self.value(), self.rng.choice(["smin", "umin"])
+                made = self.node(
+                    "sub", a, self.node(name, *self.rng.sample([a, self.value(0.7)], 2))
+                )
+            elif kind < 0.68:  # in bands, as a product's tiles are ordered
+                a, by, band = self.value(), self.constant(), self.constant()
+                across = self.node("udiv", self.node("urem", a, band), by)
+                made = self.sum(
+                    self.node("urem", a, by), self.sum(across, self.node("udiv", a, band))
+                )
             else:
                 made = self.node(self.rng.choice(OPERATIONS), self.value(0.1), self.value(0.7))
             self.values.append(made)

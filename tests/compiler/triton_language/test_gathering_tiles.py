@@ -57,7 +57,10 @@ def layer(x, w, bias, y, m, n, k, BAND: tl.constexpr, IS_LINEAR: tl.constexpr):
     across, number, tile = tl.cdiv(n, 16), tl.program_id(0), tl.arange(0, 16)
     top = number // (BAND * across) * BAND
     height, within = min(tl.cdiv(m, 16) - top, BAND), number % (BAND * across)
-    rows, columns = (top + within % height) * 16 + tile, within // height * 16 + tile
+    rows, columns = (
+        (top + (within if IS_LINEAR else number) % height) * 16 + tile,
+        within // height * 16 + tile,
+    )
     left, right = x + rows[:, None] % m * k + tile, w + tile[:, None] * n + columns % n
     total = tl.zeros((16, 16), tl.float64)
     for done in range(0, k, 16):

@@ -138,6 +138,22 @@ def test_programs_that_store_run_in_waves(stand_in, monkeypatch):
 
 
 @triton.jit
+def staircase(x, y):
+    at = tl.program_id(0) * 64 + tl.arange(0, 64)
+    v = tl.load(x + at)
+    for _ in range(0, (tl.program_id(0) + 1) * 64, 64):
+        v = v * 0.99 + 0.01 * v * v
+    tl.store(y + at, v)
+
+
+def test_a_loop_that_ends_with_its_program_has_bounded_storage(cupy):
+    op, x = op_from(staircase, grid=5), np.resize([0.0, 1, 1], 64 * 5)
+    found = op.vjp_op(cupy.array(x), cupy.ones(x.shape)).get()
+    assert_close(found, np.where(x, 1.01, 0.99) ** np.arange(1, 6).repeat(64))
+    assert "pullback: Triton" in str(adbridge.explain(op, x))
+
+
+@triton.jit
 def triangle(x, y, n):
     v, row = tl.load(x + tl.arange(0, 256)), 0
     while (row < n) & (tl.max(v) < 2):

@@ -82,7 +82,7 @@ def test_a_branch_on_the_running_maximum_is_taken_as_it_was(device):
 
 
 @triton.jit
-def attend(q, k, y, n, AXIS: tl.constexpr):
+def attend(q, k, y, n, AXIS: tl.constexpr, AS_LAID_OUT: tl.constexpr):
     tile = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
     top, norm = tl.full((16,), -float("inf"), tl.float32), tl.zeros((16,), tl.float32)
     total = tl.zeros((16, 16), tl.float32)
@@ -91,14 +91,15 @@ def attend(q, k, y, n, AXIS: tl.constexpr):
         scores = tl.dot(tl.load(q + tile), tl.trans(keys), input_precision="ieee")
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
-        total = tl.dot(weights, keys, total * shrink[:, None], input_precision="ieee")
+        factor = norm * 0 + shrink if AS_LAID_OUT else shrink
+        total = tl.dot(weights, keys, total * factor[:, None], input_precision="ieee")
         norm, top = norm * shrink + tl.sum(weights, 1), higher
     tl.store(y + tile, total / tl.expand_dims(norm, AXIS))
 
 
-@pytest.mark.parametrize("axis", [1, 0])
-def test_attention_cancels_only_along_its_rows(axis, device):
-    values = {"n": 32, "AXIS": axis}
+@pytest.mark.parametrize(("axis", "as_laid_out"), [(1, False), (1, True), (0, True)])
+def test_attention_cancels_only_along_its_rows(axis, as_laid_out, device):
+    values = {"n": 32, "AXIS": axis, "AS_LAID_OUT": as_laid_out}
     op = op_from(attend, inputs=("q", "k"), out=lambda q, k: q, values=values)
     q, k = (random(n, 16, dtype=torch.float32, seed=n) / 2 for n in (16, 32))
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 
 from ..._abi.jobs import WARP
@@ -53,6 +53,21 @@ _SHUFFLED = "shuffled"
 
 def operation_of(x: Instruction) -> str:
     return (primitive_of(x) or x.opcode).removeprefix("fast_").removesuffix("_rn")
+
+
+def is_times_zero(x: Instruction, known: Mapping[str, Instruction]) -> bool:
+    """As in `norm * 0 + factor`, by which kernels give one tile the layout of another."""
+
+    def is_zero(name: str) -> bool:
+        found = tile_operation(known[name]) if name in known else None
+        is_repeated = found and found.kind is TileKind.REPEAT
+        return is_zero(found.operands[0].name) if found and is_repeated else number_of(name) == 0
+
+    return (
+        operation_of(x) == "mul"
+        and primitive_of(x) is not None
+        and any(is_zero(v.name) for v in x.operands)
+    )
 
 
 def without_effect(
@@ -215,6 +230,8 @@ class _Analysis:
             return own(x.name) if x.name in self._active and self.origins[x.name] else INVARIANT
         if x.name in self._causes:
             return self._own(x)
+        if is_times_zero(x, self._known):
+            return ZERO
         if x.name not in self._active:
             is_copy = operation_of(x) in _COPIES and x.operands[0].name[0] != "%"
             return self._of(x.operands[0]) if is_copy else INVARIANT

@@ -25,6 +25,7 @@ from ..kernel.nodes import (
     substitute,
     walk,
 )
+from .invariance import is_times_zero
 from .responses import Kind, Response, Role
 
 
@@ -71,8 +72,10 @@ def _split(loop: Loop, maximum: Instruction, active: Collection[str], after: Bui
     kernel, last, names = after.kernel, after.fresh(), dict[str, str]()
     code = copied(kernel, [loop], names)
     copy = Kernel([], code, kernel.fresh)
-    remove(code, {x for x in copy if x.name == names[maximum.name]})
-    substitute(code, {names[maximum.name]: last})
+    known = {x.name: x for x in (*kernel, *copy)}
+    values = {x.name: "0.0" for x in copy if is_times_zero(x, known)} | {names[maximum.name]: last}
+    remove(code, {x for x in copy if x.name in values})
+    substitute(code, values)
     used = {name for x in walk(code) for name in x.uses}
     allowed = {last, *(names[name] for name in names.keys() & active)}
     if not Dependence(copy, [last]).values & used <= allowed:
