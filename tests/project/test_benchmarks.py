@@ -54,10 +54,23 @@ def test_the_counts_in_the_docs_are_current_and_meet_their_limits():
     assert table.count("\n") > 5
     assert table in (ROOT / "docs" / "performance.md").read_text()
     rows = [re.findall(r"(\d+) / (\d+)", line) for line in table.splitlines() if " / " in line]
-    assert len(rows) == 7
+    assert len(rows) == 5
     for row in rows:
         limits = zip(row, [1, 1, 1.5, 1, 1], strict=True)
         assert all(int(ours) <= most * int(theirs) for (ours, theirs), most in limits), row
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "title"),
+    [("rows", "layer norm in Triton"), ("products", "dense layer"), ("scans", "gated recurrence")],
+)
+def test_a_spelling_agrees_with_its_hand_written_backward(family, title, monkeypatch):
+    """A run of the benchmark compares all of them."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    families = importlib.import_module("families")
+    contest = next(families.contests_of(family, title, families.spellings(family)[title], 0.05))
+    harness["require_agreement"](title, contest.ours(), contest.peers[1].run(), contest.tolerance)
 
 
 @pytest.mark.slow
