@@ -58,6 +58,7 @@ def on_host(x: Any) -> np.ndarray:
     """Without adbridge's own conversion, which is among the things checked."""
     if hasattr(x, "detach"):
         x = x.detach().cpu()
+        x = x.float() if "bfloat16" in str(x.dtype) else x  # NumPy has none
     return np.asarray(x.numpy() if hasattr(x, "numpy") else x.get() if hasattr(x, "get") else x)
 
 

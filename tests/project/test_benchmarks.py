@@ -63,7 +63,11 @@ def test_the_counts_in_the_docs_are_current_and_meet_their_limits():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "title"),
-    [("rows", "layer norm in Triton"), ("products", "dense layer"), ("scans", "gated recurrence")],
+    [
+        ("rows", "layer norm in Triton"),
+        ("products", "dense layer"),
+        ("scans", "linear scan by warps, bfloat16"),
+    ],
 )
 def test_a_spelling_agrees_with_its_hand_written_backward(family, title, monkeypatch):
     """A run of the benchmark compares all of them."""
