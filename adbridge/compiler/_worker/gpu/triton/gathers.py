@@ -39,13 +39,13 @@ from ...kernel.tiles import TileSizes
 from ...optimise.sums import is_sum
 from .sums import PROGRAM_IDS, Level, Part
 
-_PROGRAMS, _FIRST_NUMBER = 9, 12
-"""The operands of `THREAD_ID` for the grid's first size, and for the first of the `numbers`."""
+_PROGRAMS = 9
+"""The operand of `THREAD_ID` for the grid's first size."""
 
 
 def numbers(parts: Sequence[Part]) -> dict[int, str]:
-    """What the kernel asks for as it does for its program's index, by that operand. A flag for
-    each part comes last. The launch defines those as constants, and passes the others."""
+    """The names of the integers that a launch gives the kernel, which reads each by `THREAD_ID`
+    with this operand. A flag for each part comes last: those are constants, and not passed."""
     depth = max(len(x.counts) for x in parts)
     names = [f"programs_{axis}" for axis in range(3)] + [*TileNumbers._fields]
     names += [f"iterations_{at}" for at in range(depth)]
