@@ -187,6 +187,10 @@ class Thread:
         self.declare_callees()
         self.module = optimiser.inlined(self.module, roots, *passes)
 
+    def is_one_function(self) -> bool:
+        """Whether it calls no other that the module defines."""
+        return self.function.callees().isdisjoint(x.name for x in self.module.definitions())
+
     def copy(self) -> Thread:
         """For passes that may give up. Only the module and the entry are the copy's own."""
         return replace(self, module=Module(str(self.module)))

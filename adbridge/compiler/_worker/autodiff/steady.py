@@ -57,9 +57,9 @@ def _is_steady(variable: Instruction, loop: Loop, known: Mapping[str, Instructio
             return 0.0
         if operation in _EXPONENTIALS and given == [0.0]:
             return 1.0
-        for one, other in (given, given[::-1]) if len(given) == 2 else ():
-            is_product = operation in ("fmul", "mul", "product")
-            if one == (1.0 if is_product else 0.0 if operation == "fadd" else math.nan):
+        is_product = operation in ("fmul", "mul", "product")
+        for one, other in (given, given[::-1]) if is_product or operation == "fadd" else ():
+            if one == (1.0 if is_product else 0.0):
                 return other
             if is_product and one == 0.0 and isinstance(other, float) and math.isfinite(other):
                 return 0.0

@@ -54,9 +54,7 @@ def drop_uncontended_atomics(thread: Thread) -> None:
         for x in thread.function
         if is_sum_or_exchange(x) and set() < objects.touched(x) <= arrays.keys()
     }
-    is_whole = objects.is_complete() and thread.function.callees().isdisjoint(
-        x.name for x in thread.module.definitions()
-    )
+    is_whole = objects.is_complete() and thread.is_one_function()
     if not (atomics and (block := thread.instance.block) and is_whole):
         return
     thread.run(control.lower_switches, control.give_loops_one_entry)

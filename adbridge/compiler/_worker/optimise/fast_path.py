@@ -41,7 +41,7 @@ def fold_constant_factors(thread: Thread) -> None:
         elif 0 in numbers:
             values[x.name] = "0.0"
         elif any(n is not None and math.isfinite(n) for n in numbers):
-            return [f"{x.name} = {call('mul', x.operands)}"]
+            return [as_multiplication(x)]
         return [x]
 
     function.rewrite(folded)
@@ -55,10 +55,12 @@ def can_speculate(thread: Thread) -> bool:
     return has_products and not (thread.instance.source.rules or thread.extrema)
 
 
+def as_multiplication(product: Instruction) -> str:
+    return f"{product.name} = {call('mul', product.operands)}"
+
+
 def multiply_plainly(thread: Thread) -> None:
-    thread.function.rewrite(
-        lambda x: [f"{x.name} = {call('mul', x.operands)}" if primitive_of(x) == "product" else x]
-    )
+    thread.function.rewrite(lambda x: [as_multiplication(x) if primitive_of(x) == "product" else x])
 
 
 def add_fast_paths(thread: Thread) -> None:

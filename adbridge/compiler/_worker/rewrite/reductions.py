@@ -77,8 +77,7 @@ def merge_barriers(thread: Thread) -> None:
     """Of a derivative. Where that needs none of the kernel's values, only the barriers are left of
     the forward sweep. And each sweep has one where the other begins or ends."""
     callees = thread.function.callees()
-    is_whole = callees.isdisjoint(x.name for x in thread.module.definitions())
-    if BARRIER not in callees or VOTES in callees or not is_whole:
+    if BARRIER not in callees or VOTES in callees or not thread.is_one_function():
         return
     thread.run(lower_switches, give_loops_one_entry)
     kernel = structurise(function := thread.function)

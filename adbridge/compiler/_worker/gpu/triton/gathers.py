@@ -36,6 +36,7 @@ from ...kernel.nodes import (
     zero,
 )
 from ...kernel.tiles import TileSizes
+from ...optimise.fast_path import as_multiplication
 from ...optimise.sums import is_sum
 from .sums import PROGRAM_IDS, Level, Part
 
@@ -195,14 +196,17 @@ class _Gather:
         else the `others`."""
         for before, node, side in reversed(levels):
             build = Builder(self._kernel, self._saving.loaded(before))
-            is_loop, order = isinstance(node, Loop), -1 if side else 1
-            test = f"icmp ult i64 {node.index}, {node.count}" if isinstance(node, Loop) else ""
+            order = -1 if side else 1
+            if isinstance(node, Loop):
+                condition = build.value(f"icmp ult i64 {node.index}, {node.count}")
+            else:
+                condition = node.condition
             results = [
                 phi(self._kernel.fresh(), x.type, *[x.name, other][::order])
                 for x, other in zip(values, others, strict=True)
             ]
             arms = [inner, []][::order]
-            branch = If(build.value(test) if is_loop else node.uses[0], arms[0], arms[1], results)
+            branch = If(condition, arms[0], arms[1], results)
             inner, values = [*build.region, branch], [Value(x.type, x.name) for x in results]
         return inner, values
 
@@ -284,7 +288,7 @@ class _Gather:
 def _plain(x: Instruction) -> Instruction:
     """With no strong zeros."""
     if table.primitive_of(x) == "product":
-        return parser.instruction(f"{x.name} = {table.call('mul', x.operands)}")
+        return parser.instruction(as_multiplication(x))
     if (found := tile_operation(x)) and found.kind is Kind.STRONG_DOT:
         text = tiles.call(Kind.DOT, x.type, found.operands, *found.numbers)
         return parser.instruction(f"{x.name} = {text}")

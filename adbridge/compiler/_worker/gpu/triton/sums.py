@@ -18,6 +18,7 @@ from ...intrinsics.tiles import DOTS, tile_operation
 from ...ir.cfg import closure
 from ...ir.nodes import Instruction, Value
 from ...ir.types import is_integer
+from ...kernel.dependence import Dependence
 from ...kernel.nodes import If, Kernel, Loop, Node, Region, walk
 from ...kernel.tiles import TileSizes
 from ...optimise.sums import is_sum
@@ -114,6 +115,7 @@ class _Finder:
                 self._of_loops |= {x.name for x in (*node.carried, *node.results)}
         ids = (x for x in kernel if x.callee == THREAD_ID)
         self._ids = {x.name for x in ids if x.operands[0].name in PROGRAM_IDS}
+        self._by_program = Dependence(kernel, self._ids).values
         self._can_evaluate = cache(self._is_evaluated)
 
     def _is_evaluated(self, position: int) -> bool:
@@ -126,16 +128,14 @@ class _Finder:
         found = self._slicer.node(Value(kind, name)) if is_integer(kind) else None
         return found if found is not None and self._can_evaluate(found) else None
 
-    def _slice(self, names: Sequence[str], ends: Mapping[str, object] | None = None) -> set[str]:
-        return closure(
-            names, lambda name: () if name in (ends or ()) else self._inputs.get(name, ())
-        )
+    def _slice(self, names: Sequence[str], ends: Mapping[str, object]) -> set[str]:
+        return closure(names, lambda name: () if name in ends else self._inputs.get(name, ()))
 
     def _keys(self, names: Sequence[str], costly: Mapping[str, object]) -> frozenset[int] | None:
         reached = closure(names, lambda x: self._inputs.get(x, ()) if self._node(x) is None else ())
         if not reached.isdisjoint({*costly, *self._of_loops}):
             return None
-        nodes = (self._node(name) for name in sorted(reached) if self._slice([name]) & self._ids)
+        nodes = map(self._node, sorted(reached & self._by_program))
         return frozenset(x for x in nodes if x is not None)
 
     def parts(
