@@ -54,7 +54,10 @@ def test_the_counts_in_the_docs_are_current_and_meet_their_limits():
     assert table.count("\n") > 5
     assert table in (ROOT / "docs" / "performance.md").read_text()
     rows = [re.findall(r"(\d+) / (\d+)", line) for line in table.splitlines() if " / " in line]
-    assert len(rows) == 5
+    family = python(ROOT / "benchmarks" / "ptx_counts.py", "rows").stdout.splitlines()
+    softmaxes = (x for x in family if x.startswith(("| softmax by blocks", "| log-softmax")))
+    rows += [re.findall(r"(\d+) / (\d+)", line) for line in softmaxes]
+    assert len(rows) == 7
     for row in rows:
         limits = zip(row, [1, 1, 1.5, 1, 1], strict=True)
         assert all(int(ours) <= most * int(theirs) for (ours, theirs), most in limits), row

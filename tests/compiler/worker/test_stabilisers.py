@@ -97,7 +97,7 @@ def attend(q, k, y, n, AXIS: tl.constexpr, AS_LAID_OUT: tl.constexpr):
     tl.store(y + tile, total / tl.expand_dims(norm, AXIS))
 
 
-@pytest.mark.parametrize(("axis", "as_laid_out"), [(1, False), (1, True), (0, True)])
+@pytest.mark.parametrize(("axis", "as_laid_out"), [(1, False), (1, True), (0, False), (0, True)])
 def test_attention_cancels_only_along_its_rows(axis, as_laid_out, device):
     values = {"n": 32, "AXIS": axis, "AS_LAID_OUT": as_laid_out}
     op = op_from(attend, inputs=("q", "k"), out=lambda q, k: q, values=values)
