@@ -161,9 +161,9 @@ def in_forms(forms):
         ran.update(["full vectors"] * bool(form.unit and code.lanes > 1))
         return code
 
-    def compile_for_gpu(program, types, steps, capability, threads, checkpoints, guards):
-        ran.update(["segments"] * bool(checkpoints))
-        return for_gpu(program, types, steps, capability, threads, checkpoints, guards)
+    def compile_for_gpu(program, types, steps, capability, threads, checkpoints, guards, *slots):
+        ran.update(["segments"] * bool(checkpoints), ["handed over"] * len(slots))
+        return for_gpu(program, types, steps, capability, threads, checkpoints, guards, *slots)
 
     def descriptor(invocation, mode, positions, zero_results):
         if forms[mode.steps] != INTERPRETED:

@@ -174,10 +174,10 @@ def _conversion(owner, job):
 
 def install(monkeypatch):
     def compile_for_gpu(
-        program, types, steps, capability, threads, checkpoints=None, guards=NO_GUARDS
+        program, types, steps, capability, threads, checkpoints=None, guards=NO_GUARDS, gathered=()
     ):
         guards = guards if steps else guards._replace(has_assertions=True)  # as under NVRTC
-        job = GpuJob(program.instance(types, steps), checkpoints, guards)
+        job = GpuJob(program.instance(types, steps), checkpoints, guards, gathered)
         return compiled(program.owner, job)
 
     monkeypatch.setattr(Program, "compile_for_gpu", compile_for_gpu)

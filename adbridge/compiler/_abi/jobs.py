@@ -299,6 +299,8 @@ class GpuJob:
     instance: Instance
     checkpoints: Checkpoints | None = None
     guards: Guards = NO_GUARDS
+    gathered: tuple[int, ...] = ()
+    """With any, it is the launch before these slots' gather, which hands that what it needs."""
 
 
 @dataclass(frozen=True)
@@ -471,6 +473,18 @@ class Term(NamedTuple):
     type: str
     is_heavy: bool
     """It takes a loop, or many instructions."""
+    handed: tuple[int, ...] = ()
+    """The numbers of the values that it needs from a first launch."""
+
+
+HANDED_DEPTH = 3
+"""The most loops around such a value."""
+
+
+class Handed(NamedTuple):
+    bytes: int
+    depth: int
+    """It has a value in each iteration of so many of a term's loops."""
 
 
 class Gathers(NamedTuple):
@@ -478,6 +492,7 @@ class Gathers(NamedTuple):
 
     source: str
     terms: tuple[Term, ...]
+    handed: tuple[Handed, ...] = ()
 
 
 class TilePart(NamedTuple):

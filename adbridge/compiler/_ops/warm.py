@@ -105,6 +105,8 @@ def warm(
 def _image(planned: GpuPlan | TritonPlan) -> Image | Compiled:
     if isinstance(planned, TritonPlan):
         return planned.compiled()
+    if planned.first:
+        _image(planned.first)
     return planned.image(planned.fits(budget(planned.plan.owner)))
 
 

@@ -61,7 +61,7 @@ def _is_plain(plan: LaunchPlan) -> bool:
 
     def needs_more(x: Entry) -> bool:
         converts = x.spec and x.buffer_dtype is not None and x.buffer_dtype != x.spec.dtype
-        is_special = x.has_tickets or x.aligns or x.window or x.refuses_nan
+        is_special = x.is_table or x.aligns or x.window or x.refuses_nan
         return bool(converts or is_special or x.store != NONE or x.origin is Origin.UNTOUCHED)
 
     scratch = sum(_bytes_of(x) + 128 for x in plan.entries if x.origin is Origin.SCRATCH)
@@ -111,7 +111,7 @@ def _words(entry: Entry, is_summed: bool) -> tuple[int, ...]:
     )
     start = entry.origin, entry.value, _bytes_of(entry), spec.size
     copies = entry.fill, entry.refill, entry.store
-    flags = is_summed and entry.spec is not None, entry.is_tagged, entry.has_tickets, entry.aligns
+    flags = is_summed and entry.spec is not None, entry.is_tagged, entry.is_table, entry.aligns
     return *start, *copies, *types, *flags, entry.window, entry.plane, entry.refuses_nan
 
 
@@ -199,13 +199,13 @@ class LaunchDescriptor:
         return LaunchDescriptor(self.plan, self._inspected, buffers, depth)
 
     def without_tickets(self) -> LaunchDescriptor:
-        entries = (Entry(Origin.NUMBER) if x.has_tickets else x for x in self.plan.entries)
+        entries = (Entry(Origin.NUMBER) if x.is_table else x for x in self.plan.entries)
         return LaunchDescriptor(replace(self.plan, entries=tuple(entries)), self._inspected)
 
     def for_few_stores(self) -> LaunchDescriptor:
         """Its tickets cost only the pages that they use, and one core need not count them."""
         entries = (
-            x._replace(origin=Origin.UNTOUCHED, fill=NONE) if x.has_tickets else x
+            x._replace(origin=Origin.UNTOUCHED, fill=NONE) if x.is_table else x
             for x in self.plan.entries
         )
         plan = replace(self.plan, entries=tuple(entries), is_sequential=True)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
-from .._abi.jobs import Code
+from .._abi.jobs import HANDED_DEPTH, Code
 
 
 class Form(enum.Enum):
@@ -23,6 +23,15 @@ class Form(enum.Enum):
     """A gradient that nobody wants, or a cotangent of zeros."""
 
 
+class Table(NamedTuple):
+    """Of the values that a launch hands over to a gather."""
+
+    threads: int
+    layouts: tuple[tuple[int, ...], ...]
+    """For each value, its first byte, and the counts of its loops."""
+    bytes: int
+
+
 class Fit(NamedTuple):
     threads: int
     """The most in a block. The registers are limited to suit."""
@@ -32,6 +41,17 @@ class Fit(NamedTuple):
     block: tuple[int, ...] = ()
     """Its sizes, if the code serves no other. A loop that strides by them needs no division."""
     storage_is_known: bool = False
+    table: Table | None = None
+
+
+def _layout(table: Table) -> str:
+    rows = ", ".join(f"{{{', '.join(map(str, x))}}}" for x in table.layouts)
+    return (
+        f"constexpr size_t HANDING_THREADS = {table.threads};\n"
+        "constexpr __device__ size_t layout_of(int number, int field) {\n"
+        f"  constexpr size_t all[][{1 + HANDED_DEPTH}] = {{{rows}}};\n"
+        "  return all[number][field];\n}\n"
+    )
 
 
 def fitted(code: Code, fit: Fit) -> str:
@@ -43,6 +63,7 @@ def fitted(code: Code, fit: Fit) -> str:
         f"constexpr __device__ Form form_of(int slot) {{ return {choices}ATOMIC; }}\n"
         f"constexpr __device__ bool is_wide(int slot) {{ return {wide}false; }}\n"
         f"#define BLOCK {f'uint3{{{sizes}}}' if sizes else 'blockDim'}\n"
+        f"{_layout(fit.table) if fit.table else ''}"
         f"constexpr int THREADS = {fit.threads}, MAY_RUN_OUT = {not fit.storage_is_known:d};\n\n"
         f"{(fit.wide and code.wide_source) or code.source}"
     )

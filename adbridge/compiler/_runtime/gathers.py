@@ -6,6 +6,7 @@ Where a gradient's elements are structs, each field is a *column*, and one threa
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -13,17 +14,23 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ..._base.spec import Spec
-from .._abi.jobs import Gathers, Term
+from .._abi.jobs import HANDED_DEPTH, Gathers, Handed, Term
 from .affine import Affine, Scope, Variable
 from .cases import cases
+from .fit import Table
 from .inversion import NotInvertible, Search, search
 from .launch import Launch
+from .storage import aligned
 
 _LEAST_TERMS = 1 << 16
 """Each launch's sizes take NVRTC some time, which fewer would not repay."""
 _ENOUGH_THREADS, _BLOCK = 1 << 15, 128
 _MOST_TRIES, _MOST_TRIES_AT_AN_EDGE = 4, 64
 """For each term that there is: on the whole, and if all elements took as many as the worst."""
+_MOST_HEAVY_TRIES = 1.5
+"""Likewise, for a heavy term. A warp pays for each try that any of its lanes passes."""
+_LARGEST_TABLE = 2
+"""As a multiple of the launch's arrays."""
 _MOST_CALLS = 256
 """Of the terms' functions, each of which is inlined."""
 _SHORT = 4096
@@ -54,6 +61,8 @@ class Gathering(NamedTuple):
     launch: Launch
     slots: frozenset[int]
     """The gradients that it computes."""
+    table: Table | None
+    """What a first launch must fill."""
 
 
 def gathering(
@@ -62,29 +71,65 @@ def gathering(
     launch: Launch,
     specs: Mapping[int, Spec],
     contended: Collection[int],
+    array_bytes: int,
 ) -> Gathering | None:
-    """`specs` are those of the gradients that are wanted, by slot. The `contended`
-    ones would take atomics; the others come along only if nothing then remains."""
+    """`specs` are those of the gradients that are wanted, by slot. The `contended` ones would take
+    atomics; the others come along only if no other launch then remains. `array_bytes` is the size
+    of all the launch's arrays."""
     found = {}
     for slot, spec in specs.items():
         own = [(at, x) for at, x in enumerate(gathers.terms) if x.slot == slot]
         with suppress(NotInvertible):
             found[slot] = [*_inverted(own, root, launch, spec)]
-    is_whole = found.keys() == specs.keys()
-    for slots in [{*found}] * is_whole + [found.keys() & contended]:
+    found = _without_stragglers(found, contended, launch)
+    alone = {slot for slot, own in found.items() if not any(x.term.handed for x in own)}
+    choices = [alone] * (alone == specs.keys()) + [found.keys() & contended, alone & {*contended}]
+    for slots in choices:
         terms = [x for slot in sorted(slots) for x in found[slot]]
         calls = defaultdict[tuple[int, Search], list[_Found]](list)
         for x in terms:
             calls[x.term.part, x.search].append(x)
         heavy = [part for (part, _), own in calls.items() if own[0].term.is_heavy]
         is_due = not slots.isdisjoint(contended) and sum(x.amount for x in terms) >= _LEAST_TERMS
+        table = _table(gathers.handed, [x.term for x in terms], root, launch)
+        is_due &= not table or table.bytes <= _LARGEST_TABLE * array_bytes
+        is_due &= any(_is_parallel(x, launch) for x in terms)
         if is_due and len(calls) <= _MOST_CALLS and len(heavy) == len({*heavy}):
             threads = max(x.column.length for x in terms)
             own_launch = Launch((-(-threads // _BLOCK), 1, 1), (_BLOCK, 1, 1), 0)
-            return Gathering(
-                f"{gathers.source}\n\n{_kernel(calls, terms, launch)}", own_launch, frozenset(slots)
-            )
+            source = f"{gathers.source}\n\n{_kernel(calls, terms, launch)}"
+            return Gathering(source, own_launch, frozenset(slots), table)
     return None
+
+
+def _is_parallel(x: _Found, launch: Launch) -> bool:
+    return x.column.length >= min(launch.threads // 2, _ENOUGH_THREADS)
+
+
+def _without_stragglers(
+    found: Mapping[int, list[_Found]], contended: Collection[int], launch: Launch
+) -> dict[int, list[_Found]]:
+    """A short gradient, such as a bias's, has too few threads to be gathered by itself. It comes
+    along if those take no longer than a long gradient's."""
+    tries = {slot: sum(x.search.tries for x in own) for slot, own in found.items()}
+    long = {slot for slot, own in found.items() if all(_is_parallel(x, launch) for x in own)}
+    most = max((tries[slot] for slot in long & {*contended}), default=0)
+    return {slot: own for slot, own in found.items() if slot in long or tries[slot] <= most}
+
+
+def _table(
+    handed: Sequence[Handed], terms: Sequence[Term], root: Scope, launch: Launch
+) -> Table | None:
+    counts = [[0] * HANDED_DEPTH for _ in handed]
+    for term in terms:
+        own = [x.range[1] + 1 for x in root.at(term.path).counters.values()]
+        for at in term.handed:
+            padded = own[: handed[at].depth] + [1] * HANDED_DEPTH
+            counts[at] = [*map(max, counts[at], padded)]
+    sizes = (x.bytes * launch.threads * math.prod(n) for x, n in zip(handed, counts, strict=True))
+    *starts, size = itertools.accumulate(map(aligned, sizes), initial=0)
+    layouts = tuple((start, *own) for start, own in zip(starts, counts, strict=True))
+    return Table(launch.threads, layouts, size) if size else None
 
 
 def _inverted(
@@ -109,14 +154,13 @@ def _inverted(
             # Neighbouring threads come last, in the innermost loop.
             found = search(case._replace(form=index), "own", [*counters, *ids[::-1]])
             work += found.tries * min(found.reach, length)
-            is_parallel = min(launch.threads // 2, _ENOUGH_THREADS) <= length < 2**30
             is_cheap = (
-                found.tries == 1
+                found.tries == 1 or found.tries * length <= _MOST_HEAVY_TRIES * count
                 if term.is_heavy
                 else max(work, found.idle_tries * length) <= _MOST_TRIES * count
                 and found.tries * length <= _MOST_TRIES_AT_AN_EDGE * count
             )
-            if first % item or not (is_parallel and is_cheap):
+            if first % item or length >= 2**30 or not is_cheap:
                 raise NotInvertible
             column = _Column(term.slot, term.type, first // item, step // item, length)
             yield _Found(at, term, column, found, count // len(own))

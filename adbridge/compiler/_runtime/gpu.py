@@ -90,10 +90,10 @@ class GpuLaunch:
         self._run(buffers, self._first._run(buffers, []) if self._first else [])
 
     def _run(self, buffers: Sequence[Array], tables: list[Array]) -> list[Array]:
-        """It takes its `tables` of tickets from the list, if that has any. Gives those it used."""
+        """It takes its `tables` from the list, if that has any. Gives those it used."""
         plan, planned = self.plan, self._planned
         arrays = [
-            tables.pop(0) if entry.has_tickets and tables else self._filled(entry, buffers)
+            tables.pop(0) if entry.is_table and tables else self._filled(entry, buffers)
             for entry in plan.entries
         ]
         if not plan.instance.steps:  # a derivative does not count on a vector's alignment
@@ -113,7 +113,7 @@ class GpuLaunch:
                 buffers[entry.store][...] = array
             elif entry.aligns > 1 and array is not buffers[entry.value]:
                 buffers[entry.value][...] = array
-        return [x for entry, x in zip(plan.entries, arrays, strict=True) if entry.has_tickets]
+        return [x for entry, x in zip(plan.entries, arrays, strict=True) if entry.is_table]
 
     def _filled(self, entry: Entry, buffers: Sequence[Array]) -> Array | None:
         if entry.spec is None:
@@ -186,7 +186,7 @@ class GpuLaunch:
                 )
             self._guess = max(_GROWTH * capacity, storage.aligned(needed))
             for entry, array in zip(plan.entries, arrays, strict=True):
-                if array is not None and not entry.has_tickets:
+                if array is not None and not entry.is_table:
                     _fill(array, entry.refill, buffers)
 
 

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
+from ..._base.spec import Spec
 from .._abi.jobs import Code, CubinJob, Instance
 from .._driver.cache import compiled
 from .collisions import Sharing, sharing_of_arguments, without_single_terms
-from .fit import Fit, Form, fitted
+from .fit import Fit, Form, Table, fitted
 from .gathers import gathering
 from .launch import Launch
-from .plan import Binding, LaunchPlan, plan_launch, scope_of
+from .plan import Binding, Entry, LaunchPlan, Origin, plan_launch, scope_of
 from .schedule import Address, Image, Parameter, Run, Schedule
 from .storage import lanes_per_block, most_stored, waves
 
@@ -29,9 +32,8 @@ class GpuPlan(NamedTuple):
     most_stored: int | None
     """By one thread, if the code stores anything."""
     first: GpuPlan | None = None
-    """A launch before it, which fills its tables of tickets, or gathers some of the gradients."""
+    """A launch before it, which fills its tables of tickets, or does what a gather does not."""
     gathers: bool = False
-    """Whether either does that."""
     why_not_triton: str = ""
 
     def built(self, storage_is_known: bool) -> Code:
@@ -65,7 +67,7 @@ class GpuPlan(NamedTuple):
     def with_storage(self, capacity: int | None, budget: int, is_enough: bool) -> Schedule:
         """`capacity` is each thread's."""
         plan, launch, image = self.plan, self.plan.launch, self.image(is_enough)
-        slots, memory = _slots(plan), len(plan.entries)
+        slots, memory = _slots(plan, bool(self.fit.table)), len(plan.entries)
         if capacity is None:
             return Schedule(image, (Run(launch.grid, (slots,)),))
         per_block = capacity * lanes_per_block(launch)
@@ -78,14 +80,14 @@ class GpuPlan(NamedTuple):
         return Schedule(image, tuple(runs), per_block * math.prod(parts[0].grid))
 
 
-def _slots(plan: LaunchPlan) -> Parameter:
+def _slots(plan: LaunchPlan, has_table: bool) -> Parameter:
     layout = plan.instance.slots
     words: list[int | Address] = [0] * (layout.total + plan.guard_slots.total)
     places = [*range(layout.count), *range(layout.total, len(words))]
     for slot, (at, entry) in zip(places, enumerate(plan.entries), strict=False):
         words[slot] = entry.value if entry.spec is None else Address(at)
     words[layout.shared_bytes] = plan.shared_bytes
-    return Parameter.of(words)
+    return Parameter.of(words + [Address(len(plan.entries) - 1)] * has_table)
 
 
 def forms_of(
@@ -114,22 +116,28 @@ def plan_for_gpu(
     bindings: Sequence[Binding],
     capability: int,
     zero_results: bool,
-    may_gather: bool,
+    before_gather: Callable[[tuple[int, ...]], Code] | None,
 ) -> GpuPlan:
+    """With `before_gather`, it may gather. That compiles the first launch for those slots."""
     root, allocations = scope_of(code, launch, bindings), code.footprint.allocations
     shares = sharing_of_arguments(root, code.footprint, launch)
     stored = most_stored(root, allocations) if allocations and launch.blocks else None
 
-    def planned(code: Code, launch: Launch, unwanted: Collection[int] = ()) -> GpuPlan:
+    def planned(
+        code: Code, launch: Launch, unwanted: Collection[int] = (), table: Table | None = None
+    ) -> GpuPlan:
         own = [x._replace(result=None) if at in unwanted else x for at, x in enumerate(bindings)]
         forms, code = forms_of(instance, code, shares, own)
         plan = plan_launch(owner, instance, code, launch, own, zero_results)
+        if table:
+            entry = Entry(Origin.SCRATCH, 0, Spec(table.bytes, np.uint8), is_table=True)
+            plan = replace(plan, entries=(*plan.entries, entry))
         wide = frozenset(slot for slot, entry in enumerate(plan.entries) if entry.is_tagged)
         block = launch.block * (math.prod(launch.block) == (lanes := lanes_per_block(launch)))
-        fit = Fit(lanes, frozenset(forms.items()), wide, block)
+        fit = Fit(lanes, frozenset(forms.items()), wide, block, table=table)
         return GpuPlan(plan, fit, f"sm_{capability}", stored)
 
-    if not (may_gather and code.gathers and launch.blocks):
+    if not (before_gather and code.gathers and launch.blocks):
         return planned(code, launch)
     forms = forms_of(instance, code, shares, bindings)[0]
     wanted = {
@@ -140,11 +148,19 @@ def plan_for_gpu(
     contended = wanted.keys() - forms.keys()
     if not (can_repeat and contended):
         return planned(code, launch)
-    if not (found := gathering(code.gathers, root, launch, wanted, contended)):
+    size = sum(x.spec.size * x.spec.dtype.itemsize for x in bindings if x.spec)
+    found, first = gathering(code.gathers, root, launch, wanted, contended, size), code
+    if found and found.table:
+        first = before_gather(tuple(sorted(found.slots)))
+        assert first.gathers
+        own = {slot: wanted[slot] for slot in found.slots}
+        found = gathering(first.gathers, scope_of(first, launch, bindings), launch, own, own, size)
+        found = found if found and found.table and found.slots == own.keys() else None
+    if not found:
         return planned(code, launch)
-    gathers = replace(code, source=found.source, long_sums=())
-    if found.slots == wanted.keys():
+    gathers = replace(code, source=found.source, long_sums=(), static_shared=0)
+    if found.slots == wanted.keys() and not found.table:
         return planned(gathers, found.launch)._replace(gathers=True)
     others = {at for at, x in enumerate(bindings) if x.result is not None} - found.slots
-    first = planned(gathers, found.launch, others)
-    return planned(code, launch, found.slots)._replace(first=first, gathers=True)
+    last = planned(gathers, found.launch, others, found.table)
+    return last._replace(first=planned(first, launch, found.slots, found.table), gathers=True)

@@ -81,7 +81,7 @@ class Steps:
     def _of(self, planned: GpuPlan | TritonPlan) -> Iterator[Step]:
         plan, arrays, tables = planned.plan, list[Address](), self._tables
         for entry in plan.entries:
-            if entry.has_tickets and tables:
+            if entry.is_table and tables:
                 arrays.append(tables.pop(0))
                 continue
             if entry.spec and entry.origin is Origin.SCRATCH:
@@ -93,9 +93,7 @@ class Steps:
             elif entry.spec and entry.spec.size and entry.fill != NONE:
                 dtypes = entry.spec.dtype, entry.buffer_dtype or entry.spec.dtype
                 yield self._copy(arrays[-1], Address(entry.fill), entry.spec.size, *dtypes)
-        self._tables = [
-            x for entry, x in zip(plan.entries, arrays, strict=True) if entry.has_tickets
-        ]
+        self._tables = [x for entry, x in zip(plan.entries, arrays, strict=True) if entry.is_table]
         if plan.launch.blocks:
             image, runs, storage = planned.schedule(self._budget)
             places = [*arrays, self._allocate(storage)]

@@ -76,7 +76,8 @@ class Entry(NamedTuple):
     """The kernel gets its address with the lowest bit set. That means float64 sums; or, for a
     cotangent on the CPU, that it is only to be read."""
     comes_zeroed: bool = False
-    has_tickets: bool = False
+    is_table: bool = False
+    """Of tickets, or of values for a gather. On a GPU, one launch fills it for the next."""
     aligns: int = 0
     """1 if the buffer is copied where it is not aligned to 16 bytes, and 2 if also back again."""
     window: int = 0
@@ -179,7 +180,7 @@ def _guard_entries(
     for arg, extent in zip(instance.args, extents, strict=True):
         if Place(Space.ARGUMENT, arg.declared.name) in guards.claims + guards.owners:
             table = Spec(extent // guards.granule + 1, np.uint64)
-            entries.append(Entry(Origin.SCRATCH, 0, table, ZERO, has_tickets=True))
+            entries.append(Entry(Origin.SCRATCH, 0, table, ZERO, is_table=True))
         else:
             entries.append(Entry(Origin.NUMBER))
     entries.append(

@@ -263,11 +263,12 @@ class Program:
         threads: int,
         checkpoints: Checkpoints | None = None,
         guards: Guards = NO_GUARDS,
+        gathered: tuple[int, ...] = (),
     ) -> Code:
         """`threads` is the most in a block."""
         instance = self.instance(types, steps)
         if steps or guards != NO_GUARDS:
-            return compiled(self.owner, GpuJob(instance, checkpoints, guards))
+            return compiled(self.owner, GpuJob(instance, checkpoints, guards, gathered))
         if instance.source.triton or instance.source.numba:
             return compiled(self.owner, GpuJob(instance, None, _AS_IN_CUDA))
         if not instance.source.may_limit_registers:
@@ -453,15 +454,15 @@ class Program:
         instance, threads = self.instance(types, steps), 0 if steps else lanes_per_block(launch)
 
         def planned(checkpoints: Checkpoints | None) -> GpuPlan:
-            code = self._gpu_code(types, steps, capability, threads, checkpoints, guards)
-            given = self.owner, instance, code, launch, bindings, capability, zero_results
-            found = plan_for_gpu(*given, not guards.owners)
-            if found.gathers:
-                text = hash((found.first or found).plan.code.source)
-                if len(self._gathered | {text}) > _MOST_GATHERED:
-                    return plan_for_gpu(*given, False)
-                self._gathered.add(text)
-            return found
+            code = partial(self._gpu_code, types, steps, capability, threads, checkpoints, guards)
+            given = self.owner, instance, code(), launch, bindings, capability, zero_results
+            with suppress(MissingDependencyError):  # a cache that was warmed for other sizes
+                if not (found := plan_for_gpu(*given, None if guards.owners else code)).gathers:
+                    return found
+                if len(texts := self._gathered | {hash(found.plan.code.source)}) <= _MOST_GATHERED:
+                    self._gathered = texts
+                    return found
+            return plan_for_gpu(*given, None)
 
         found = planned(None)
         if (found.most_stored or 0) * lanes_per_block(launch) * launch.blocks > budget(self.owner):

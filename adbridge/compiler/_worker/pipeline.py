@@ -166,7 +166,7 @@ def _from_threads(
         thread.run(narrowing.narrow_inputs, *[non_finite.report_at_watches] * guards.watches)
         if isinstance(job, GpuJob):
             thread.run(small_tapes.keep_in_registers, shared_atomics.drop_uncontended_atomics)
-            thread.run(reductions.expand_for_gpu)
+            thread.run(reductions.expand_in_blocks)
         else:
             thread.run(reductions.expand_for_cpu)
         thread.run(reductions.merge_barriers, arithmetic.reveal_comparisons)
@@ -207,7 +207,7 @@ def build(job: CpuJob | GpuJob, stages: Stages) -> Code:
             )
         except NoTileForm as reason:
             why_not = str(reason)
-    return _for_gpu(thread, replace(code, why_not_triton=why_not))
+    return _for_gpu(thread, replace(code, why_not_triton=why_not), job.gathered)
 
 
 def _for_cpu(thread: Thread, job: CpuJob, code: Code) -> Code:
@@ -279,13 +279,14 @@ def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
     )
 
 
-def _for_gpu(thread: Thread, code: Code) -> Code:
+def _for_gpu(thread: Thread, code: Code, gathered: tuple[int, ...]) -> Code:
+    is_reverse, thread.hands_over = "vjp" in thread.instance.steps, bool(gathered)
+    is_bound = thread.guards.may_alarm or thread.is_cooperative or code.footprint.allocations
+    if is_reverse and not (is_bound or (thread.was_derived_as_tiles and thread.has_barriers)):
+        found, reach = gathers.find_terms(thread if gathered else thread.copy(), gathered)
+        code = replace(code, gathers=found, footprint=reach)
     code = _with_slot_uses(thread, code)
-    if "vjp" in thread.instance.steps:
-        if not (thread.guards.may_alarm or thread.has_barriers or code.footprint.allocations):
-            found, reach = gathers.find_terms(thread.copy())
-            code = replace(code, gathers=found, footprint=reach)
-        thread.run(zero_seeds.skip_zero_seeds)
+    thread.run(reductions.expand_in_warps, *[zero_seeds.skip_zero_seeds] * is_reverse)
     thread.run(
         fast_path.add_short_fast_paths,
         llvm.clean_up,

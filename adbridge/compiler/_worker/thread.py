@@ -76,6 +76,8 @@ class Thread:
     """Whether it is for a large launch on the CPU, which repays longer code."""
     is_for_gpu: bool = False
     """Whether it is a derivative's, for a GPU alone."""
+    hands_over: bool = False
+    """Whether it is the launch before a gather, and fills a table for that."""
     helpers: str = ""
     """A module with the functions that its operations on tiles call."""
     was_derived_as_tiles: bool = False

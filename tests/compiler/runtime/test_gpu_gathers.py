@@ -156,7 +156,7 @@ def test_a_gradient_that_cannot_be_gathered_keeps_its_launch(cupy):
         found = gradients(op, cupy, x, w, g)
     by_x = np.pad(g, (0, 2)) + np.pad(x[2:], (1, 1)) + np.pad(x[1:-1], (2, 0))
     assert_close(found, (2 * by_x, np.float16([(x[:-2] + x[1:-1] * x[2:]).sum()])))
-    assert HAS_GPU or ["atom" in x.text for x in interpreted_gpu.launches] == [False, True]
+    assert HAS_GPU or ["atom" in x.text for x in interpreted_gpu.launches] == [True, False]
 
 
 def test_only_large_launches_gather_and_only_for_a_few_sizes(monkeypatch):

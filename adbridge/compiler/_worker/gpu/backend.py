@@ -9,7 +9,7 @@ from ..._abi.dtypes import DTYPES, WIDER
 from ..._abi.refusals import NoDerivative
 from ..analysis.objects import UNKNOWN, is_block_move
 from ..intrinsics.guards import ALARM
-from ..intrinsics.threads import COLLECTIVES, JOIN
+from ..intrinsics.threads import COLLECTIVES, HAND_OVER, JOIN, TAKE_OVER
 from ..ir import optimiser
 from ..ir.nodes import Instruction
 from ..kernel.induction import constant_count, inductions, launch_sizes
@@ -30,6 +30,7 @@ _MOST_UNROLLED = 8192
 _SHORT = 32
 """Instructions. A longer body has enough work of its own while it waits for a load."""
 _UNITS = {1: "char", 2: "short", 4: "int"}
+IDS = "threadIdx", "blockIdx", "blockDim", "gridDim"
 
 
 def array_type(thread: Thread, printer: Printer, slot: int) -> str:
@@ -43,14 +44,13 @@ def array_type(thread: Thread, printer: Printer, slot: int) -> str:
 
 
 def slots_type(thread: Thread) -> str:
-    return (
-        f"struct Slots {{ char* at[{thread.instance.slots.total + thread.guard_slots.total}]; }};"
-    )
+    words = thread.instance.slots.total + thread.guard_slots.total
+    return f"struct Slots {{ char* at[{words}];{' char* handed;' * thread.hands_over} }};"
 
 
 def emit(thread: Thread) -> str:
     """The launch puts the definitions of _runtime/fit.py before it."""
-    slots = thread.instance.slots.total + thread.guard_slots.total
+    slots = thread.instance.slots.total + thread.guard_slots.total + thread.hands_over
     if (parameter_bytes := 8 * slots + _WAVE_BYTES) > nvidia.MOST_PARAMETER_BYTES:
         raise NoDerivative(
             f"its derivative has {parameter_bytes} bytes of parameters, and a GPU takes "
@@ -176,6 +176,11 @@ class ThreadPrinter(Printer):
     def call(self, x: Instruction, given: Sequence[Expression]) -> Expression:
         if x.callee == "malloc":
             return call("storage.allocate", "char*", given[0])
+        if x.callee in (*HAND_OVER.values(), *TAKE_OVER.values()):
+            kind = self.types(x.type if x.name else x.operands[-1].type)
+            name = f"{'take' if x.name else 'hand'}_over<{given[0]}, {kind}>"
+            own = call("rank_in_grid", "size_t", *IDS)
+            return call(name, kind if x.name else "void", "slots.handed", own, *given[1:])
         if x.callee == ALARM:  # the driver prints the text, as it does for CUDA's `assert`
             text = self.thread.assertions[int(x.operands[0].name) - Alarm.ASSERTION]
             texts = map(cpp.string_literal, (text, self.thread.instance.source.name))

@@ -6,87 +6,31 @@ atomics. _runtime/gathers.py writes that thread.
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
 
 from ..._abi.indices import Footprint
 from ..._abi.indices import Loop as LoopStep
-from ..._abi.jobs import Gathers, Term
+from ..._abi.jobs import Gathers, Handed, Term
 from ..analysis.indices import Slicer
-from ..ir.cfg import closure
 from ..ir.nodes import Instruction, Value
-from ..ir.types import number_of
+from ..ir.types import number_of, size_of
 from ..kernel import simplify
 from ..kernel.induction import count_iterations, inductions
-from ..kernel.nodes import Builder, If, Kernel, Loop, Node, Region, copied, is_pure, remove, zero
+from ..kernel.lower import lower
+from ..kernel.nodes import Builder, If, Kernel, Loop, Region, copied, remove, zero
 from ..kernel.structurise import structurise
 from ..legalise import control
 from ..optimise import lowering
 from ..optimise.sums import is_sum, simple_atomics
 from ..thread import Thread
-from .backend import ThreadPrinter, slots_type
+from .backend import IDS, ThreadPrinter, slots_type
+from .broadcasts import read_as_the_sender
 from .printer.statements import helpers_for, indented
 from .printer.syntax import Expression, call, unary
+from .terms import Slicing, hand_over, take_over
 
-_LONGEST_IF_LIGHT = 128
-"""Instructions. To run many more again for each term would cost more than its atomic."""
 _MOST_TERMS = 128
-
-
-class _Place(NamedTuple):
-    loops: tuple[Loop, ...]
-    conditions: tuple[str, ...]
-
-
-def _places(region: Region, place: _Place) -> Iterator[tuple[Node, _Place]]:
-    for node in region:
-        yield node, place
-        if not isinstance(node, Instruction):
-            is_loop = isinstance(node, Loop)
-            inside = _Place(
-                (*place.loops, node) if isinstance(node, Loop) else place.loops,
-                place.conditions if is_loop else (*place.conditions, *node.uses),
-            )
-            for inner in node.regions:
-                yield from _places(inner, inside)
-
-
-def _only_adds(thread: Thread, atomics: Mapping[Instruction, int]) -> bool:
-    """Whether a thread can run again, or in part, or in another's place."""
-    objects, names = thread.objects(), thread.function.parameter_names
-    changed = {names[slot] for slot in atomics.values()}
-    return all(
-        (is_sum(x) or number_of(x.operands[1].name) == 0)
-        if x in atomics
-        else is_pure(x)
-        or x.opcode in ("br", "switch", "phi", "ret")
-        or x.intrinsic in ("assume", "experimental.noalias.scope.decl")
-        or (x.opcode == "load" and not x.ordering and changed.isdisjoint(objects.touched(x)))
-        for x in thread.function
-    )
-
-
-def _slice(kernel: Kernel, places: Mapping[Node, _Place], x: Instruction) -> tuple[bool, bool]:
-    """Whether its term follows from its loops' indices alone; and whether that is heavy work."""
-    loops, conditions = places[x]
-    inputs: dict[str, Sequence[str]] = {y.name: y.uses for y in kernel}
-    carried, results = set[str](), set[str]()
-    for node in places:
-        if isinstance(node, Instruction):
-            continue
-        inputs |= {y.name: [*y.uses, *node.uses] for y in node.results}
-        if isinstance(node, Loop) and node in loops:
-            found = inductions(node)
-            inputs |= {name: [y.start.name, y.step.name] for name, y in found.items()}
-            carried |= {y.name for y in node.carried} - found.keys()
-        elif isinstance(node, Loop):
-            results |= {y.name for y in node.results}
-    start = [x.operands[1].name, *conditions, *(loop.count for loop in loops)]
-    needed = closure(start, lambda name: inputs.get(name, ()))
-    is_heavy = len(needed) > _LONGEST_IF_LIGHT or not results.isdisjoint(needed)
-    return all(loop.count for loop in loops) and carried.isdisjoint(needed), is_heavy
 
 
 def _in_one_iteration(kernel: Kernel, region: Region, indices: Sequence[str]) -> None:
@@ -119,7 +63,7 @@ class _Printer(ThreadPrinter):
         lines = [f"{declared} = {given};" for declared, given in self.slot_parameters()]
         listed = [
             "const Slots& slots",
-            *(f"uint3 {x}" for x in _IDS),
+            *(f"uint3 {x}" for x in IDS),  # these hide CUDA's own
             *(f"long long {x}" for x in own),
         ]
         head = "template <class F> __device__ __forceinline__ void"
@@ -133,16 +77,12 @@ class _Printer(ThreadPrinter):
         return call("add_term", self.types(x.type), self.terms[x.name], term)
 
 
-_IDS = "threadIdx", "blockIdx", "blockDim", "gridDim"
-"""These hide CUDA's own."""
-
-
-def find_terms(thread: Thread) -> tuple[Gathers | None, Footprint]:
-    """It uses the thread up. The footprint gains the terms' addresses."""
+def find_terms(thread: Thread, gathered: Collection[int]) -> tuple[Gathers | None, Footprint]:
+    """The footprint gains the terms' addresses. With slots that are `gathered`, the thread becomes
+    the launch before that; otherwise it is used up, and terms that need one are not printed."""
     thread.stages.begin("find_terms")
-    atomics = simple_atomics(thread)
-    counts = Counter(slot for x, slot in atomics.items() if is_sum(x))
-    if thread.shared or not 0 < counts.total() <= _MOST_TERMS or not _only_adds(thread, atomics):
+    counts = Counter(slot for x, slot in simple_atomics(thread).items() if is_sum(x))
+    if not (0 < counts.total() <= _MOST_TERMS and thread.objects().is_complete()):
         return None, thread.footprint
     thread.run(
         lowering.split_sincos,
@@ -150,49 +90,73 @@ def find_terms(thread: Thread) -> tuple[Gathers | None, Footprint]:
         control.drop_hints,
         control.give_loops_one_entry,
     )
-    atomics = simple_atomics(thread)
-    slots = {x.name: slot for x, slot in atomics.items()}
-    count_iterations(kernel := structurise(thread.function))
-    places = dict(_places(kernel.body, _Place((), ())))
-    sums = [x for x in kernel if is_sum(x)]
-    if max(counts.values()) == 1 and not any(places[x].loops for x in sums):
-        return None, thread.footprint  # where those collide, few elements get many terms
-    slicer = Slicer(
-        thread.module, thread.function, thread.scalar_parameters, thread.footprint.nodes
-    )
+    function, atomics = thread.function, simple_atomics(thread)
+    slots = {x.name: slot for x, slot in atomics.items() if is_sum(x)}
+    exchanges = {x: slot for x, slot in atomics.items() if not is_sum(x)}
+    seeds = {x.name: slot for x, slot in exchanges.items() if number_of(x.operands[1].name) == 0}
+    count_iterations(kernel := structurise(function))
+    read_as_the_sender(thread, kernel, seeds)
+    shared = function.parameter_names[thread.instance.slots.count :]
+    slicing = Slicing(kernel, {*thread.objects().written(), *shared}, seeds)
+    sums = {x: slicing.places[x].loops for x in kernel if x.name in slots}
+    is_single = max(counts.values()) == 1 and not any(sums.values())
+    if is_single:
+        return None, thread.footprint  # where single sums collide, few elements get many terms
+    slicer = Slicer(thread.module, function, thread.scalar_parameters, thread.footprint.nodes)
     paths = {x.name: (slicer.path(x), slicer.node(x.operands[0])) for x in atomics if is_sum(x)}
-    groups = defaultdict[tuple[tuple[Loop, ...], bool], list[Instruction]](list)
-    left_out = {slot for x, slot in atomics.items() if not is_sum(x)}
-    for x in sums:
-        is_free, is_heavy = _slice(kernel, places, x)
+    slices, left_out = slicing.slices(sums), {*exchanges.values()}
+    for x, loops in sums.items():
         depth = sum(isinstance(step, LoopStep) for step in paths[x.name][0])
-        left_out.update([slots[x.name]] * (not is_free or depth != len(places[x].loops)))
-        groups[places[x].loops, is_heavy].append(x)
-    terms, texts, numbers = list[Term](), list[str](), itertools.count()
-    for (loops, is_heavy), own in groups.items():
-        if not (own := [x for x in own if slots[x.name] not in left_out]):
-            continue
-        part = Kernel(
-            kernel.parameter_names,
-            copied(kernel, kernel.body, names := dict[str, str]()),
-            kernel.fresh,
-        )
-        numbered, indices = (
-            {names[x.name]: next(numbers) for x in own},
-            [names[x.index] for x in loops],
-        )
-        remove(part.body, {x for x in part if is_sum(x) and x.name not in numbered})
-        _in_one_iteration(part, part.body, indices)
-        simplify.remove_dead_code(part, {names[name] for name in slots} - numbered.keys())
-        printer = _Printer(thread, part, {names[name]: slot for name, slot in slots.items()})
-        printer.terms = numbered
-        terms += [Term(len(texts), slots[x.name], *paths[x.name], x.type, is_heavy) for x in own]
-        function = printer.function(indices)
-        texts.append(
-            "\n".join(
-                [f"namespace part{len(texts)} {{", *printer.types.definitions, *function, "}"]
-            )
-        )
-    text = "\n\n".join([slots_type(thread), *texts])
-    found = Gathers("\n\n".join([*helpers_for(text), text]), tuple(terms))
+        left_out.update([slots[x.name]] * (x not in slices or depth != len(loops)))
+    chosen = {*(gathered or counts)} - left_out
+    slices = {x: own for x, own in slices.items() if slots[x.name] in chosen}
+    needed = {name for own in slices.values() for name in own.handed}
+    handed = {name: at for at, name in enumerate(n for n in slicing.known if n in needed)}
+    groups = defaultdict[tuple[tuple[Loop, ...], bool, bool], list[Instruction]](list)
+    for x, own in slices.items():
+        groups[sums[x], own.is_heavy, bool(own.handed)].append(x)
+    terms, texts = list[Term](), [slots_type(thread)]
+    for part, ((loops, is_heavy, takes_any), group) in enumerate(groups.items()):
+        numbers = {x.name: at for at, x in enumerate(group, len(terms))}
+        taken = {name: handed[name] for x in group for name in slices[x].handed}
+        common = is_heavy, tuple(sorted(taken.values()))
+        terms += [Term(part, slots[x.name], *paths[x.name], x.type, *common) for x in group]
+        if gathered or not takes_any:
+            lines = _function(thread, kernel, loops, numbers, taken, seeds)
+            texts.append("\n".join([f"namespace part{part} {{", *lines, "}"]))
+    text = "\n\n".join(texts)
+    sizes = (Handed(size_of(slicing.known[name].type), slicing.depth(name)) for name in handed)
+    found = Gathers("\n\n".join([*helpers_for(text), text]), tuple(terms), tuple(sizes))
+    if gathered:
+        remove(kernel.body, slices)
+        hand_over(kernel, handed)
+        simplify.remove_dead_code(kernel, seeds)
+        parameters = function.parameters
+        lower(kernel, function)
+        function.parameters = parameters
+        thread.finish_stage()
     return found if terms else None, thread.footprint._replace(nodes=tuple(slicer.nodes))
+
+
+def _function(
+    thread: Thread,
+    kernel: Kernel,
+    loops: Sequence[Loop],
+    terms: Mapping[str, int],
+    handed: Mapping[str, int],
+    seeds: Mapping[str, int],
+) -> list[str]:
+    """For sums in these `loops`. They and the `handed` values come with their numbers."""
+    names = dict[str, str]()
+    part = Kernel(kernel.parameter_names, copied(kernel, kernel.body, names), kernel.fresh)
+    terms, handed, seeds = (
+        {names[name]: number for name, number in x.items() if name in names}
+        for x in (terms, handed, seeds)
+    )
+    take_over(part, handed)
+    _in_one_iteration(part, part.body, indices := [names[x.index] for x in loops])
+    simplify.keep_only(part, terms)
+    printer = _Printer(thread, part, seeds)
+    printer.terms = terms
+    function = printer.function(indices)
+    return [*printer.types.definitions, *function]

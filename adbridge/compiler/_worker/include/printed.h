@@ -382,6 +382,27 @@ template <int SLOT, class T> __device__ T exchange_adjoint(T* at, T value) {
   }
 }
 
+static __device__ size_t rank_in_grid(uint3 thread, uint3 block, uint3 threads, uint3 blocks) {
+  const size_t before = block.x + blocks.x * (block.y + size_t(blocks.y) * block.z);
+  return thread.x + threads.x * (thread.y + threads.y * (thread.z + threads.z * before));
+}
+
+// The table that a launch fills for a gather has a row for each value, in each iteration of its loops.
+// `layout_of` gives the value's first byte, and the loops' counts.
+template <int NUMBER, class T> __device__ T* handed_at(char* table, size_t thread, size_t i, size_t j, size_t k) {
+  constexpr size_t start = layout_of(NUMBER, 0), js = layout_of(NUMBER, 2), ks = layout_of(NUMBER, 3);
+  return (T*)(table + start) + ((i * js + j) * ks + k) * HANDING_THREADS + thread;
+}
+
+template <int NUMBER, class T> __device__ void hand_over(char* table, size_t thread, size_t i, size_t j, size_t k, T value) {
+  constexpr size_t is = layout_of(NUMBER, 1), js = layout_of(NUMBER, 2), ks = layout_of(NUMBER, 3);
+  if (i < is && j < js && k < ks) *handed_at<NUMBER, T>(table, thread, i, j, k) = value;  // later iterations have no terms
+}
+
+template <int NUMBER, class T> __device__ T take_over(char* table, size_t thread, size_t i, size_t j, size_t k) {
+  return *handed_at<NUMBER, T>(table, thread, i, j, k);
+}
+
 static __device__ long long distance(const void* to, const void* from) { return (size_t)to - (size_t)from; }
 
 static __device__ bool is_within(size_t base, long long index, size_t step, size_t limit) {

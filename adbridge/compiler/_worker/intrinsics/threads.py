@@ -10,6 +10,7 @@ import enum
 from itertools import cycle
 
 from ..._abi.dtypes import FLOATS
+from ..._abi.jobs import HANDED_DEPTH
 from ..ir.nodes import Value
 from ..ir.types import suffix_of
 from .entry import Form, Intrinsic, lines_form
@@ -71,6 +72,11 @@ MASKED = {SYNCWARP, BALLOT, *SHUFFLES.values()}
 """A source's operations whose first operand is a mask of lanes."""
 WARP_SUMS = {kind: f"adbridge_warp_sum_{suffix_of(kind)}" for kind in UNSHUFFLES}
 """For a GPU: of the lanes that come with one address, the first gets the sum of their terms."""
+HAND_OVER, TAKE_OVER = (
+    {kind: f"adbridge_{verb}_over_{suffix_of(kind)}" for kind in SHUFFLES}
+    for verb in ("hand", "take")
+)
+"""Write and read the table for a gather. They take the value's number, and its loops' indices."""
 SET_MARK, FREE_TO_MARK = "adbridge_mark_storage", "adbridge_reuse_storage"
 """The second frees all that was allocated after the first. On the CPU a block's threads share their
 storage, so barriers must stand around it."""
@@ -225,6 +231,15 @@ THREADS = {
             declaration=f"declare {kind} @{name}(ptr, {kind}) nounwind convergent",
         )
         for kind, name in WARP_SUMS.items()
+    },
+    **{
+        name: Intrinsic(declaration=f"declare {result} @{name}({given}) nounwind")
+        for kind in SHUFFLES
+        for place in ["i32" + ", i64" * HANDED_DEPTH]
+        for name, result, given in [
+            (HAND_OVER[kind], "void", f"{place}, {kind}"),
+            (TAKE_OVER[kind], kind, place),
+        ]
     },
     "malloc": Intrinsic(
         cpu=lines_form("{y} = call ptr @adbridge_malloc(ptr %storage, i64 {a})"),

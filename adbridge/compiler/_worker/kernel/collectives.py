@@ -76,32 +76,26 @@ def raise_reductions(kernel: Kernel, uniformity: Uniformity) -> bool:
     return bool(raiser.reductions)
 
 
-class _Raiser:
-    def __init__(self, kernel: Kernel, uniformity: Uniformity) -> None:
-        self._kernel, self._uniformity = kernel, uniformity
-        self._known = {x.name: x for x in kernel}
-        self._numbers: dict[str, _Numbers | None] = {}
-        self._terms: dict[str, _Terms | None] = {}
-        self._repeated: set[str] = set()
-        """The values of the loop that is being run, which differ from one iteration to the next."""
-        self.reductions: dict[str, dict[int, Instruction]] = {}
-        """For a value, and for each width, what replaces it."""
-        self._convergent: set[str] = set()
-        """The values that all lanes compute together."""
+class LaneNumbers:
+    """A kernel's integers, in each lane of any warp."""
 
-    def _numbers_of(self, name: str) -> _Numbers | None:
+    def __init__(self, kernel: Kernel, uniformity: Uniformity) -> None:
+        self._uniformity, self._known = uniformity, {x.name: x for x in kernel}
+        self.found: dict[str, _Numbers | None] = {}
+
+    def run(self, x: Instruction) -> None:
+        is_integer = is_on_integers(x) and x.operands and x.opcode != "phi"
+        self.found[x.name] = self._integer(x) if is_integer else None
+
+    def of(self, name: str) -> _Numbers | None:
         if (number := constant_of(name)) is not None:
             return _Numbers((number,) * WARP)
-        if not (found := self._numbers.get(name)) and (line := self._uniformity.line(name)):
+        if not (found := self.found.get(name)) and (line := self._uniformity.line(name)):
             found = _Numbers(tuple(line[1] + line[0] * lane for lane in range(WARP)), False)
         return found
 
-    def _terms_of(self, name: str) -> _Terms | None:
-        own = _Terms(name, "", tuple(frozenset([lane]) for lane in range(WARP)))
-        return self._terms.get(name) or (None if name in self._repeated else own)
-
     def _integer(self, x: Instruction) -> _Numbers | None:
-        given = [found for v in x.operands if (found := self._numbers_of(v.name))]
+        given = [found for v in x.operands if (found := self.of(v.name))]
         if x.callee == THREAD_ID or len(given) < len(x.operands):
             return None
         is_exact, last = all(y.is_exact for y in given), constant_of(x.operands[-1].name) or 0
@@ -115,12 +109,42 @@ class _Raiser:
         values = [folded(x, lane) for lane in zip(*(y.values for y in given), strict=True)]
         return None if None in values else _Numbers(tuple(n or 0 for n in values), is_exact)
 
-    def _exact(self, name: str) -> tuple[int, ...]:
-        found = self._numbers_of(name)
+    def exact(self, name: str) -> tuple[int, ...]:
+        found = self.of(name)
         return found.values if found and found.is_exact else ()
 
+    def where(self, condition: str, holds: bool) -> frozenset[int]:
+        """It may say too many."""
+        if tests := self.exact(condition):
+            return frozenset(lane for lane in _LANES if tests[lane] == holds)
+        x = self._known.get(condition)
+        if x and x.opcode == "icmp" and x.operation == ("eq" if holds else "ne"):
+            one, other = (self.of(v.name) for v in x.operands)
+            if one and other:
+                return frozenset(i for i in _LANES if not (one.values[i] - other.values[i]) % WARP)
+        is_conjunction = x and holds and (x.opcode == "and" or x.operands[2:] == (("i1", "false"),))
+        parts = (self.where(v.name, True) for v in x.operands[:2]) if x and is_conjunction else ()
+        return _LANES.intersection(*parts)
+
+
+class _Raiser:
+    def __init__(self, kernel: Kernel, uniformity: Uniformity) -> None:
+        self._kernel, self._uniformity = kernel, uniformity
+        self._numbers = LaneNumbers(kernel, uniformity)
+        self._terms: dict[str, _Terms | None] = {}
+        self._repeated: set[str] = set()
+        """The values of the loop that is being run, which differ from one iteration to the next."""
+        self.reductions: dict[str, dict[int, Instruction]] = {}
+        """For a value, and for each width, what replaces it."""
+        self._convergent: set[str] = set()
+        """The values that all lanes compute together."""
+
+    def _terms_of(self, name: str) -> _Terms | None:
+        own = _Terms(name, "", tuple(frozenset([lane]) for lane in range(WARP)))
+        return self._terms.get(name) or (None if name in self._repeated else own)
+
     def _chosen(self, condition: str, names: Sequence[str]) -> _Terms | None:
-        tests, (one, other) = self._exact(condition), map(self._terms_of, names)
+        tests, (one, other) = self._numbers.exact(condition), map(self._terms_of, names)
         if not (tests and one and other and one.source == other.source):
             return None
         operation, *others = {one.operation, other.operation} - {""} or {""}
@@ -132,8 +156,8 @@ class _Raiser:
         if x.opcode == "select":
             return self._chosen(names[0], names[1:])
         if x.callee in SHUFFLES.values():
-            found, sources = self._terms_of(names[1]), self._exact(names[2])
-            pairs = [*zip(self._exact(names[0]), sources, strict=False)]
+            found, sources = self._terms_of(names[1]), self._numbers.exact(names[2])
+            pairs = [*zip(self._numbers.exact(names[0]), sources, strict=False)]
             is_defined = pairs and all(lane in _LANES and mask >> lane & 1 for mask, lane in pairs)
             if not (found and is_defined) or x in self._uniformity.controlled:
                 return None
@@ -152,14 +176,14 @@ class _Raiser:
         return _Terms(one.source, operation, lanes) if is_alike else None
 
     def _evaluate(self, x: Instruction) -> None:
-        self._numbers[x.name] = self._integer(x) if is_on_integers(x) and x.operands else None
+        self._numbers.run(x)
         self._terms[x.name] = self._float(x) if x.type in ("float", "double") else None
 
     def _copy(self, phis: Sequence[Instruction], side: int) -> None:
         names = {x.name: x.operands[side].name for x in phis}
-        numbers = {new: self._numbers_of(old) for new, old in names.items()}
+        numbers = {new: self._numbers.of(old) for new, old in names.items()}
         self._terms |= {new: self._terms_of(old) for new, old in names.items()}
-        self._numbers |= numbers
+        self._numbers.found |= numbers
 
     def _run(self, region: Region) -> bool:
         """Without changing it. Gives whether that could be done."""
@@ -183,31 +207,14 @@ class _Raiser:
         self._copy(loop.carried, 0)
         self._repeated = defined_in([loop])
         for _ in range(_LONGEST_LADDER):
-            if not self._run(loop.body) or len(again := {*self._exact(loop.again)}) != 1:
+            if not self._run(loop.body) or len(again := {*self._numbers.exact(loop.again)}) != 1:
                 break
             self._copy(loop.carried if 1 in again else loop.results, -1)
             if 0 in again:
                 break
         inside, self._repeated = self._repeated - {x.name for x in loop.results}, set()
-        self._numbers |= dict.fromkeys(inside)
+        self._numbers.found |= dict.fromkeys(inside)
         self._terms |= dict.fromkeys(inside)
-
-    def _lanes_where(self, condition: str, holds: bool) -> frozenset[int]:
-        """It may say too many."""
-        if tests := self._exact(condition):
-            return frozenset(lane for lane in _LANES if tests[lane] == holds)
-        x = self._known.get(condition)
-        if x and x.opcode == "icmp" and x.operation == ("eq" if holds else "ne"):
-            one, other = (self._numbers_of(v.name) for v in x.operands)
-            if one and other:
-                return frozenset(i for i in _LANES if not (one.values[i] - other.values[i]) % WARP)
-        is_conjunction = x and holds and (x.opcode == "and" or x.operands[2:] == (("i1", "false"),))
-        parts = (
-            (self._lanes_where(v.name, True) for v in x.operands[:2])
-            if x and is_conjunction
-            else ()
-        )
-        return _LANES.intersection(*parts)
 
     def _replaced(self, x: Instruction, active: frozenset[int]) -> Instruction:
         names = {}
@@ -235,7 +242,7 @@ class _Raiser:
             if isinstance(node, If):
                 for side, arm in enumerate(node.regions):
                     self.region(
-                        arm, active & self._lanes_where(node.condition, not side), is_uniform
+                        arm, active & self._numbers.where(node.condition, not side), is_uniform
                     )
                 self._merge(node)
             else:

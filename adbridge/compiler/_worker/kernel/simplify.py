@@ -39,6 +39,11 @@ def remove_dead_code(kernel: Kernel, passive: Collection[str] = ()) -> None:
     remove(kernel.body, {*walk(kernel.body)} - live)
 
 
+def keep_only(kernel: Kernel, wanted: Collection[str]) -> None:
+    """These values, and all that they need. Other effects go."""
+    remove(kernel.body, {*walk(kernel.body)} - _live(kernel, lambda x: x.name in wanted))
+
+
 def _live(kernel: Kernel, is_root: Callable[[Instruction], bool]) -> set[Node]:
     """The roots, and all that they need."""
     definitions: dict[str, Node] = {}

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, partial
 
 from ..._abi.jobs import WARP
-from ..intrinsics.threads import BARRIER, FLOAT_SHUFFLES, REDUCTIONS, VOTES
+from ..intrinsics.threads import BARRIER, FLOAT_SHUFFLES, REDUCTIONS, SYNCWARP, VOTES
 from ..ir import optimiser
 from ..ir.nodes import Instruction
 from ..ir.types import size_of
@@ -89,15 +90,30 @@ def merge_barriers(thread: Thread) -> None:
 
 
 def expand_for_cpu(thread: Thread) -> None:
-    _expand(thread, True)
+    _expand(thread, True, 1)
 
 
-def expand_for_gpu(thread: Thread) -> None:
-    """There, warps shuffle at the same time, and a barrier costs more."""
-    _expand(thread, False)
+def expand_in_blocks(thread: Thread) -> None:
+    """For a GPU, where warps shuffle at the same time, and a barrier costs more. Threads only meet
+    at a reduction that nobody needs."""
+    users = thread.function.users()
+
+    def meeting(x: Instruction) -> list[str] | None:
+        if x.callee not in REDUCTIONS or users[x.name]:
+            return None
+        is_wide = int(x.operands[1].name) > WARP
+        return [f"call void @{BARRIER}(i32 1)" if is_wide else f"call void @{SYNCWARP}(i32 -1)"]
+
+    thread.function.rewrite(meeting)
+    _expand(thread, False, WARP + 1)
 
 
-def _expand(thread: Thread, uses_all_room: bool) -> None:
+def expand_in_warps(thread: Thread) -> None:
+    """For a GPU, once a gather has had the chance to do without them."""
+    _expand(replace(thread, scratch={}), False, 1)
+
+
+def _expand(thread: Thread, uses_all_room: bool, narrowest: int) -> None:
     function = thread.function
     scratch = {
         kind: Scratch(function.parameter_names[at], room * uses_all_room)
@@ -105,7 +121,7 @@ def _expand(thread: Thread, uses_all_room: bool) -> None:
     }
 
     def lines(x: Instruction) -> Iterator[str] | None:
-        is_reduction = x.callee in REDUCTIONS
+        is_reduction = x.callee in REDUCTIONS and int(x.operands[1].name) >= narrowest
         return expanded(x, function.fresh(), scratch.get(x.type)) if is_reduction else None
 
     function.rewrite(lines)
