@@ -33,6 +33,10 @@ def compose(a, b, c, d):
     return a * c, b * c + d
 
 @triton.jit
+def rotate(a, b, c, d):
+    return a * c - b * d, a * d + b * c
+
+@triton.jit
 def kernel(x, z, io, y, sums, n):
     pid = tl.program_id(0)
 """
@@ -101,8 +105,10 @@ class Kernel:
             lambda: f"({of()} * tl.argmax({of(rows, length)}, 1, keep_dims=True) / {length})",
             *[lambda: f"tl.dot({of(rows, 16)}, {of(16, columns)}) / 4"] * 4 * (min(shape) >= 16),
         ]
-        if rng.random() < 0.01:  # which has no rule for tiles
-            return f"tl.associative_scan((tl.cos({of()}), {of()}), {axis}, compose)[1]"
+        if rng.random() < 0.05:
+            function = rng.choice(["compose"] * 4 + ["rotate"])  # that has no rule for tiles
+            parts = f"(tl.cos({of()}) * 0.7, tl.sin({of()}) * 0.7)"
+            return f"tl.associative_scan({parts}, {axis}, {function}, {turn})[1]"
         return rng.choice(forms)()
 
     def assign(self, name=None):
@@ -215,11 +221,11 @@ class _Language:
     def gather(self, x, indices, axis):
         return x.gather(axis, indices)
 
-    def associative_scan(self, parts, axis, combine):
-        totals = []
+    def associative_scan(self, parts, axis, combine, reverse):
+        totals, parts = [], [x.flip([axis] * reverse) for x in parts]
         for pair in zip(*(x.unbind(axis) for x in parts), strict=True):
             totals.append(combine(*totals[-1], *pair) if totals else pair)
-        return [torch.stack(column, axis) for column in zip(*totals, strict=True)]
+        return [torch.stack(x, axis).flip([axis] * reverse) for x in zip(*totals, strict=True)]
 
 
 def _require_conditioning(reference, args):

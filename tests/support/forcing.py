@@ -27,7 +27,9 @@ def as_if_large():
         mock.patch.multiple(windows, _FEWEST_SLABS=1, _LEAST_PLANE=0),
         mock.patch.multiple(cpu, _PIECE_BYTES=0, _LEAST_RUN=0),
         mock.patch.multiple(gathers, _LEAST_TERMS=0, _ENOUGH_THREADS=0, _MOST_TRIES=30),
-        mock.patch.multiple(gathers, _MOST_HEAVY_TRIES=30, _LARGEST_TABLE=1000),
+        mock.patch.multiple(
+            gathers, _MOST_HEAVY_TRIES=30, _LARGEST_TABLE=1000, _FEWEST_FOR_A_TABLE=0
+        ),
     ):
         yield
 

@@ -31,6 +31,8 @@ _MOST_HEAVY_TRIES = 1.5
 """Likewise, for a heavy term. A warp pays for each try that any of its lanes passes."""
 _LARGEST_TABLE = 2
 """As a multiple of the launch's arrays."""
+_FEWEST_FOR_A_TABLE = 64
+"""Terms of one element. Two launches do much of the work twice, which a few atomics do not cost."""
 _MOST_CALLS = 256
 """Of the terms' functions, each of which is inlined."""
 _SHORT = 4096
@@ -92,7 +94,9 @@ def gathering(
         heavy = [part for (part, _), own in calls.items() if own[0].term.is_heavy]
         is_due = not slots.isdisjoint(contended) and sum(x.amount for x in terms) >= _LEAST_TERMS
         table = _table(gathers.handed, [x.term for x in terms], root, launch)
-        is_due &= not table or table.bytes <= _LARGEST_TABLE * array_bytes
+        if table:
+            is_due &= table.bytes <= _LARGEST_TABLE * array_bytes
+            is_due &= max(x.search.tries for x in terms) >= _FEWEST_FOR_A_TABLE
         is_due &= any(_is_parallel(x, launch) for x in terms)
         if is_due and len(calls) <= _MOST_CALLS and len(heavy) == len({*heavy}):
             threads = max(x.column.length for x in terms)

@@ -7,6 +7,7 @@ from .._abi.jobs import Checkpoints, Instance
 from .._abi.refusals import NoDerivative
 from . import footprint
 from .autodiff import synchronisation
+from .autodiff.combiners import combiners_of
 from .autodiff.steps import differentiate
 from .checkpoints.schedule import keep_primal, schedule_segments
 from .checkpoints.segments import Segments, split_into_segments
@@ -45,6 +46,7 @@ def differentiate_tiles(
     guards: Guards,
     checkpoints: Checkpoints | None,
     is_for_people: bool,
+    on_gpu: bool,
 ) -> tuple[Thread, Kernel]:
     """A Triton kernel's derivative, which still has tiles."""
     if guards.owners or guards.lock_step:
@@ -62,6 +64,7 @@ def differentiate_tiles(
         fusion.fuse_before_decisions,
         arithmetic.introduce_primitives,
         _analyse_tiles,
+        *[_leave_reductions_to_threads] * (not on_gpu),
         stabilisers.detach_stabilisers,
         halves.widen_halves,
     )
@@ -92,12 +95,24 @@ def _analyse_tiles(thread: Thread) -> None:
         activity.analyse_activity(thread)
     except NoDerivative:
         raise NotOnTiles("it uses the bits of floats, or an atomic other than a sum") from None
-    active = thread.active()
+    active, combiners = thread.active(), combiners_of(thread)
     for x in thread.function:
         if (found := tile_operation(x)) and found.kind in WITH_HELPERS and x.name in active:
+            if found.kind is not Kind.MAP and found.numbers[-2] in combiners:
+                continue
             what = "of libdevice's" if found.kind is Kind.MAP else "that combines elements"
             place = position_of(thread.module, x)
             raise NotOnTiles(f"the function {what} at {place} has no rule for tiles")
+
+
+def _leave_reductions_to_threads(thread: Thread) -> None:
+    """On tiles, one with a function of its own is differentiated as a scan. On the CPU that takes
+    four times as long, which only a product repays."""
+    found = {x: operation.kind for x in thread.function if (operation := tile_operation(x))}
+    active = thread.active() if Kind.DOT not in found.values() else ()
+    for x in (x for x, kind in found.items() if kind is Kind.REDUCE and x.name in active):
+        place = position_of(thread.module, x)
+        raise NotOnTiles(f"that is quicker on the CPU for the reduction at {place}")
 
 
 def differentiate_thread(thread: Thread, checkpoints: Checkpoints | None, on_gpu: bool) -> Kernel:

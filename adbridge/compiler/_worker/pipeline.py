@@ -91,7 +91,7 @@ def find_readers(job: ReadersJob, stages: Stages) -> Readers:
 
 
 def print_pullback(job: PullbackJob, stages: Stages) -> Pullback:
-    tiled, why_not = _from_tiles(job.instance, stages, job.guards, None, True)
+    tiled, why_not = _from_tiles(job.instance, stages, job.guards, None, True, True)
     if tiled:
         try:
             if job.why_not_triton:
@@ -136,16 +136,19 @@ def _from_tiles(
     stages: Stages,
     guards: Guards,
     checkpoints: Checkpoints | None,
+    on_gpu: bool,
     is_for_people: bool = False,
 ) -> tuple[_Tiled | None, str]:
     """A Triton kernel's derivative; or else why it must be taken thread by thread."""
     if not (instance.source.triton and instance.steps):
         return None, ""
     try:
-        thread, kernel = differentiate_tiles(instance, stages, guards, checkpoints, is_for_people)
+        thread, kernel = differentiate_tiles(
+            instance, stages, guards, checkpoints, is_for_people, on_gpu
+        )
     except NotOnTiles as reason:
         return None, str(reason)
-    whole = thread.copy()
+    whole, thread.is_for_gpu = thread.copy(), on_gpu
     share_tiles_out(thread)
     return _Tiled(thread, whole, kernel), ""
 
@@ -179,7 +182,9 @@ def _from_threads(
 
 def build(job: CpuJob | GpuJob, stages: Stages) -> Code:
     steps, form = job.instance.steps, job.form if isinstance(job, CpuJob) else job
-    tiled, why_not = _from_tiles(job.instance, stages, form.guards, form.checkpoints)
+    tiled, why_not = _from_tiles(
+        job.instance, stages, form.guards, form.checkpoints, isinstance(job, GpuJob)
+    )
     thread, code = (
         (tiled.thread, _facts(tiled.thread))
         if tiled

@@ -1,7 +1,5 @@
 """Derivatives that are taken on whole tiles, and those that must be taken thread by thread."""
 
-import re
-
 import numpy as np
 import pytest
 import torch
@@ -15,7 +13,7 @@ from forcing import as_if_large, in_segments
 from frameworks import assert_close
 from printed import printed_pullback
 from referee import agrees, random
-from triton_kernels import CASES, op_from
+from triton_kernels import op_from
 
 pytestmark = pytest.mark.slow
 PULLBACK = ["value", "pullback"]
@@ -119,10 +117,6 @@ def highest(x, y):
 
 
 def test_explain_says_why_threads_are_differentiated():
-    text = adbridge.explain(op_from(CASES["scans"].kernel), np.ones((4, 16)))
-    assert re.search(
-        r"thread by thread, as the function that combines .* triton_kernels.py:\d", text
-    )
     op, x = op_from(highest, out=lambda x: Spec(2, x.dtype)), random(8, dtype=torch.float32)
     agrees(op, lambda x: (x * x).view(4, 2).amax(0), x, only=PULLBACK)
     assert "thread by thread, as it uses the bits of floats" in adbridge.explain(op, x)

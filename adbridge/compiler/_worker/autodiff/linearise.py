@@ -15,14 +15,15 @@ from ..analysis.objects import Objects, is_block_move
 from ..intrinsics.formulas import Formula, Term
 from ..intrinsics.table import INTRINSICS, call, primitive_of
 from ..intrinsics.threads import FLOAT_SHUFFLES, REDUCTIONS, reduction
-from ..intrinsics.tiles import tile_operation
+from ..intrinsics.tiles import Kind, TileOperation, tile_operation
 from ..ir import parser
 from ..ir.cfg import closure
 from ..ir.nodes import Instruction, Value
 from ..ir.syntax import symbol
 from ..ir.types import float_in
 from ..kernel.nodes import Builder, If, Kernel, Loop, Region, phi, zero
-from . import tile_rules
+from . import scan_rules, tile_rules
+from .combiners import Part
 
 _MOVES = frozenset(
     "fneg fpext fptrunc select freeze extractelement insertelement shufflevector".split()
@@ -38,6 +39,7 @@ def linearise(
     clears_storage: bool = True,
     is_reverse: bool = False,
     is_last: bool = False,
+    combiners: Mapping[int, Sequence[Part]] | None = None,
 ) -> set[Instruction]:
     """Gives the linear instructions. The parameters double: first all that there were, and then
     their shadows, of which only those of the `active` ones and of shared memory are used.
@@ -48,6 +50,7 @@ def linearise(
     that no other step follows.
     """
     lineariser = _Lineariser(kernel, active, rules, size_of, clears_storage, is_reverse, is_last)
+    lineariser.combiners = combiners or {}
     kernel.body = lineariser.region(kernel.body)
     for name, label in [*kernel.labels.items()]:
         if derivative := lineariser.derivatives.get(name):
@@ -80,6 +83,7 @@ class _Lineariser:
         self.derivatives = {name: shadow for name, shadow in pairs if name in self._shadowed}
         """Tangents and shadows. A float that is not here has the tangent 0."""
         self.linear: set[Instruction] = set()
+        self.combiners: Mapping[int, Sequence[Part]] = {}
 
     def _derivative(self, x: Value) -> str:
         """A pointer with no shadow stands for itself."""
@@ -148,9 +152,7 @@ class _Lineariser:
         elif x.callee in REDUCTIONS:
             self._reduction(x, build)
         elif operation := tile_operation(x):
-            linear = partial(self._linear, build)
-            if found := tile_rules.tangent(x, operation, self.derivatives, build, linear):
-                self.derivatives[x.name] = found
+            self._on_tiles(x, operation, build)
         elif (name := primitive_of(x)) in ("site", "watch"):
             if term := self.derivatives.get(x.operands[0].name):
                 watch = call("watch", [Value(x.type, term), x.operands[1]])
@@ -160,6 +162,26 @@ class _Lineariser:
         elif not self.derivatives.keys().isdisjoint(x.uses):
             raise NoDerivative(f"{x.intrinsic or x.callee or x.opcode} has no derivative here")
         return None
+
+    def _on_tiles(self, x: Instruction, operation: TileOperation, build: Builder) -> None:
+        def through(code: Sequence[Instruction], given: Mapping[str, str], is_linear: bool) -> str:
+            start = len(build.region)
+            self.derivatives |= given
+            inlined = Kernel([], [*code], build.fresh)
+            self._active |= Objects(inlined).active(given)
+            for y in code:
+                self._instruction(y, build)
+            self.linear.difference_update(() if is_linear else build.region[start:])
+            return self.derivatives.get(code[-1].name, "")
+
+        linear, tangents = partial(self._linear, build), self.derivatives
+        if operation.kind not in (Kind.SCAN, Kind.REDUCE):
+            found = tile_rules.tangent(x, operation, tangents, build, linear)
+        else:
+            parts = self.combiners[operation.numbers[-2]]
+            found = scan_rules.tangent(operation, parts, tangents, build, linear, through)
+        if found:
+            self.derivatives[x.name] = found
 
     def _primitive(self, x: Instruction, name: str, build: Builder) -> None:
         formula, partials, total = Formula(x.type, build.value), INTRINSICS[name].partials, ""

@@ -1,6 +1,6 @@
 """A search, such as for the nearest point, owes its result to a few of its iterations.
 
-Where it only picks floats, selections.py finds those. replays.py serves the other kinds.
+Where it only picks floats, selections.py and lists.py find those. replays.py serves the others.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from ..ir.types import integer_of
 from ..kernel.induction import count_iterations
 from ..kernel.nodes import Builder, If, Kernel, Loop, Region, instructions, is_pure, phi
 from ..kernel.simplify import remove_dead_code
+from .lists import ListSelection
 from .replays import ListReplay, Replay
 from .selections import Selection
 
@@ -55,6 +56,8 @@ def shorten_searches(
         is_local = set() < written <= {x.name for x in kernel if x.opcode == "alloca"}
         if not (is_local and loop.count and _is_worth_splitting(loop)):
             return None
+        if (selection := ListSelection(kernel, loop, active, size_of)).is_one():
+            return selection
         return replay if (replay := ListReplay(kernel, loop, active, size_of)).is_one() else None
 
     def split_one(region: Region) -> bool:
@@ -62,7 +65,7 @@ def shorten_searches(
             if isinstance(node, Loop) and (search := search_in(node)):
                 search.split(after := Builder(kernel, [node]))
                 region[at : at + 1] = after.region
-                kernel.body[:0] = search.allocations if isinstance(search, Replay) else ()
+                kernel.body[:0] = getattr(search, "allocations", ())
                 found.append(search)
                 return True
             if not isinstance(node, Instruction) and any(map(split_one, node.regions)):

@@ -14,6 +14,7 @@ from ..kernel.structurise import structurise
 from ..kernel.text import printed
 from ..kernel.verify import verify
 from ..thread import KEEP_SIMPLE, Thread
+from .combiners import combiners_of
 from .description import describe_residuals
 from .linearise import linearise
 from .residuals import supply_residuals
@@ -37,6 +38,7 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
     simplify_carried_values(kernel := structurise(thread.function))
     simplify.remove_dead_code(kernel)
     done()
+    combiners = combiners_of(thread)
     rules = {primal: parts for primal, *parts in thread.rules}
     for number in numbers:
         flags = thread.activity.is_active * 2**number
@@ -54,7 +56,7 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
         stages.begin("linearise")
         is_last = number + 1 == len(thread.instance.steps)
         linear = linearise(
-            kernel, active, rules, size_of, is_reverse or not number, is_reverse, is_last
+            kernel, active, rules, size_of, is_reverse or not number, is_reverse, is_last, combiners
         )
         simplify.remove_dead_code(kernel)
         done()

@@ -30,6 +30,16 @@ def tangent(
         ]
         total = f"fadd contract {element} {', '.join(terms)}"
         return linear(total) if terms[1:] else "".join(terms)
+    if kind is Kind.RECUR:
+        terms = [tangents[v.name] for v in operands[:1] if v.name in tangents]
+        if of_factors := tangents.get(operands[1].name):
+            before = build.value(call(Kind.SHIFT, element, [Value(element, x.name)], *numbers))
+            given = [Value(element, name) for name in (of_factors, before)]
+            terms.append(linear(table.call("product", given)))
+        total = (
+            linear(f"fadd contract {element} {', '.join(terms)}") if terms[1:] else "".join(terms)
+        )
+        return total and linear(call(kind, element, _with(operands, 0, total), *numbers))
     if kind is Kind.SHARES or not (term := tangents.get(operands[0].name)):
         return ""
     if kind not in (Kind.MAX, Kind.MIN):
@@ -57,10 +67,13 @@ def transposed(
         return right, build.value(call(kind, seed.type, given, batch, length, rows, columns))
     if kind is Kind.SWAP:
         numbers = numbers[0], numbers[2], numbers[1], numbers[3]
-    elif kind is Kind.CUMSUM:
+    elif kind in (Kind.CUMSUM, Kind.SHIFT, Kind.RECUR):
         numbers = *numbers[:3], not numbers[3]
     elif kind in (Kind.GATHER, Kind.SCATTER):
         numbers = numbers[::-1]
+    if kind is Kind.RECUR:  # a factor belongs to the step into its element
+        factors = build.value(call(Kind.SHIFT, seed.type, operands[1:], *numbers))
+        operands = (*_with(operands, 1, factors),)
     opposite = _OPPOSITES.get(kind, kind)
     return operands[0], build.value(call(opposite, seed.type, [seed, *operands[1:]], *numbers))
 

@@ -138,9 +138,10 @@ class ThreadPrinter(Printer):
         threads share out, as each has few iterations. Unrolling it all may save a local array."""
         body = [*instructions(loop.body)]
         is_innermost = not any(isinstance(x, Loop) for x in walk(loop.body))
-        if not (count := constant_count(self.kernel, loop)):
-            if any(x.name in self._slots for x in body):
-                return ["#pragma unroll 1"]
+        count = constant_count(self.kernel, loop)
+        if not (count and is_innermost) and any(x.name in self._slots for x in body):
+            return ["#pragma unroll 1"]
+        if not count:
             is_shared_out = any(x.step.name in self._sizes for x in inductions(loop).values())
             return ["#pragma unroll 2"] * (is_shared_out and is_innermost and len(body) <= _SHORT)
         reaches_local = any(self.objects.touched(x) & self._local.keys() for x in body)

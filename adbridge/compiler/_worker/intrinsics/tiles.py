@@ -34,6 +34,8 @@ class Kind(enum.Enum):
     REDUCE = enum.auto()  # the axis, then a helper's number, and which of its results
     CUMSUM = enum.auto()  # the axis, and whether it runs backwards
     SCAN = enum.auto()  # likewise, then a helper's number, and which of its results
+    SHIFT = enum.auto()  # as for CUMSUM; each element takes the one before it, and the first 0
+    RECUR = enum.auto()  # likewise; y[t] = terms[t] + factors[t] * y[t - 1], with strong zeros
     SWAP = enum.auto()  # the operand's elements before two axes, along each, and after them
     GATHER = enum.auto()  # of the operand and of the result; the second operand has flat indices
     SCATTER = enum.auto()  # likewise; it sums the elements that meet
@@ -45,6 +47,8 @@ class Kind(enum.Enum):
 _NUMBERS = {Kind.RANGE: 1, Kind.MAP: 1, Kind.GATHER: 2, Kind.SCATTER: 2, Kind.REDUCE: 5}
 _NUMBERS |= dict.fromkeys([Kind.REPEAT, Kind.SUM, Kind.MAX, Kind.MIN], 3) | {Kind.SCAN: 6}
 _NUMBERS |= dict.fromkeys([Kind.SHARES, Kind.CUMSUM, Kind.SWAP, Kind.DOT, Kind.STRONG_DOT], 4)
+_NUMBERS |= dict.fromkeys([Kind.SHIFT, Kind.RECUR], 4)
+SCANS = Kind.CUMSUM, Kind.SCAN, Kind.RECUR
 DOTS = Kind.DOT, Kind.STRONG_DOT
 WITH_HELPERS = Kind.REDUCE, Kind.SCAN, Kind.MAP
 

@@ -60,6 +60,21 @@ def gather(block: Block, x: Tile, indices: Tile) -> Tile:
     return block.kept(found) if x.is_owned else found
 
 
+def shift(block: Block, x: Tile, length: int, inner: int, reverse: int) -> Tile:
+    (source,) = block.anywhere([x])
+
+    def at(i: Index) -> str:
+        along = i // inner % length
+        has_any = block.zero < (along ^ length - 1 if reverse else along)
+        other = block.value(f"{'add' if reverse else 'sub'} i32 {i.name}, {inner}")
+        other = block.value(f"select i1 {has_any}, i32 {other}, i32 {i.name}")
+        found = block.get(source, i.variable(other, x.size))
+        return block.value(f"select i1 {has_any}, {x.type} {found}, {x.type} {zero(x.type)}")
+
+    found = block.lazy(x.type, x.size, at, [source])
+    return block.kept(found) if x.is_owned else found
+
+
 def scatter(block: Block, x: Tile, indices: Tile, size: int) -> Tile:
     block.exchange()
     totals = block.buffer(x.type, size, lasts=True)

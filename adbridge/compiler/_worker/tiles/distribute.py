@@ -11,7 +11,15 @@ from ..analysis.objects import is_block_move
 from ..intrinsics import table
 from ..intrinsics.entry import PURE
 from ..intrinsics.threads import BARRIER, SHARED_ADDRESS
-from ..intrinsics.tiles import DOTS, Kind, TileOperation, helper_call, tile_operation
+from ..intrinsics.tiles import (
+    DOTS,
+    SCANS,
+    WITH_HELPERS,
+    Kind,
+    TileOperation,
+    helper_call,
+    tile_operation,
+)
 from ..ir import optimiser, parser
 from ..ir.module import Module
 from ..ir.nodes import Instruction, Value
@@ -37,7 +45,7 @@ def distribute_tiles(thread: Thread) -> None:
     simplify_tiles(kernel := structurise(thread.function))
     block = Block(kernel, program.threads)
     plan = Plan(kernel, program.may_overlap)
-    _Distributor(block, plan, not thread.instance.steps).region(kernel.body)
+    _Distributor(block, plan, not thread.instance.steps, thread.is_for_gpu).region(kernel.body)
     kernel.body = block.prologue.region + block.region
     verify(kernel)
     lower(kernel, thread.function)
@@ -59,11 +67,11 @@ def _link_helpers(thread: Thread) -> None:
 class _Distributor:
     """A value that is not among the `_tiles` is the same in all threads, and keeps its name."""
 
-    def __init__(self, block: Block, plan: Plan, shows_loads: bool) -> None:
+    def __init__(self, block: Block, plan: Plan, shows_loads: bool, is_for_gpu: bool) -> None:
         """With `shows_loads`, each element is also loaded by its owner, to no effect. A derivative
         comes to all of them, so the checks must see them all."""
         self._block, self._plan, self._sizes = block, plan, plan.sizes
-        self._shows_loads = shows_loads
+        self._shows_loads, self._is_for_gpu = shows_loads, is_for_gpu
         self._tiles: dict[str, Tile] = {}
         self._factors: dict[str, Factor] = {}
         self._combined: dict[TileOperation, tuple[Region, list[Tile]]] = {}
@@ -276,6 +284,8 @@ class _Distributor:
             return None
         elif kind is Kind.SWAP:
             found = collectives.swap(block, self._tiles[operands[0].name], *numbers)
+        elif kind is Kind.SHIFT:
+            found = collectives.shift(block, self._tile(operands[0], operation.size), *numbers[1:])
         elif kind is Kind.GATHER:
             found = collectives.gather(block, *map(self._tile, operands, numbers))
         elif kind is Kind.SCATTER:
@@ -297,18 +307,21 @@ class _Distributor:
         return self._define(x, found)
 
     def _may_stay_in_parts(self, x: Instruction, axis: Sequence[int]) -> bool:
-        """As for the gradient of a loaded scalar. The kernel's own sums keep their order."""
+        """As for the gradient of a loaded scalar. The kernel's own sums keep their order. On a
+        GPU the parts would need atomics."""
         is_whole = axis[0] == axis[2] == 1 and axis[1] >= self._block.threads
-        return is_whole and not self._shows_loads and self._plan.is_only_added(x)
+        return (
+            is_whole and not (self._shows_loads or self._is_for_gpu) and self._plan.is_only_added(x)
+        )
 
     def _combination(self, x: Instruction, operation: TileOperation) -> Tile:
         """A reduction or a scan. All results of one are computed together."""
         block, (kind, operands, numbers) = self._block, operation
-        result = numbers[-1] if kind in (Kind.REDUCE, Kind.SCAN) else 0
-        key = operation._replace(numbers=numbers[:-1]) if len(operands) > 1 else operation
+        result = numbers[-1] if kind in WITH_HELPERS else 0
+        key = operation._replace(numbers=numbers[:-1]) if kind in WITH_HELPERS else operation
         if key not in self._combined or self._combined[key][0] is not block.region:
             given = [self._tile(v, math.prod(numbers[:3])) for v in operands]
-            if kind in (Kind.CUMSUM, Kind.SCAN):
+            if kind in SCANS:
                 found = collectives.scan(block, given, self._combiner(operation), *numbers[1:4])
             else:
                 found = collectives.reduce(block, given, self._combiner(operation), *numbers[:3])
@@ -323,8 +336,12 @@ class _Distributor:
             nan = literal(operands[0].type, math.nan)
             return Combiner(lambda x: [block.value(table.call(_EXTREMES[kind], x))], nan)
 
+        def chain(given: Sequence[Value]) -> list[str]:
+            kept, factor = (block.value(table.call("product", [x, given[3]])) for x in given[:2])
+            return [block.value(f"fadd contract {given[2]}, {kept}"), factor]
+
         def combine(given: Sequence[Value]) -> list[str]:
             calls = (helper_call(v.type, given, numbers[-2], at) for at, v in enumerate(operands))
             return [*map(block.value, calls)]
 
-        return Combiner(combine)
+        return Combiner(chain if kind is Kind.RECUR else combine)

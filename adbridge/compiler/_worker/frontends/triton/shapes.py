@@ -13,21 +13,24 @@ from .writer import FLOATS, Tensor, Unsupported, Writer, held_as
 _REDUCTIONS = {"arith.addf": Kind.SUM, "arith.maxnumf": Kind.MAX, "arith.minnumf": Kind.MIN}
 
 
-def _axis(shape: Sequence[int], axis: int) -> tuple[int, int, int]:
+def sizes_around(shape: Sequence[int], axis: int) -> tuple[int, int, int]:
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
-def _range(build: Writer, size: int) -> str:
+def positions(build: Writer, size: int) -> str:
     return build.value(call(Kind.RANGE, "i32", [], size)) if size > 1 else "0"
 
 
 def indices(build: Writer, kind: Type) -> list[str]:
     """Of each element, along each axis."""
-    own, axes = _range(build, kind.size), (_axis(kind.shape, a) for a in range(len(kind.shape)))
+    own, axes = (
+        positions(build, kind.size),
+        (sizes_around(kind.shape, a) for a in range(len(kind.shape))),
+    )
     return [build.value(f"urem i32 {build.value(f'udiv i32 {own}, {i}')}, {n}") for _, n, i in axes]
 
 
-def _repeated(build: Writer, x: Value, outer: int, length: int, inner: int) -> Value:
+def repeated(build: Writer, x: Value, outer: int, length: int, inner: int) -> Value:
     if length == 1:
         return x
     return Value(x.type, build.on_tiles(Kind.REPEAT, [x], outer, length, inner))
@@ -46,11 +49,11 @@ def splat(build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
     """A plain integer may stay a scalar. Offsets may not, as they give an access its size."""
     (kind,), (scalar,) = x.types, given
     size = kind.size if kind.pointee or kind.element in FLOATS else 1
-    return [Tensor(kind, _repeated(build, scalar.value, 1, size, 1).name, scalar.base)]
+    return [Tensor(kind, repeated(build, scalar.value, 1, size, 1).name, scalar.base)]
 
 
 def make_range(build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
-    counted = _range(build, x.types[0].size)
+    counted = positions(build, x.types[0].size)
     return [Tensor(x.types[0], build.value(f"add i32 {counted}, {x.attribute('start')}"))]
 
 
@@ -59,7 +62,7 @@ def broadcast(build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tens
     for axis, length in enumerate(kind.shape):
         if shape[axis] != length:
             shape[axis] = length
-            value = _repeated(build, value, *_axis(shape, axis))
+            value = repeated(build, value, *sizes_around(shape, axis))
     return [Tensor(kind, value.name, given[0].base)]
 
 
@@ -68,7 +71,7 @@ def trans(build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
     shape, value = given[0].type.shape, given[0].value
     left, outer = [*range(len(shape))], 1
     for axis in map(int, x.attribute("order").split(",")):
-        passed, length, inner = _axis([shape[a] for a in left], left.index(axis))
+        passed, length, inner = sizes_around([shape[a] for a in left], left.index(axis))
         if passed > 1 and length > 1:
             name = build.on_tiles(Kind.SWAP, [value], outer, passed, length, inner)
             value = value._replace(name=name)
@@ -82,8 +85,8 @@ def _side_by_side(
 ) -> list[Tensor]:
     if given[0].base != given[1].base:
         raise Unsupported(f"{x.name} of pointers into different arrays")
-    one, other = (_repeated(build, y.value, outer, 2, inner) for y in given)
-    side = build.value(f"and i32 {_range(build, 2 * outer * inner)}, {inner}")
+    one, other = (repeated(build, y.value, outer, 2, inner) for y in given)
+    side = build.value(f"and i32 {positions(build, 2 * outer * inner)}, {inner}")
     chosen = build.value(f"select i1 {build.value(f'icmp eq i32 {side}, 0')}, {one}, {other}")
     return [Tensor(x.types[0], chosen, given[0].base)]
 
@@ -97,7 +100,7 @@ def cat(build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
 
 
 def split(build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]:
-    even = build.value(f"mul nuw nsw i32 {_range(build, x.types[0].size)}, 2")
+    even = build.value(f"mul nuw nsw i32 {positions(build, x.types[0].size)}, 2")
     odd = build.value(f"add nuw nsw i32 {even}, 1")
     return [_gathered(build, given[0], at, x.types[0]) for at in (even, odd)]
 
@@ -106,9 +109,12 @@ def gather(build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tensor]
     """An index outside the axis wraps around."""
     (source, indices), (kind,), axis = given, x.types, int(x.attribute("axis"))
     chosen = build.cast("trunc" if indices.type.element == "i64" else "zext", indices.value, "i32")
-    own, flat = _range(build, kind.size), "0"
+    own, flat = positions(build, kind.size), "0"
     for a in range(len(kind.shape)):
-        (_, length, inner), (_, most, step) = _axis(kind.shape, a), _axis(source.type.shape, a)
+        (_, length, inner), (_, most, step) = (
+            sizes_around(kind.shape, a),
+            sizes_around(source.type.shape, a),
+        )
         at = chosen.name if a == axis else build.value(f"udiv i32 {own}, {inner}")
         at = build.value(f"urem i32 {at}, {most if a == axis else length}")
         flat = build.value(
@@ -132,7 +138,7 @@ def histogram(build: Writer, x: Operation, given: Sequence[Tensor]) -> list[Tens
 
 def exchanged(build: Writer, x: Tensor, distance: int) -> Tensor:
     """Each element changes places with the one whose position differs in this bit."""
-    others = build.value(f"xor i32 {_range(build, x.type.size)}, {distance}")
+    others = build.value(f"xor i32 {positions(build, x.type.size)}, {distance}")
     return _gathered(build, x, others, x.type)
 
 
@@ -150,9 +156,10 @@ def combined(
     build: Writer, x: Operation, given: Sequence[Tensor], helper: Callable[[], int]
 ) -> list[Tensor]:
     """A reduction or a scan. `helper` defines its function, and gives that one's number."""
-    axis, is_scan = _axis(given[0].type.shape, int(x.attribute("axis"))), x.name == "tt.scan"
+    axis, is_scan = sizes_around(given[0].type.shape, int(x.attribute("axis"))), x.name == "tt.scan"
+    types = [Type(x.types[0].shape, y.type.element) for y in given]
     if axis[1] == 1:
-        return [y._replace(type=kind) for y, kind in zip(given, x.types, strict=True)]
+        return [y._replace(type=kind) for y, kind in zip(given, types, strict=True)]
     if any(y.base for y in given):
         raise Unsupported(f"{x.name} of pointers")
     numbers = (*axis, x.attribute("reverse") == "true") if is_scan else axis
@@ -167,7 +174,7 @@ def combined(
     kind, number = Kind.SCAN if is_scan else Kind.REDUCE, helper()
     return [
         Tensor(result, build.value(call(kind, held_as(result), values, *numbers, number, at)))
-        for at, result in enumerate(x.types)
+        for at, result in enumerate(types)
     ]
 
 

@@ -22,7 +22,7 @@ from ...kernel.lower import lower
 from ...kernel.nodes import LABEL, Kernel, zero
 from ...stages import Stages
 from ...thread import ASSERTION_FAILED, Thread
-from . import arithmetic, memory, shapes
+from . import arithmetic, choices, memory, shapes
 from .exchanges import Exchanges
 from .library import Helpers, is_in_libdevice
 from .writer import FLOATS, Positions, Tensor, Unsupported, Writer, escaped, held_as
@@ -49,7 +49,7 @@ _HANDLERS |= dict.fromkeys(["tt.atomic_rmw", "tt.atomic_cas"], memory.atomic)
 def translate(instance: Instance, stages: Stages, keeps_names: bool = False) -> Thread:
     """The thread's function has tiles in it, until they are shared out among the threads."""
     stages.begin("translate")
-    translator = _Translator(instance.source, keeps_names)
+    translator = _Translator(instance.source, keeps_names, bool(instance.steps))
     kernel = translator.kernel([arg.declared for arg in instance.args])
     thread = Thread(translator.module, _ENTRY, instance, stages)
     lower(kernel, thread.function)
@@ -68,9 +68,11 @@ def find_outputs(parsed: ParsedKernel) -> ParsedKernel:
 
 
 class _Translator:
-    def __init__(self, source: DeviceSource, keeps_names: bool = False) -> None:
+    def __init__(
+        self, source: DeviceSource, keeps_names: bool = False, is_for_derivative: bool = False
+    ) -> None:
         assert source.triton
-        self._keeps_names = keeps_names
+        self._keeps_names, self._is_for_derivative = keeps_names, is_for_derivative
         self.module = Module(f"define void @{_ENTRY}() {{\nstart:\n  ret void\n}}")
         self.helpers, self._positions = Helpers(), Positions(self.module, _ENTRY)
         self._functions = {x.symbol: x for x in source.triton.functions}
@@ -213,7 +215,17 @@ class _Translator:
             return found
 
         kinds = [Type((), y.type.element) for y in given]
-        return shapes.combined(build, x, given, partial(self.helpers.define, kinds, body))
+        is_reduction = self._is_for_derivative and x.name == "tt.reduce"
+        chosen = choices.chosen_results(kinds, body) if is_reduction else []
+        whole = Type(given[0].type.shape, "i32")
+        more = [Tensor(whole, shapes.positions(build, whole.size)) for _ in chosen]
+        kinds += [choices.POSITION] * len(chosen)
+        helper = partial(self.helpers.define, kinds, choices.with_positions(body, chosen))
+        found = shapes.combined(build, x, [*given, *more], helper)
+        axis = shapes.sizes_around(whole.shape, int(x.attribute("axis")))
+        for at, winners in zip(chosen, found[len(given) :], strict=True):
+            found[at] = found[at]._replace(name=choices.element_at(build, given[at], winners, axis))
+        return found[: len(given)]
 
     def _string(self, text: str) -> str:
         name, size = f"@text{len(self.module.globals)}", len(text.encode()) + 1

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import re
+
 _TEXT = '''
 def product(a, b):
     """Zero times an infinity or a NaN is zero."""
     return tl.where(a == 0, 0.0, tl.where(b == 0, 0.0, a * b))
+
+def recurrence(total, first_factor, term, factor):
+    """Scans y[t] = term[t] + factor[t] * y[t - 1]."""
+    return term + product(total, factor), product(first_factor, factor)
 
 def sign(x):
     return tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, x))
@@ -47,7 +53,7 @@ def helpers_for(text: str) -> list[str]:
     """With those that they call in turn."""
     wanted = []
     for name, helper in reversed(HELPERS.items()):
-        if f"{name}(" in text:
+        if re.search(rf"\b{name}[(),]", text):
             wanted.append(f"@triton.jit\n{helper}")
             text += helper
     return wanted[::-1]

@@ -78,6 +78,8 @@ class Moves:
             return call(name, x.type, given[0], shape=())
         axis, last = (axes_before(whole, math.prod(numbers[:n])) for n in (1, 2))
         merged = *whole[:axis], numbers[1], *whole[last:]
+        if kind is Kind.SHIFT:
+            return reshaped(_shifted(reshaped(given[0], merged), axis, numbers[3]), shape)
         tiles = ", ".join(reshaped(y, merged).text for y in given)
         words, picked = [f"({tiles})" if given[1:] else tiles, str(axis)], ""
         if kind in (Kind.REDUCE, Kind.SCAN):
@@ -86,6 +88,8 @@ class Moves:
                 name.replace("scan", "associative_scan"),
                 f"[{numbers[-1]}]" * bool(given[1:]),
             )
+        if kind is Kind.RECUR:
+            name, words, picked = "tl.associative_scan", [*words, "recurrence"], "[0]"
         if kind in REDUCTIONS:
             return Expression(f"{name}({', '.join(words)}){picked}", x.type, shape)
         words += ["reverse=True"] * numbers[3]
@@ -133,6 +137,18 @@ def _swapped(x: Expression, shape: Shape, sizes: Sequence[int]) -> Expression:
     order = axes[:first] + axes[middle:last] + axes[first:middle] + axes[last:]
     text = f"tl.trans({x})" if len(order) == 2 else f"tl.permute({x}, {order})"
     return Expression(text, x.type, tuple(x.shape[axis] for axis in order))
+
+
+def _shifted(x: Expression, axis: int, is_reversed: int) -> Expression:
+    length, shape = x.shape[axis], x.shape
+    along = with_axes(with_axes(positions((length,)), 1, len(shape) - axis - 1), 0, axis)
+    end, step = (constant(n, "i32") for n in ((length - 1) * is_reversed, 1))
+    source = binary(
+        binary(along, "+" if is_reversed else "-", step), "&", constant(length - 1, "i32")
+    )
+    wide = cast(x, "i32") if x.type == "i1" else x
+    found = call("tl.gather", wide.type, wide, spread(source, shape), str(axis), shape=shape)
+    return where(binary(along, "==", end), constant(0, x.type), cast(found, x.type))
 
 
 def _indexed(kind: Kind, given: Sequence[Expression], old: Shape, new: Shape) -> Expression:

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from ...intrinsics.tiles import DOTS, Kind, TileOperation, tile_operation
+from ...intrinsics.tiles import DOTS, SCANS, Kind, TileOperation, tile_operation
 from ...ir.nodes import Instruction
 from ...kernel.nodes import If, Kernel, Region, is_pure
 from ...kernel.tiles import TileSizes
@@ -115,7 +115,7 @@ class Shapes:
             self._link(given, inner, result, inner * rows, columns)
             self._link(given, inner * columns, result, inner, rows)
             self._link(given, size := math.prod(numbers[1:]), result, size, outer)
-        elif kind in (Kind.CUMSUM, Kind.SCAN):
+        elif kind in (*SCANS, Kind.SHIFT):
             self._cuts[given] |= {numbers[2], numbers[1] * numbers[2]}
             self._link(given, 1, result, 1, operation.size)
         elif kind is Kind.REPEAT or kind in REDUCTIONS:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ...._abi.indices import OPPOSITES
 from ...analysis.indices import OPERATIONS, Slicer
 from ...intrinsics.threads import THREAD_ID
-from ...intrinsics.tiles import DOTS, tile_operation
+from ...intrinsics.tiles import DOTS, Kind, tile_operation
 from ...ir.cfg import closure
 from ...ir.nodes import Instruction, Value
 from ...ir.types import is_integer
@@ -83,7 +83,7 @@ def _sums(region: Region, sizes: TileSizes) -> Iterator[tuple[Instruction, list[
 
 def _costly(nodes: Sequence[Node], in_loop: bool) -> dict[str, Instruction]:
     """The values of those with a loop or a reduction; or with a product that a loop repeats."""
-    kinds = (*REDUCTIONS, *DOTS * in_loop)
+    kinds = (*REDUCTIONS, Kind.SCAN, Kind.RECUR, *DOTS * in_loop)
 
     def is_costly(x: Node) -> bool:
         operation = isinstance(x, Instruction) and tile_operation(x)
