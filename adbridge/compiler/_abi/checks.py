@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
-from .indices import Node, Path
+from .indices import Node, Parting, Path
 
 
 class Space(enum.IntEnum):
@@ -127,6 +127,7 @@ class Summary(NamedTuple):
     """It has a barrier for the whole grid, so its blocks may read what others have written."""
     loaded: frozenset[int]
     """The regions that the source loads from, though the optimiser may have left no such site."""
+    partings: tuple[Parting, ...]
 
     @property
     def may_fail(self) -> bool:

@@ -52,6 +52,13 @@ Path: TypeAlias = tuple[Comparison | Loop, ...]
 """The branches and loops that a thread has entered at some instruction, outermost first."""
 
 
+class Parting(NamedTuple):
+    """A test that must come out alike in all of a warp's lanes, for those to stay together."""
+
+    path: Path
+    test: Comparison
+
+
 class Access(NamedTuple):
     """To an argument's array."""
 

@@ -174,6 +174,8 @@ class Instance:
     """If it is only for blocks of this shape."""
     saved_loops: tuple[int, ...] = ()
     """Their places among the `Savable` ones. With any, its last `args` are those of saving.py."""
+    converges: bool = False
+    """It is only for launches in which all lanes come to each operation for a whole warp."""
 
     @property
     def slots(self) -> SlotLayout:

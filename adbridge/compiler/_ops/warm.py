@@ -80,13 +80,17 @@ def warm(
         # A large launch has a faster form of its own.
         guards = [invocation.cpu_choice(mode).code.guards for mode in modes]
         for mode, own in zip(modes, guards, strict=True):
-            arrays = [x.spec for x in invocation.all_bindings(mode) if x.spec]
+            bindings = invocation.all_bindings(mode)
+            arrays = [x.spec for x in bindings if x.spec]
             instance, launch = program.instance(invocation.types, mode.steps), invocation.launch
-            types = program.for_warps(invocation.types, launch) if mode.steps else invocation.types
-            for may_speculate in True, False:
-                form = form_if_large(instance, launch, arrays, may_speculate)._replace(guards=own)
-                if form.unit and not program.cpu_code(types, mode.steps, form).is_speculative:
-                    break
+            bound = (program.for_warps(invocation.types, launch, x) for x in ((), bindings))
+            for types in {*bound} if mode.steps else [invocation.types]:
+                for may_speculate in True, False:
+                    form = form_if_large(instance, launch, arrays, may_speculate)._replace(
+                        guards=own
+                    )
+                    if form.unit and not program.cpu_code(types, mode.steps, form).is_speculative:
+                        break
         if order:
             invocation.unread_inputs([False for x in specs if x])
         if order and call.saving([x for x in specs if x]) is not call and invocation.with_saving:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +47,7 @@ from .checks.inspection import Speculation
 from .checks.program_checks import GpuGuards, ProgramChecks
 from .checks.proofs import for_any_launch
 from .checks.trial import Argument
+from .convergence import converges
 from .cpu_plan import Choice, Codes, choose_code, plan_for_cpu
 from .families import Family, Planned
 from .gpu import current_capability
@@ -82,7 +83,8 @@ class Types(NamedTuple):
     """The GPU's, for a source that tests `__CUDA_ARCH__`."""
     has_whole_warps: bool = False
     block: tuple[int, ...] = ()
-    """Both are as in `Instance`."""
+    converges: bool = False
+    """These three are as in `Instance`."""
 
 
 class Program:
@@ -203,7 +205,8 @@ class Program:
         if types.capability:  # the user's own `defines=` come later, and so win
             arch = f"#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ {10 * types.capability}\n"
             source = replace(source, text=arch + source.text)
-        return Instance(source, types.template, args, steps, types.has_whole_warps, types.block)
+        launches = types.has_whole_warps, types.block
+        return Instance(source, types.template, args, steps, *launches, converges=types.converges)
 
     def savable(self, types: Types, guards: Guards) -> Savable:
         if (types, guards) not in self._savable:
@@ -221,15 +224,20 @@ class Program:
         tests_arch = "__CUDA_ARCH__" in self.source.parsed.source.text
         return types._replace(capability=capability) if tests_arch else types
 
-    def for_warps(self, types: Types, launch: Launch) -> Types:
+    def for_warps(self, types: Types, launch: Launch, bindings: Sequence[Binding] = ()) -> Types:
         """For a derivative. In whole warps, its shuffles can be raised to reductions. For one shape
-        of block, it is known which threads come to each element of shared memory."""
+        of block, it is known which threads come to each element of shared memory. The `bindings`
+        may show that a warp's lanes stay together."""
         source = self.source.parsed.source
         if not source.may_synchronise:
             return types
         is_usual = source.has_shared_variables and not math.prod(launch.block) % WARP
+        is_whole = unit_of(launch) == WARP
+        summary = self.summary(types) if is_whole and bindings and self.checks else None
         return types._replace(
-            has_whole_warps=unit_of(launch) == WARP, block=launch.block if is_usual else ()
+            has_whole_warps=is_whole,
+            block=launch.block if is_usual else (),
+            converges=bool(summary and converges(summary, launch, bindings)),
         )
 
     def unread_variables(self, types: Types) -> set[str]:
@@ -321,10 +329,11 @@ class Program:
         may_use_lanes: bool = True,
     ) -> Choice:
         """This compiles it."""
+        in_warps = cache(partial(self.for_warps, types, launch, bindings))
 
         def chosen(guards: Guards, may_use_lanes: bool) -> Choice:
             def key_of(form: CpuForm) -> tuple[Types, Steps, CpuForm]:
-                own = self.for_warps(types, launch) if steps and form.unit else types
+                own = in_warps() if steps and form.unit else types
                 return own, steps, form._replace(guards=guards)
 
             codes = Codes(
@@ -409,7 +418,7 @@ class Program:
         guards = checks.for_gpu(kernel, steps, launch, bindings, is_bare) if checks else GpuGuards()
         if not for_any_sizes:
             with suppress(MissingDependencyError):  # a cache that was warmed for other sizes
-                return planned(guards, self.for_warps(types, launch) if steps else types)
+                return planned(guards, self.for_warps(types, launch, bindings) if steps else types)
         return planned(
             checks.for_any_gpu_launch(kernel, steps, guards) if checks else guards, types
         )

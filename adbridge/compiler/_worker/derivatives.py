@@ -152,7 +152,8 @@ def _legalise(thread: Thread) -> None:
         *[rule_halves.widen_halves_in_rules] * bool(thread.rules),
     )
     stabilisers.simplify_and_detach(thread, _simplify)
-    thread.run(halves.widen_halves)
+    unrolls = thread.is_for_gpu and steps[0] == "vjp" and not thread.is_for_people
+    thread.run(*[reductions.unroll_other_ladders] * unrolls, halves.widen_halves)
 
 
 def _simplify(thread: Thread) -> None:

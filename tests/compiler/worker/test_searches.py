@@ -8,13 +8,13 @@ import pytest
 import torch
 
 import adbridge
-from cuda_ops import op_from
+from cuda_ops import loaded_codes, op_from
 from forcing import as_if_large, lanes_at_any_cost
 from frameworks import assert_close
 from referee import agrees, random
 
 pytestmark = pytest.mark.slow
-FIRST_ORDER = "value", "pullback"
+FIRST_ORDER, VJP = ("value", "pullback"), ("vjp",)
 
 
 @pytest.fixture(params=["small", "large"])
@@ -211,6 +211,11 @@ LISTS = {
           worst = best[place] = d;
           for (int k = 0; k < size; ++k) if (best[k] > worst) worst = best[k], place = k;
         }""",
+    "exchanges": """double moving = d;
+        for (double* p = best; p < best + 3; p++) {
+          const double kept = *p;
+          *p = moving < kept ? moving : kept, moving = moving < kept ? kept : moving;
+        }""",
 }
 
 
@@ -227,6 +232,53 @@ def test_the_best_three_in_a_local_array(way, size):
         x,
         only=[*FIRST_ORDER, "Hessian"],
     )
+    assert "in searches" in adbridge.explain(op, x)
+    assert not any(code.footprint.allocations for steps, code in loaded_codes(op) if steps == VJP)
+
+
+def test_lists_of_keys_and_of_values_that_go_on_from_tile_to_tile(size):
+    op = op_from(
+        """__global__ void k(const float* x, float* y, int n) {
+          const int t = threadIdx.x;
+          float keys[2] = {1e9f, 1e9f}, values[2] = {};
+          for (int tile = 0; tile < n; tile += 20) {
+            for (int j = tile; j < min(n, tile + 20); ++j) {
+              const float d = x[8 * j + t] * x[8 * j + t];
+              int k = 2;
+              for (; k > 0 && d < keys[k - 1]; k--)
+                if (k < 2) keys[k] = keys[k - 1], values[k] = values[k - 1];
+              if (k < 2) keys[k] = d, values[k] = sinf(x[8 * j + t]);
+            }
+            y[t] += keys[1] * values[0] + values[1];
+          }
+        }""",
+        out=lambda x: adbridge.Spec((8,), x.dtype),
+        values=lambda x: {"n": x.shape[0]},
+    )
+
+    def after(x):
+        keys, where = (x * x).topk(2, 0, False)
+        values = x.gather(0, where).sin()
+        return keys[1] * values[0] + values[1]
+
+    x = random(50, 8, dtype=torch.float32)
+    agrees(op, lambda x: sum(after(x[:n]) for n in (20, 40, 50)), x, only=FIRST_ORDER)
+
+
+def test_a_list_of_structs():
+    start = "struct { double d; long at; } best[3] = {{1e9}, {1e9}, {1e9}}"
+    step = """if (!(d < best[2].d)) continue;
+        int k = 2;
+        for (; k > 0 && best[k - 1].d > d; k--)
+          best[k].d = best[k - 1].d, best[k].at = best[k - 1].at;
+        best[k].d = d, best[k].at = j"""
+    op = search(start, step, "best[1].d * best[2].at")
+
+    def reference(x):
+        least, where = (x * x).topk(3, 0, False)
+        return least[1] * where[2]
+
+    agrees(op, reference, x := random(40, 8), only=FIRST_ORDER)
     assert "in searches" in adbridge.explain(op, x)
 
 

@@ -60,6 +60,8 @@ class Forward:
         self._restored = restored
         self.repeated: dict[Loop, Repetition] = {}
         """The loops that the reverse sweep may run again for their results."""
+        self.shuffles: Collection[str] = ()
+        """Those that it may make again, as all lanes come to them together."""
         self.products: Mapping[str, Product] = {}
         """The carried values that the reverse sweep recovers by dividing."""
         self._quotients: set[str] = set()
@@ -146,7 +148,7 @@ class Forward:
                 again.inputs if again and any(y.name == name for y in again.loop.results) else None
             )
         is_steady = x.opcode == "load" and (name in self._restored or self._is_final(x))
-        return x.uses if is_steady or is_pure(x) else None
+        return x.uses if is_steady or is_pure(x) or name in self.shuffles else None
 
     def repeatable(self, kernel: Kernel) -> dict[Loop, Repetition]:
         """The inner loops that would give the same results later."""

@@ -44,11 +44,13 @@ def supply_residuals(
     staging: Staging | None = None,
     prefers_work: bool = False,
     may_divide: bool = False,
+    shuffles: Collection[str] = (),
 ) -> tuple[list[Instruction], list[Instruction]]:
     """The kernel is the forward sweep, and becomes both. It never writes the `constant` objects.
     Gives what loops save for the reverse sweep, and what that computes again. If it
     `prefers_work` to memory, an inner loop that is reversed also runs again for its results. If it
-    `may_divide`, a running product is undone where that makes the tapes smaller."""
+    `may_divide`, a running product is undone where that makes the tapes smaller. It may make the
+    `shuffles` again."""
 
     def plan(
         ignored: Collection[Node] = (), undone: Collection[str] = ()
@@ -68,7 +70,7 @@ def supply_residuals(
         forward = Forward(
             kernel, Objects(kernel, rules), constant, staging.loads if staging else ()
         )
-        forward.exits = exits
+        forward.exits, forward.shuffles = exits, shuffles
         forward.divide_back(found)
         needed = {name for node in walk(reverse) if node not in ignored for name in node.uses}
         if loops := forward.repeatable(kernel):

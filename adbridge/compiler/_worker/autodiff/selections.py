@@ -111,12 +111,12 @@ class Selection:
         return all(map(self._follow, self._choices[name]))
 
     def is_one(self) -> bool:
-        return self._has_few_candidates(0)
+        return bool(self._choices) and self._has_few_candidates(0)
 
     def _has_few_candidates(self, arrays: int) -> bool:
         copies = len(self._inner) * (len(self._results) + arrays)
         are_scalars = all(x.type in FLOATS for x in self._results)
-        return self._is_one and are_scalars and bool(self._choices) and 0 < copies <= _MOST_COPIES
+        return self._is_one and are_scalars and 0 < copies <= _MOST_COPIES
 
     def split(self, after: Builder) -> None:
         kinds, origins = self._follow_origins(after)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache, partial
 
+from ..intrinsics.threads import SHUFFLES, is_for_whole_warp
 from ..ir import optimiser
 from ..kernel import simplify
 from ..kernel.continuation import simplify_carried_values
@@ -12,6 +13,7 @@ from ..kernel.lower import lower
 from ..kernel.nodes import Kernel, Loop, walk
 from ..kernel.structurise import structurise
 from ..kernel.text import printed
+from ..kernel.uniformity import Uniformity
 from ..kernel.verify import verify
 from ..thread import KEEP_SIMPLE, Thread
 from .combiners import combiners_of
@@ -53,6 +55,7 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
             loops = (x for x in walk(kernel.body) if isinstance(x, Loop))
             quiet = {x for x in loops if x.is_search and has_no_effect(x)}
             done()
+        shuffles = _convergent_shuffles(thread, kernel) if is_plain else ()
         stages.begin("linearise")
         is_last = number + 1 == len(thread.instance.steps)
         linear = linearise(
@@ -74,7 +77,7 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
             constant = thread.constant_parameters
             choices = thread.is_for_gpu, thread.is_for_gpu and is_only
             found = supply_residuals(
-                kernel, reverse, mirrored, constant, size_of, called, staging, *choices
+                kernel, reverse, mirrored, constant, size_of, called, staging, *choices, shuffles
             )
             if is_only and searches:
                 skip_unseeded(kernel, kernel.body, {x for x in mirrored if mirrored[x] in quiet})
@@ -103,6 +106,15 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
     _lower(kernel, thread)
     thread.finish_stage()
     return kernel
+
+
+def _convergent_shuffles(thread: Thread, kernel: Kernel) -> set[str]:
+    """On a GPU, a shuffle costs less than a tape's word."""
+    found = {x for x in kernel if x.callee in SHUFFLES.values() and is_for_whole_warp(x)}
+    if not (found and thread.is_for_gpu and thread.has_whole_warps):
+        return set()
+    given = kernel, thread.function, thread.constant_parameters
+    return {x.name for x in found - Uniformity(*given, True, thread.instance.converges).controlled}
 
 
 def _lower(kernel: Kernel, thread: Thread) -> None:

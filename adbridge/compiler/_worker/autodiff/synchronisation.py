@@ -12,6 +12,7 @@ from ..intrinsics.threads import (
     REDUCTIONS,
     SYNCWARP,
     VOTES,
+    is_for_whole_warp,
 )
 from ..ir import parser
 from ..ir.function import Function, Line
@@ -28,7 +29,8 @@ def _may_diverge(thread: Thread) -> bool:
     doubtful = {x for x in Uniformity(*given).controlled if x.callee in COLLECTIVES}
     if not (doubtful and thread.has_whole_warps) or any(x.callee == BARRIER for x in doubtful):
         return bool(doubtful)
-    return not doubtful.isdisjoint(Uniformity(*given, in_warps=True).controlled)
+    doubtful &= Uniformity(*given, in_warps=True).controlled
+    return not all(thread.instance.converges and is_for_whole_warp(x) for x in doubtful)
 
 
 def prepare_for_reverse_mode(thread: Thread) -> None:

@@ -2,6 +2,7 @@
 
 regions       a thread's memory with its bounds, and where in it a pointer stands
 summary       the `Summary`, from which a launch proves what it can
+partings      the tests that may part a warp's lanes, for that too
 lock_step     a warp's lanes synchronise around accesses, where the source left a barrier out
 bounds        tests each access that the launch could not prove
 claims        notices two threads that store to one element, where data gives the address

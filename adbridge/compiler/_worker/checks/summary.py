@@ -15,6 +15,7 @@ from ..ir.positions import position_of
 from ..ir.types import integer_of
 from ..prepare.assertions import is_ptx
 from ..thread import Thread
+from .partings import find_partings
 from .regions import access_bytes, dependences_of, kernel_regions
 
 
@@ -72,7 +73,8 @@ class _Summariser:
             for name in (*self._dependences.roots(x, pointer), size)
         }
         steering = self._dependences.slice(roots)
-        relevant = steering & self._scalars.keys()
+        partings = find_partings(self._thread, slicer)
+        relevant = (steering | self._dependences.slice(partings)) & self._scalars.keys()
         written = {o for _, a in found if a.writes for o in self._objects(a.pointer)} | {UNKNOWN}
         return Summary(
             tuple(slicer.nodes),
@@ -90,6 +92,7 @@ class _Summariser:
             any(x.name in steering and written & self._objects(a.pointer) for x, a in found),
             self._thread.is_cooperative,
             frozenset(reach.region for x in loads for reach in self._placed(x, x.operands[0].name)),
+            tuple(partings.values()),
         )
 
     def _hiding_floats(self) -> frozenset[int]:

@@ -24,8 +24,9 @@ def read_as_the_sender(thread: Thread, kernel: Kernel, seeds: dict[str, int]) ->
     sums = [x for x in kernel if REDUCTIONS.get(x.callee) == "fadd"]
     if not (sums and thread.has_whole_warps):
         return
-    uniformity = Uniformity(kernel, thread.function, thread.constant_parameters, True)
-    sweep = Forward(kernel, objects := Objects(kernel), thread.constant_parameters)
+    constant, converges = thread.constant_parameters, thread.instance.converges
+    uniformity = Uniformity(kernel, thread.function, constant, True, converges)
+    sweep = Forward(kernel, objects := Objects(kernel), constant)
     lanes, changing = LaneNumbers(kernel, uniformity), objects.written()
     for x in kernel:
         lanes.run(x)

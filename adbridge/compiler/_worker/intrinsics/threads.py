@@ -11,7 +11,7 @@ from itertools import cycle
 
 from ..._abi.dtypes import FLOATS
 from ..._abi.jobs import HANDED_DEPTH
-from ..ir.nodes import Value
+from ..ir.nodes import Instruction, Value
 from ..ir.types import suffix_of
 from .entry import Form, Intrinsic, lines_form
 
@@ -83,6 +83,10 @@ storage, so barriers must stand around it."""
 OVERRUN = "adbridge_overrun"
 """Fails the launch: a loop has made more iterations than the launch worked out."""
 COLLECTIVES = {BARRIER, ACTIVEMASK, JOIN, *MASKED, *UNSHUFFLES.values(), *REDUCTIONS}
+
+
+def is_for_whole_warp(x: Instruction) -> bool:
+    return x.callee in REDUCTIONS or (x.callee in MASKED and x.operands[0].name == "-1")
 
 
 def reduction(operation: str, value: Value, width: int | str) -> str:

@@ -19,26 +19,48 @@ from ..intrinsics.threads import (
     REDUCTIONS,
     THREAD_ID,
     VOTES,
+    is_for_whole_warp,
 )
 from ..ir.function import Function
 from ..ir.nodes import Instruction, Value
 from ..ir.types import integer_of
-from .nodes import If, Kernel, Loop, Region, is_pure
+from .nodes import If, Kernel, Loop, Node, Region, is_pure, walk
 
 _OF_THE_BLOCK = {str(which) for which in range(3, 12)}
 """The operands of `THREAD_ID` for blockIdx, blockDim and gridDim."""
 
 
+def _meets(node: Node) -> bool:
+    """Whether a lane that enters one of its regions is sure to come to an operation for its whole
+    warp. If all come to that together, they agree on the branch or on the loop's length."""
+
+    def is_sure(region: Region) -> bool:
+        return any(
+            is_for_whole_warp(x) if isinstance(x, Instruction) else all(map(is_sure, x.regions))
+            for x in region
+        )
+
+    return not isinstance(node, Instruction) and any(map(is_sure, node.regions))
+
+
 class Uniformity:
     def __init__(
-        self, kernel: Kernel, function: Function, constant: Collection[str], in_warps: bool = False
+        self,
+        kernel: Kernel,
+        function: Function,
+        constant: Collection[str],
+        in_warps: bool = False,
+        converges: bool = False,
+        assumed: Collection[str] = (),
     ) -> None:
         """The kernel was made from the `function`, and never writes the `constant` parameters.
 
         By default it is about all of a block's threads. `in_warps`, it is about each warp's, in a
         launch whose blocks are whole warps, as `Instance` describes it. There, the lanes agree on
-        `threadIdx.x / 32`.
+        `threadIdx.x / 32`. `converges` is as in `Instance` too. The `assumed` values are uniform.
         """
+        self._assumed = assumed
+        self._meeting = {*filter(_meets, walk(kernel.body))} if converges and in_warps else set()
         self._objects, self._constant, self._in_warps = Objects(kernel), {*constant}, in_warps
         self._rules = Patterns(function, WARP, in_warps, self._of)
         self._patterns: dict[str, Pattern] = {}
@@ -53,7 +75,7 @@ class Uniformity:
 
     def diverges(self, node: If | Loop) -> bool:
         """Whether threads may take different arms, or leave in different iterations."""
-        return not all(map(self.is_uniform, node.uses))
+        return node not in self._meeting and not all(map(self.is_uniform, node.uses))
 
     @property
     def waits_apart(self) -> bool:
@@ -71,6 +93,8 @@ class Uniformity:
         return self._patterns.get(value.name, UNIFORM)
 
     def _found(self, x: Instruction) -> Pattern:
+        if x.name in self._assumed:
+            return UNIFORM
         which = x.operands[0].name if x.callee == THREAD_ID else "3"
         if not (which in _OF_THE_BLOCK or (self._in_warps and which.isdigit())):
             return None

@@ -19,6 +19,7 @@ from ..kernel.structurise import structurise
 from ..kernel.uniformity import Uniformity
 from ..legalise.control import give_loops_one_entry, lower_switches
 from ..thread import Thread
+from .unrolling import unroll_ladders
 
 
 def raise_reductions(thread: Thread) -> None:
@@ -27,7 +28,8 @@ def raise_reductions(thread: Thread) -> None:
     if may_reorder and not FLOAT_SHUFFLES.isdisjoint(function.callees()):
         give_loops_one_entry(thread)
         kernel = structurise(function := thread.function)
-        if collectives.raise_reductions(kernel, Uniformity(kernel, function, constant, True)):
+        uniformity = Uniformity(kernel, function, constant, True, thread.instance.converges)
+        if collectives.raise_reductions(kernel, uniformity):
             lower(kernel, function)
     if may_reorder and thread.instance.block[1:] == (1, 1) and thread.shared:
         give_loops_one_entry(thread)
@@ -62,6 +64,13 @@ def _raise_trees(thread: Thread, position: int) -> bool:
     thread.scratch |= dict.fromkeys(raised.kinds, (position, room))
     thread.needs_its_block = True
     return True
+
+
+def unroll_other_ladders(thread: Thread) -> None:
+    if thread.has_whole_warps and not FLOAT_SHUFFLES.isdisjoint(thread.function.callees()):
+        give_loops_one_entry(thread)
+        if unroll_ladders(kernel := structurise(thread.function)):
+            lower(kernel, thread.function)
 
 
 def drop_idle_barriers(thread: Thread) -> None:

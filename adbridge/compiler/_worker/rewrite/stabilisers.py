@@ -94,7 +94,8 @@ def detach_stabilisers(thread: Thread) -> None:
 
     @cache
     def analysed(in_warps: bool) -> Uniformity:
-        return Uniformity(kernel, function, thread.constant_parameters, in_warps)
+        constant, converges = thread.constant_parameters, thread.instance.converges
+        return Uniformity(kernel, function, constant, in_warps, converges)
 
     active = Objects(kernel).active(thread.active().intersection(kernel.parameter_names))
     found, responses = without_effect(

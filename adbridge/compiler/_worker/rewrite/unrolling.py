@@ -7,6 +7,7 @@ passes which element is a running sum, and which is never changed.
 from __future__ import annotations
 
 from ..analysis.objects import Objects
+from ..intrinsics.threads import FLOAT_SHUFFLES
 from ..ir import optimiser
 from ..kernel.induction import constant_count
 from ..kernel.nodes import Builder, Kernel, Loop, Region, copied, instructions
@@ -16,6 +17,7 @@ MOST_IN_REGISTERS = 448
 """Bytes of local arrays, with their adjoints. A thread has at most 1,020 bytes of registers."""
 _LONGEST = 2000
 """Instructions of the whole kernel, afterwards."""
+_LONGEST_LADDER = 5
 
 
 def local_bytes(thread: Thread, kernel: Kernel) -> dict[str, int]:
@@ -44,6 +46,28 @@ def unroll_over_local_arrays(thread: Thread, kernel: Kernel) -> bool:
         return found
 
     return 0 < sum(arrays.values()) <= MOST_IN_REGISTERS and visit(kernel.body) and left >= 0
+
+
+def unroll_ladders(kernel: Kernel) -> bool:
+    """The short loops of shuffles, as in a scan. The reverse sweep can then repeat those, in place
+    of a tape for each step. Gives whether there were any."""
+
+    def visit(region: Region) -> bool:
+        nodes, region[:], found = [*region], [], False
+        for node in nodes:
+            found |= any([*map(visit, getattr(node, "regions", ()))])
+            code = [*instructions([node])] if isinstance(node, Loop) else []
+            has_shuffles = any(x.callee in FLOAT_SHUFFLES for x in code)
+            count = constant_count(kernel, node) if has_shuffles and isinstance(node, Loop) else 0
+            if count and count <= _LONGEST_LADDER and count * len(code) <= _LONGEST // 4:
+                assert isinstance(node, Loop)
+                region += _unrolled(kernel, node, count)
+                found = True
+            else:
+                region.append(node)
+        return found
+
+    return visit(kernel.body)
 
 
 def _unrolled(kernel: Kernel, loop: Loop, count: int) -> Region:

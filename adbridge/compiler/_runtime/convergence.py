@@ -1,0 +1,40 @@
+"""Proves that a warp's lanes all come to each warp operation of a launch together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .._abi.checks import Summary
+from .._abi.indices import Comparison
+from .._abi.jobs import WARP
+from .affine import Scope, Variable
+from .launch import Launch
+from .plan import Binding
+
+_LANES = Variable("id", 0, (0, 0))
+"""`threadIdx.x`. The blocks are whole warps, so a warp's lanes agree on all other indices."""
+
+
+def converges(summary: Summary, launch: Launch, bindings: Sequence[Binding]) -> bool:
+    """It is false where there is nothing to prove, so that such launches share their code."""
+    if not summary.partings:
+        return False
+    root = Scope(summary.nodes, launch, [x.for_proofs for x in bindings])
+    scopes = ((root.at(path), test) for path, test in summary.partings)
+    return all(_is_uniform(scope, test) for scope, test in scopes if scope.is_reached)
+
+
+def _is_uniform(scope: Scope, test: Comparison) -> bool:
+    """The test is about the sign of a gap. That changes only between two warps, if all else moves
+    the gap by whole warps, and it starts at the right place."""
+    low, high = scope.range(gap := scope.gap(test))
+    is_equality, factors = test.predicate in ("eq", "ne"), dict(gap.terms)
+    if low >= is_equality or high < 0:
+        return True
+    if any(x.kind not in ("id", "counter") for x in factors):
+        return False
+    if not (step := factors.pop(_LANES, 0)):
+        return True
+    warp, least = WARP * abs(step), gap.constant + min(step, 0) * (WARP - 1)
+    is_aligned = all(factor % warp == 0 for factor in factors.values())
+    return is_aligned and least % warp < abs(step) and not is_equality
