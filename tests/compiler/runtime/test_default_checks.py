@@ -142,6 +142,16 @@ class TestBounds:
         gradient(lambda x: op(x, s=2.0), np.ones(13))
         assert {code.guards for _, code in loaded_codes(op)} == {NO_GUARDS}
 
+    @pytest.mark.parametrize("test", ["p < x + n", "p != x + i + n"])
+    def test_a_loop_on_pointers_is_proven_too(self, test):
+        source = f"""__global__ void k(const double* x, double* y, int n) {{
+          {THREAD} for (const double* p = x + i; {test}; p += 8) y[i] += *p; }}"""
+        op, x = op_from(source, out=lambda x: Spec(8, x.dtype)), np.arange(24.0)
+        assert_close(op(x, n=24), x.reshape(3, 8).sum(0))
+        assert {code.guards for _, code in loaded_codes(op)} == {NO_GUARDS}
+        with pytest.raises(OutOfBoundsError, match="index 24 of 'x'"):
+            op(x, n=32)
+
     @pytest.mark.not_mirrored("it reads outside its array")
     def test_checked_false_checks_nothing(self):
         assert one_block("y[i] = x[i + 1];", checked=False)(np.arange(9.0)[:8])[7] == 8

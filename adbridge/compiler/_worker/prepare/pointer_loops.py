@@ -72,8 +72,9 @@ class _Offsets:
         for at, (index, step) in enumerate(zip(x.operands[1:], self._steps(x), strict=True), 1):
             size, t = optimiser.allocation_size(self._thread.module, step), f"{own}.{at}"
             if (number := integer_of(index.name)) is None:
-                yield f"{t}.index = {'bitcast' if index.type == 'i64' else 'sext'} {index} to i64"
-                yield f"{t}.bytes = mul nsw i64 {t}.index, {size}"
+                wide = index.name if index.type == "i64" else f"{t}.index"
+                yield from [f"{wide} = sext {index} to i64"] * (wide != index.name)
+                yield f"{t}.bytes = mul nsw i64 {wide}, {size}"
             more = f"{t}.bytes" if number is None else number * size
             yield f"{own if at == count else t} = add nsw i64 {total}, {more}"
             total = t
