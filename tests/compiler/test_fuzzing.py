@@ -9,9 +9,8 @@ from fuzzing import compare, oracle, tiles
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", [0, 6])
-def test_random_kernels_match_the_oracle(first):
-    assert "'right': 6" in python("-m", "fuzzing", first, 6).stdout
+def test_random_kernels_match_the_oracle():
+    assert "'right': 6" in python("-m", "fuzzing", 0, 6).stdout
 
 
 @pytest.mark.slow

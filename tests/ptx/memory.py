@@ -1,5 +1,6 @@
 """State spaces, with the checks of bounds, alignment and races."""
 
+import itertools
 from typing import NamedTuple
 
 from .parse import BASES, Fault
@@ -36,6 +37,7 @@ class Memory:
         self.const, self.heap, self.changes = program.images["const"], heap, {}
         self.arrays = [*arrays.items(), (BASES["global"], program.images["global"])]
         self.recent, self.freed = (0, b""), []
+        self._known = {}  # the few arrays that this launch has come to
 
     def allocate(self, size):
         """The driver's `malloc`."""
@@ -68,8 +70,10 @@ class Memory:
         return space, content, address - start
 
     def _allocation(self, address, size):
-        for start, content in (*self.arrays, *self.heap.items()):
+        for start, content in itertools.chain(self._known.items(), self.arrays, self.heap.items()):
             if 0 <= address - start <= len(content) - size:
+                if start not in self.heap:
+                    self._known[start] = content
                 return start, content
         raise Fault(f"the address {address:#x} is outside every allocation")
 

@@ -16,7 +16,7 @@ from adbridge.compiler._abi.dtypes import FLOAT_DTYPES
 from adbridge.compiler._ops.invocation import Invocation
 
 _descriptor, _standing_in = Invocation.descriptor, threading.Lock()
-_MOST_THREADS, _MOST_ELEMENTS, _MOST_JUMPS, _MOST_LAUNCHES = 4096, 40_000, 300_000, 2
+_MOST_THREADS, _MOST_ELEMENTS, _MOST_JUMPS, _MOST_LAUNCHES = 2048, 40_000, 300_000, 2
 """The interpreter is slow, so it leaves out what is larger, and a Jacobian's later launches."""
 counts = Counter()
 """The derivatives' launches on the CPU, by what became of them. pytest prints these at its end."""

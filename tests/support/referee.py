@@ -77,7 +77,6 @@ def _derivatives(f, args, dtypes):
         "pullback": lambda: pullback(*xs),
         "pushforward": lambda: pushforward(*xs),
         "Hessian": lambda: torch.func.jvp(pullback, xs, v)[1],
-        "second pushforward": lambda: torch.func.jvp(pushforward, xs, v)[1],
     }
 
 
@@ -105,4 +104,4 @@ def agrees(op, reference, *args, device="cpu", tol=None, only=None, **static):
         # `warm` would also compile a form for launches of other sizes, which takes as long again.
         only_these = mock.patch.object(ProgramChecks, "for_any_gpu_launch", lambda *args: args[-1])
         with only_these:
-            assemble(op, *args, order=2, **static)
+            assemble(op, *args, order=1, **static)

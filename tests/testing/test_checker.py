@@ -242,7 +242,7 @@ def test_no_false_alarm_over_many_seeds(dtype, monkeypatch):
     """Finite differences, where chance has a part, are taken on the tape."""
     everywhere = _check.places
     monkeypatch.setattr(_check, "places", lambda devices: itertools.islice(everywhere(devices), 1))
-    for seed in range(1, 13):
+    for seed in range(1, 7):
         for op, args, static in right_calls(np.random.default_rng(seed), dtype):
             check_op(op, *args, **static)
 

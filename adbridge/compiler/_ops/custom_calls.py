@@ -53,5 +53,6 @@ def _for_gpu(
             for own in choices
         ]
     elif first.plan.launch.blocks:  # a launch that the device cannot take gets Python's error
-        function_for(first.plan, first.schedule(room).image)
+        for planned in filter(None, [first.first, first]):
+            function_for(planned.plan, planned.schedule(room).image)
     return GpuCall(owner, choices, scratch + 1, max(x.scratch_bytes for x in found))

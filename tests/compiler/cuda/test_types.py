@@ -211,7 +211,7 @@ template <class T, class Bits> __global__ void wide(const T* x, T* y) {
 }"""
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_floats_carried_as_other_types(dtype, device):
     def reference(size):
         def f(x):

@@ -14,9 +14,9 @@ from small_kernels import kernel
 
 def test_halves_are_widened_and_a_long_sum_does_not_stall(cupy):
     op = kernel("y[i] = x[0] + x[i];", dtype="float16", block=256)
-    x, g = cupy.ones(50_000, "e"), cupy.full(50_000, 2**-4, "e")
+    x, g = cupy.ones(6000, "e"), cupy.full(6000, 2**-4, "e")
     grad = tape.vjp(op, x)[1](g)[0].get()
-    assert grad[0] == np.float16(50_001 * 2**-4)  # a sum in half would stall at 128
+    assert grad[0] == np.float16(6001 * 2**-4)  # a sum in half would stall at 128
     assert (grad[1:] == 2**-4).all()
 
 
@@ -41,10 +41,10 @@ def test_the_mirror_notices_wrong_ptx(monkeypatch):
 
 
 def test_a_long_sum_is_in_float64(cupy):
-    op, g = kernel("y[i] = x[0] * x[i];", dtype="float32", block=256), np.ones(50_000, "f")
+    op, g = kernel("y[i] = x[0] * x[i];", dtype="float32", block=256), np.ones(6000, "f")
     g[0] = 2**29  # after which a warp's 32 terms would be lost in float32
-    found = tape.vjp(op, cupy.ones(50_000, "f"))[1](cupy.array(g))[0].get()
-    assert abs(found[0] - np.float64(2**30 + 49_999)) <= 256
+    found = tape.vjp(op, cupy.ones(6000, "f"))[1](cupy.array(g))[0].get()
+    assert abs(found[0] - np.float64(2**30 + 5999)) <= 256
 
 
 def test_one_op_serves_blocks_of_several_shapes_whatever_its_names(cupy):

@@ -13,6 +13,7 @@ import stand_in_driver
 from adbridge.adapter import aligned_empty
 from adbridge.compiler._runtime import storage
 from cuda_ops import op_from, scale
+from forcing import as_if_large
 from frameworks import HAS_GPU, assert_close
 from small_kernels import kernel
 
@@ -92,6 +93,15 @@ def test_scattered_stores_have_owners(driver):
     op, at = op_from(source), np.int32([0, 0, 0, 1, 1, 2, 3, 3])
     y, gradient = natively(lambda x: (op(x, at), jax.grad(lambda x: op(x, at).sum())(x)), X)
     assert_close(gradient, np.isin(X, y))
+
+
+def test_the_table_for_a_gather_is_xlas(driver):
+    body = "double s = 0; for (int j = 0; j < n; j++) s += x[j] * (i + j); y[i] = sin(s / 64);"
+    op, weights = kernel(body), np.add.outer(np.arange(8), np.arange(8)) / 64
+    with as_if_large():
+        found = natively(jax.grad(lambda x: op(x).sum()), X)
+    assert_close(found, np.cos(weights @ X) @ weights)
+    assert HAS_GPU or not any("atom" in x.text for x in interpreted_gpu.launches)
 
 
 def test_loop_storage_is_xlas_and_blocks_run_in_waves(driver, monkeypatch):

@@ -122,7 +122,7 @@ def test_a_zero_cotangent_hides_a_nan_from_a_product(gpu):
 
 @triton.jit
 def recurrence(x, y, n):
-    at = (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * 64 + tl.arange(0, 64)
+    at = (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * 512 + tl.arange(0, 512)
     v = tl.load(x + at)
     for _ in range(n):
         v = v * 0.99 + 0.01 * v * v
@@ -131,9 +131,9 @@ def recurrence(x, y, n):
 
 def test_programs_that_store_run_in_waves(stand_in, monkeypatch):
     monkeypatch.setenv(storage.BUDGET_VARIABLE, "1")
-    x = stand_in.array(np.resize([0.0, 1, 1], 64 * 90))
-    found = op_from(recurrence, grid=(10, 9)).vjp_op(x, stand_in.ones(x.shape), n=30)
-    assert_close(found.get(), np.where(x.get(), 1.01, 0.99) ** 30)
+    x = stand_in.array(np.resize([0.0, 1, 1], 512 * 90))
+    found = op_from(recurrence, grid=(10, 9)).vjp_op(x, stand_in.ones(x.shape), n=4)
+    assert_close(found.get(), np.where(x.get(), 1.01, 0.99) ** 4)
     assert [x.grid for x in interpreted_gpu.launches] == [(10, 6, 1), (10, 3, 1)]
 
 

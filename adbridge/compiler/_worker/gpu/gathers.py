@@ -82,7 +82,8 @@ def find_terms(thread: Thread, gathered: Collection[int]) -> tuple[Gathers | Non
     the launch before that; otherwise it is used up, and terms that need one are not printed."""
     thread.stages.begin("find_terms")
     counts = Counter(slot for x, slot in simple_atomics(thread).items() if is_sum(x))
-    if not (0 < counts.total() <= _MOST_TERMS and thread.objects().is_complete()):
+    is_whole = thread.is_one_function() and thread.objects().is_complete()
+    if not (0 < counts.total() <= _MOST_TERMS and is_whole):
         return None, thread.footprint
     thread.run(
         lowering.split_sincos,
