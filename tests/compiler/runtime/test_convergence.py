@@ -1,5 +1,7 @@
 """A launch proves that a warp's lanes stay together, and its pullback then does not test that."""
 
+from random import Random
+
 import numpy as np
 import pytest
 import torch
@@ -86,3 +88,48 @@ def test_what_no_size_settles_is_still_tested(test):
     body = f"int i = threadIdx.x; if ({test}) y[i] = x[i] * __shfl_xor_sync(~0u, x[i], 1);"
     op = with_length(body, grid=1, block=128, out=lambda _: adbridge.Spec(128, np.float64))
     assert "barriers.join" in plan_of(op, np.ones((8, 16))).plan.code.source
+
+
+def random_warps(seed):
+    """Shuffles in loops and branches on which the lanes agree only because 32 divides `n`."""
+    choose = Random(seed)
+
+    def statement(depth):
+        a, b = choose.sample("uvw", 2)
+        kind, by = choose.choice(["up", "down", "xor"]), choose.choice([1, 3, 16])
+        mixed = choose.choice([f"{a} * sin(o)", f"cos({a} + o)", f"fmax({a}, o)", f"{a} + o / 4"])
+        step = f"double o = __shfl_{kind}_sync(~0u, {b}, by);"
+        step += f"if ({choose.choice(['1', 'lane >= by', 'o > 0'])}) {a} = {mixed};"
+        plain = [
+            f"{{ int by = {by}; {step} }}",
+            f"for (int by = 1; by < {choose.choice([4, 32])}; by *= 2) {{ {step} }}",
+            f"for (int by = 16; by; by /= 2) {a} += __shfl_xor_sync(~0u, {a}, by); {a} /= 16;",
+            f"{a} = __shfl_sync(~0u, {b} * {a}, {choose.choice(['31', 'lane / 2'])});",
+            f"if ({b} > 0) {a} = sin({a} * x[(t + 5) % 64]);",
+        ]
+        heads = ["if (t < n)", "if (t >= n)", "if (2 * t < 2 * n - 1)"]
+        heads += [f"for (int k{depth} = t; k{depth} < n + 64; k{depth} += 64)"]
+        heads += [f"for (int k{depth} = n - 1 - lane; k{depth} >= -32; k{depth} -= 32)"]
+        if depth and choose.random() < 0.6:
+            return f"{choose.choice(heads)} {{ {statement(depth - 1)} {statement(depth - 1)} }}"
+        return choose.choice(plain)
+
+    body = f"""int t = threadIdx.x, lane = t % 32; double u = x[t], v = x[63 - t], w = 0.5;
+      {statement(2)} {choose.choice(["", "if (t >= n) return;"])} {statement(1)}
+      y[t] = u + v * w;"""
+    source = f"__global__ void k(const double* x, double* y, int n) {{ {body} }}"
+    return op_from(source, values={"n": 32}, block=64)
+
+
+def check_random_warps(seed):
+    """Against central differences. The mirror compares the GPU's form."""
+    op, (x, along, g) = random_warps(seed), np.random.default_rng(seed).normal(0, 0.7, (3, 64))
+    expected = g @ (op(x + 1e-7 * along) - op(x - 1e-7 * along)) / 2e-7
+    with as_if_large():
+        assert op.vjp_op(x, g) @ along == pytest.approx(expected, 1e-5, 1e-5)
+    return plan_of(op, x).plan.instance.converges
+
+
+@pytest.mark.slow
+def test_random_shuffles_in_lanes_that_stay_together():
+    assert any([*map(check_random_warps, range(2))])
