@@ -88,7 +88,7 @@ def _of_plan(op: adbridge.Op, planned: GpuPlan | TritonPlan) -> Counts:
         return found._replace(storage=planned.most_stored or 0, form=form)
     fits = planned.fits(budget(op.name))
     table = planned.fit.table
-    stored = (planned.most_stored or 0) + (table.bytes // table.threads if table else 0)
+    stored = (planned.most_stored or 0) + (-(-table.bytes // table.threads) if table else 0)
     images = (x.image(fits) for x in (planned, planned.first) if x)
     return _together([counts(x.ptx, x.cubin) for x in images])._replace(
         storage=stored if fits else None, form="gathers" * planned.gathers

@@ -487,6 +487,8 @@ class Handed(NamedTuple):
     bytes: int
     depth: int
     """It has a value in each iteration of so many of a term's loops."""
+    sharers: int
+    """So many neighbouring threads have the same one."""
 
 
 class Gathers(NamedTuple):

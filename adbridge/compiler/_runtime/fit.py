@@ -28,7 +28,7 @@ class Table(NamedTuple):
 
     threads: int
     layouts: tuple[tuple[int, ...], ...]
-    """For each value, its first byte, and the counts of its loops."""
+    """For each value, its first byte, the counts of its loops, and its `sharers`."""
     bytes: int
 
 
@@ -49,7 +49,7 @@ def _layout(table: Table) -> str:
     return (
         f"constexpr size_t HANDING_THREADS = {table.threads};\n"
         "constexpr __device__ size_t layout_of(int number, int field) {\n"
-        f"  constexpr size_t all[][{1 + HANDED_DEPTH}] = {{{rows}}};\n"
+        f"  constexpr size_t all[][{HANDED_DEPTH + 2}] = {{{rows}}};\n"
         "  return all[number][field];\n}\n"
     )
 

@@ -130,9 +130,10 @@ def _table(
         for at in term.handed:
             padded = own[: handed[at].depth] + [1] * HANDED_DEPTH
             counts[at] = [*map(max, counts[at], padded)]
-    sizes = (x.bytes * launch.threads * math.prod(n) for x, n in zip(handed, counts, strict=True))
+    pairs = [*zip(handed, counts, strict=True)]
+    sizes = (x.bytes * (launch.threads // x.sharers) * math.prod(n) for x, n in pairs)
     *starts, size = itertools.accumulate(map(aligned, sizes), initial=0)
-    layouts = tuple((start, *own) for start, own in zip(starts, counts, strict=True))
+    layouts = tuple((start, *n, x.sharers) for start, (x, n) in zip(starts, pairs, strict=True))
     return Table(launch.threads, layouts, size) if size else None
 
 

@@ -49,6 +49,12 @@ CASES = {
         (2, 2),
         lambda a, b: (a @ b.T).sin(),
     ),
+    "one stride over all elements": (
+        f"""for (int i = blockIdx.x * 2 + threadIdx.x; i < {ROWS} * m; i += gridDim.x * 2) {{
+          int row = i / m, column = i % m; {DOT} y[i] = sin(s); }}""",
+        (2, 2),
+        lambda a, b: (a @ b.T).sin(),
+    ),
     "a sum that a second loop uses": (
         f"""{EACH} if (column >= m) return; {DOT} double t = 0;
         for (int k = 0; k < n; k++) t += pow(sin(s) * a[row * n + k] + b[column * n + k], 2);
@@ -122,6 +128,12 @@ def test_a_bias_comes_along(cupy):
     assert found.fit.table.bytes <= 2 * 8 * 1024 * 64
 
 
+def test_a_warp_shares_one_entry():
+    body, *_ = CASES["a warp's sum, used by one lane"]
+    op = product(body, (32, 512), 512, sizes=(512, 512, 256))
+    assert plan_of(op, *np.zeros((2, 512, 256))).fit.table.bytes == 8 * 512 * 512
+
+
 def test_a_table_that_would_dwarf_the_arrays_is_not_made():
     """It would have a number for each pair of rows."""
     body = f"""int row = blockIdx.x * blockDim.x + threadIdx.x; double t = 0;
@@ -157,8 +169,9 @@ def random_nest(seed):
             before = ""
         test = choose.choice(["1", "1", f"{own} != 1", *(f"{x} > 0" for x in outer)])
         step = choose.choice([f"{name} += {term};"] * 3 + [f"{name} = {name} / 2 + {term};"])
-        loop = f"for (int {own} = 0; {own} < {bound}; {own}++) {{ {before} if ({test}) {step} }}"
-        return f"double {name} = 0; {loop}"
+        start, by = choose.choice([("0", "1"), ("0", "1"), ("t % 2", "2")])
+        head = f"for (int {own} = {start}; {own} < {bound}; {own} += {by})"
+        return f"double {name} = 0; {head} {{ {before} if ({test}) {step} }}"
 
     uses = ["sin(p)", "p > 0 ? p * p : cos(p)", "p", "(all[t] = p, __syncthreads(), all[0] * p)"]
     uses += ["p * __shfl_xor_sync(~0u, p, 5)", "sin(warp(p))", "warp(p)"] * (threads == 32)

@@ -8,18 +8,23 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 
 from ..._abi.indices import Footprint
 from ..._abi.indices import Loop as LoopStep
-from ..._abi.jobs import Gathers, Handed, Term
+from ..._abi.jobs import WARP, Gathers, Handed, Term
 from ..analysis.indices import Slicer
+from ..intrinsics.threads import THREAD_ID
+from ..ir.function import Function
 from ..ir.nodes import Instruction, Value
 from ..ir.types import number_of, size_of
 from ..kernel import simplify
-from ..kernel.induction import count_iterations, inductions
+from ..kernel.dependence import Dependence
+from ..kernel.induction import count_iterations, inductions, reverse_countdown
 from ..kernel.lower import lower
-from ..kernel.nodes import Builder, If, Kernel, Loop, Region, copied, remove, zero
+from ..kernel.nodes import Builder, If, Kernel, Loop, Region, copied, remove, walk, zero
 from ..kernel.structurise import structurise
+from ..kernel.uniformity import Uniformity
 from ..legalise import control
 from ..optimise import lowering
 from ..optimise.sums import is_sum, simple_atomics
@@ -28,9 +33,11 @@ from .backend import IDS, ThreadPrinter, slots_type
 from .broadcasts import read_as_the_sender
 from .printer.statements import helpers_for, indented
 from .printer.syntax import Expression, call, unary
-from .terms import Slicing, hand_over, take_over
+from .terms import Place, Slicing, hand_over, take_over
 
 _MOST_TERMS = 128
+_OWN_IDS = frozenset("012345")
+"""The operands of `THREAD_ID` for threadIdx and blockIdx."""
 
 
 def _in_one_iteration(kernel: Kernel, region: Region, indices: Sequence[str]) -> None:
@@ -77,6 +84,24 @@ class _Printer(ThreadPrinter):
         return call("add_term", self.types(x.type), self.terms[x.name], term)
 
 
+def _with_forward_indices(kernel: Kernel, function: Function) -> Function:
+    """A reversed loop that strides by the grid starts at an iteration that depends on the thread,
+    which no launch could solve for. So such a loop gets the index that the kernel's own had. Gives
+    a function with the same sums, in which those indices rise."""
+    ids = (x.name for x in kernel if x.callee == THREAD_ID and x.operands[0].name in _OWN_IDS)
+    own, loops = (
+        Dependence(kernel, ids).values,
+        [x for x in walk(kernel.body) if isinstance(x, Loop)],
+    )
+    if not any([reverse_countdown(kernel, x) for x in loops if x.count in own]):
+        return function
+    rising = Kernel(kernel.parameter_names, copied(kernel, kernel.body, {}, False), kernel.fresh)
+    for loop in (x for x in walk(rising.body) if isinstance(x, Loop)):
+        loop.is_reversed = False
+    lower(rising, found := function.copy(function.name))
+    return found
+
+
 def find_terms(thread: Thread, gathered: Collection[int]) -> tuple[Gathers | None, Footprint]:
     """The footprint gains the terms' addresses. With slots that are `gathered`, the thread becomes
     the launch before that; otherwise it is used up, and terms that need one are not printed."""
@@ -97,14 +122,17 @@ def find_terms(thread: Thread, gathered: Collection[int]) -> tuple[Gathers | Non
     seeds = {x.name: slot for x, slot in exchanges.items() if number_of(x.operands[1].name) == 0}
     count_iterations(kernel := structurise(function))
     read_as_the_sender(thread, kernel, seeds)
+    sliced = _with_forward_indices(kernel, function)
     shared = function.parameter_names[thread.instance.slots.count :]
     slicing = Slicing(kernel, {*thread.objects().written(), *shared}, seeds)
     sums = {x: slicing.places[x].loops for x in kernel if x.name in slots}
     is_single = max(counts.values()) == 1 and not any(sums.values())
     if is_single:
         return None, thread.footprint  # where single sums collide, few elements get many terms
-    slicer = Slicer(thread.module, function, thread.scalar_parameters, thread.footprint.nodes)
-    paths = {x.name: (slicer.path(x), slicer.node(x.operands[0])) for x in atomics if is_sum(x)}
+    slicer = Slicer(thread.module, sliced, thread.scalar_parameters, thread.footprint.nodes)
+    paths = {
+        x.name: (slicer.path(x), slicer.node(x.operands[0])) for x in sliced if x.name in slots
+    }
     slices, left_out = slicing.slices(sums), {*exchanges.values()}
     for x, loops in sums.items():
         depth = sum(isinstance(step, LoopStep) for step in paths[x.name][0])
@@ -126,7 +154,10 @@ def find_terms(thread: Thread, gathered: Collection[int]) -> tuple[Gathers | Non
             lines = _function(thread, kernel, loops, numbers, taken, seeds)
             texts.append("\n".join([f"namespace part{part} {{", *lines, "}"]))
     text = "\n\n".join(texts)
-    sizes = (Handed(size_of(slicing.known[name].type), slicing.depth(name)) for name in handed)
+    shared_by = _sharers(
+        thread, kernel, {x: slicing.places[slicing.known[x]] for x in handed}, seeds
+    )
+    sizes = (Handed(size_of(slicing.known[x].type), slicing.depth(x), shared_by[x]) for x in handed)
     found = Gathers("\n\n".join([*helpers_for(text), text]), tuple(terms), tuple(sizes))
     if gathered:
         remove(kernel.body, slices)
@@ -137,6 +168,22 @@ def find_terms(thread: Thread, gathered: Collection[int]) -> tuple[Gathers | Non
         function.parameters = parameters
         thread.finish_stage()
     return found if terms else None, thread.footprint._replace(nodes=tuple(slicer.nodes))
+
+
+def _sharers(
+    thread: Thread, kernel: Kernel, places: Mapping[str, Place], seeds: Collection[str]
+) -> dict[str, int]:
+    """How many neighbouring threads have the same value of each."""
+    if not (places and thread.has_whole_warps):
+        return dict.fromkeys(places, 1)
+    analysed = partial(Uniformity, kernel, thread.function, thread.constant_parameters, True)
+    found = analysed()
+    alike = {x.name for x in kernel if x.name in seeds and found.is_uniform(x.operands[0].name)}
+    found = analysed(assumed=alike)
+    return {
+        name: WARP if found.is_uniform(name) and not any(map(found.diverges, x.loops)) else 1
+        for name, x in places.items()
+    }
 
 
 def _function(

@@ -388,10 +388,11 @@ static __device__ size_t rank_in_grid(uint3 thread, uint3 block, uint3 threads, 
 }
 
 // The table that a launch fills for a gather has a row for each value, in each iteration of its loops.
-// `layout_of` gives the value's first byte, and the loops' counts.
+// `layout_of` gives the value's first byte, the loops' counts, and how many threads share an entry.
 template <int NUMBER, class T> __device__ T* handed_at(char* table, size_t thread, size_t i, size_t j, size_t k) {
   constexpr size_t start = layout_of(NUMBER, 0), js = layout_of(NUMBER, 2), ks = layout_of(NUMBER, 3);
-  return (T*)(table + start) + ((i * js + j) * ks + k) * HANDING_THREADS + thread;
+  constexpr size_t sharers = layout_of(NUMBER, 4);
+  return (T*)(table + start) + (((i * js + j) * ks + k) * HANDING_THREADS + thread) / sharers;
 }
 
 template <int NUMBER, class T> __device__ void hand_over(char* table, size_t thread, size_t i, size_t j, size_t k, T value) {

@@ -170,6 +170,29 @@ def _as_induction(
     return (found, offset) if found and is_affine else None
 
 
+def reverse_countdown(kernel: Kernel, loop: Loop) -> bool:
+    """If it counts down by 1 to a constant, its index does so instead, and its other induction
+    variables follow from that. Gives whether it did."""
+    test = _exit_test(loop) if loop.count else None
+    if not test or (test.relation, test.kind, test.induction.step) != ("ne", "i64", ("i64", "-1")):
+        return False
+    update, offset, last = test.induction.update, test.offset, integer_of(test.bound)
+    if last is None or not update or update.opcode != "add" or offset not in (None, update):
+        return False
+    build, found, before = Builder(kernel, []), inductions(loop), loop.index
+    loop.index = kernel.fresh()
+    build.effect(f"{before} = sub i64 {build.value(f'add i64 {loop.count}, -1')}, {loop.index}")
+    for name, x in found.items():
+        if x.update is update:
+            build.effect(f"{name} = add i64 {loop.index}, {last + bool(offset)}")
+        else:
+            value = x.at(build, before, x.start.name, x.step.name)
+            build.effect(f"{name} = freeze {x.start.type} {value}")
+    loop.carried = [x for x in loop.carried if x.name not in found]
+    loop.body[:0], loop.again, loop.is_reversed = build.region, "", True
+    return True
+
+
 def index_type(kernel: Kernel, loop: Loop) -> str:
     """One that can hold its index. SIMD lanes hold 32 bits in half the registers."""
     known = {x.name: x for x in kernel}
