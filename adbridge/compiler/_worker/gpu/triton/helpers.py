@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 _TEXT = '''
 def product(a, b):
     """Zero times an infinity or a NaN is zero."""
@@ -53,7 +51,7 @@ def helpers_for(text: str) -> list[str]:
     """With those that they call in turn."""
     wanted = []
     for name, helper in reversed(HELPERS.items()):
-        if re.search(rf"\b{name}[(),]", text):
+        if any(name + end in text for end in "(),"):  # it is called, or passed to a scan
             wanted.append(f"@triton.jit\n{helper}")
             text += helper
     return wanted[::-1]
