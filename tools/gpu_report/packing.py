@@ -33,6 +33,7 @@ _TESTS = [
     *(f"tests/compiler/runtime/test_{name}.py" for name in ("xla_on_gpus", "gpu_*")),
     "tests/compiler/triton_language/test_triton_on_gpus.py",
     "tests/compiler/triton_language/test_gathering_tiles.py",
+    "tests/compiler/triton_language/test_own_scans.py",
 ]
 """Those that say the most about the code that only a GPU runs."""
 
