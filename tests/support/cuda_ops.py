@@ -8,6 +8,7 @@ import adbridge
 from adbridge import tape
 from adbridge._ops.op import definition_of
 from adbridge.compiler._driver.triton import TritonFunction
+from adbridge.compiler._ops.modes import PULLBACK
 from adbridge.compiler._runtime.gpu_plan import GpuPlan
 
 X = np.linspace(0.5, 4, 8)
@@ -30,6 +31,11 @@ def scale(**options):
 
 def gradient(f, x=X):
     return tape.grad(lambda x: f(x).sum())(x)
+
+
+def plan_of(op, *inputs, **static):
+    """The pullback's, for a GPU."""
+    return definition_of(op).implementation.invocation(inputs, static).gpu_plan(PULLBACK, 90)
 
 
 def cubins(op, *args, **options):

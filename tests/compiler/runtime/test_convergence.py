@@ -9,13 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import adbridge
-from adbridge._ops.op import definition_of
 from adbridge.compiler._abi.indices import Comparison, Node
-from adbridge.compiler._ops.modes import PULLBACK
 from adbridge.compiler._runtime.affine import Scope
 from adbridge.compiler._runtime.convergence import _is_uniform
 from adbridge.compiler._runtime.launch import Launch
-from cuda_ops import op_from
+from cuda_ops import op_from, plan_of
 from forcing import as_if_large
 from frameworks import assert_close
 from referee import random
@@ -40,10 +38,6 @@ def test_a_test_that_is_found_uniform_is_so_in_every_warp(step, stride, bound, p
     assert is_uniform or not _is_uniform(scope, Comparison(predicate, 7, 4))
     if (step, stride % 32, bound % 32, predicate) == (1, 0, 0, "slt"):
         assert _is_uniform(scope, Comparison(predicate, 7, 4))
-
-
-def plan_of(op, x):
-    return definition_of(op).implementation.invocation([x], {}).gpu_plan(PULLBACK, 90)
 
 
 def with_length(body, **launch):

@@ -9,10 +9,8 @@ import torch
 
 import adbridge
 import interpreted_gpu
-from adbridge._ops.op import definition_of
-from adbridge.compiler._ops.modes import PULLBACK
 from adbridge.compiler._runtime import program
-from cuda_ops import op_from
+from cuda_ops import op_from, plan_of
 from forcing import as_if_large
 from frameworks import HAS_GPU, assert_close
 from referee import random as normal
@@ -21,8 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.not_mirrored("they are a GPU's launc
 
 
 def gathers(op, *args, **static):
-    invocation = definition_of(op).implementation.invocation(args, static)
-    return invocation.gpu_plan(PULLBACK, 90).gathers
+    return plan_of(op, *args, **static).gathers
 
 
 def gradients(op, xp, *arrays):

@@ -9,9 +9,7 @@ import torch.nn.functional as F
 
 import adbridge
 import interpreted_gpu
-from adbridge._ops.op import definition_of
-from adbridge.compiler._ops.modes import PULLBACK
-from cuda_ops import op_from
+from cuda_ops import op_from, plan_of
 from forcing import as_if_large
 from frameworks import HAS_GPU, assert_close
 from referee import random as normal
@@ -89,10 +87,6 @@ def product(body, grid, block, width=32, sizes=(ROWS, COLUMNS, DEPTH)):
     source, spec = f"#define WIDTH {width}\n{head} {{ {body} }}", (rows, columns)
     out, values = lambda a, b: adbridge.Spec(spec, np.float64), {"m": columns, "n": depth}
     return op_from(source, out=out, values=values, grid=grid, block=block)
-
-
-def plan_of(op, *inputs):
-    return definition_of(op).implementation.invocation(inputs, {}).gpu_plan(PULLBACK, 90)
 
 
 def check(op, reference, xp):

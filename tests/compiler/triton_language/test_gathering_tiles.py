@@ -16,21 +16,16 @@ from hypothesis import strategies as st
 import interpreted_gpu
 import stand_in_driver
 from adbridge import Spec
-from adbridge._ops.op import definition_of
 from adbridge.compiler._abi.indices import Node
-from adbridge.compiler._ops.modes import PULLBACK
 from adbridge.compiler._runtime import storage
 from adbridge.compiler._runtime.program_numbers import ProgramNumbers, Undefined
+from cuda_ops import plan_of
 from frameworks import HAS_GPU, assert_close
 from fuzzing import orders
 from triton_kernels import op_from
 
 pytestmark = pytest.mark.not_mirrored("they are a GPU's launches already")
 slow = pytest.mark.slow
-
-
-def plan_of(op, *inputs):
-    return definition_of(op).implementation.invocation(inputs, {}).gpu_plan(PULLBACK, 90)
 
 
 def form_of(op, *inputs):

@@ -22,7 +22,6 @@ from ..kernel.nodes import (
     Loop,
     Region,
     instructions,
-    is_pure,
     replace,
     substitute,
     zero,
@@ -53,10 +52,15 @@ class _Elements(Builder):
 
 class ListSelection(Selection):
     def __init__(
-        self, kernel: Kernel, loop: Loop, active: Collection[str], size_of: Callable[[str], int]
+        self,
+        kernel: Kernel,
+        loop: Loop,
+        active: Collection[str],
+        objects: Objects,
+        size_of: Callable[[str], int],
     ) -> None:
-        """The loop writes only to local arrays."""
-        self._objects, self._size_of = Objects(kernel), size_of
+        """The loop has only ordinary accesses, and writes only to local arrays."""
+        self._objects, self._size_of = objects, size_of
         self._all = {x.name: x for x in kernel if x.name}
         self._code = [*instructions([loop])]
         written = {o for x in self._code if x.stored for o in self._objects.touched(x)}
@@ -83,17 +87,13 @@ class ListSelection(Selection):
 
     def is_one(self) -> bool:
         inside = {x.name for x in self._code}
-        is_plain = all(
-            is_pure(x) or x.opcode == "phi" or (x.address and not x.ordering and x.type != "ptr")
-            for x in self._code
-        )
         has_plain_pointers = all(
             self._objects(name) <= {*self._arrays}
             and self._all[name].opcode
             in ("alloca", "getelementptr", *["phi", "select"] * (name in inside))
             for name in self._pointers
-        ) and not any(x.type == "ptr" for x in self.loop.results)
-        if not (is_plain and has_plain_pointers and self._objects.is_complete()):
+        )
+        if not has_plain_pointers:
             return False
         if len(self._types) != 1 or not self._types <= {"float", "double"} or not self._stored:
             return False

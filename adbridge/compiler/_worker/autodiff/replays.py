@@ -24,7 +24,6 @@ from ..kernel.nodes import (
     Region,
     copied,
     instructions,
-    is_pure,
     phi,
     substitute,
     walk,
@@ -193,10 +192,15 @@ class ListReplay(Replay):
     """For a loop that keeps its best few in local arrays. The first loop gets copies of those."""
 
     def __init__(
-        self, kernel: Kernel, loop: Loop, active: Collection[str], size_of: Callable[[str], int]
+        self,
+        kernel: Kernel,
+        loop: Loop,
+        active: Collection[str],
+        objects: Objects,
+        size_of: Callable[[str], int],
     ) -> None:
         super().__init__(kernel, loop, active)
-        self._objects, self._size_of = Objects(kernel), size_of
+        self._objects, self._size_of = objects, size_of
         self._outside = {x.name: x for x in kernel if x.name not in self._known}
         self._code = [*instructions(loop.body)]
         self._arrays = {o for x in self._code if x.stored for o in self._objects.touched(x)}
@@ -218,16 +222,9 @@ class ListReplay(Replay):
         """Whether it only moves floats into those, if they compare well with what it has there."""
         loop, later = self.loop, {x.operands[1].name for x in self._state}
         kinds = {x.opcode if (x := self._outside.get(name)) else "" for name in self._pointers}
-        is_plain = all(
-            is_pure(x) or x.opcode == "phi" or (x.address and not x.ordering and x.type != "ptr")
-            for x in self._code
-        )
-        if not (is_plain and self._objects.is_complete() and kinds <= {"alloca", "getelementptr"}):
+        if not kinds <= {"alloca", "getelementptr"}:
             return False
-        if any(
-            x.type == "ptr" or (x.name in self._active and x.operands[0].name not in later)
-            for x in loop.results
-        ):
+        if any(x.name in self._active and x.operands[0].name not in later for x in loop.results):
             return False
         if self._arrays.isdisjoint(self._active) or any(
             self._bytes(name) % 4 for name in self._arrays

@@ -29,6 +29,14 @@ def has_no_effect(loop: Loop) -> bool:
     return all(is_quiet)
 
 
+def _is_plain(loop: Loop) -> bool:
+    """Whether its only effects are ordinary loads and stores, and it passes no pointer on."""
+    return not any(x.type == "ptr" for x in loop.results) and all(
+        is_pure(x) or x.opcode == "phi" or (x.address and not x.ordering and x.type != "ptr")
+        for x in instructions(loop.body)
+    )
+
+
 def _is_worth_splitting(loop: Loop) -> bool:
     return not (loop.is_search or 0 < (integer_of(loop.count) or 0) < _FEWEST_ITERATIONS)
 
@@ -56,9 +64,15 @@ def shorten_searches(
         is_local = set() < written <= {x.name for x in kernel if x.opcode == "alloca"}
         if not (is_local and loop.count and _is_worth_splitting(loop)):
             return None
-        if (selection := ListSelection(kernel, loop, active, size_of)).is_one():
+        if not (_is_plain(loop) and objects.is_complete()):
+            return None
+        if (selection := ListSelection(kernel, loop, active, objects, size_of)).is_one():
             return selection
-        return replay if (replay := ListReplay(kernel, loop, active, size_of)).is_one() else None
+        return (
+            replay
+            if (replay := ListReplay(kernel, loop, active, objects, size_of)).is_one()
+            else None
+        )
 
     def split_one(region: Region) -> bool:
         for at, node in enumerate(region):

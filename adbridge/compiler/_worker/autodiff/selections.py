@@ -77,7 +77,6 @@ class Selection:
         self._outer = [name for name in self._candidates if name not in self._places]
         self._first_inner = len(self._outer)
         self._starts: dict[Loop, Builder] = {}
-        self._new_results: list[Instruction] = []
 
     def _note(self, region: Region, around: _Place) -> None:
         for node in region:
@@ -154,17 +153,17 @@ class Selection:
             again = self._recomputed(x.type, [last], [Value(y.type, y.name) for y in own], after)
             both = [Value(x.type, name) for name in (value.name, again)]
             after.effect(f"{x.name} = {call('carry', both)}")
-        self._new_results = results
+        self.loop.results = results
 
     def _carry_origins(self, kinds: Sequence[str], origins: Mapping[str, list[str]]) -> None:
-        """Only now does the loop change, so that the candidates' copies had none of this."""
+        """Only now does the body change, so that the candidates' copies had none of this."""
         for name in (name for name in self._choices if name not in self._moved):
             among = map(origins.__getitem__, self._choices[name])
             for kind, origin, *given in zip(kinds, origins[name], *among, strict=True):
                 self._choose_likewise(self._known[name], phi(origin, kind, *given))
         for one, start in self._starts.items():
             one.body[:0] = start.region
-        self.loop.results, self.loop.is_search = self._new_results, True
+        self.loop.is_search = True
 
     def _choose_likewise(self, x: Instruction, twin: Instruction) -> None:
         region, node = self._places[x.name][-1]

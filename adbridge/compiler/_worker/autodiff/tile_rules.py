@@ -22,23 +22,26 @@ def tangent(
 ) -> str:
     """Empty if it is 0. `linear` writes an instruction that is linear in the tangents."""
     (kind, operands, numbers), element = operation, x.type
+
+    def summed(terms: list[str]) -> str:
+        """Of at most two."""
+        total = f"fadd contract {element} {', '.join(terms)}"
+        return linear(total) if terms[1:] else "".join(terms)
+
     if kind in DOTS:
         terms = [
             linear(call(Kind.STRONG_DOT, element, _with(operands, at, tangents[v.name]), *numbers))
             for at, v in enumerate(operands)
             if v.name in tangents
         ]
-        total = f"fadd contract {element} {', '.join(terms)}"
-        return linear(total) if terms[1:] else "".join(terms)
+        return summed(terms)
     if kind is Kind.RECUR:
         terms = [tangents[v.name] for v in operands[:1] if v.name in tangents]
         if of_factors := tangents.get(operands[1].name):
             before = build.value(call(Kind.SHIFT, element, [Value(element, x.name)], *numbers))
             given = [Value(element, name) for name in (of_factors, before)]
             terms.append(linear(table.call("product", given)))
-        total = (
-            linear(f"fadd contract {element} {', '.join(terms)}") if terms[1:] else "".join(terms)
-        )
+        total = summed(terms)
         return total and linear(call(kind, element, _with(operands, 0, total), *numbers))
     if kind is Kind.SHARES or not (term := tangents.get(operands[0].name)):
         return ""

@@ -25,6 +25,8 @@ def find_partings(thread: Thread, slicer: Slicer) -> dict[str, Parting]:
     given = (kernel := structurise(thread.function)), thread.function, thread.constant_parameters
     uniformity = Uniformity(*given, in_warps=True)
     doubtful = {x for x in uniformity.controlled if x.callee in COLLECTIVES}
+    if not (doubtful and all(map(is_for_whole_warp, doubtful))):
+        return {}
     nodes = [x for x in walk(kernel.body) if not isinstance(x, Instruction)]
     inputs = {x.name: x.uses for x in kernel if x.type == "i1" and x.opcode != "icmp"}
     inputs |= {y.name: y.uses + x.uses for x in nodes for y in x.results if y.type == "i1"}
@@ -36,9 +38,7 @@ def find_partings(thread: Thread, slicer: Slicer) -> dict[str, Parting]:
         if x.name in needed and x.opcode == "icmp" and not uniformity.is_uniform(x.name)
     ]
     hoped = Uniformity(*given, in_warps=True, assumed={x.name for x in tests})
-    if doubtful & hoped.controlled or not all(map(is_for_whole_warp, doubtful)):
-        return {}
-    if not all(is_integer(x.operands[0].type) for x in tests):
+    if doubtful & hoped.controlled or not all(is_integer(x.operands[0].type) for x in tests):
         return {}
     return {
         x.name: Parting(slicer.path(x), Comparison(x.operation, *map(slicer.node, x.operands)))

@@ -14,7 +14,7 @@ from ..._abi.indices import Footprint
 from ..._abi.indices import Loop as LoopStep
 from ..._abi.jobs import WARP, Gathers, Handed, Term
 from ..analysis.indices import Slicer
-from ..intrinsics.threads import THREAD_ID
+from ..intrinsics.threads import OWN_IDS, THREAD_ID
 from ..ir.function import Function
 from ..ir.nodes import Instruction, Value
 from ..ir.types import number_of, size_of
@@ -22,7 +22,18 @@ from ..kernel import simplify
 from ..kernel.dependence import Dependence
 from ..kernel.induction import count_iterations, inductions, reverse_countdown
 from ..kernel.lower import lower
-from ..kernel.nodes import Builder, If, Kernel, Loop, Region, copied, remove, walk, zero
+from ..kernel.nodes import (
+    Builder,
+    If,
+    Kernel,
+    Loop,
+    Region,
+    copied,
+    instructions,
+    remove,
+    walk,
+    zero,
+)
 from ..kernel.structurise import structurise
 from ..kernel.uniformity import Uniformity
 from ..legalise import control
@@ -36,8 +47,6 @@ from .printer.syntax import Expression, call, unary
 from .terms import Place, Slicing, hand_over, take_over
 
 _MOST_TERMS = 128
-_OWN_IDS = frozenset("012345")
-"""The operands of `THREAD_ID` for threadIdx and blockIdx."""
 
 
 def _in_one_iteration(kernel: Kernel, region: Region, indices: Sequence[str]) -> None:
@@ -88,7 +97,7 @@ def _with_forward_indices(kernel: Kernel, function: Function) -> Function:
     """A reversed loop that strides by the grid starts at an iteration that depends on the thread,
     which no launch could solve for. So such a loop gets the index that the kernel's own had. Gives
     a function with the same sums, in which those indices rise."""
-    ids = (x.name for x in kernel if x.callee == THREAD_ID and x.operands[0].name in _OWN_IDS)
+    ids = (x.name for x in kernel if x.callee == THREAD_ID and x.operands[0].name in OWN_IDS)
     own, loops = (
         Dependence(kernel, ids).values,
         [x for x in walk(kernel.body) if isinstance(x, Loop)],
@@ -121,14 +130,14 @@ def find_terms(thread: Thread, gathered: Collection[int]) -> tuple[Gathers | Non
     exchanges = {x: slot for x, slot in atomics.items() if not is_sum(x)}
     seeds = {x.name: slot for x, slot in exchanges.items() if number_of(x.operands[1].name) == 0}
     count_iterations(kernel := structurise(function))
+    looping = instructions([x for x in walk(kernel.body) if isinstance(x, Loop)])
+    if max(counts.values()) == 1 and not any(x.name in slots for x in looping):
+        return None, thread.footprint  # where single sums collide, few elements get many terms
     read_as_the_sender(thread, kernel, seeds)
     sliced = _with_forward_indices(kernel, function)
     shared = function.parameter_names[thread.instance.slots.count :]
     slicing = Slicing(kernel, {*thread.objects().written(), *shared}, seeds)
     sums = {x: slicing.places[x].loops for x in kernel if x.name in slots}
-    is_single = max(counts.values()) == 1 and not any(sums.values())
-    if is_single:
-        return None, thread.footprint  # where single sums collide, few elements get many terms
     slicer = Slicer(thread.module, sliced, thread.scalar_parameters, thread.footprint.nodes)
     paths = {
         x.name: (slicer.path(x), slicer.node(x.operands[0])) for x in sliced if x.name in slots

@@ -17,6 +17,8 @@ from .entry import Form, Intrinsic, lines_form
 
 THREAD_ID = "adbridge_id"
 """Its operand counts through threadIdx, blockIdx, blockDim and gridDim, each as x, y and z."""
+OWN_IDS = frozenset("012345")
+"""Those operands for threadIdx and blockIdx."""
 BARRIER = "adbridge_barrier"
 """A block's. Its operand is the thread's vote: 0, 1, or `FOR_THE_GRID`."""
 FOR_THE_GRID = 1 << 11

@@ -12,15 +12,13 @@ from collections.abc import Collection
 
 from ..._abi.jobs import Instance, LongSum
 from ..analysis.objects import UNKNOWN, Objects, accesses
-from ..intrinsics.threads import THREAD_ID
+from ..intrinsics.threads import OWN_IDS, THREAD_ID
 from ..ir import cfg, parser
 from ..ir.cfg import closure
 from ..ir.function import Function, Line
 from ..ir.nodes import Instruction
 from ..ir.syntax import words_in
 from ..thread import Thread
-
-_THREAD_OR_BLOCK = {str(which) for which in range(6)}
 
 
 def is_sum(x: Instruction) -> bool:
@@ -135,7 +133,7 @@ def find_long_sums(thread: Thread) -> None:
             # A C scalar is loaded from its parameter's own address.
             is_indirect = any(y.address in known for y in inputs if y.opcode == "load")
             is_taped = any(y.opcode == "alloca" or y.callee == "malloc" for y in inputs)
-            is_uniform = not (ids & _THREAD_OR_BLOCK or is_taped)
+            is_uniform = not (ids & OWN_IDS or is_taped)
             reasons[min(reached)].append((is_uniform, is_indirect, block in looping))
     thread.long_sums = tuple(
         LongSum(gradients[name], *map(any, zip(*found, strict=True)))
