@@ -89,6 +89,14 @@ class Footprint(NamedTuple):
     """Likewise, in any set of slots. Those above are only an adjoint's, where that differs."""
     is_widened: bool = False
     """Whether both count the bytes of the arrays that hold halves as floats."""
+    meetings: tuple[tuple[Parting, ...], ...] = ()
+    """On a GPU, a warp adds up its lanes' terms before it adds to memory, if they agree on some
+    tests. These are the different sets of such tests."""
+    sums: tuple[Access, ...] = ()
+    """A GPU's pullback's own accesses to the adjoints. One load may have led to several, and a
+    warp's loads to one."""
+    by_warps: frozenset[int] = frozenset()
+    """The arguments for which those are right only if the lanes agree on all the tests."""
     allocations: tuple[Allocation, ...] = ()
     nests: tuple[tuple[Path, ...], ...] = ()
     """The loops that a pullback can run in segments: each outermost one, and then those in it."""

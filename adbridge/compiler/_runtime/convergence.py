@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .._abi.checks import Summary
-from .._abi.indices import Comparison
+from .._abi.indices import Comparison, Footprint, Parting
 from .._abi.jobs import WARP
 from .affine import Scope, Variable
+from .lanes import unit_of
 from .launch import Launch
 from .plan import Binding
 
@@ -19,8 +20,17 @@ def converges(summary: Summary, launch: Launch, bindings: Sequence[Binding]) -> 
     """It is false where there is nothing to prove, so that such launches share their code."""
     if not summary.partings:
         return False
-    root = Scope(summary.nodes, launch, [x.for_proofs for x in bindings])
-    scopes = ((root.at(path), test) for path, test in summary.partings)
+    return _agree(Scope(summary.nodes, launch, [x.for_proofs for x in bindings]), summary.partings)
+
+
+def meetings(root: Scope, footprint: Footprint, launch: Launch) -> frozenset[int]:
+    """The places of the footprint's own that hold."""
+    listed = footprint.meetings if launch.blocks and unit_of(launch) == WARP else ()
+    return frozenset(at for at, partings in enumerate(listed) if _agree(root, partings))
+
+
+def _agree(root: Scope, partings: Sequence[Parting]) -> bool:
+    scopes = ((root.at(path), test) for path, test in partings)
     return all(_is_uniform(scope, test) for scope, test in scopes if scope.is_reached)
 
 

@@ -17,6 +17,8 @@ class Form(enum.Enum):
     ATOMIC = enum.auto()
     PLAIN = enum.auto()
     """No two threads come to one element."""
+    STORED = enum.auto()
+    """Each element of this gradient gets one term at most, so it need not be read for that."""
     READ_ONLY = enum.auto()
     """Each element of this cotangent is taken once, so it need not be zeroed behind that."""
     ABSENT = enum.auto()
@@ -42,6 +44,8 @@ class Fit(NamedTuple):
     """Its sizes, if the code serves no other. A loop that strides by them needs no division."""
     storage_is_known: bool = False
     table: Table | None = None
+    meetings: frozenset[int] = frozenset()
+    """The places of those in the footprint that the launch has proved."""
 
 
 def _layout(table: Table) -> str:
@@ -57,11 +61,13 @@ def _layout(table: Table) -> str:
 def fitted(code: Code, fit: Fit) -> str:
     choices = "".join(f"slot == {slot} ? {form.name} : " for slot, form in sorted(fit.forms))
     wide = "".join(f"slot == {slot} || " for slot in sorted(fit.wide))
+    meetings = "".join(f"tests == {at} || " for at in sorted(fit.meetings))
     sizes = ", ".join(map(str, fit.block))
     return (
         f"enum Form {{ {', '.join(form.name for form in Form)} }};\n"
         f"constexpr __device__ Form form_of(int slot) {{ return {choices}ATOMIC; }}\n"
         f"constexpr __device__ bool is_wide(int slot) {{ return {wide}false; }}\n"
+        f"constexpr __device__ bool warps_meet(int tests) {{ return {meetings}false; }}\n"
         f"#define BLOCK {f'uint3{{{sizes}}}' if sizes else 'blockDim'}\n"
         f"{_layout(fit.table) if fit.table else ''}"
         f"constexpr int THREADS = {fit.threads}, MAY_RUN_OUT = {not fit.storage_is_known:d};\n\n"

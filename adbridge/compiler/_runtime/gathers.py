@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -65,6 +65,8 @@ class Gathering(NamedTuple):
     """The gradients that it computes."""
     table: Table | None
     """What a first launch must fill."""
+    filled: frozenset[int]
+    """The gradients of which it computes every element."""
 
 
 def gathering(
@@ -102,8 +104,15 @@ def gathering(
             threads = max(x.column.length for x in terms)
             own_launch = Launch((-(-threads // _BLOCK), 1, 1), (_BLOCK, 1, 1), 0)
             source = f"{gathers.source}\n\n{_kernel(calls, terms, launch)}"
-            return Gathering(source, own_launch, frozenset(slots), table)
+            return Gathering(source, own_launch, frozenset(slots), table, _filled(terms))
     return None
+
+
+def _filled(terms: Sequence[_Found]) -> frozenset[int]:
+    """A gradient's columns have one step, and each goes on to its end."""
+    columns = {x.column for x in terms}
+    counts = Counter(x.slot for x in columns)
+    return frozenset(x.slot for x in columns if counts[x.slot] == x.step)
 
 
 def _is_parallel(x: _Found, launch: Launch) -> bool:
@@ -189,7 +198,8 @@ def _kernel(
         lines += ["{", *opening, f"part{part}::terms({', '.join(given)});", closing]
     for (slot, kind, first, step, length), at in columns.items():
         element = f"(({kind}*)slots.at[{slot}])[{first} + own * {step}ll]"
-        lines.append(f"if (own < {length}) {element} += sum{at};")
+        total = f"form_of({slot}) == STORED ? sum{at} : {element} + sum{at}"
+        lines.append(f"if (own < {length}) {element} = {total};")
     head = (
         'extern "C" __global__ void __launch_bounds__(THREADS) adbridge_kernel(const Slots slots) {'
     )

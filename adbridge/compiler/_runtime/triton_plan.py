@@ -29,7 +29,7 @@ _FEWEST_PROGRAMS = 64
 """In one wave. Fewer would leave most of a GPU idle, and checkpoints are then better."""
 _SUMS = {
     Form.ATOMIC: 'tl.atomic_add(at, term, mask, sem="relaxed")',
-    Form.PLAIN: "tl.store(at, term, mask)",
+    Form.STORED: "tl.store(at, term, mask)",
     Form.ABSENT: "pass",
 }
 _EXCHANGES = {
@@ -141,8 +141,8 @@ def plan_derivative(
         stored: int | None,
         parts: tuple[PartLaunch, ...] = (),
     ) -> TritonPlan:
-        forms, code = forms_of(instance, code, shares, bindings)
-        forms = {s: x for s, x in forms.items() if x is not Form.PLAIN or bindings[s].given is None}
+        forms, code = forms_of(instance, code, shares, shares, bindings)
+        forms = {slot: form for slot, form in forms.items() if form is not Form.PLAIN}
         code = replace(code, narrowed=frozenset(range(instance.slots.count)) - code.written)
         plan = plan_launch(owner, instance, code, launch, bindings, zero_results)
         values = [_value(slot, bindings[slot]) for slot in tiles.slots]
@@ -161,7 +161,7 @@ def plan_derivative(
         found.compiled()
         return found
 
-    forms = forms_of(instance, code, shares, bindings)[0]
+    forms = forms_of(instance, code, shares, shares, bindings)[0]
     if found := gathering(tiles, instance.slots, launch, bindings, forms, budget(owner)):
         alone = dict.fromkeys(map(instance.slots.argument_of, found.stored), Sharing.ONE_ACCESS)
         with suppress(Declined):  # it may need more shared memory

@@ -36,14 +36,20 @@ def record_accesses_to_adjoints(thread: Thread) -> None:
     """In a derivative that is numbered by slots. If it was taken on tiles, other threads may come
     to an adjoint than came to the array."""
     names, slots = thread.function.parameter_names, thread.instance.slots
-    adjoints = filter(slots.is_adjoint, range(slots.count))
     active = (slot for slot in range(slots.count) if thread.instance.arg_at(slot).is_active)
     every = (slot for slot in active if slot not in thread.activity.narrowed)
-    found, reaches = (
-        _found(thread, {names[slot]: slots.argument_of(slot) for slot in chosen})
-        for chosen in (adjoints, every)
-    )
+    found = accesses_to_adjoints(thread)
+    reaches = _found(thread, {names[slot]: slots.argument_of(slot) for slot in every})
     thread.footprint = thread.footprint._replace(accesses=found, reaches=reaches, is_widened=True)
+
+
+def accesses_to_adjoints(
+    thread: Thread, ignored: Container[Instruction] = ()
+) -> tuple[Access, ...]:
+    """The thread's footprint gains their nodes."""
+    names, slots = thread.function.parameter_names, thread.instance.slots
+    adjoints = filter(slots.is_adjoint, range(slots.count))
+    return _found(thread, {names[slot]: slots.argument_of(slot) for slot in adjoints}, ignored)
 
 
 def _found(

@@ -35,7 +35,7 @@ from .cpu.lanes.vectorise import Lanes, vectorise
 from .derivatives import NotOnTiles, differentiate_thread, differentiate_tiles, share_tiles_out
 from .gpu import atomics as gpu_atomics
 from .gpu import backend as gpu
-from .gpu import gathers, pullback, shared_atomics, small_tapes
+from .gpu import gathers, pullback, shared_atomics, tapes, warp_sums
 from .gpu.triton import backend as triton
 from .gpu.triton.syntax import NoTileForm
 from .kernel import simplify
@@ -111,7 +111,7 @@ def print_pullback(job: PullbackJob, stages: Stages) -> Pullback:
         thread = prepared(job.instance, stages, True, job.guards, keeps_names=True)
         kernel = differentiate_thread(thread, None, True)
     simplify.share_values(kernel)
-    small_tapes.place_in(kernel, small_tapes.LARGEST_FOR_PEOPLE)
+    tapes.place_in(kernel, tapes.LARGEST_FOR_PEOPLE)
     lower(kernel, thread.function)
     before = str(thread.function)
     thread.run(control.drop_hints, gpu_atomics.guard_private_atomics)
@@ -170,8 +170,8 @@ def _from_threads(
         differentiate_thread(thread, checkpoints, isinstance(job, GpuJob))
         thread.run(narrowing.narrow_inputs, *[non_finite.report_at_watches] * guards.watches)
         if isinstance(job, GpuJob):
-            thread.run(small_tapes.keep_in_registers, shared_atomics.drop_uncontended_atomics)
-            thread.run(reductions.expand_in_blocks)
+            thread.run(tapes.keep_in_registers, tapes.join_tapes, warp_sums.sum_by_blocks)
+            thread.run(shared_atomics.drop_uncontended_atomics, reductions.expand_in_blocks)
         else:
             thread.run(reductions.expand_for_cpu)
         thread.run(reductions.merge_barriers, arithmetic.reveal_comparisons)
@@ -290,11 +290,13 @@ def _for_gpu(thread: Thread, code: Code, gathered: tuple[int, ...]) -> Code:
     is_reverse, thread.hands_over = "vjp" in thread.instance.steps, bool(gathered)
     is_bound = thread.guards.may_alarm or thread.is_cooperative or code.footprint.allocations
     if is_reverse and not (is_bound or (thread.was_derived_as_tiles and thread.has_barriers)):
-        found, reach = gathers.find_terms(thread if gathered else thread.copy(), gathered)
-        code = replace(code, gathers=found, footprint=reach)
+        found, thread.footprint = gathers.find_terms(thread if gathered else thread.copy(), gathered)
+        code = replace(code, gathers=found)
     code = _with_slot_uses(thread, code)
-    thread.run(reductions.expand_in_warps, *[zero_seeds.skip_zero_seeds] * is_reverse)
+    thread.run(*[zero_seeds.skip_zero_seeds, warp_sums.sum_by_warps] * is_reverse)
+    code = replace(code, footprint=thread.footprint)
     thread.run(
+        reductions.expand_in_warps,
         fast_path.add_short_fast_paths,
         llvm.clean_up,
         lowering.split_sincos,

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from ..analysis.objects import Objects
-from ..intrinsics.threads import COLLECTIVES
+from ..intrinsics.threads import BARRIER, COLLECTIVES
 from ..ir import parser
 from ..ir.nodes import Instruction
 from ..ir.types import size_of
-from ..kernel.nodes import Builder, If, Kernel, Loop, Node, Region, instructions
+from ..kernel.nodes import Builder, If, Kernel, Loop, Node, Region, instructions, is_index_arithmetic
 from .policy import Forward
 
 _EXCHANGEABLE = "float", "double", "i32", "i64"
@@ -70,13 +70,28 @@ class Staging:
 
 
 def _is_staged(forward: Forward, load: Instruction, stores: Collection[Instruction]) -> bool:
-    """The reverse sweep repeats it somewhere in its innermost loop. So nothing there may let the
-    array change."""
-    loops = forward.loops(load.name)
+    """The reverse sweep repeats it somewhere in its innermost loop. So the array must not change
+    there; or only before the load, as where an inner loop has been unrolled."""
+    loops, array = forward.loops(load.name), forward.objects.touched(load)
     if not loops or forward.inputs(load.name) is not None:
         return False
     depths = (sum(isinstance(node, Loop) for node, _ in forward.places[x]) for x in stores)
+    if max(depths) > len(loops) or not all(forward.has_barrier_between(x, load) for x in stores):
+        return False
     inside = [*instructions(loops[-1].body)]
-    is_quiet = not any(x in stores or x.callee in COLLECTIVES for x in inside)
-    is_after = all(forward.has_barrier_between(x, load) for x in stores)
-    return is_quiet and is_after and max(depths) <= len(loops)
+    if not any(x in stores or x.callee in COLLECTIVES for x in inside):
+        return True
+    readers = sum(x.opcode == "load" and forward.objects.touched(x) == array for x in inside)
+    return readers > len(stores) and _is_fenced(loops[-1], load, stores)
+
+
+def _is_fenced(loop: Loop, load: Instruction, stores: Collection[Instruction]) -> bool:
+    """Whether a barrier stands between all that may use it and the next iteration's stores. The
+    reverse sweep has then put those back before any thread reads the array again."""
+    barriers = [at for at, x in enumerate(loop.body) if getattr(x, "callee", "") == BARRIER]
+    places = {x: at for at, node in enumerate(loop.body) for x in instructions([node])}
+    if not (barriers and all(x in places for x in stores)):
+        return False
+    tail = instructions(loop.body[barriers[-1] + 1 :])
+    is_last = places[load] < barriers[-1] and all(map(is_index_arithmetic, tail))
+    return is_last or all(places[x] > barriers[0] for x in stores)

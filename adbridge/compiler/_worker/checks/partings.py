@@ -40,7 +40,8 @@ def find_partings(thread: Thread, slicer: Slicer) -> dict[str, Parting]:
     hoped = Uniformity(*given, in_warps=True, assumed={x.name for x in tests})
     if doubtful & hoped.controlled or not all(is_integer(x.operands[0].type) for x in tests):
         return {}
-    return {
-        x.name: Parting(slicer.path(x), Comparison(x.operation, *map(slicer.node, x.operands)))
-        for x in tests
-    }
+    return {x.name: parting_at(slicer, x) for x in tests}
+
+
+def parting_at(slicer: Slicer, test: Instruction) -> Parting:
+    return Parting(slicer.path(test), Comparison(test.operation, *map(slicer.node, test.operands)))

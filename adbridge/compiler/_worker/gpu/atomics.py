@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from ..analysis.objects import UNKNOWN, Objects, is_block_move
 from ..intrinsics.guards import DISTANCE
-from ..intrinsics.threads import THREAD_ID, WARP_SUMS
+from ..intrinsics.threads import COLLECT, PAIR_SUMS, THREAD_ID, WARP_SUMS
 from ..ir import optimiser
 from ..ir.cfg import closure
 from ..ir.function import Line
@@ -75,7 +75,7 @@ def _gathers_lanes(x: Instruction) -> bool:
     return x.opcode == "and" and by is not None and by % _FEWEST_LANES == 0
 
 
-def _differing_by_lane(objects: Objects) -> set[str]:
+def differing_by_lane(objects: Objects) -> set[str]:
     """The values that follow `threadIdx.x`, through the thread's own memory too."""
     flows, private = defaultdict[str, set[str]](set), objects.private()
     for x in objects.function:
@@ -95,16 +95,17 @@ def reduce_in_warps(thread: Thread) -> None:
     They compare the addresses, so a wrong guess here only costs time."""
     function, objects = thread.function, Objects(thread.function)
     by_lane, users, arrays = (
-        _differing_by_lane(objects),
+        differing_by_lane(objects),
         function.users(),
         {*function.parameter_names},
     )
+    totals = {x.name for x in function if x.callee in (*PAIR_SUMS.values(), *COLLECT.values())}
 
     def reduced(x: Instruction) -> list[Line] | None:
         if not is_sum(x) or x.type not in WARP_SUMS or users[x.name] or x.address in by_lane:
             return None
         (pointer, term), t = x.operands, function.fresh()
-        if len(reached := objects(pointer.name)) != 1 or not reached <= arrays:
+        if len(reached := objects(pointer.name)) != 1 or not reached <= arrays or term.name in totals:
             return None
         absent = f"icmp eq ptr {min(reached)}, null"
         if min(reached) in function.parameter_names[thread.instance.slots.count :]:

@@ -352,6 +352,33 @@ template <class T> __device__ T sum_by_address(const void* address, T term) {
   return me == __ffs(peers) - 1 ? term : 0;
 }
 
+// One round of a warp's sums, for two elements at once. Of two lanes that differ in the bit `by`, the
+// lower gets the sum of their `a`, and the upper that of their `b`.
+template <class T> __device__ T pair_sums(bool is_wanted, int by, T a, T b) {
+  if (!is_wanted) return 0;
+  const bool is_upper = threadIdx.x & by;
+  return (is_upper ? b : a) + __shfl_xor_sync(~0u, is_upper ? a : b, by);
+}
+
+// Each launch defines `warps_meet`, for the sets of tests that might part a warp's lanes.
+template <int TESTS, int SLOT> __device__ bool sums_by_warps() { return warps_meet(TESTS) && form_of(SLOT) != ABSENT; }
+
+template <int NUMBER, class T> __device__ T* parked() {
+  __shared__ T totals[THREADS];
+  return totals;
+}
+
+// Each lane leaves its warp's total for one element.
+template <int NUMBER, class T> __device__ void park(T total) { parked<NUMBER, T>()[thread_rank()] = total; }
+
+// After a barrier, the sum of what this lane has left in all warps.
+template <int NUMBER, class T> __device__ T collect() {
+  T total = 0;
+#pragma unroll 4
+  for (int at = threadIdx.x % 32; at < THREADS; at += 32) total += parked<NUMBER, T>()[at];
+  return total;
+}
+
 // The compiler is told that the thread ends here, so that it keeps no register across the call.
 static __device__ __forceinline__ void fail_assertion(const char* text, const char* kernel) {
   __assertfail(text, "adbridge", 0, kernel, 1);
@@ -362,6 +389,7 @@ static __device__ __forceinline__ void fail_assertion(const char* text, const ch
 // Each launch defines `form_of` for the slots of its adjoints. _runtime/fit.py has the forms.
 template <int SLOT, class T> __device__ void add_to_adjoint(T* at, T term) {
   if constexpr (form_of(SLOT) == ATOMIC) atomicAdd(at, term);
+  else if constexpr (form_of(SLOT) == STORED) *at = term;
   else if constexpr (form_of(SLOT) != ABSENT) *at += term;
 }
 

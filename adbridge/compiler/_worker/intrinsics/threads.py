@@ -74,6 +74,12 @@ MASKED = {SYNCWARP, BALLOT, *SHUFFLES.values()}
 """A source's operations whose first operand is a mask of lanes."""
 WARP_SUMS = {kind: f"adbridge_warp_sum_{suffix_of(kind)}" for kind in UNSHUFFLES}
 """For a GPU: of the lanes that come with one address, the first gets the sum of their terms."""
+PAIR_SUMS, PARK, COLLECT = (
+    {kind: f"adbridge_{name}_{suffix_of(kind)}" for kind in UNSHUFFLES}
+    for name in ("pair_sums", "park", "collect")
+)
+SUMS_BY_WARPS = "adbridge_sums_by_warps"
+"""These four are for gpu/warp_sums.py, and include/printed.h explains them."""
 HAND_OVER, TAKE_OVER = (
     {kind: f"adbridge_{verb}_over_{suffix_of(kind)}" for kind in SHUFFLES}
     for verb in ("hand", "take")
@@ -238,6 +244,19 @@ THREADS = {
         )
         for kind, name in WARP_SUMS.items()
     },
+    **{
+        name: Intrinsic(cuda=cuda, declaration=f"declare {result} @{name}({given}) nounwind convergent")
+        for kind in UNSHUFFLES
+        for name, result, given, cuda in [
+            (PAIR_SUMS[kind], kind, f"i1, i32, {kind}, {kind}", f"pair_sums<{kind}>({{0}}, {{1}}, {{2}}, {{3}})"),
+            (PARK[kind], "void", f"i32, {kind}", f"park<{{0}}, {kind}>({{1}})"),
+            (COLLECT[kind], kind, "i32", f"collect<{{0}}, {kind}>()"),
+        ]
+    },
+    SUMS_BY_WARPS: Intrinsic(
+        cuda="sums_by_warps<{0}, {1}>()",
+        declaration=f"declare i1 @{SUMS_BY_WARPS}(i32, i32) nounwind",
+    ),
     **{
         name: Intrinsic(declaration=f"declare {result} @{name}({given}) nounwind")
         for kind in SHUFFLES

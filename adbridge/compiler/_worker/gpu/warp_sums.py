@@ -1,0 +1,311 @@
+"""The transpose of a broadcast: where a warp's lanes all read one element, their terms for its
+adjoint are added up by shuffles, and one lane adds the total to memory.
+
+The sums to neighbouring elements form a *group*, which shares its shuffles: in each round, a lane
+keeps one of two partial sums and sends the other. So 32 sums take 31 shuffles and not 160, and end
+with one total in each lane, for one coalesced atomic.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from ..._abi.indices import Parting
+from ..._abi.jobs import WARP
+from ..analysis.addresses import Addresses
+from ..analysis.indices import Slicer
+from ..analysis.objects import Objects
+from ..checks.partings import parting_at
+from ..footprint import accesses_to_adjoints
+from ..intrinsics.threads import (
+    BARRIER,
+    COLLECT,
+    COLLECTIVES,
+    PAIR_SUMS,
+    PARK,
+    SUMS_BY_WARPS,
+    VOTES,
+)
+from ..ir import optimiser
+from ..ir.nodes import Instruction
+from ..ir.types import is_integer, size_of
+from ..kernel.dependence import Dependence
+from ..kernel.lower import lower
+from ..kernel.nodes import Builder, If, Kernel, Node, Region, instructions
+from ..kernel.structurise import structurise
+from ..kernel.uniformity import Uniformity
+from ..legalise import control
+from ..optimise.sums import is_sum, simple_atomics
+from ..thread import Thread
+from .atomics import differing_by_lane
+
+_ROUNDS = WARP.bit_length() - 1
+_MOST_PARKED = 4096
+"""Bytes of shared memory."""
+_MOST_TESTS = 16
+
+
+@dataclass(eq=False)
+class _Group:
+    array: str
+    sums: dict[Instruction, int] = field(default_factory=dict)
+    """In their order, each with its offset from their common base."""
+
+    @property
+    def last(self) -> Instruction:
+        return next(reversed(self.sums))
+
+    @property
+    def offsets(self) -> list[int]:
+        """Each lane ends with the total for one."""
+        return sorted({*self.sums.values()})
+
+
+@dataclass
+class _Stretch:
+    """A part of a region in which the sums may be put off, as nothing looks at their arrays."""
+
+    region: Region
+    groups: list[_Group]
+    end: Node | None
+    """The first that is not in it."""
+
+
+class _Finder:
+    def __init__(self, thread: Thread, kernel: Kernel) -> None:
+        self._objects, self._arrays = Objects(kernel), {*kernel.parameter_names}
+        known, size = {x.name: x for x in kernel}, partial(optimiser.allocation_size, thread.module)
+        self.address, self._used = Addresses(known, size), {n for x in kernel for n in x.uses}
+        self._read = {
+            name for x in kernel if not self.is_simple(x) for name in self._objects.touched(x)
+        }
+
+    def is_simple(self, x: Instruction) -> bool:
+        if not (is_sum(x) and x.type in PAIR_SUMS and x.name not in self._used):
+            return False
+        return len(reached := self._objects.touched(x)) == 1 and reached <= self._arrays
+
+    def _ends(self, node: Node, arrays: set[str]) -> bool:
+        """Other threads may look at an array once they have met this one."""
+        return bool(watched := arrays & self._read) and any(
+            x.callee in COLLECTIVES or (not self.is_simple(x) and self._objects.touched(x) & watched)
+            for x in instructions([node])
+        )
+
+    def stretches(
+        self, region: Region, kind_of: Callable[[Instruction], Hashable]
+    ) -> Iterator[_Stretch]:
+        """The sums of a group are of one kind. Those whose kind is `None` are left alone."""
+        found = defaultdict[Hashable, list[tuple[Instruction, int]]](list)
+        arrays = set[str]()
+        for node in [*region, None]:
+            if found and (node is None or self._ends(node, arrays)):
+                yield _Stretch(region, [x for own in found.values() for x in self._split(own)], node)
+                found.clear()
+                arrays.clear()
+            if not isinstance(node, Instruction):
+                for inner in node.regions if node else ():
+                    yield from self.stretches(inner, kind_of)
+            elif self.is_simple(node) and (kind := kind_of(node)) is not None:
+                base, offset, _ = self.address(node.address or "")
+                found[kind, node.type, base].append((node, offset))
+                arrays |= self._objects.touched(node)
+
+    def _split(self, sums: Sequence[tuple[Instruction, int]]) -> list[_Group]:
+        """So that no group has more elements than a warp has lanes."""
+        ranks = {at: rank for rank, at in enumerate(sorted({at for _, at in sums}))}
+        array = min(self._objects.touched(sums[0][0]))
+        groups = [_Group(array) for _ in range(0, len(ranks), WARP)]
+        for x, at in sums:
+            groups[ranks[at] // WARP].sums[x] = at
+        return groups
+
+
+def _tree(kernel: Kernel, group: _Group, is_on: str) -> tuple[dict[Instruction, Region], str]:
+    """The code for each sum's place, and the lanes' totals. Two partial sums are joined as soon as
+    both are there, so that few wait in registers."""
+    kind, offsets, code = group.last.type, group.offsets, dict[Instruction, Region]()
+    last = {at: x for x, at in group.sums.items()}
+    waiting = dict[tuple[int, int], str]()
+    for x, at in group.sums.items():
+        build, place, value = Builder(kernel, []), offsets.index(at), x.operands[1].name
+        code[x] = build.region
+        value = build.value(f"fneg {kind} {value}") if x.operation == "fsub" else value
+        if earlier := waiting.get((0, place)):
+            value = build.value(f"fadd {kind} {earlier}, {value}")
+        waiting[0, place] = value
+        for done in range(_ROUNDS if last[at] is x else 0):
+            other = place ^ 1
+            if other << done >= len(offsets):
+                other = place
+            elif (done, other) not in waiting or (not done and last[offsets[other]] not in code):
+                break
+            pair = ", ".join(f"{kind} {waiting[done, n]}" for n in sorted([place, other]))
+            given, place = f"i1 {is_on}, i32 {1 << done}, {pair}", place // 2
+            waiting[done + 1, place] = build.value(f"call {kind} @{PAIR_SUMS[kind]}({given})")
+    return code, waiting[_ROUNDS, 0]
+
+
+def _addition(build: Builder, group: _Group, lane: str, total: str) -> None:
+    """Of one lane's total, to its element."""
+    offsets, own = group.offsets, group.sums[group.last]
+    if len(steps := {b - a for a, b in itertools.pairwise(offsets)}) < 2:
+        wide = build.value(f"zext i32 {lane} to i64")
+        gone = build.value(f"mul nuw nsw i64 {wide}, {min(steps, default=0)}")
+        offset = build.value(f"add nsw i64 {gone}, {offsets[0] - own}")
+    else:
+        offset = str(offsets[0] - own)
+        for place, at in enumerate(offsets[1:], 1):
+            is_own = build.value(f"icmp eq i32 {lane}, {place}")
+            offset = build.value(f"select i1 {is_own}, i64 {at - own}, i64 {offset}")
+    address = build.value(f"getelementptr i8, ptr {group.last.address}, i64 {offset}")
+    build.copy(group.last.but(operation="fadd").with_operand(0, address).with_operand(1, total))
+
+
+def _in_regions(region: Region, code: dict[Node, Region]) -> None:
+    region[:] = [x for node in region for x in code.get(node, [node])]
+
+
+def _structurised(thread: Thread) -> Kernel | None:
+    """If it may have any such sums."""
+    by_lane = differing_by_lane(objects := thread.objects())
+    has_any = any(is_sum(x) and x.address not in by_lane for x in thread.function)
+    if not (has_any and thread.is_one_function() and objects.is_complete()):
+        return None
+    thread.run(control.lower_switches, control.drop_hints, control.give_loops_one_entry)
+    return structurise(thread.function)
+
+
+def _lower(kernel: Kernel, thread: Thread) -> None:
+    parameters = thread.function.parameters
+    lower(kernel, thread.function)
+    thread.function.parameters = parameters
+
+
+def sum_by_warps(thread: Thread) -> None:
+    """For a function that is numbered by slots. Only a launch knows whether its blocks are whole
+    warps, and whether `if (i < n)` parts their lanes. So each group keeps its old form too, and the
+    launch chooses one before NVRTC sees the text."""
+    kernel = _structurised(thread)
+    old = _add_trees(thread, kernel) if kernel else set()
+    if not thread.was_derived_as_tiles:  # whose footprint is about its adjoints already
+        atomics, slots = simple_atomics(thread), thread.instance.slots
+        unused = {x for x in thread.function if x.name in old}
+        arguments = frozenset(slots.argument_of(atomics[x]) for x in unused if x in atomics)
+        found = accesses_to_adjoints(thread, unused)
+        thread.footprint = thread.footprint._replace(sums=found, by_warps=arguments)
+
+
+def _add_trees(thread: Thread, kernel: Kernel) -> set[str]:
+    """Gives the sums that are left for the other launches."""
+    function, finder = thread.function, _Finder(thread, kernel)
+    analysed = partial(Uniformity, kernel, function, thread.constant_parameters, True)
+    slicer = Slicer(thread.module, function, thread.scalar_parameters, thread.footprint.nodes)
+    tests = _early_tests(kernel, analysed(thread.instance.converges), slicer)
+    hoped = analysed(thread.instance.converges, tests)
+    reached = {name: Dependence(kernel, [name]) for name in tests}
+
+    def needed(x: Instruction) -> tuple[Parting, ...] | None:
+        """The tests on which the lanes must agree."""
+        if x in hoped.controlled or not hoped.is_uniform(address := x.address or ""):
+            return None
+        return tuple(tests[n] for n, r in reached.items() if x in r.controlled or address in r.values)
+
+    meetings, old = dict[tuple[Parting, ...], int](), set[str]()
+    for stretch in [*finder.stretches(kernel.body, needed)]:
+        code = dict[Node, Region]()
+        for group in stretch.groups:
+            meeting = meetings.setdefault(needed(group.last) or (), len(meetings))
+            code |= _in_either_form(kernel, group, meeting)
+            old |= {x.name for x in group.sums}
+        _in_regions(stretch.region, code)
+    if meetings:
+        _lower(kernel, thread)
+        thread.footprint = thread.footprint._replace(nodes=(*slicer.nodes,), meetings=(*meetings,))
+    return old
+
+
+def _early_tests(kernel: Kernel, uniformity: Uniformity, slicer: Slicer) -> dict[str, Parting]:
+    """The comparisons outside all loops on which the lanes may or may not agree."""
+
+    def visit(region: Region) -> Iterator[Instruction]:
+        for node in region:
+            if isinstance(node, If):
+                yield from (x for arm in node.regions for x in visit(arm))
+            elif isinstance(node, Instruction) and node.opcode == "icmp":
+                yield node
+
+    tests = (x for x in visit(kernel.body) if is_integer(x.operands[0].type))
+    doubtful = (x for x in tests if x.name in slicer.known and not uniformity.is_uniform(x.name))
+    first = itertools.islice(doubtful, _MOST_TESTS)
+    return {x.name: parting_at(slicer, slicer.known[x.name]) for x in first}
+
+
+def _in_either_form(kernel: Kernel, group: _Group, meeting: int) -> dict[Node, Region]:
+    first, slot = Builder(kernel, []), kernel.parameter_names.index(group.array)
+    is_on = first.value(f"call i1 @{SUMS_BY_WARPS}(i32 {meeting}, i32 {slot})")
+    code, total = _tree(kernel, group, is_on)
+    for x, own in code.items():
+        own.append(If(is_on, [], [x]))
+    code[next(iter(code))][:0] = first.region
+    build = Builder(kernel, code[group.last])
+    lane = build.value(f"and i32 {build.thread_id(0)}, {WARP - 1}")
+    has_one = build.value(f"icmp ult i32 {lane}, {len(group.offsets)}")
+    matters = build.value(f"fcmp une {group.last.type} {total}, 0.0")
+    build.region.append(adding := If(build.value(f"and i1 {has_one}, {matters}"), [], []))
+    _addition(Builder(kernel, adding.then), group, lane, total)
+    return {**code}
+
+
+def sum_by_blocks(thread: Thread) -> None:
+    """Where all of a block's threads read one element of shared memory. Each warp *parks* its
+    totals, and one collects them between two barriers. So that needs no atomic."""
+    block, count = thread.instance.block, len(thread.instance.args)
+    is_known = block and thread.has_whole_warps and VOTES not in thread.function.callees()
+    if not (is_known and thread.shared and (kernel := _structurised(thread))):
+        return
+    uniformity = Uniformity(kernel, thread.function, thread.constant_parameters)
+    each = count + len(thread.shared)
+    shared = {name for at, name in enumerate(kernel.parameter_names) if at % each >= count}
+    finder, objects, has_changed = _Finder(thread, kernel), Objects(kernel), False
+
+    def is_of_the_block(x: Instruction) -> bool | None:
+        is_alike = x not in uniformity.controlled and finder.address(x.address or "").is_constant
+        return (is_alike and objects.touched(x) <= shared and not uniformity.waits_apart) or None
+
+    threads, parked = block[0] * block[1] * block[2], dict[tuple[str, int], int]()
+    for stretch in [*finder.stretches(kernel.body, is_of_the_block)]:
+        own = {(x.last.type, n): size_of(x.last.type) for n, x in enumerate(stretch.groups)}
+        if threads * sum((parked | own).values()) <= _MOST_PARKED:
+            _park_and_collect(kernel, stretch, block)
+            parked, has_changed = parked | own, True
+    if has_changed:
+        _lower(kernel, thread)
+
+
+def _park_and_collect(kernel: Kernel, stretch: _Stretch, block: Sequence[int]) -> None:
+    code, end = dict[Node, Region](), Builder(kernel, [])
+    end.effect(barrier := f"call void @{BARRIER}(i32 1)")
+    x, y, z = map(end.thread_id, range(3))
+    row = end.value(f"or i32 {y}, {z}")  # the first one's warps take turns to collect
+    rank = end.value(f"add i32 {x}, {end.value(f'mul i32 {row}, {block[0]}')}")
+    for number, group in enumerate(stretch.groups):
+        own, total = _tree(kernel, group, "true")
+        kind = group.last.type
+        park = f"call void @{PARK[kind]}(i32 {number}, {kind} {total})"
+        Builder(kernel, own[group.last]).effect(park)
+        code.update(own.items())
+        lane = end.value(f"sub i32 {rank}, {number * WARP % block[0]}")
+        has_one = end.value(f"icmp ult i32 {lane}, {len(group.offsets)}")
+        end.region.append(adding := If(has_one, [], []))
+        build = Builder(kernel, adding.then)
+        _addition(build, group, lane, build.value(f"call {kind} @{COLLECT[kind]}(i32 {number})"))
+    end.effect(barrier)
+    region = stretch.region
+    at = region.index(stretch.end) if stretch.end else len(region)
+    region[at:at] = end.region
+    _in_regions(region, code)
