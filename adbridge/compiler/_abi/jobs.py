@@ -437,6 +437,8 @@ class Code:
     only_added: frozenset[int] = frozenset()
     only_exchanged: frozenset[int] = frozenset()
     """The adjoints whose accesses are all atomics of that one kind, which a launch can simplify."""
+    divisors: frozenset[int] = frozenset()
+    """The C scalars of which a launch tells the `source` whether they are positive."""
     footprint: Footprint = field(default_factory=Footprint)
     lanes: int = 1
     why_not_lanes: str = ""

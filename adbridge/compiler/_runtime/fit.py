@@ -46,6 +46,8 @@ class Fit(NamedTuple):
     table: Table | None = None
     meetings: frozenset[int] = frozenset()
     """The places of those in the footprint that the launch has proved."""
+    positive: frozenset[int] = frozenset()
+    """Among the code's `divisors`."""
 
 
 def _layout(table: Table) -> str:
@@ -58,16 +60,19 @@ def _layout(table: Table) -> str:
     )
 
 
+def _membership(name: str, numbers: frozenset[int]) -> str:
+    tests = "".join(f"number == {number} || " for number in sorted(numbers))
+    return f"constexpr __device__ bool {name}(int number) {{ return {tests}false; }}\n"
+
+
 def fitted(code: Code, fit: Fit) -> str:
     choices = "".join(f"slot == {slot} ? {form.name} : " for slot, form in sorted(fit.forms))
-    wide = "".join(f"slot == {slot} || " for slot in sorted(fit.wide))
-    meetings = "".join(f"tests == {at} || " for at in sorted(fit.meetings))
+    sets = {"is_wide": fit.wide, "warps_meet": fit.meetings, "is_positive": fit.positive}
     sizes = ", ".join(map(str, fit.block))
     return (
         f"enum Form {{ {', '.join(form.name for form in Form)} }};\n"
         f"constexpr __device__ Form form_of(int slot) {{ return {choices}ATOMIC; }}\n"
-        f"constexpr __device__ bool is_wide(int slot) {{ return {wide}false; }}\n"
-        f"constexpr __device__ bool warps_meet(int tests) {{ return {meetings}false; }}\n"
+        f"{''.join(map(_membership, sets, sets.values()))}"
         f"#define BLOCK {f'uint3{{{sizes}}}' if sizes else 'blockDim'}\n"
         f"{_layout(fit.table) if fit.table else ''}"
         f"constexpr int THREADS = {fit.threads}, MAY_RUN_OUT = {not fit.storage_is_known:d};\n\n"

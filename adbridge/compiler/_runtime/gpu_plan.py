@@ -153,6 +153,7 @@ def plan_for_gpu(
     """With `before_gather`, it may gather. That compiles the first launch for those slots."""
     root, allocations = scope_of(code, launch, bindings), code.footprint.allocations
     threads = _threads(instance, code, launch, bindings)
+    positive = frozenset(at for at in code.divisors if (bindings[at].number or 0) > 0)
     stored = most_stored(root, allocations) if allocations and launch.blocks else None
 
     def planned(
@@ -170,7 +171,9 @@ def plan_for_gpu(
             plan = replace(plan, entries=(*plan.entries, entry))
         wide = frozenset(slot for slot, entry in enumerate(plan.entries) if entry.is_tagged)
         block = launch.block * (math.prod(launch.block) == (lanes := lanes_per_block(launch)))
-        fit = Fit(lanes, frozenset(forms.items()), wide, block, False, table, threads.meetings)
+        fit = Fit(
+            lanes, frozenset(forms.items()), wide, block, False, table, threads.meetings, positive
+        )
         return GpuPlan(plan, fit, f"sm_{capability}", stored)
 
     if not (before_gather and code.gathers and launch.blocks):
@@ -215,4 +218,6 @@ def _storing(planned: GpuPlan, found: Gathering, bindings: Sequence[Binding]) ->
         for slot, x in enumerate(planned.plan.entries)
     )
     plan, fit = replace(planned.plan, entries=entries), planned.fit
-    return planned._replace(plan=plan, fit=fit._replace(forms=frozenset(forms.items())), gathers=True)
+    return planned._replace(
+        plan=plan, fit=fit._replace(forms=frozenset(forms.items())), gathers=True
+    )

@@ -36,6 +36,7 @@ from .derivatives import NotOnTiles, differentiate_thread, differentiate_tiles, 
 from .gpu import atomics as gpu_atomics
 from .gpu import backend as gpu
 from .gpu import gathers, pullback, shared_atomics, tapes, warp_sums
+from .gpu.exclusive_sums import merge_exclusive_sums
 from .gpu.triton import backend as triton
 from .gpu.triton.syntax import NoTileForm
 from .kernel import simplify
@@ -288,13 +289,17 @@ def _in_lanes(thread: Thread, job: CpuJob, code: Code) -> Code:
 
 def _for_gpu(thread: Thread, code: Code, gathered: tuple[int, ...]) -> Code:
     is_reverse, thread.hands_over = "vjp" in thread.instance.steps, bool(gathered)
+    thread.run(gpu.note_divisors)
     is_bound = thread.guards.may_alarm or thread.is_cooperative or code.footprint.allocations
     if is_reverse and not (is_bound or (thread.was_derived_as_tiles and thread.has_barriers)):
-        found, thread.footprint = gathers.find_terms(thread if gathered else thread.copy(), gathered)
+        found, thread.footprint = gathers.find_terms(
+            thread if gathered else thread.copy(), gathered
+        )
         code = replace(code, gathers=found)
     code = _with_slot_uses(thread, code)
-    thread.run(*[zero_seeds.skip_zero_seeds, warp_sums.sum_by_warps] * is_reverse)
-    code = replace(code, footprint=thread.footprint)
+    if is_reverse:
+        thread.run(zero_seeds.skip_zero_seeds, merge_exclusive_sums, warp_sums.sum_by_warps)
+    code = replace(code, footprint=thread.footprint, divisors=thread.divisors)
     thread.run(
         reductions.expand_in_warps,
         fast_path.add_short_fast_paths,

@@ -113,6 +113,10 @@ class Thread:
     """The results of its atomic counters, in a derivative."""
     has_doubles: bool = False
     """Whether the kernel's own arithmetic may use float64."""
+    in_bounds: set[Place] = field(default_factory=set)
+    """The shared variables that need no guards after all, in the instance's own size of block."""
+    divisors: frozenset[int] = frozenset()
+    """As in `Code`."""
     residuals: Residuals = field(default_factory=Residuals)
     long_sums: tuple[LongSum, ...] = ()
     footprint: Footprint = field(default_factory=Footprint)

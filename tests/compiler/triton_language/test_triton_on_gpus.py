@@ -120,6 +120,33 @@ def test_a_zero_cotangent_hides_a_nan_from_a_product(gpu):
     np.testing.assert_array_equal(found, expected)
 
 
+def test_a_loop_runs_again_with_strong_zeros_only_after_a_nan(gpu):
+    a, b = np.ones((16, 32), np.float32), np.ones((32, 16), np.float32)
+    for first, expected in (3, 34), (np.inf, np.inf):
+        b[0, 0] = b[1, 1] = first
+        along = np.ones_like(a)
+        along[:, 1] = 0
+        found = product().jvp_op(*map(gpu.array, (a, b, along, np.zeros_like(b)))).get()
+        np.testing.assert_array_equal(found[0, :3], [expected - 1, 31, 31])
+
+
+@triton.jit
+def scaled_rows(x, gain, y, n):
+    at = tl.arange(0, 32)
+    for row in range(n):
+        own = tl.load(gain + at, at < 30, 2.0)
+        tl.store(y + row * 32 + at, tl.load(x + row * 32 + at) * own * own)
+
+
+def test_a_load_that_a_loop_repeats_gets_one_term(gpu):
+    x, gain, g = RNG.normal(size=(5, 32)), RNG.normal(size=30), RNG.normal(size=(5, 32))
+    op = op_from(scaled_rows, inputs=("x", "gain"), values={"n": 5})
+    found = op.vjp_op(*map(gpu.array, (x, gain, g)))
+    assert_close(found[0].get(), g * np.append(gain, [2, 2]) ** 2)
+    assert_close(found[1].get(), 2 * gain * (x * g).sum(0)[:30])
+    assert b"atom" not in warm(op, x, gain, arch="sm_90")[1]
+
+
 @triton.jit
 def recurrence(x, y, n):
     at = (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * 512 + tl.arange(0, 512)

@@ -13,10 +13,21 @@ from ..intrinsics.threads import BARRIER, COLLECTIVES
 from ..ir import parser
 from ..ir.nodes import Instruction
 from ..ir.types import size_of
-from ..kernel.nodes import Builder, If, Kernel, Loop, Node, Region, instructions, is_index_arithmetic
+from ..kernel.nodes import (
+    Builder,
+    If,
+    Kernel,
+    Loop,
+    Node,
+    Region,
+    instructions,
+    is_index_arithmetic,
+)
 from .policy import Forward
 
 _EXCHANGEABLE = "float", "double", "i32", "i64"
+_FILLS = 4
+"""A guess at the iterations of a loop in which the threads share out a tile's stores."""
 
 
 class Staging:
@@ -76,13 +87,14 @@ def _is_staged(forward: Forward, load: Instruction, stores: Collection[Instructi
     if not loops or forward.inputs(load.name) is not None:
         return False
     depths = (sum(isinstance(node, Loop) for node, _ in forward.places[x]) for x in stores)
-    if max(depths) > len(loops) or not all(forward.has_barrier_between(x, load) for x in stores):
+    if not all(forward.has_barrier_between(x, load) for x in stores):
         return False
-    inside = [*instructions(loops[-1].body)]
+    inside, deeper = [*instructions(loops[-1].body)], [depth - len(loops) for depth in depths]
     if not any(x in stores or x.callee in COLLECTIVES for x in inside):
-        return True
+        return max(deeper) <= 0
+    writers = sum(_FILLS ** max(more, 0) for more in deeper)
     readers = sum(x.opcode == "load" and forward.objects.touched(x) == array for x in inside)
-    return readers > len(stores) and _is_fenced(loops[-1], load, stores)
+    return readers > writers and _is_fenced(loops[-1], load, stores)
 
 
 def _is_fenced(loop: Loop, load: Instruction, stores: Collection[Instruction]) -> bool:

@@ -15,6 +15,7 @@ from ..kernel.structurise import structurise
 from ..kernel.text import printed
 from ..kernel.uniformity import Uniformity
 from ..kernel.verify import verify
+from ..rewrite.hoisting import hoist_loads
 from ..thread import KEEP_SIMPLE, Thread
 from .combiners import combiners_of
 from .description import describe_residuals
@@ -39,6 +40,8 @@ def differentiate(thread: Thread, numbers: range) -> Kernel:
     stages.begin("structurise")
     simplify_carried_values(kernel := structurise(thread.function))
     simplify.remove_dead_code(kernel)
+    if thread.was_derived_as_tiles and not numbers.start:
+        hoist_loads(kernel, thread.constant_parameters)
     done()
     combiners = combiners_of(thread)
     rules = {primal: parts for primal, *parts in thread.rules}

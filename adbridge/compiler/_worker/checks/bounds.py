@@ -60,7 +60,7 @@ def _guard(thread: Thread, is_for_gpu: bool) -> None:
         tests, tested = [], set()
         for access in accesses(x):
             reached = {places.get(name) for name in locator.candidates(access.pointer)}
-            if reached and reached.isdisjoint(guards.bounds):
+            if reached and (reached - thread.in_bounds).isdisjoint(guards.bounds):
                 continue
             if (at := locator.locate(access.pointer, lines)) and not _is_inside(x, at):
                 lines += _test(

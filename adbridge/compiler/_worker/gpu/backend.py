@@ -11,6 +11,7 @@ from ..analysis.objects import UNKNOWN, is_block_move
 from ..intrinsics.guards import ALARM
 from ..intrinsics.threads import COLLECTIVES, HAND_OVER, JOIN, TAKE_OVER
 from ..ir import optimiser
+from ..ir.cfg import closure
 from ..ir.nodes import Instruction
 from ..kernel.induction import constant_count, inductions, launch_sizes
 from ..kernel.nodes import Kernel, Loop, instructions, walk
@@ -46,6 +47,19 @@ def array_type(thread: Thread, printer: Printer, slot: int) -> str:
 def slots_type(thread: Thread) -> str:
     words = thread.instance.slots.total + thread.guard_slots.total
     return f"struct Slots {{ char* at[{words}];{' char* handed;' * thread.hands_over} }};"
+
+
+def note_divisors(thread: Thread) -> None:
+    """The integer scalars that a divisor follows from. A division by one that might be 0 or -1
+    takes extra steps, which NVRTC drops if the launch tells it that the number is positive."""
+    known, scalars = thread.function.definitions(), thread.scalar_parameters
+    divisions = (x for x in thread.function if x.opcode in ("sdiv", "srem", "udiv", "urem"))
+    reached = closure(
+        (x.operands[1].name for x in divisions),
+        lambda name: known[name].uses if name in known and known[name].opcode != "phi" else (),
+    )
+    slots, args = (scalars[name] for name in reached if name in scalars), thread.instance.args
+    thread.divisors = frozenset(at for at in slots if args[at].dtype.startswith(("int", "uint")))
 
 
 def emit(thread: Thread) -> str:
@@ -95,7 +109,12 @@ class ThreadPrinter(Printer):
             if thread.instance.arg_at(slot).is_array:
                 yield self._declared(slot, f"{kind}*"), f"({kind}*){word}"
             else:
-                yield self._declared(slot, kind), f"reinterpret<{kind}>({word})"
+                number = f"reinterpret<{kind}>({word})"
+                is_divisor = slot in thread.divisors
+                yield (
+                    self._declared(slot, kind),
+                    f"divisor<{slot}>({number})" if is_divisor else number,
+                )
 
     def kernel_text(self) -> Iterator[str]:
         thread, layout = self.thread, self.thread.instance.slots

@@ -44,6 +44,7 @@ from .backend import IDS, ThreadPrinter, slots_type
 from .broadcasts import read_as_the_sender
 from .printer.statements import helpers_for, indented
 from .printer.syntax import Expression, call, unary
+from .regions import put_back
 from .terms import Place, Slicing, hand_over, take_over
 
 _MOST_TERMS = 128
@@ -172,9 +173,7 @@ def find_terms(thread: Thread, gathered: Collection[int]) -> tuple[Gathers | Non
         remove(kernel.body, slices)
         hand_over(kernel, handed)
         simplify.remove_dead_code(kernel, seeds)
-        parameters = function.parameters
-        lower(kernel, function)
-        function.parameters = parameters
+        put_back(kernel, thread)
         thread.finish_stage()
     return found if terms else None, thread.footprint._replace(nodes=tuple(slicer.nodes))
 

@@ -2,7 +2,7 @@
 element between the same two barriers. A GPU would add a float there by a compare-and-swap loop.
 
 The addresses are worked out for each thread of the block. The accesses between two barriers are
-an *epoch*.
+an *epoch*. That also shows which variables need no guards, as in a tree whose reach doubles.
 """
 
 from __future__ import annotations
@@ -67,6 +67,15 @@ def drop_uncontended_atomics(thread: Thread) -> None:
     with suppress(_TooLong):
         alone = atomics.intersection(x.name for x in kernel) - run.contended(kernel.body)
         function.rewrite(lambda x: without_atomic(x, function.fresh()) if x.name in alone else None)
+        names, each = function.parameter_names, len(own)
+        thread.in_bounds = (
+            {x.region.place for x in thread.shared}
+            - {
+                x.region.place  # which two variables of one name share
+                for at, x in enumerate(thread.shared, len(thread.instance.args))
+                if own[at] != x.bytes or run.unclear.intersection(names[at::each])
+            }
+        )
 
 
 class _Run:
@@ -80,6 +89,8 @@ class _Run:
         self._needed = closure(roots, lambda name: known[name].uses if name in known else ())
         self._epoch: list[_Access] = []
         self._contended: set[str] = set()
+        self.unclear: set[str] = set()
+        """The arrays that a thread may leave."""
 
     def contended(self, region: Region) -> set[str]:
         """The names of the accesses whose element another thread may come to."""
@@ -91,9 +102,11 @@ class _Run:
         threads, names = defaultdict[object, set[int]](set), defaultdict[object, set[str]](set)
         unclear = {
             array
-            for _, array, places in self._epoch
-            if not all(at is not None and 0 <= at < self._sizes[array] for _, at in places)
+            for x, array, places in self._epoch
+            for last in [self._sizes[array] - self._numbers.size(x.type) if x.address else -1]
+            if not all(at is not None and 0 <= at <= last for _, at in places)
         }
+        self.unclear |= unclear
         for x, array, places in self._epoch:
             self._contended.update([x.name] * (array in unclear))
             for t, at in () if array in unclear else places:

@@ -34,14 +34,12 @@ from ..ir import optimiser
 from ..ir.nodes import Instruction
 from ..ir.types import is_integer, size_of
 from ..kernel.dependence import Dependence
-from ..kernel.lower import lower
 from ..kernel.nodes import Builder, If, Kernel, Node, Region, instructions
-from ..kernel.structurise import structurise
 from ..kernel.uniformity import Uniformity
-from ..legalise import control
 from ..optimise.sums import is_sum, simple_atomics
 from ..thread import Thread
 from .atomics import differing_by_lane
+from .regions import as_kernel, put_back
 
 _ROUNDS = WARP.bit_length() - 1
 _MOST_PARKED = 4096
@@ -92,7 +90,8 @@ class _Finder:
     def _ends(self, node: Node, arrays: set[str]) -> bool:
         """Other threads may look at an array once they have met this one."""
         return bool(watched := arrays & self._read) and any(
-            x.callee in COLLECTIVES or (not self.is_simple(x) and self._objects.touched(x) & watched)
+            x.callee in COLLECTIVES
+            or (not self.is_simple(x) and self._objects.touched(x) & watched)
             for x in instructions([node])
         )
 
@@ -104,7 +103,9 @@ class _Finder:
         arrays = set[str]()
         for node in [*region, None]:
             if found and (node is None or self._ends(node, arrays)):
-                yield _Stretch(region, [x for own in found.values() for x in self._split(own)], node)
+                yield _Stretch(
+                    region, [x for own in found.values() for x in self._split(own)], node
+                )
                 found.clear()
                 arrays.clear()
             if not isinstance(node, Instruction):
@@ -174,16 +175,8 @@ def _structurised(thread: Thread) -> Kernel | None:
     """If it may have any such sums."""
     by_lane = differing_by_lane(objects := thread.objects())
     has_any = any(is_sum(x) and x.address not in by_lane for x in thread.function)
-    if not (has_any and thread.is_one_function() and objects.is_complete()):
-        return None
-    thread.run(control.lower_switches, control.drop_hints, control.give_loops_one_entry)
-    return structurise(thread.function)
-
-
-def _lower(kernel: Kernel, thread: Thread) -> None:
-    parameters = thread.function.parameters
-    lower(kernel, thread.function)
-    thread.function.parameters = parameters
+    is_whole = thread.is_one_function() and objects.is_complete()
+    return as_kernel(thread) if has_any and is_whole else None
 
 
 def sum_by_warps(thread: Thread) -> None:
@@ -213,7 +206,9 @@ def _add_trees(thread: Thread, kernel: Kernel) -> set[str]:
         """The tests on which the lanes must agree."""
         if x in hoped.controlled or not hoped.is_uniform(address := x.address or ""):
             return None
-        return tuple(tests[n] for n, r in reached.items() if x in r.controlled or address in r.values)
+        return tuple(
+            tests[n] for n, r in reached.items() if x in r.controlled or address in r.values
+        )
 
     meetings, old = dict[tuple[Parting, ...], int](), set[str]()
     for stretch in [*finder.stretches(kernel.body, needed)]:
@@ -224,7 +219,7 @@ def _add_trees(thread: Thread, kernel: Kernel) -> set[str]:
             old |= {x.name for x in group.sums}
         _in_regions(stretch.region, code)
     if meetings:
-        _lower(kernel, thread)
+        put_back(kernel, thread)
         thread.footprint = thread.footprint._replace(nodes=(*slicer.nodes,), meetings=(*meetings,))
     return old
 
@@ -284,7 +279,7 @@ def sum_by_blocks(thread: Thread) -> None:
             _park_and_collect(kernel, stretch, block)
             parked, has_changed = parked | own, True
     if has_changed:
-        _lower(kernel, thread)
+        put_back(kernel, thread)
 
 
 def _park_and_collect(kernel: Kernel, stretch: _Stretch, block: Sequence[int]) -> None:

@@ -393,6 +393,12 @@ template <int SLOT, class T> __device__ void add_to_adjoint(T* at, T term) {
   else if constexpr (form_of(SLOT) != ABSENT) *at += term;
 }
 
+// Each launch defines `is_positive`, for the numbers that the kernel divides by.
+template <int SLOT, class T> __device__ T divisor(T number) {
+  if constexpr (is_positive(SLOT)) __builtin_assume(number > 0);
+  return number;
+}
+
 // For a float32 gradient that a launch may sum in float64.
 template <int SLOT> __device__ void add_to_long_sum(float* at, float term, const char* start) {
   if constexpr (is_wide(SLOT)) add_to_adjoint<SLOT>((double*)((char*)at + ((char*)at - start)), (double)term);

@@ -245,10 +245,17 @@ THREADS = {
         for kind, name in WARP_SUMS.items()
     },
     **{
-        name: Intrinsic(cuda=cuda, declaration=f"declare {result} @{name}({given}) nounwind convergent")
+        name: Intrinsic(
+            cuda=cuda, declaration=f"declare {result} @{name}({given}) nounwind convergent"
+        )
         for kind in UNSHUFFLES
         for name, result, given, cuda in [
-            (PAIR_SUMS[kind], kind, f"i1, i32, {kind}, {kind}", f"pair_sums<{kind}>({{0}}, {{1}}, {{2}}, {{3}})"),
+            (
+                PAIR_SUMS[kind],
+                kind,
+                f"i1, i32, {kind}, {kind}",
+                f"pair_sums<{kind}>({{0}}, {{1}}, {{2}}, {{3}})",
+            ),
             (PARK[kind], "void", f"i32, {kind}", f"park<{{0}}, {kind}>({{1}})"),
             (COLLECT[kind], kind, "i32", f"collect<{{0}}, {kind}>()"),
         ]

@@ -64,6 +64,7 @@ class Uniformity:
         self._objects, self._constant, self._in_warps = Objects(kernel), {*constant}, in_warps
         self._rules = Patterns(function, WARP, in_warps, self._of)
         self._patterns: dict[str, Pattern] = {}
+        self._shifts = {x.name: x for x in kernel if x.opcode in ("lshr", "ashr")}
         self.controlled: set[Instruction] = set()
         """What only some threads may run, or some more often than others."""
         known = None
@@ -92,8 +93,16 @@ class Uniformity:
             return self._rules.constant(number)
         return self._patterns.get(value.name, UNIFORM)
 
+    def _is_multiple_of_the_warp(self, x: Instruction) -> bool:
+        """The optimiser writes `i / 32 * 2` as `i >> 4 & -2`."""
+        shift = self._shifts.get(x.operands[0].name) if x.opcode == "and" else None
+        if not shift or self.line(shift.operands[0].name) != (1, 0):
+            return False
+        by, mask = (integer_of(y.operands[1].name) for y in (shift, x))
+        return by is not None and mask is not None and not mask & (WARP - 1) >> by % 64
+
     def _found(self, x: Instruction) -> Pattern:
-        if x.name in self._assumed:
+        if x.name in self._assumed or (self._in_warps and self._is_multiple_of_the_warp(x)):
             return UNIFORM
         which = x.operands[0].name if x.callee == THREAD_ID else "3"
         if not (which in _OF_THE_BLOCK or (self._in_warps and which.isdigit())):

@@ -7,6 +7,7 @@ copies          reads an input in the place of its copy in shared memory, or in 
 instances       which thread stored each element of such a copy
 delays          reads an input again in the place of a value from an earlier iteration
 rematerialise   computes a value in another place, for those three
+hoisting        takes the loads of tiles out of the loops that repeat them
 stabilisers     takes no derivative through a maximum that cancels
 invariance      proves that it does, in the domain of `responses`
 running_maxima  spares an online softmax its tape

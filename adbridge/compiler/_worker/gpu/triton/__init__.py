@@ -8,5 +8,7 @@ arithmetic  what is done to each element
 moves       the operations that move or combine elements
 memory      loads, stores, atomics and tapes
 statements  variables, branches and loops
+sums        the sums that another program could compute; gathers has it do so
+speculation runs a loop with no strong zeros first
 backend     a whole module
 """

@@ -17,7 +17,7 @@ from ...ir.nodes import Instruction
 from ...ir.types import size_of
 from ...kernel.induction import count_iterations
 from ...kernel.lower import lower
-from ...kernel.nodes import Builder, Kernel, Loop, Region, is_pure, substitute, walk
+from ...kernel.nodes import Builder, Kernel, Loop, Region, copied, is_pure, substitute, walk
 from ...kernel.tiles import TileSizes
 from ...thread import Thread
 from ...tiles.simplify import simplify_tiles
@@ -25,6 +25,7 @@ from .arithmetic import elementwise
 from .gathers import gathering, numbers
 from .helpers import helpers_for
 from .memory import ALIGNMENT, Memory
+from .speculation import speculate
 from .statements import Body, Names
 from .sums import find_parts
 from .syntax import Expression, NoTileForm, dtype, literal, spread
@@ -40,7 +41,10 @@ def emit(thread: Thread, kernel: Kernel, facts: Code, name: str) -> tuple[TileCo
     if thread.activity.needs_runtime_activity:
         raise NoTileForm("a pointer is chosen between two arrays")
     _tidy(thread, kernel)
-    text, name, parameters, slots, body = _printed(thread, kernel, name, {})
+    usual = replace(kernel, body=copied(kernel, kernel.body, {}, False))
+    if not thread.is_for_people:
+        speculate(usual, False, {})
+    text, name, parameters, slots, body = _printed(thread, usual, name, {})
     memory = body.memory
     _record_allocations(thread, kernel, body.sizes)
     code = replace(
@@ -123,7 +127,7 @@ def _gathers(thread: Thread, kernel: Kernel, name: str, usual: Body) -> TileGath
         saved = sum(size + -size % ALIGNMENT for size in sizes)
         described.append(TilePart(slots, tuple(sorted(part.keys)), part.counts, saved))
     sole = tuple(slot for slot in sorted(memory.only_added) if len(memory.accesses[slot]) == 1)
-    found = _printed(thread, gathering(kernel, parts, usual.sizes), name, numbers(parts))
+    found = _printed(thread, gathering(kernel, parts), name, numbers(parts))
     assert found.body.memory.accesses.keys() == memory.accesses.keys()
     return TileGathers(found.text, tuple(slicer.nodes), tuple(described), sole)
 

@@ -15,9 +15,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 
 from ...._abi.jobs import TileNumbers
-from ...intrinsics import table, tiles
 from ...intrinsics.threads import THREAD_ID
-from ...intrinsics.tiles import Kind, tile_operation
 from ...ir import parser
 from ...ir.nodes import Instruction, Value
 from ...ir.types import size_of
@@ -35,9 +33,8 @@ from ...kernel.nodes import (
     replace,
     zero,
 )
-from ...kernel.tiles import TileSizes
-from ...optimise.fast_path import as_multiplication
 from ...optimise.sums import is_sum
+from .speculation import speculate
 from .sums import PROGRAM_IDS, Level, Part
 
 _PROGRAMS = 9
@@ -53,7 +50,7 @@ def numbers(parts: Sequence[Part]) -> dict[int, str]:
     return dict(enumerate(names + [f"GATHERS_{n}" for n, _ in enumerate(parts, 1)], _PROGRAMS))
 
 
-def gathering(kernel: Kernel, parts: Sequence[Part], sizes: TileSizes) -> Kernel:
+def gathering(kernel: Kernel, parts: Sequence[Part]) -> Kernel:
     """It uses the kernel up."""
     found = Kernel(kernel.parameter_names, [], kernel.fresh, kernel.labels)
     build = Builder(found, found.body)
@@ -62,7 +59,7 @@ def gathering(kernel: Kernel, parts: Sequence[Part], sizes: TileSizes) -> Kernel
     savings = [_Saving(build, given, *pair) for pair in zip(parts, flags, strict=True)]
     for number, (part, saving) in enumerate(zip(parts, savings, strict=True), 1):
         is_due = build.value(f"icmp eq i32 {given['part']}, {number}")
-        code = _Gather(found, part, given, saving, sizes).code()
+        code = _Gather(found, part, given, saving).code()
         found.body.append(If(saving.is_on, [If(is_due, code, [])], []))
     takes = {x.name for x in found if x.operation == "xchg"}
     for part, saving in zip(parts, savings, strict=True):
@@ -70,6 +67,8 @@ def gathering(kernel: Kernel, parts: Sequence[Part], sizes: TileSizes) -> Kernel
         replace(kernel.body, {x: [If(saving.is_on, [], [x])] for x in part.sums})
     found.body.append(If(build.value(f"icmp eq i32 {given['part']}, 0"), kernel.body, []))
     simplify.remove_dead_code(found, takes)
+    pairs = zip(parts, savings, strict=True)
+    speculate(found, True, {x.name: saving.is_on for part, saving in pairs for x in part.sums})
     return found
 
 
@@ -126,15 +125,10 @@ class _Saving:
 
 class _Gather:
     def __init__(
-        self,
-        kernel: Kernel,
-        part: Part,
-        given: Mapping[str, str],
-        saving: _Saving,
-        sizes: TileSizes,
+        self, kernel: Kernel, part: Part, given: Mapping[str, str], saving: _Saving
     ) -> None:
         self._kernel, self._part, self._given, self._saving = kernel, part, given, saving
-        self._build, self._sizes = Builder(kernel, []), sizes
+        self._build = Builder(kernel, [])
         self._terms = [self._unmasked(part.region, x) for x in part.sums]
         of, left = partial(_integer, self._build), self._build.thread_id(int(PROGRAM_IDS[0]))
         self._indices: dict[str, str] = {}
@@ -213,7 +207,7 @@ class _Gather:
     def _flat(self, levels: Sequence[Level]) -> Region:
         return self._saving.loaded([node for x in levels for node in x.before])
 
-    def _loop(self, build: Builder, is_careful: bool) -> list[Value]:
+    def _loop(self, build: Builder) -> list[Value]:
         """Over the members. It gives whether any came to the sums, and then their totals."""
         part, given, fresh = self._part, self._given, self._kernel.fresh
         of, loop = partial(_integer, build), Loop(fresh(), [])
@@ -240,7 +234,6 @@ class _Gather:
         )
         code = self._flat(part.levels[: part.alike]) + code
         code = self._as_program(code, ids, {}, names := dict[str, str]())
-        replace(code, {} if is_careful else {x: [_plain(x)] for x in instructions(code)})
         loop.body += code
         for x, y in zip(earlier, later, strict=True):
             loop.carried.append(phi(x.name, x.type, zero(x.type), names.get(y.name, y.name)))
@@ -248,30 +241,11 @@ class _Gather:
         build.region.append(loop)
         return [Value(x.type, x.name) for x in loop.results]
 
-    def _totals(self, build: Builder) -> list[Value]:
-        """A strong zero matters only where a plain product gives a NaN, which reaches the total."""
-        has_come, *totals = self._loop(build, False)
-        code = [*instructions([*self._flat(self._part.levels), *self._part.region])]
-        if all(_plain(x) is x for x in code if x.name in self._part.needed):
-            return [has_come, *totals]
-        tests = []
-        for total, x in zip(totals, self._part.sums, strict=True):
-            size = self._sizes[x.operands[1].name]
-            whole = tiles.call(Kind.SUM, x.type, [total], 1, size, 1)
-            name = build.value(whole) if size > 1 else total.name
-            tests.append(build.value(f"fcmp une {x.type} {name}, {name}"))
-        has_nan = reduce(lambda a, b: build.value(f"or i1 {a}, {b}"), tests)
-        again = Builder(self._kernel, [])
-        pairs = zip(self._loop(again, True)[1:], totals, strict=True)
-        results = [phi(build.fresh(), x.type, x.name, y.name) for x, y in pairs]
-        build.region.append(If(has_nan, again.region, [], results))
-        return [has_come, *(Value(x.type, x.name) for x in results)]
-
     def code(self) -> Region:
         """The addresses and the masks follow from the keys, so the first member's serve, even if
         only another came to the sums."""
         part, inner = self._part, Builder(self._kernel, [])
-        has_come, *totals = self._totals(inner)
+        has_come, *totals = self._loop(inner)
         whole = self._flat(part.levels) + self._saving.loaded(part.region)
         last = self._as_program(whole, self._first, dict(zip(part.sums, totals, strict=True)))
         inner.region += last if part.alike == len(part.levels) else [If(has_come.name, last, [])]
@@ -283,13 +257,3 @@ class _Gather:
             region = branch.regions[level.side]
         region += inner.region
         return self._build.region + code
-
-
-def _plain(x: Instruction) -> Instruction:
-    """With no strong zeros."""
-    if table.primitive_of(x) == "product":
-        return parser.instruction(as_multiplication(x))
-    if (found := tile_operation(x)) and found.kind is Kind.STRONG_DOT:
-        text = tiles.call(Kind.DOT, x.type, found.operands, *found.numbers)
-        return parser.instruction(f"{x.name} = {text}")
-    return x

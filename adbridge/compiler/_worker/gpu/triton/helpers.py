@@ -5,11 +5,13 @@ from __future__ import annotations
 _TEXT = '''
 def product(a, b):
     """Zero times an infinity or a NaN is zero."""
-    return tl.where(a == 0, 0.0, tl.where(b == 0, 0.0, a * b))
+    return tl.where((a == 0) | (b == 0), 0.0, a * b)
 
 def recurrence(total, first_factor, term, factor):
     """Scans y[t] = term[t] + factor[t] * y[t - 1]."""
-    return term + product(total, factor), product(first_factor, factor)
+    is_cut = factor == 0
+    later = tl.where(is_cut | (total == 0), term, term + total * factor)
+    return later, tl.where(is_cut | (first_factor == 0), 0.0, first_factor * factor)
 
 def sign(x):
     return tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, x))
