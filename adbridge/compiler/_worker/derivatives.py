@@ -30,6 +30,7 @@ from .prepare import (
     warps,
 )
 from .rewrite import copies, reductions, stabilisers
+from .rewrite.cancelling import cancel_own_terms
 from .rewrite.forwarding import forward_stores
 from .stages import Stages
 from .thread import Thread
@@ -118,7 +119,7 @@ def _leave_reductions_to_threads(thread: Thread) -> None:
 def differentiate_thread(thread: Thread, checkpoints: Checkpoints | None, on_gpu: bool) -> Kernel:
     """Gives what the last step made."""
     thread.is_for_gpu = on_gpu
-    thread.run(*[copies.read_from_sources] * on_gpu)
+    thread.run(cancel_own_terms, *[copies.read_from_sources] * on_gpu)
     _legalise(thread)
     thread.run(*[non_finite.mark_sites] * thread.guards.watches)
     _prepare_loops(thread, segments := checkpoints and Segments(thread, checkpoints))

@@ -100,8 +100,17 @@ def test_a_launch_whose_lanes_may_differ_compares_their_addresses(changed, cupy)
     assert "match.any" in Reader([5, 1, 17], **changed).check(cupy)
 
 
+def test_the_whole_warps_of_such_a_launch_still_share_their_shuffles(stand_in, monkeypatch):
+    monkeypatch.setattr(interpreted_gpu.Module, "diverges", False)
+    Reader(range(8), block=(16, 4), n=70).check(stand_in)
+    ptx = interpreted_gpu.launches[-1].text
+    assert len(re.findall(r"shfl\.sync\.bfly", ptx)) == 2 * (8 * 5 + 7 + 2)
+
+
 @pytest.mark.parametrize("tile", ["barrier first", "barrier last"])
-def test_a_tile_that_all_threads_read_needs_no_atomics_for_that_and_no_tape_of_each_read(tile, cupy):
+def test_a_tile_that_all_threads_read_needs_no_atomics_for_that_and_no_tape_of_each_read(
+    tile, cupy
+):
     reader = Reader([*range(0, 40, 2), 3], tile=tile, block=(96, 1), n=96)
     shared = re.findall(r"(?:atom|red)\.shared", reader.check(cupy))
     assert len(shared) <= 2, "for the accesses whose element depends on the thread"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import adbridge
-from cuda_ops import op_from
+from cuda_ops import op_from, plan_of
 from forcing import as_if_large
 from referee import agrees, random
 
@@ -58,3 +58,32 @@ def test_higher_derivatives_and_what_explain_says():
     assert "what a store overwrites in 'tile'" in saved
     assert "a load from 'tile'" not in saved
     assert "a load from 'tile'" in recomputed
+
+
+@pytest.mark.parametrize("end", ["n + t", "n - 32 + 2 * t"], ids=["alike", "some leave early"])
+def test_a_loop_whose_bounds_both_have_the_threads_index(end):
+    """Where all threads make the same iterations, none waits for others after its own end."""
+    op = op_from(
+        f"""__global__ void k(const double* x, double* y, int n, int step) {{
+          __shared__ double tile[32];
+          const int t = threadIdx.x;
+          double state = 0;
+          for (int at = t; at < {end}; at += step) {{
+            __syncthreads();
+            tile[t] = sin(x[at]);
+            __syncthreads();
+            y[at] = state = state * tile[31] + tile[30] * tile[t];
+          }}
+        }}""",
+        values={"n": 96, "step": 32},
+        block=32,
+    )
+
+    def reference(x):
+        states = [0 * x[:32]]
+        for row in x.view(3, 32).sin():
+            states.append(states[-1] * row[31] + row[30] * row)
+        return torch.cat(states[1:]) * (torch.arange(96) != (64 if "2 *" in end else -1))
+
+    agrees(op, reference, x := random(96), only=["value", "pullback"])
+    assert ("barriers.wait" in plan_of(op, x.numpy()).plan.code.source) == ("2 *" in end)

@@ -74,8 +74,7 @@ class Addresses:
                 yield from self._of_integer(operand, extension, depth + 1)
         elif x.opcode in ("mul", "shl") and is_exact and by is not None and by >= 0:
             factor = by if x.opcode == "mul" else 1 << by
-            yield from (
-                (t, n * factor) for t, n in self._of_integer(names[0], extension, depth + 1)
-            )
+            terms = self._of_integer(names[0], extension, depth + 1)
+            yield from ((term, n * factor) for term, n in terms)
         else:
             yield (name, extension), 1

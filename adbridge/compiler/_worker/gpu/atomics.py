@@ -105,11 +105,9 @@ def reduce_in_warps(thread: Thread) -> None:
         if not is_sum(x) or x.type not in WARP_SUMS or users[x.name] or x.address in by_lane:
             return None
         (pointer, term), t = x.operands, function.fresh()
-        if (
-            len(reached := objects(pointer.name)) != 1
-            or not reached <= arrays
-            or term.name in totals
-        ):
+        if term.name in totals:  # warp_sums.py has added it up already
+            return None
+        if len(reached := objects(pointer.name)) != 1 or not reached <= arrays:
             return None
         absent = f"icmp eq ptr {min(reached)}, null"
         if min(reached) in function.parameter_names[thread.instance.slots.count :]:

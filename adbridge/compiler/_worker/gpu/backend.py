@@ -110,11 +110,8 @@ class ThreadPrinter(Printer):
                 yield self._declared(slot, f"{kind}*"), f"({kind}*){word}"
             else:
                 number = f"reinterpret<{kind}>({word})"
-                is_divisor = slot in thread.divisors
-                yield (
-                    self._declared(slot, kind),
-                    f"divisor<{slot}>({number})" if is_divisor else number,
-                )
+                number = f"divisor<{slot}>({number})" if slot in thread.divisors else number
+                yield self._declared(slot, kind), number
 
     def kernel_text(self) -> Iterator[str]:
         thread, layout = self.thread, self.thread.instance.slots

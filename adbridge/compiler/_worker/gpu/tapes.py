@@ -12,8 +12,8 @@ from collections.abc import Hashable
 from ..analysis.objects import Objects
 from ..ir import cfg, parser
 from ..ir.function import Line
-from ..ir.nodes import Instruction
-from ..ir.types import integer_of, size_of
+from ..ir.nodes import Instruction, Value
+from ..ir.types import integer_of
 from ..kernel.nodes import If, Kernel, Region
 from ..thread import Thread
 
@@ -76,12 +76,14 @@ def join_tapes(thread: Thread) -> None:
 
     def joined(x: Instruction) -> list[Line] | None:
         if own := records.get(x.name):
-            t, offset = f"{own[0].name}.records", own.index(x) * size_of(kinds[x.name])
-            whole = x.but(name=t).with_operand(0, f"{t}.bytes")
-            first: list[Line] = [f"{t}.bytes = mul {x.operands[0]}, {len(own)}", whole]
-            return [*first * (not offset), f"{x.name} = getelementptr i8, ptr {t}, i64 {offset}"]
-        if x.opcode == "getelementptr" and (own := records.get(min(objects(x.name), default=""))):
-            return [x.but(element=f"[{len(own)} x {x.element}]", flags=())]
+            if x is not own[0]:
+                return [f"{x.name} = getelementptr i8, ptr {own[0].name}, i64 0"]
+            size = function.fresh()
+            return [f"{size} = mul {x.operands[0]}, {len(own)}", x.with_operand(0, size)]
+        if x.opcode == "getelementptr" and (tape := min(objects(x.name), default="")) in records:
+            own = records[tape]
+            field = Value("i64", str(own.index(known[tape])))
+            return [x.but(element=f"[{len(own)} x {x.element}]", operands=(*x.operands, field))]
         return None
 
     function.rewrite(joined)

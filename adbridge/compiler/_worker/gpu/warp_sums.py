@@ -78,9 +78,6 @@ class _Finder:
         self._objects, self._arrays = Objects(kernel), {*kernel.parameter_names}
         known, size = {x.name: x for x in kernel}, partial(optimiser.allocation_size, thread.module)
         self.address, self._used = Addresses(known, size), {n for x in kernel for n in x.uses}
-        self._read = {
-            name for x in kernel if not self.is_simple(x) for name in self._objects.touched(x)
-        }
 
     def is_simple(self, x: Instruction) -> bool:
         if not (is_sum(x) and x.type in PAIR_SUMS and x.name not in self._used):
@@ -89,31 +86,26 @@ class _Finder:
 
     def _ends(self, node: Node, arrays: set[str]) -> bool:
         """Other threads may look at an array once they have met this one."""
-        return bool(watched := arrays & self._read) and any(
-            x.callee in COLLECTIVES
-            or (not self.is_simple(x) and self._objects.touched(x) & watched)
-            for x in instructions([node])
-        )
+        others = (x for x in instructions([node]) if not self.is_simple(x))
+        return any(x.callee in COLLECTIVES or self._objects.touched(x) & arrays for x in others)
 
     def stretches(
-        self, region: Region, kind_of: Callable[[Instruction], Hashable]
+        self, region: Region, is_wanted: Callable[[Instruction], bool]
     ) -> Iterator[_Stretch]:
-        """The sums of a group are of one kind. Those whose kind is `None` are left alone."""
         found = defaultdict[Hashable, list[tuple[Instruction, int]]](list)
         arrays = set[str]()
         for node in [*region, None]:
             if found and (node is None or self._ends(node, arrays)):
-                yield _Stretch(
-                    region, [x for own in found.values() for x in self._split(own)], node
-                )
+                groups = [x for own in found.values() for x in self._split(own)]
+                yield _Stretch(region, groups, node)
                 found.clear()
                 arrays.clear()
             if not isinstance(node, Instruction):
                 for inner in node.regions if node else ():
-                    yield from self.stretches(inner, kind_of)
-            elif self.is_simple(node) and (kind := kind_of(node)) is not None:
+                    yield from self.stretches(inner, is_wanted)
+            elif self.is_simple(node) and is_wanted(node):
                 base, offset, _ = self.address(node.address or "")
-                found[kind, node.type, base].append((node, offset))
+                found[node.type, base].append((node, offset))
                 arrays |= self._objects.touched(node)
 
     def _split(self, sums: Sequence[tuple[Instruction, int]]) -> list[_Group]:
@@ -126,7 +118,9 @@ class _Finder:
         return groups
 
 
-def _tree(kernel: Kernel, group: _Group, is_on: str) -> tuple[dict[Instruction, Region], str]:
+def _tree(
+    kernel: Kernel, group: _Group, is_on: str, lane: str
+) -> tuple[dict[Instruction, Region], str]:
     """The code for each sum's place, and the lanes' totals. Two partial sums are joined as soon as
     both are there, so that few wait in registers."""
     kind, offsets, code = group.last.type, group.offsets, dict[Instruction, Region]()
@@ -146,7 +140,7 @@ def _tree(kernel: Kernel, group: _Group, is_on: str) -> tuple[dict[Instruction, 
             elif (done, other) not in waiting or (not done and last[offsets[other]] not in code):
                 break
             pair = ", ".join(f"{kind} {waiting[done, n]}" for n in sorted([place, other]))
-            given, place = f"i1 {is_on}, i32 {1 << done}, {pair}", place // 2
+            given, place = f"i1 {is_on}, i32 {lane}, i32 {1 << done}, {pair}", place // 2
             waiting[done + 1, place] = build.value(f"call {kind} @{PAIR_SUMS[kind]}({given})")
     return code, waiting[_ROUNDS, 0]
 
@@ -180,48 +174,50 @@ def _structurised(thread: Thread) -> Kernel | None:
 
 
 def sum_by_warps(thread: Thread) -> None:
-    """For a function that is numbered by slots. Only a launch knows whether its blocks are whole
-    warps, and whether `if (i < n)` parts their lanes. So each group keeps its old form too, and the
-    launch chooses one before NVRTC sees the text."""
+    """For a function that is numbered by slots. A group keeps its old form too, for the warps whose
+    lanes are not all there, or not at one address. A launch may prove that there are none, and
+    NVRTC then drops it. Otherwise each warp looks."""
     kernel = _structurised(thread)
-    old = _add_trees(thread, kernel) if kernel else set()
+    spare = _add_trees(thread, kernel) if kernel else set()
     if not thread.was_derived_as_tiles:  # whose footprint is about its adjoints already
         atomics, slots = simple_atomics(thread), thread.instance.slots
-        unused = {x for x in thread.function if x.name in old}
+        unused = {x for x in thread.function if x.name in spare}
         arguments = frozenset(slots.argument_of(atomics[x]) for x in unused if x in atomics)
         found = accesses_to_adjoints(thread, unused)
         thread.footprint = thread.footprint._replace(sums=found, by_warps=arguments)
 
 
 def _add_trees(thread: Thread, kernel: Kernel) -> set[str]:
-    """Gives the sums that are left for the other launches."""
+    """Gives the old sums that a launch's proof would make idle."""
     function, finder = thread.function, _Finder(thread, kernel)
     analysed = partial(Uniformity, kernel, function, thread.constant_parameters, True)
     slicer = Slicer(thread.module, function, thread.scalar_parameters, thread.footprint.nodes)
-    tests = _early_tests(kernel, analysed(thread.instance.converges), slicer)
+    tests = _early_tests(kernel, known := analysed(thread.instance.converges), slicer)
     hoped = analysed(thread.instance.converges, tests)
     reached = {name: Dependence(kernel, [name]) for name in tests}
+    meetings, spare, has_changed = dict[tuple[Parting, ...], int](), set[str](), False
+    # Unless it looks, a lane could wait at a new shuffle for one that waits for it at a barrier.
+    must_look = known.waits_apart or VOTES in function.callees()
 
-    def needed(x: Instruction) -> tuple[Parting, ...] | None:
-        """The tests on which the lanes must agree."""
-        if x in hoped.controlled or not hoped.is_uniform(address := x.address or ""):
-            return None
-        return tuple(
-            tests[n] for n, r in reached.items() if x in r.controlled or address in r.values
-        )
+    def is_alike(x: Instruction) -> bool:
+        return x not in hoped.controlled and hoped.is_uniform(x.address or "")
 
-    meetings, old = dict[tuple[Parting, ...], int](), set[str]()
-    for stretch in [*finder.stretches(kernel.body, needed)]:
+    def meeting(x: Instruction) -> int:
+        """The number of the set of tests on which its lanes must agree."""
+        own = (n for n, y in reached.items() if x in y.controlled or x.address in y.values)
+        return meetings.setdefault(tuple(tests[name] for name in own), len(meetings))
+
+    for stretch in [*finder.stretches(kernel.body, is_alike)]:
         code = dict[Node, Region]()
         for group in stretch.groups:
-            meeting = meetings.setdefault(needed(group.last) or (), len(meetings))
-            code |= _in_either_form(kernel, group, meeting)
-            old |= {x.name for x in group.sums}
+            code |= _in_either_form(kernel, group, -1 if must_look else meeting(group.last))
+            spare.update(x.name for x in group.sums if not must_look)
         _in_regions(stretch.region, code)
-    if meetings:
+        has_changed = True
+    if has_changed:
         put_back(kernel, thread)
         thread.footprint = thread.footprint._replace(nodes=(*slicer.nodes,), meetings=(*meetings,))
-    return old
+    return spare
 
 
 def _early_tests(kernel: Kernel, uniformity: Uniformity, slicer: Slicer) -> dict[str, Parting]:
@@ -240,15 +236,24 @@ def _early_tests(kernel: Kernel, uniformity: Uniformity, slicer: Slicer) -> dict
     return {x.name: parting_at(slicer, slicer.known[x.name]) for x in first}
 
 
+def _lane(build: Builder) -> str:
+    """In a block of any shape."""
+    x, y, z, width, height = map(build.thread_id, (0, 1, 2, 6, 7))
+    row = build.value(f"add i32 {build.value(f'mul i32 {z}, {height}')}, {y}")
+    rank = build.value(f"add i32 {build.value(f'mul i32 {row}, {width}')}, {x}")
+    return build.value(f"and i32 {rank}, {WARP - 1}")
+
+
 def _in_either_form(kernel: Kernel, group: _Group, meeting: int) -> dict[Node, Region]:
     first, slot = Builder(kernel, []), kernel.parameter_names.index(group.array)
-    is_on = first.value(f"call i1 @{SUMS_BY_WARPS}(i32 {meeting}, i32 {slot})")
-    code, total = _tree(kernel, group, is_on)
+    may_look = str(len(group.sums) > 1).lower()  # one sum gains nothing from that
+    given = f"i32 {meeting}, i32 {slot}, i1 {may_look}, {next(iter(group.sums)).operands[0]}"
+    is_on, lane = first.value(f"call i1 @{SUMS_BY_WARPS}({given})"), _lane(first)
+    code, total = _tree(kernel, group, is_on, lane)
     for x, own in code.items():
         own.append(If(is_on, [], [x]))
     code[next(iter(code))][:0] = first.region
     build = Builder(kernel, code[group.last])
-    lane = build.value(f"and i32 {build.thread_id(0)}, {WARP - 1}")
     has_one = build.value(f"icmp ult i32 {lane}, {len(group.offsets)}")
     matters = build.value(f"fcmp une {group.last.type} {total}, 0.0")
     build.region.append(adding := If(build.value(f"and i1 {has_one}, {matters}"), [], []))
@@ -268,9 +273,9 @@ def sum_by_blocks(thread: Thread) -> None:
     shared = {name for at, name in enumerate(kernel.parameter_names) if at % each >= count}
     finder, objects, has_changed = _Finder(thread, kernel), Objects(kernel), False
 
-    def is_of_the_block(x: Instruction) -> bool | None:
+    def is_of_the_block(x: Instruction) -> bool:
         is_alike = x not in uniformity.controlled and finder.address(x.address or "").is_constant
-        return (is_alike and objects.touched(x) <= shared and not uniformity.waits_apart) or None
+        return is_alike and objects.touched(x) <= shared and not uniformity.waits_apart
 
     threads, parked = block[0] * block[1] * block[2], dict[tuple[str, int], int]()
     for stretch in [*finder.stretches(kernel.body, is_of_the_block)]:
@@ -289,7 +294,9 @@ def _park_and_collect(kernel: Kernel, stretch: _Stretch, block: Sequence[int]) -
     row = end.value(f"or i32 {y}, {z}")  # the first one's warps take turns to collect
     rank = end.value(f"add i32 {x}, {end.value(f'mul i32 {row}, {block[0]}')}")
     for number, group in enumerate(stretch.groups):
-        own, total = _tree(kernel, group, "true")
+        first = Builder(kernel, [])
+        own, total = _tree(kernel, group, "true", first.thread_id(0))
+        own[next(iter(own))][:0] = first.region
         kind = group.last.type
         park = f"call void @{PARK[kind]}(i32 {number}, {kind} {total})"
         Builder(kernel, own[group.last]).effect(park)

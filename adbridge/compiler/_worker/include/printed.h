@@ -354,14 +354,18 @@ template <class T> __device__ T sum_by_address(const void* address, T term) {
 
 // One round of a warp's sums, for two elements at once. Of two lanes that differ in the bit `by`, the
 // lower gets the sum of their `a`, and the upper that of their `b`.
-template <class T> __device__ T pair_sums(bool is_wanted, int by, T a, T b) {
+template <class T> __device__ T pair_sums(bool is_wanted, int lane, int by, T a, T b) {
   if (!is_wanted) return 0;
-  const bool is_upper = threadIdx.x & by;
+  const bool is_upper = lane & by;
   return (is_upper ? b : a) + __shfl_xor_sync(~0u, is_upper ? a : b, by);
 }
 
-// Each launch defines `warps_meet`, for the sets of tests that might part a warp's lanes.
-template <int TESTS, int SLOT> __device__ bool sums_by_warps() { return warps_meet(TESTS) && form_of(SLOT) != ABSENT; }
+// Whether all lanes are here, with one address. Each launch defines `warps_meet`, for the sets of tests
+// that might part them.
+template <int TESTS, int SLOT, bool MAY_LOOK> __device__ bool sums_by_warps(const void* address) {
+  if constexpr (form_of(SLOT) == ABSENT || !(MAY_LOOK || warps_meet(TESTS))) return false;
+  else return warps_meet(TESTS) || __match_any_sync(__activemask(), (unsigned long long)address) == ~0u;
+}
 
 template <int NUMBER, class T> __device__ T* parked() {
   __shared__ T totals[THREADS];

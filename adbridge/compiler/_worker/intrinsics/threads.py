@@ -246,23 +246,19 @@ THREADS = {
     },
     **{
         name: Intrinsic(
-            cuda=cuda, declaration=f"declare {result} @{name}({given}) nounwind convergent"
+            cuda=cuda.replace("T", kind),
+            declaration=f"declare {head.replace('T', kind).format(name)} nounwind convergent",
         )
-        for kind in UNSHUFFLES
-        for name, result, given, cuda in [
-            (
-                PAIR_SUMS[kind],
-                kind,
-                f"i1, i32, {kind}, {kind}",
-                f"pair_sums<{kind}>({{0}}, {{1}}, {{2}}, {{3}})",
-            ),
-            (PARK[kind], "void", f"i32, {kind}", f"park<{{0}}, {kind}>({{1}})"),
-            (COLLECT[kind], kind, "i32", f"collect<{{0}}, {kind}>()"),
+        for names, head, cuda in [
+            (PAIR_SUMS, "T @{}(i1, i32, i32, T, T)", "pair_sums<T>({0}, {1}, {2}, {3}, {4})"),
+            (PARK, "void @{}(i32, T)", "park<{0}, T>({1})"),
+            (COLLECT, "T @{}(i32)", "collect<{0}, T>()"),
         ]
+        for kind, name in names.items()
     },
     SUMS_BY_WARPS: Intrinsic(
-        cuda="sums_by_warps<{0}, {1}>()",
-        declaration=f"declare i1 @{SUMS_BY_WARPS}(i32, i32) nounwind",
+        cuda="sums_by_warps<{0}, {1}, {2}>({3})",
+        declaration=f"declare i1 @{SUMS_BY_WARPS}(i32, i32, i1, ptr) nounwind convergent",
     ),
     **{
         name: Intrinsic(declaration=f"declare {result} @{name}({given}) nounwind")

@@ -2,6 +2,7 @@
 would write. No pass here changes the kernel's results, but for the order of their sums.
 
 reductions      raises the sums and maxima of warps and blocks, and expands them again later
+cancelling      shows that all threads come to a barrier, where its test has their index twice
 forwarding      computes a value again, where a later loop would load it
 copies          reads an input in the place of its copy in shared memory, or in a local array
 instances       which thread stored each element of such a copy

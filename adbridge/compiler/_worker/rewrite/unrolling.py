@@ -15,7 +15,7 @@ from ..thread import Thread
 
 MOST_IN_REGISTERS = 448
 """Bytes of local arrays, with their adjoints. A thread has at most 1,020 bytes of registers."""
-_LONGEST = 2000
+_LONGEST = 4000
 """Instructions of the whole kernel, afterwards."""
 _LONGEST_LADDER = 5
 
@@ -59,7 +59,7 @@ def unroll_ladders(kernel: Kernel) -> bool:
             code = [*instructions([node])] if isinstance(node, Loop) else []
             has_shuffles = any(x.callee in FLOAT_SHUFFLES for x in code)
             count = constant_count(kernel, node) if has_shuffles and isinstance(node, Loop) else 0
-            if count and count <= _LONGEST_LADDER and count * len(code) <= _LONGEST // 4:
+            if count and count <= _LONGEST_LADDER and count * len(code) <= _LONGEST // 8:
                 assert isinstance(node, Loop)
                 region += _unrolled(kernel, node, count)
                 found = True
