@@ -81,6 +81,17 @@ class Allocation(NamedTuple):
     """It is for the iterations of a search that matter, which are usually few."""
 
 
+class Fusion(NamedTuple):
+    """On a GPU, one loop may add the terms of others too, on these conditions."""
+
+    gradients: frozenset[int] = frozenset()
+    """Slots, each of under 4 GiB."""
+    cotangents: frozenset[int] = frozenset()
+    """Slots that may be read twice."""
+    counts: frozenset[tuple[int, int]] = frozenset()
+    """Pairs of nodes that are equal in each of a block's threads."""
+
+
 class Footprint(NamedTuple):
     nodes: tuple[Node, ...] = ()
     accesses: tuple[Access, ...] = ()
@@ -97,6 +108,8 @@ class Footprint(NamedTuple):
     warp's loads to one."""
     by_warps: frozenset[int] = frozenset()
     """The arguments for which those are right only if the lanes agree on all the tests."""
+    fusion: Fusion = Fusion()
+    """Those to its gradients are right only if its conditions hold."""
     allocations: tuple[Allocation, ...] = ()
     nests: tuple[tuple[Path, ...], ...] = ()
     """The loops that a pullback can run in segments: each outermost one, and then those in it."""

@@ -437,6 +437,9 @@ class Code:
     only_added: frozenset[int] = frozenset()
     only_exchanged: frozenset[int] = frozenset()
     """The adjoints whose accesses are all atomics of that one kind, which a launch can simplify."""
+    halves: frozenset[int] = frozenset()
+    """The adjoints that a GPU's code can take in their own 16-bit type, if it only stores to them,
+    or only reads them."""
     divisors: frozenset[int] = frozenset()
     """The C scalars of which a launch tells the `source` whether they are positive."""
     footprint: Footprint = field(default_factory=Footprint)

@@ -23,6 +23,8 @@ from .launch import Launch
 _Place: TypeAlias = tuple[tuple[int, Hashable], ...]
 """A digit's stride and its label, after those of the digits that it is a part of. The label is a
 variable, or one of the words below. The digits of a dividend come after a stride of 0."""
+_Site: TypeAlias = tuple[Scope, Affine, int]
+"""An access that is reached, with its offset and its bytes."""
 _PARTS = "quotient", "remainder"
 _GROUP, _ANY, _CONSTANT = "a sum", "nothing that tells threads apart", "the access's constant"
 
@@ -54,30 +56,48 @@ def without_single_terms(code: Code, slots: SlotLayout, shares: Mapping[int, Sha
 
 def sharing(root: Scope, accesses: Sequence[Access], sizes: Sequence[int]) -> Sharing:
     """`accesses` are all those to one array, and `sizes` are the block's and the grid's."""
-    scopes = ((root.at(x.path), x) for x in accesses)
-    sites = [
-        (scope, scope.read(x.offset, True), x.bytes) for scope, x in scopes if scope.is_reached
-    ]
+    sites = _sites(root, accesses)
     thread = {Variable("id", axis, (0, 0)) for axis, size in enumerate(sizes) if size > 1}
-    iterations = {x for scope, *_ in sites for x in scope.counters.values() if x.range[1]}
+    if sites and not _determines(sites, thread):
+        return Sharing.ANY
+    return Sharing.ONE_ACCESS if _is_once(sites, thread) else Sharing.ONE_THREAD
 
+
+def is_once_in_each_thread(root: Scope, accesses: Sequence[Access]) -> bool:
+    """Whether no thread comes to an element twice. What stays the same in a thread is left out."""
+    sites, steady = list[_Site](), set[Terms]()
+    for scope, offset, size in _sites(root, accesses):
+        varying = frozenset(term for term in offset.terms if _varies(term))
+        sites.append((scope, offset._replace(terms=varying), size))
+        steady.add(offset.terms - varying)
+    return len(steady) < 2 and _is_once(sites, set())
+
+
+def _varies(term: tuple[Variable, int]) -> bool:
+    return any(x.kind == "counter" or x.in_loop for x in variables_in(Affine(frozenset([term]))))
+
+
+def _sites(root: Scope, accesses: Sequence[Access]) -> list[_Site]:
+    scopes = ((root.at(x.path), x) for x in accesses)
+    return [(scope, scope.read(x.offset, True), x.bytes) for scope, x in scopes if scope.is_reached]
+
+
+def _is_once(sites: Sequence[_Site], thread: Collection[Variable]) -> bool:
+    iterations = {x for scope, *_ in sites for x in scope.counters.values() if x.range[1]}
+    are_apart = len({offset.constant for _, offset, _ in sites}) == len(sites)
+    return not sites or (are_apart and _determines(sites, {*thread, *iterations}, True))
+
+
+def _determines(
+    sites: Sequence[_Site], wanted: Collection[Variable], tells_accesses_apart: bool = False
+) -> bool:
     constants = sorted({offset.constant for _, offset, _ in sites})
     unit = math.gcd(*(x - constants[0] for x in constants)) or 1
-
-    def determines(*wanted: Hashable, tells_accesses_apart: bool = False) -> bool:
-        for radix in dict.fromkeys([(unit,), _radix_of(constants) or (unit,)]):
-            labels = {*wanted, *((_CONSTANT, x) for x in radix if tells_accesses_apart)}
-            if any(labels <= _determined(sites, labels, groups, radix) for groups in (True, False)):
-                return True
-        return False
-
-    if sites and not determines(*thread):
-        return Sharing.ANY
-    are_apart = len(constants) == len(sites)
-    is_once = not sites or (
-        are_apart and determines(*thread, *iterations, tells_accesses_apart=True)
-    )
-    return Sharing.ONE_ACCESS if is_once else Sharing.ONE_THREAD
+    for radix in dict.fromkeys([(unit,), _radix_of(constants) or (unit,)]):
+        labels: set[Hashable] = {*wanted, *((_CONSTANT, x) for x in radix if tells_accesses_apart)}
+        if any(labels <= _determined(sites, labels, groups, radix) for groups in (True, False)):
+            return True
+    return False
 
 
 def _radix_of(constants: Sequence[int]) -> tuple[int, ...]:
@@ -93,7 +113,7 @@ def _radix_of(constants: Sequence[int]) -> tuple[int, ...]:
 
 
 def _determined(
-    sites: Sequence[tuple[Scope, Affine, int]],
+    sites: Sequence[_Site],
     wanted: set[Hashable],
     groups: bool,
     radix: Sequence[int],

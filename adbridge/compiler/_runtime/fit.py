@@ -46,8 +46,12 @@ class Fit(NamedTuple):
     table: Table | None = None
     meetings: frozenset[int] = frozenset()
     """The places of those in the footprint that the launch has proved."""
+    sums_fuse: bool = False
+    """Whether the conditions of the footprint's `Fusion` hold."""
     positive: frozenset[int] = frozenset()
     """Among the code's `divisors`."""
+    narrow: frozenset[int] = frozenset()
+    """Those of its `halves` that it gets in their own type."""
 
 
 def _layout(table: Table) -> str:
@@ -68,6 +72,7 @@ def _membership(name: str, numbers: frozenset[int]) -> str:
 def fitted(code: Code, fit: Fit) -> str:
     choices = "".join(f"slot == {slot} ? {form.name} : " for slot, form in sorted(fit.forms))
     sets = {"is_wide": fit.wide, "warps_meet": fit.meetings, "is_positive": fit.positive}
+    sets["is_narrow"] = fit.narrow
     sizes = ", ".join(map(str, fit.block))
     return (
         f"enum Form {{ {', '.join(form.name for form in Form)} }};\n"
@@ -75,6 +80,7 @@ def fitted(code: Code, fit: Fit) -> str:
         f"{''.join(map(_membership, sets, sets.values()))}"
         f"#define BLOCK {f'uint3{{{sizes}}}' if sizes else 'blockDim'}\n"
         f"{_layout(fit.table) if fit.table else ''}"
+        f"constexpr bool SUMS_FUSE = {fit.sums_fuse:d};\n"
         f"constexpr int THREADS = {fit.threads}, MAY_RUN_OUT = {not fit.storage_is_known:d};\n\n"
         f"{(fit.wide and code.wide_source) or code.source}"
     )

@@ -196,10 +196,9 @@ def _kernel(
         given = ["slots", *ids, *sizes, *indices, f"[&](int number, auto term) {{ {sums} }}"]
         closing = "}" * (1 + sum(line.endswith("{") for line in opening))
         lines += ["{", *opening, f"part{part}::terms({', '.join(given)});", closing]
-    for (slot, kind, first, step, length), at in columns.items():
-        element = f"(({kind}*)slots.at[{slot}])[{first} + own * {step}ll]"
-        total = f"form_of({slot}) == STORED ? sum{at} : {element} + sum{at}"
-        lines.append(f"if (own < {length}) {element} = {total};")
+    for (slot, _, first, step, length), at in columns.items():
+        given = ["slots", str(slot), f"{first} + own * {step}ll", f"sum{at}"]
+        lines.append(f"if (own < {length}) add_total({', '.join(given)});")
     head = (
         'extern "C" __global__ void __launch_bounds__(THREADS) adbridge_kernel(const Slots slots) {'
     )

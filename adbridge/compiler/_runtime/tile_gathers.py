@@ -20,6 +20,7 @@ from .._abi.jobs import Code, TileCode, TileNumbers, TilePart
 from .._abi.slots import SlotLayout
 from .collisions import Sharing, sharing
 from .fit import Form
+from .forms import only_reads
 from .launch import Launch
 from .plan import Binding, scope_of
 from .program_numbers import ProgramNumbers, Undefined
@@ -71,7 +72,7 @@ def gathering(
     """`forms` are those of the usual pullback. Several programs will read each cotangent, so none
     may need to be zeroed behind that."""
     code, gathers = tiles.code, tiles.gathers
-    can_repeat = all(forms.get(x) in (Form.READ_ONLY, Form.ABSENT) for x in code.only_exchanged)
+    can_repeat = only_reads(forms, code.only_exchanged)
     if not (gathers and can_repeat and _FEWEST_MEMBERS <= launch.blocks <= _MOST_PROGRAMS):
         return None
     values = ProgramNumbers(gathers.nodes, launch.grid, [x.number for x in bindings])

@@ -17,7 +17,7 @@ from .._abi.ttir import TYPES
 from .._driver.triton import Compiled, Declined, TritonFunction, function_in
 from .collisions import Sharing, sharing_of_arguments
 from .fit import Form
-from .gpu_plan import forms_of
+from .forms import Proofs, forms_of, slots_of
 from .launch import Launch
 from .plan import Binding, LaunchPlan, plan_launch, scope_of
 from .schedule import Address, Image, Parameter, Run, Schedule
@@ -141,9 +141,10 @@ def plan_derivative(
         stored: int | None,
         parts: tuple[PartLaunch, ...] = (),
     ) -> TritonPlan:
-        forms, code = forms_of(instance, code, shares, shares, bindings)
+        forms, code = forms_of(instance, code, Proofs(shares, slots_of(instance, shares)), bindings)
         forms = {slot: form for slot, form in forms.items() if form is not Form.PLAIN}
-        code = replace(code, narrowed=frozenset(range(instance.slots.count)) - code.written)
+        summed = (slot for slot in code.written if forms.get(slot) is not Form.STORED)
+        code = replace(code, narrowed=frozenset(range(instance.slots.count)).difference(summed))
         plan = plan_launch(owner, instance, code, launch, bindings, zero_results)
         values = [_value(slot, bindings[slot]) for slot in tiles.slots]
         values += [np.int64(x.size if (x := bindings[at].spec) else 0) for at in tiles.guarded]
@@ -161,7 +162,7 @@ def plan_derivative(
         found.compiled()
         return found
 
-    forms = forms_of(instance, code, shares, shares, bindings)[0]
+    forms = forms_of(instance, code, Proofs(shares, slots_of(instance, shares)), bindings)[0]
     if found := gathering(tiles, instance.slots, launch, bindings, forms, budget(owner)):
         alone = dict.fromkeys(map(instance.slots.argument_of, found.stored), Sharing.ONE_ACCESS)
         with suppress(Declined):  # it may need more shared memory

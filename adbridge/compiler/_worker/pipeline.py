@@ -37,6 +37,8 @@ from .gpu import atomics as gpu_atomics
 from .gpu import backend as gpu
 from .gpu import gathers, pullback, shared_atomics, tapes, warp_sums
 from .gpu.exclusive_sums import merge_exclusive_sums
+from .gpu.final_sums import record_sums
+from .gpu.fused_sums import fuse_sums
 from .gpu.triton import backend as triton
 from .gpu.triton.syntax import NoTileForm
 from .kernel import simplify
@@ -292,13 +294,13 @@ def _for_gpu(thread: Thread, code: Code, gathered: tuple[int, ...]) -> Code:
     thread.run(gpu.note_divisors)
     is_bound = thread.guards.may_alarm or thread.is_cooperative or code.footprint.allocations
     if is_reverse and not (is_bound or (thread.was_derived_as_tiles and thread.has_barriers)):
-        found, thread.footprint = gathers.find_terms(
-            thread if gathered else thread.copy(), gathered
-        )
+        own = thread if gathered else thread.copy()
+        found, thread.footprint = gathers.find_terms(own, gathered)
         code = replace(code, gathers=found)
     code = _with_slot_uses(thread, code)
     if is_reverse:
-        thread.run(zero_seeds.skip_zero_seeds, merge_exclusive_sums, warp_sums.sum_by_warps)
+        thread.run(fuse_sums, zero_seeds.skip_zero_seeds, merge_exclusive_sums)
+        thread.run(warp_sums.sum_by_warps, record_sums)
     code = replace(code, footprint=thread.footprint, divisors=thread.divisors)
     thread.run(
         reductions.expand_in_warps,
@@ -312,7 +314,8 @@ def _for_gpu(thread: Thread, code: Code, gathered: tuple[int, ...]) -> Code:
         gpu_atomics.guard_private_atomics,
     )
     added, exchanged = sums.slots_by_use(thread)
-    code = replace(code, only_added=added, only_exchanged=exchanged)
+    halves = gpu.adjoints_of_halves(thread)
+    code = replace(code, only_added=added, only_exchanged=exchanged, halves=halves)
     if sums.has_wide_totals(thread):
         code = replace(code, wide_source=gpu.emit(thread.copy()))
         thread.run(sums.narrow_totals)

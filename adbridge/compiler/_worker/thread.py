@@ -115,6 +115,10 @@ class Thread:
     """Whether the kernel's own arithmetic may use float64."""
     in_bounds: set[Place] = field(default_factory=set)
     """The shared variables that need no guards after all, in the instance's own size of block."""
+    fused_sums: set[str] = field(default_factory=set)
+    """On a GPU, those that run only if a launch does not meet the conditions of a `Fusion`."""
+    lanes_own_sums: set[str] = field(default_factory=set)
+    """And those that run only if a warp's lanes may part."""
     divisors: frozenset[int] = frozenset()
     """As in `Code`."""
     residuals: Residuals = field(default_factory=Residuals)

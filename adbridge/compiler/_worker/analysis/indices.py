@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from ..._abi.indices import OPPOSITES, Comparison, Loop, Node, Path
 from ..intrinsics.threads import THREAD_ID
@@ -17,6 +17,7 @@ OPERATIONS = frozenset(
     "add sub mul shl lshr ashr and or xor udiv sdiv urem srem zext sext trunc smin smax umin umax "
     "usub.sat uadd.sat ctlz select".split()
 )
+_EXACT = {"constant", "scalar", *OPPOSITES, *OPERATIONS} - {"ctlz", "uadd.sat"}
 _TRUTHS = {"true": True, "false": False}
 
 
@@ -62,6 +63,14 @@ class Slicer:
 
     def _constant(self, number: int, bits: int = 64) -> int:
         return self._add("constant", bits, number=number)
+
+    def chosen(self, test: int, one: int, other: int) -> int:
+        return self._add("select", self.nodes[one].bits, test, one, other)
+
+    def is_exact(self, position: int, ids: Container[int] = range(12)) -> bool:
+        """Whether a launch can work a node out, for each value of these of a thread's ids."""
+        nodes = (self.nodes[at] for at in cfg.closure([position], lambda n: self.nodes[n].operands))
+        return all(x.number in ids if x.operation == "id" else x.operation in _EXACT for x in nodes)
 
     def unknown(self) -> int:
         """A number that may be anything, each time."""

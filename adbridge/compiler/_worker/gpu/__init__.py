@@ -4,6 +4,8 @@ atomics   spares a GPU the atomics that it does not need, and those that it cann
 shared_atomics  does the same in shared memory, for one shape of block
 warp_sums       adds up the terms of a warp or a block that reads one element
 exclusive_sums  merges those of which only one has a term
+fused_sums      gives an element all its terms at once
+final_sums      records where the sums then go
 regions   takes a finished function back to the kernel IR, for those
 tapes     makes short tapes local arrays, and joins the others
 terms     what a gather needs for each term of a sum; broadcasts spares it a warp's sum

@@ -49,6 +49,13 @@ def slots_type(thread: Thread) -> str:
     return f"struct Slots {{ char* at[{words}];{' char* handed;' * thread.hands_over} }};"
 
 
+def adjoints_of_halves(thread: Thread) -> frozenset[int]:
+    """As in `Code`."""
+    slots, arguments = thread.instance.slots, thread.activity.only_halves
+    adjoints = filter(slots.is_adjoint, range(slots.count))
+    return frozenset(slot for slot in adjoints if slots.argument_of(slot) in arguments)
+
+
 def note_divisors(thread: Thread) -> None:
     """The integer scalars that a divisor follows from. A division by one that might be 0 or -1
     takes extra steps, which NVRTC drops if the launch tells it that the number is positive."""
@@ -170,16 +177,25 @@ class ThreadPrinter(Printer):
         found = self.objects(pointer) or {UNKNOWN}
         return bool(self._stored) and pointer[0] == "%" and bool(found & {*self._stored, UNKNOWN})
 
+    def to_adjoint(
+        self, slot: int, adds: bool, kind: str, *operands: Expression | str
+    ) -> Expression:
+        """A sum or an exchange, of a pointer and a value."""
+        start, verb = f"slots.at[{slot}]", "add_to" if adds else "exchange"
+        if slot in adjoints_of_halves(self.thread):
+            narrow = self.types(DTYPES[self.thread.instance.arg_at(slot).dtype].llvm)
+            return call(f"{verb}_halves<{slot}, {narrow}>", kind, *operands, start)
+        if slot in self._long:
+            return call(f"add_to_long_sum<{slot}>", kind, *operands, start)
+        return call(f"{verb}_adjoint<{slot}>", kind, *operands)
+
     def access(self, x: Instruction, given: Sequence[Expression]) -> Expression:
         assert x.address
         kind = self.types(x.type)
         if (slot := self._slots.get(x.name)) is not None:
             pointer, value = cast(given[0], f"{kind}*"), given[1]
             value = unary("-", value) if x.operation == "fsub" else value
-            if slot in self._long:
-                return call(f"add_to_long_sum<{slot}>", kind, pointer, value, f"slots.at[{slot}]")
-            name = "add_to_adjoint" if is_sum(x) else "exchange_adjoint"
-            return call(f"{name}<{slot}>", kind, pointer, value)
+            return self.to_adjoint(slot, is_sum(x), kind, pointer, value)
         if x.opcode not in ("load", "store") or not self._may_be_stored(x.address):
             return super().access(x, given)
         size = memory.access_size(x, self.types)

@@ -14,14 +14,10 @@ from ..._abi.indices import Footprint
 from ..._abi.indices import Loop as LoopStep
 from ..._abi.jobs import WARP, Gathers, Handed, Term
 from ..analysis.indices import Slicer
-from ..intrinsics.threads import OWN_IDS, THREAD_ID
-from ..ir.function import Function
 from ..ir.nodes import Instruction, Value
 from ..ir.types import number_of, size_of
 from ..kernel import simplify
-from ..kernel.dependence import Dependence
-from ..kernel.induction import count_iterations, inductions, reverse_countdown
-from ..kernel.lower import lower
+from ..kernel.induction import count_iterations, inductions
 from ..kernel.nodes import (
     Builder,
     If,
@@ -44,7 +40,7 @@ from .backend import IDS, ThreadPrinter, slots_type
 from .broadcasts import read_as_the_sender
 from .printer.statements import helpers_for, indented
 from .printer.syntax import Expression, call, unary
-from .regions import put_back
+from .regions import put_back, with_forward_indices
 from .terms import Place, Slicing, hand_over, take_over
 
 _MOST_TERMS = 128
@@ -94,24 +90,6 @@ class _Printer(ThreadPrinter):
         return call("add_term", self.types(x.type), self.terms[x.name], term)
 
 
-def _with_forward_indices(kernel: Kernel, function: Function) -> Function:
-    """A reversed loop that strides by the grid starts at an iteration that depends on the thread,
-    which no launch could solve for. So such a loop gets the index that the kernel's own had. Gives
-    a function with the same sums, in which those indices rise."""
-    ids = (x.name for x in kernel if x.callee == THREAD_ID and x.operands[0].name in OWN_IDS)
-    own, loops = (
-        Dependence(kernel, ids).values,
-        [x for x in walk(kernel.body) if isinstance(x, Loop)],
-    )
-    if not any([reverse_countdown(kernel, x) for x in loops if x.count in own]):
-        return function
-    rising = Kernel(kernel.parameter_names, copied(kernel, kernel.body, {}, False), kernel.fresh)
-    for loop in (x for x in walk(rising.body) if isinstance(x, Loop)):
-        loop.is_reversed = False
-    lower(rising, found := function.copy(function.name))
-    return found
-
-
 def find_terms(thread: Thread, gathered: Collection[int]) -> tuple[Gathers | None, Footprint]:
     """The footprint gains the terms' addresses. With slots that are `gathered`, the thread becomes
     the launch before that; otherwise it is used up, and terms that need one are not printed."""
@@ -135,7 +113,7 @@ def find_terms(thread: Thread, gathered: Collection[int]) -> tuple[Gathers | Non
     if max(counts.values()) == 1 and not any(x.name in slots for x in looping):
         return None, thread.footprint  # where single sums collide, few elements get many terms
     read_as_the_sender(thread, kernel, seeds)
-    sliced = _with_forward_indices(kernel, function)
+    sliced = with_forward_indices(kernel, function)
     shared = function.parameter_names[thread.instance.slots.count :]
     slicing = Slicing(kernel, {*thread.objects().written(), *shared}, seeds)
     sums = {x: slicing.places[x].loops for x in kernel if x.name in slots}
@@ -163,7 +141,7 @@ def find_terms(thread: Thread, gathered: Collection[int]) -> tuple[Gathers | Non
         if gathered or not takes_any:
             lines = _function(thread, kernel, loops, numbers, taken, seeds)
             texts.append("\n".join([f"namespace part{part} {{", *lines, "}"]))
-    text = "\n\n".join(texts)
+    text = "\n\n".join([*texts, _adding_totals(thread, kernel, terms)])
     shared_by = _sharers(
         thread, kernel, {x: slicing.places[slicing.known[x]] for x in handed}, seeds
     )
@@ -176,6 +154,18 @@ def find_terms(thread: Thread, gathered: Collection[int]) -> tuple[Gathers | Non
         put_back(kernel, thread)
         thread.finish_stage()
     return found if terms else None, thread.footprint._replace(nodes=tuple(slicer.nodes))
+
+
+def _adding_totals(thread: Thread, kernel: Kernel, terms: Sequence[Term]) -> str:
+    """The function by which a gather hands in the total for one element of a gradient."""
+    printer = ThreadPrinter(thread, kernel, {})
+    lines = [
+        f"  if (slot == {slot}) {printer.to_adjoint(slot, True, kind, pointer, f'({kind})total')};"
+        for slot, kind in sorted({(x.slot, x.type) for x in terms})
+        for pointer in [f"({kind}*)slots.at[{slot}] + index"]
+    ]
+    head = "__device__ void add_total(const Slots& slots, int slot, long long index, T total) {"
+    return "\n".join([f"template <class T> {head}", *lines, "}"])
 
 
 def _sharers(

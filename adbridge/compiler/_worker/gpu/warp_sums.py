@@ -20,7 +20,6 @@ from ..analysis.addresses import Addresses
 from ..analysis.indices import Slicer
 from ..analysis.objects import Objects
 from ..checks.partings import parting_at
-from ..footprint import accesses_to_adjoints
 from ..intrinsics.threads import (
     BARRIER,
     COLLECT,
@@ -36,7 +35,7 @@ from ..ir.types import is_integer, size_of
 from ..kernel.dependence import Dependence
 from ..kernel.nodes import Builder, If, Kernel, Node, Region, instructions
 from ..kernel.uniformity import Uniformity
-from ..optimise.sums import is_sum, simple_atomics
+from ..optimise.sums import is_sum
 from ..thread import Thread
 from .atomics import differing_by_lane
 from .regions import as_kernel, put_back
@@ -177,25 +176,15 @@ def sum_by_warps(thread: Thread) -> None:
     """For a function that is numbered by slots. A group keeps its old form too, for the warps whose
     lanes are not all there, or not at one address. A launch may prove that there are none, and
     NVRTC then drops it. Otherwise each warp looks."""
-    kernel = _structurised(thread)
-    spare = _add_trees(thread, kernel) if kernel else set()
-    if not thread.was_derived_as_tiles:  # whose footprint is about its adjoints already
-        atomics, slots = simple_atomics(thread), thread.instance.slots
-        unused = {x for x in thread.function if x.name in spare}
-        arguments = frozenset(slots.argument_of(atomics[x]) for x in unused if x in atomics)
-        found = accesses_to_adjoints(thread, unused)
-        thread.footprint = thread.footprint._replace(sums=found, by_warps=arguments)
-
-
-def _add_trees(thread: Thread, kernel: Kernel) -> set[str]:
-    """Gives the old sums that a launch's proof would make idle."""
+    if not (kernel := _structurised(thread)):
+        return
     function, finder = thread.function, _Finder(thread, kernel)
     analysed = partial(Uniformity, kernel, function, thread.constant_parameters, True)
     slicer = Slicer(thread.module, function, thread.scalar_parameters, thread.footprint.nodes)
     tests = _early_tests(kernel, known := analysed(thread.instance.converges), slicer)
     hoped = analysed(thread.instance.converges, tests)
     reached = {name: Dependence(kernel, [name]) for name in tests}
-    meetings, spare, has_changed = dict[tuple[Parting, ...], int](), set[str](), False
+    meetings, has_changed = dict[tuple[Parting, ...], int](), False
     # Unless it looks, a lane could wait at a new shuffle for one that waits for it at a barrier.
     must_look = known.waits_apart or VOTES in function.callees()
 
@@ -211,13 +200,12 @@ def _add_trees(thread: Thread, kernel: Kernel) -> set[str]:
         code = dict[Node, Region]()
         for group in stretch.groups:
             code |= _in_either_form(kernel, group, -1 if must_look else meeting(group.last))
-            spare.update(x.name for x in group.sums if not must_look)
+            thread.lanes_own_sums.update(x.name for x in group.sums if not must_look)
         _in_regions(stretch.region, code)
         has_changed = True
     if has_changed:
         put_back(kernel, thread)
         thread.footprint = thread.footprint._replace(nodes=(*slicer.nodes,), meetings=(*meetings,))
-    return spare
 
 
 def _early_tests(kernel: Kernel, uniformity: Uniformity, slicer: Slicer) -> dict[str, Parting]:

@@ -420,6 +420,18 @@ template <int SLOT, class T> __device__ T exchange_adjoint(T* at, T value) {
   }
 }
 
+// The code takes an adjoint of 16-bit floats as float32. If the launch `is_narrow`, it passes the
+// caller's own array instead, which is only stored to or only read.
+template <int SLOT, class Narrow> __device__ void add_to_halves(float* at, float term, char* start) {
+  if constexpr (is_narrow(SLOT)) *(Narrow*)(start + ((char*)at - start >> 1)) = Narrow(term);
+  else add_to_long_sum<SLOT>(at, term, start);
+}
+
+template <int SLOT, class Narrow> __device__ float exchange_halves(float* at, float value, char* start) {
+  if constexpr (is_narrow(SLOT)) return *(Narrow*)(start + ((char*)at - start >> 1));
+  else return exchange_adjoint<SLOT>(at, value);
+}
+
 static __device__ size_t rank_in_grid(uint3 thread, uint3 block, uint3 threads, uint3 blocks) {
   const size_t before = block.x + blocks.x * (block.y + size_t(blocks.y) * block.z);
   return thread.x + threads.x * (thread.y + threads.y * (thread.z + threads.z * before));

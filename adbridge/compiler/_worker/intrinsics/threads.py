@@ -80,6 +80,8 @@ PAIR_SUMS, PARK, COLLECT = (
 )
 SUMS_BY_WARPS = "adbridge_sums_by_warps"
 """These four are for gpu/warp_sums.py, and include/printed.h explains them."""
+SUMS_FUSE = "adbridge_sums_fuse"
+"""Whether a GPU's launch meets the conditions of the code's `Fusion`."""
 HAND_OVER, TAKE_OVER = (
     {kind: f"adbridge_{verb}_over_{suffix_of(kind)}" for kind in SHUFFLES}
     for verb in ("hand", "take")
@@ -256,6 +258,7 @@ THREADS = {
         ]
         for kind, name in names.items()
     },
+    SUMS_FUSE: Intrinsic(cuda="SUMS_FUSE", declaration=f"declare i1 @{SUMS_FUSE}() nounwind"),
     SUMS_BY_WARPS: Intrinsic(
         cuda="sums_by_warps<{0}, {1}, {2}>({3})",
         declaration=f"declare i1 @{SUMS_BY_WARPS}(i32, i32, i1, ptr) nounwind convergent",

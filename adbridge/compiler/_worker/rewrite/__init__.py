@@ -7,7 +7,9 @@ forwarding      computes a value again, where a later loop would load it
 copies          reads an input in the place of its copy in shared memory, or in a local array
 instances       which thread stored each element of such a copy
 delays          reads an input again in the place of a value from an earlier iteration
-rematerialise   computes a value in another place, for those three
+numbering       which accesses in different loops come to the same elements
+polynomials     the same, for addresses that the optimiser has rearranged
+rematerialise   computes a value in another place
 hoisting        takes the loads of tiles out of the loops that repeat them
 stabilisers     takes no derivative through a maximum that cancels
 invariance      proves that it does, in the domain of `responses`

@@ -92,9 +92,7 @@ class _Terms:
         opcode = "add" if x.opcode == "or" else x.opcode
         flags = ("nsw",) * ("nsw" in x.flags and not self._counters.keys().isdisjoint(x.uses))
         x = x.but(opcode=opcode, flags=flags, operation=x.operation.replace("u", "s"))
-        return x.renamed(
-            {name: self._rest(name) for name in x.uses}
-        )
+        return x.renamed({name: self._rest(name) for name in x.uses})
 
     def _rest(self, name: str) -> str:
         if not (x := self.known.get(name)) or self._is_uniform(name):

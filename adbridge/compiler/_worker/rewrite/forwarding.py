@@ -10,8 +10,8 @@ iteration. Two threads that shared an element would then race in each store.
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 
@@ -24,11 +24,12 @@ from ..ir.nodes import Instruction
 from ..ir.types import element_of, float_in, integer_of, size_of
 from ..kernel import simplify
 from ..kernel.lower import lower
-from ..kernel.nodes import Builder, Kernel, Loop, Region, instructions, is_pure, remove, replace
+from ..kernel.nodes import Builder, Kernel, Loop, Region, instructions, remove, replace
 from ..kernel.structurise import structurise
 from ..kernel.uniformity import Uniformity
 from ..legalise.control import give_loops_one_entry
 from ..thread import Thread
+from .numbering import ValueNumbers
 from .rematerialise import Declined, Rematerialiser, is_visible
 
 
@@ -54,21 +55,15 @@ def forward_stores(thread: Thread) -> None:
             footprint.record_accesses(thread)
 
 
-def _is_exact_sum(x: Instruction) -> bool:
-    """Whether it is the sum of its operands as signed numbers, as far as an address can tell."""
-    return x.opcode == "add" and ("nsw" in x.flags or x.type == "i64")
-
-
 class _Array:
     def __init__(
         self, kernel: Kernel, constant: Sequence[str], array: str, size: Callable[[str], int]
     ) -> None:
-        self._kernel, self._constant, self._size = kernel, {*constant}, size
+        self._kernel, self._size = kernel, size
         self._objects = objects = Objects(kernel)
         self._accesses = [x for x in kernel if array in objects.touched(x)]
         self._sweep = Forward(kernel, objects, constant)
-        self._numbers: dict[Hashable, int] = {}
-        self._number = cache(self._value_number)
+        self._numbers = ValueNumbers(self._sweep, constant, size)
 
     def forward(self, is_output: bool) -> bool:
         """Gives whether anything changed."""
@@ -102,13 +97,10 @@ class _Array:
             is_plain = x.opcode in ("load", "store") and not (x.flags or x.ordering)
             if not (is_plain and float_in(x.type) and len(self._objects.touched(x)) == 1):
                 raise Declined
-            pointer, terms = x.address or "", Counter[Hashable]()
-            for key, factor in self._terms(pointer, "ptr"):
-                terms[key] += factor
-            found[terms.pop(None, 0)].append(x)
-            steps = [(self._number(node.uses[0]), type(node), side) for node, side in path]
+            base, offset = self._numbers.of_address(pointer := x.address or "")
+            found[offset].append(x)
             stride = self._stride_in(path[shared:], pointer)
-            patterns.add((frozenset(terms.items()), x.type, stride, *steps))
+            patterns.add((base, x.type, stride, self._numbers.of_path(path)))
         if len(patterns) != 1:
             raise Declined
         size, first = size_of(self._accesses[0].type), min(found)
@@ -124,39 +116,6 @@ class _Array:
         code = [*self._kernel]
         between = code[code.index(first[0]) : code.index(first[-1])]
         return all(x.stored for x in first) and not any(x.callee in COLLECTIVES for x in between)
-
-    def _value_number(self, name: str) -> int:
-        """Two values have the same if they are equal in the same iterations of alike loops."""
-        x, key = self._sweep.definitions.get(name), (name,)
-        found: tuple[Hashable, ...] = key
-        if induction := self._sweep.inductions.get(name):
-            start, update, step = induction
-            form = update and (update.opcode, update.element, step.type)
-            numbers = self._number(start.name), self._number(step.name)
-            found = len(self._sweep.loops(name)), start.type, form, *numbers
-        elif x and (is_pure(x) or (x.opcode == "load" and self._is_constant(x))):
-            operands = ((v.type, self._number(v.name)) for v in x.operands)
-            found = x.opcode, x.operation, x.callee, x.element, x.type, x.options, *operands
-        return self._numbers.setdefault(found, len(self._numbers))
-
-    def _is_constant(self, load: Instruction) -> bool:
-        return set() < self._objects.touched(load) <= self._constant
-
-    def _terms(self, name: str, kind: str) -> Iterator[tuple[Hashable, int]]:
-        """An address as a sum of multiples of values, which makes `(p + row)[i]` and `p[row + i]`
-        alike. An integer counts as signed. The constant is a multiple of `None`."""
-        x = self._sweep.definitions.get(name)
-        if (number := integer_of(name)) is not None:
-            yield None, number
-        elif x and x.opcode == "getelementptr" and len(x.operands) == 2:
-            base, index = x.operands
-            yield from self._terms(base.name, "ptr")
-            size = self._size(x.element)
-            yield from ((key, size * n) for key, n in self._terms(index.name, index.type))
-        elif x and (x.opcode == "sext" or "nneg" in x.flags or _is_exact_sum(x)):
-            yield from (term for v in x.operands for term in self._terms(v.name, v.type))
-        else:
-            yield (self._number(name), kind), 1
 
     def _stride_in(self, path: Path, pointer: str) -> int:
         """Its addresses in any two iterations differ by at least this. 0 is for no loop."""
@@ -174,7 +133,7 @@ class _Array:
         if found := self._sweep.inductions.get(name):
             return self._step(loop, found.update, found.step.name)
         x = self._sweep.definitions[name]
-        if not (is_pure(x) or (x.opcode == "load" and self._is_constant(x))):
+        if not self._numbers.is_steady(x):
             raise Declined
         strides = [self._stride(v.name, loop) for v in x.operands]
         if not (varying := [at for at, stride in enumerate(strides) if stride]):
@@ -197,7 +156,7 @@ class _Array:
     def _step(self, loop: Loop, update: Instruction | None, step: str) -> int:
         """If all of a loop's counters have one step, that is not 0: it would never end."""
         counters = (self._sweep.inductions.get(x.name) for x in loop.carried)
-        is_only = len({self._number(x.step.name) for x in counters if x}) == 1
+        is_only = len({self._numbers.of(x.step.name) for x in counters if x}) == 1
         least = abs(integer_of(step) or 0) or int(is_only)
         if not (least and update and update.opcode in ("add", "sub", "getelementptr")):
             raise Declined

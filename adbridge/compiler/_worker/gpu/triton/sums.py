@@ -11,8 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from ...._abi.indices import OPPOSITES
-from ...analysis.indices import OPERATIONS, Slicer
+from ...analysis.indices import Slicer
 from ...intrinsics.threads import THREAD_ID
 from ...intrinsics.tiles import DOTS, Kind, tile_operation
 from ...ir.cfg import closure
@@ -26,7 +25,6 @@ from .shapes import REDUCTIONS
 
 PROGRAM_IDS = "3", "4", "5"
 """The operands of `THREAD_ID`."""
-_EVALUATED = {"constant", "id", "scalar", *OPPOSITES, *OPERATIONS} - {"ctlz", "uadd.sat"}
 _MOST_SUMS, _MOST_PARTS = 4, 6
 """Each sum of a part takes a tile of registers, and each part computes some values again."""
 
@@ -116,11 +114,7 @@ class _Finder:
         ids = (x for x in kernel if x.callee == THREAD_ID)
         self._ids = {x.name for x in ids if x.operands[0].name in PROGRAM_IDS}
         self._by_program = Dependence(kernel, self._ids).values
-        self._can_evaluate = cache(self._is_evaluated)
-
-    def _is_evaluated(self, position: int) -> bool:
-        node = self._slicer.nodes[position]
-        return node.operation in _EVALUATED and all(map(self._can_evaluate, node.operands))
+        self._can_evaluate = cache(slicer.is_exact)
 
     def _node(self, name: str, kind: str = "") -> int | None:
         """If a launch can work the value out for each program."""
