@@ -51,6 +51,7 @@ from .preparation import prepared, translated
 from .prepare import (
     alignment,
     arithmetic,
+    counters,
     inlining,
     pointer_loops,
     refusals,
@@ -72,6 +73,7 @@ def summarise(job: SummaryJob, stages: Stages) -> Summary:
         variables.find_constants,
         summary.mark_accesses,
         inlining.inline_and_simplify,
+        counters.simplify_counters,
         pointer_loops.compare_offsets,
         refusals.refuse_unsupported,
         shared_memory.pass_shared_as_parameters,

@@ -21,6 +21,7 @@ from .optimise import llvm, lowering
 from .prepare import (
     arithmetic,
     assertions,
+    counters,
     fusion,
     inlining,
     labels,
@@ -120,7 +121,7 @@ def _simplified(
     thread.run(variables.find_constants, *[lock_step.run_in_lock_step] * bool(guards.lock_step))
     thread.run(inlining.inline_and_simplify)
     thread.run(*[llvm.unroll_short_loops] * unrolls)
-    thread.run(*[pointer_loops.compare_offsets] * bool(instance.steps))
+    thread.run(*[counters.simplify_counters, pointer_loops.compare_offsets] * bool(instance.steps))
     return thread
 
 

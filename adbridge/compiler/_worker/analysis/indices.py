@@ -206,6 +206,8 @@ class Slicer:
         names = [operand.name for operand in x.operands]
         if x.opcode == "icmp" and is_integer(x.operands[0].type):
             predicate = x.operation if truth else OPPOSITES[x.operation]
+            if "samesign" in x.flags and predicate in ("ugt", "uge") and names[1].isdigit():
+                predicate = f"s{predicate[1:]}"  # the test of a loop that counts down to 0
             for left in self._each_compared(predicate, *x.operands):
                 yield Comparison(predicate, self.node(left), self.node(x.operands[1]))
         elif x.opcode == ("and" if truth else "or"):
