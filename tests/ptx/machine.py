@@ -11,7 +11,7 @@ from .memory import Heap, Memory
 from .parse import BASES, FIRST_SPECIAL, SPECIAL, THREAD, Fault, parse
 
 _MOST_JUMPS = 2_000_000
-_WORKSPACE = 0x7E << 48
+_WORKSPACE = 0x7C << 48
 """Of a cooperative launch. The driver passes its address in two registers."""
 _MOST_POLLS = 100
 _ACTIVEMASK = "activemask.b32"

@@ -103,7 +103,7 @@ def plan_for_gpu(
     """With `before_gather`, it may gather. That compiles the first launch for those slots."""
     root, allocations = scope_of(code, launch, bindings), code.footprint.allocations
     proofs = prove(instance, code, launch, bindings)
-    positive = frozenset(at for at in code.divisors if (bindings[at].number or 0) > 0)
+    positive = frozenset(at for at in code.divisors if int(bindings[at].number or 0) > 0)
     stored = most_stored(root, allocations) if allocations and launch.blocks else None
 
     def planned(

@@ -34,7 +34,7 @@ def test_a_bare_launch_copies_a_misaligned_input_and_refuses_such_an_output(cupy
 
 def test_the_mirror_notices_wrong_ptx(monkeypatch):
     monkeypatch.setattr(
-        gpu_plan, "fitted", lambda *x: fit.fitted(*x).replace("*at += term", "*at -= term")
+        gpu_plan, "fitted", lambda *x: fit.fitted(*x).replace("*at = term", "*at = -term")
     )
     with pytest.raises(AssertionError, match=r"GPU form of \('vjp',\)"):
         tape.grad(lambda x: kernel("y[i] = x[i] * x[i];")(x).sum())(np.ones(4))

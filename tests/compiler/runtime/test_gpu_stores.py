@@ -25,7 +25,8 @@ LOOPS = {
     "int": "for (int j = START; j < END; j += 32) { const T* p = x + blockIdx.x * n + j;",
     "long": "for (long j = START; j < END; j += 32) { const T* p = row + j;",
     "pointer": "for (const T* p = row + START; p < row + END; p += 32) { const int j = p - row;",
-    "steps": "for (int k = 0; START + 32 * k < END; k++) { int j = START + 32 * k; auto p = row + j;",
+    "steps": "for (int k = 0; START + 32 * k < END; k++) "
+    "{ const int j = START + 32 * k; const T* p = row + j;",
 }
 
 

@@ -2,6 +2,7 @@
 
 long_loops those that a pullback would run again only to learn a few numbers
 saving     has the kernel itself save those numbers, and the pullback read them
+hoisting   takes the loads of tiles out of the loops that repeat them
 searches   finds the few iterations of a search that have a derivative
 selections computes a search's results again, from the very iterations that they came from
 lists      does so for a search whose best few are in local arrays

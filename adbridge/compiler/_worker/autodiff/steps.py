@@ -15,10 +15,10 @@ from ..kernel.structurise import structurise
 from ..kernel.text import printed
 from ..kernel.uniformity import Uniformity
 from ..kernel.verify import verify
-from ..rewrite.hoisting import hoist_loads
 from ..thread import KEEP_SIMPLE, Thread
 from .combiners import combiners_of
 from .description import describe_residuals
+from .hoisting import hoist_loads
 from .linearise import linearise
 from .residuals import supply_residuals
 from .searches import has_no_effect, shorten_searches, skip_unseeded

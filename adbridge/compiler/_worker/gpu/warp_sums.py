@@ -246,7 +246,7 @@ def _in_either_form(kernel: Kernel, group: _Group, meeting: int) -> dict[Node, R
     matters = build.value(f"fcmp une {group.last.type} {total}, 0.0")
     build.region.append(adding := If(build.value(f"and i1 {has_one}, {matters}"), [], []))
     _addition(Builder(kernel, adding.then), group, lane, total)
-    return {**code}
+    return dict[Node, Region](code.items())
 
 
 def sum_by_blocks(thread: Thread) -> None:

@@ -10,7 +10,6 @@ delays          reads an input again in the place of a value from an earlier ite
 numbering       which accesses in different loops come to the same elements
 polynomials     the same, for addresses that the optimiser has rearranged
 rematerialise   computes a value in another place
-hoisting        takes the loads of tiles out of the loops that repeat them
 stabilisers     takes no derivative through a maximum that cancels
 invariance      proves that it does, in the domain of `responses`
 running_maxima  spares an online softmax its tape

@@ -9,7 +9,7 @@ from functools import cache
 from ..autodiff.policy import Forward, Path
 from ..ir.nodes import Instruction
 from ..ir.types import integer_of
-from ..kernel.nodes import is_pure
+from ..kernel.nodes import Loop, is_pure
 
 
 class ValueNumbers:
@@ -44,7 +44,7 @@ class ValueNumbers:
 
     def of_path(self, path: Path) -> tuple[Hashable, ...]:
         """Two with the same are entered in the same iterations."""
-        return tuple((self.of(node.uses[0]), type(node), side) for node, side in path)
+        return tuple((self.of(node.uses[0]), isinstance(node, Loop), side) for node, side in path)
 
     def of_address(self, pointer: str) -> tuple[Hashable, int]:
         """All but its constant, and that. So `(p + row)[i]` and `p[row + i]` are alike."""
