@@ -388,9 +388,23 @@ class Scope:
             last = min(last, high.bit_length() + 1 + (low < 0))
         scope = self._counting(loop, last)
         for _, holding in limits:
-            if holding:
-                scope._learn(holding, (0, 2 * ENDLESS))
+            for form in (holding, *scope._at_least(holding)) if holding else ():
+                scope._learn(form, (0, 2 * ENDLESS))
         return scope
+
+    def _at_least(self, form: Affine) -> Iterator[Affine]:
+        """Forms that are at least 0 if this one is. From `k <= n / 32` follows `32 * k <= n`, and
+        from `k <= min(a, b)` follows `k <= a`."""
+        for variable, factor in form.terms:
+            if factor != 1 or not isinstance(key := variable.key, tuple):
+                continue
+            rest = form.plus(_alone(variable), -1)
+            if variable.kind == "quotient":
+                yield key[0].plus(rest, key[1])
+            elif variable.kind == "other" and key[1] == "":
+                name, _, operands, *_ = self.nodes[key[0]]
+                sides = operands if name in ("smin", "umin") else ()
+                yield from (rest.plus(self.read(side, name == "smin")) for side in sides)
 
     def _limit(self, loop: Loop, test: Comparison) -> tuple[int, Affine | None] | None:
         """The counter's last value; and a form that is at least 0 in every iteration, if one

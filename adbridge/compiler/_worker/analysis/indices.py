@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from ..._abi.indices import OPPOSITES, Comparison, Loop, Node, Path
 from ..intrinsics.threads import THREAD_ID
@@ -210,6 +210,8 @@ class Slicer:
                 predicate = f"s{predicate[1:]}"  # the test of a loop that counts down to 0
             for left in self._each_compared(predicate, *x.operands):
                 yield Comparison(predicate, self.node(left), self.node(x.operands[1]))
+            for right in self._each_bound(predicate, x.operands[1]):
+                yield Comparison(predicate, self.node(x.operands[0]), self.node(right))
         elif x.opcode == ("and" if truth else "or"):
             for operand in names:
                 yield from self._implied(operand, truth)
@@ -241,6 +243,14 @@ class Slicer:
                 yield from self._each_compared(predicate, operand, right)
         else:
             yield left
+
+    def _each_bound(self, predicate: str, right: Value) -> Sequence[Value]:
+        """What is less than `min(a, b)` is less than each, as in a loop over a tile."""
+        x = self.known.get(right.name)
+        if x and x.opcode == "sext" and predicate[0] == "s":
+            x = self.known.get(x.operands[0].name)
+        extreme = predicate[0] + {"l": "min", "g": "max"}.get(predicate[1], "")
+        return x.operands if x and x.intrinsic == extreme else ()
 
     def _taken(self, source: str, target: str) -> Path:
         branch = self._function.blocks[source][-1]
