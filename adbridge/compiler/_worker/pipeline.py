@@ -35,7 +35,7 @@ from .cpu.lanes.vectorise import Lanes, vectorise
 from .derivatives import NotOnTiles, differentiate_thread, differentiate_tiles, share_tiles_out
 from .gpu import atomics as gpu_atomics
 from .gpu import backend as gpu
-from .gpu import gathers, pullback, shared_atomics, tapes, warp_sums
+from .gpu import block_sums, gathers, pullback, shared_atomics, tapes, warp_sums
 from .gpu.exclusive_sums import merge_exclusive_sums
 from .gpu.final_sums import record_sums
 from .gpu.fused_sums import fuse_sums
@@ -175,7 +175,7 @@ def _from_threads(
         differentiate_thread(thread, checkpoints, isinstance(job, GpuJob))
         thread.run(narrowing.narrow_inputs, *[non_finite.report_at_watches] * guards.watches)
         if isinstance(job, GpuJob):
-            thread.run(tapes.keep_in_registers, tapes.join_tapes, warp_sums.sum_by_blocks)
+            thread.run(tapes.keep_in_registers, tapes.join_tapes, block_sums.sum_by_blocks)
             thread.run(shared_atomics.drop_uncontended_atomics, reductions.expand_in_blocks)
         else:
             thread.run(reductions.expand_for_cpu)

@@ -25,18 +25,23 @@ class Address(NamedTuple):
 
 
 class Addresses:
-    def __init__(self, known: Mapping[str, Instruction], size: Callable[[str], int]) -> None:
-        """`known` has the definitions. `size` gives a type's bytes."""
-        self._known, self._size = known, cache(size)
+    def __init__(
+        self,
+        known: Mapping[str, Instruction],
+        size: Callable[[str], int],
+        number: Callable[[str], Hashable] = str,
+    ) -> None:
+        """`known` has the definitions, and `size` gives a type's bytes. Values with one `number`
+        are equal."""
+        self._known, self._size, self._number = known, cache(size), number
 
     def __call__(self, pointer: str) -> Address:
-        factors = Counter[_Term]()
+        factors, is_constant = Counter[Hashable](), True
         for term, factor in self._of_pointer(pointer):
-            factors[term] += factor
+            factors[term and (self._number(term[0]), term[1])] += factor
+            is_constant &= not term or term[0] not in self._known
         offset = factors.pop(None, 0)
-        terms = {term: factor for term, factor in factors.items() if term and factor}
-        is_constant = all(name not in self._known for name, _ in terms)
-        return Address(frozenset(terms.items()), offset, is_constant)
+        return Address(frozenset(x for x in factors.items() if x[1]), offset, is_constant)
 
     def _of_pointer(self, name: str) -> Iterator[tuple[_Term, int]]:
         x = self._known.get(name)

@@ -79,7 +79,7 @@ PAIR_SUMS, PARK, COLLECT = (
     for name in ("pair_sums", "park", "collect")
 )
 SUMS_BY_WARPS = "adbridge_sums_by_warps"
-"""These four are for gpu/warp_sums.py, and include/printed.h explains them."""
+"""These four are for gpu/sum_groups.py, and include/printed.h explains them."""
 SUMS_FUSE = "adbridge_sums_fuse"
 """Whether a GPU's launch meets the conditions of the code's `Fusion`."""
 HAND_OVER, TAKE_OVER = (

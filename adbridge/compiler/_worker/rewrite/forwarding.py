@@ -97,7 +97,7 @@ class _Array:
             is_plain = x.opcode in ("load", "store") and not (x.flags or x.ordering)
             if not (is_plain and float_in(x.type) and len(self._objects.touched(x)) == 1):
                 raise Declined
-            base, offset = self._numbers.of_address(pointer := x.address or "")
+            base, offset, _ = self._numbers.of_address(pointer := x.address or "")
             found[offset].append(x)
             stride = self._stride_in(path[shared:], pointer)
             patterns.add((base, x.type, stride, self._numbers.of_path(path)))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable
 from functools import cache
 
+from ..analysis.addresses import Addresses
 from ..autodiff.policy import Forward, Path
 from ..ir.nodes import Instruction
-from ..ir.types import integer_of
 from ..kernel.nodes import Loop, is_pure
 
 
@@ -17,9 +16,10 @@ class ValueNumbers:
         self, sweep: Forward, constant: Collection[str], size: Callable[[str], int]
     ) -> None:
         """The `constant` arrays are never written. `size` gives a type's bytes."""
-        self._sweep, self._constant, self._size = sweep, {*constant}, size
+        self._sweep, self._constant = sweep, {*constant}
         self._numbers: dict[Hashable, int] = {}
         self.of = cache(self._value_number)
+        self.of_address = Addresses(sweep.definitions, size, self.of)
 
     def _value_number(self, name: str) -> int:
         """Two values have the same if they are equal in the same iterations of alike loops."""
@@ -45,31 +45,3 @@ class ValueNumbers:
     def of_path(self, path: Path) -> tuple[Hashable, ...]:
         """Two with the same are entered in the same iterations."""
         return tuple((self.of(node.uses[0]), isinstance(node, Loop), side) for node, side in path)
-
-    def of_address(self, pointer: str) -> tuple[Hashable, int]:
-        """All but its constant, and that. So `(p + row)[i]` and `p[row + i]` are alike."""
-        terms = Counter[Hashable]()
-        for key, factor in self._terms(pointer, "ptr"):
-            terms[key] += factor
-        constant = terms.pop(None, 0)
-        return frozenset(terms.items()), constant
-
-    def _terms(self, name: str, kind: str) -> Iterator[tuple[Hashable, int]]:
-        """As multiples of values. An integer counts as signed. `None` stands for 1."""
-        x = self._sweep.definitions.get(name)
-        if (number := integer_of(name)) is not None:
-            yield None, number
-        elif x and x.opcode == "getelementptr" and len(x.operands) == 2:
-            base, index = x.operands
-            yield from self._terms(base.name, "ptr")
-            size = self._size(x.element)
-            yield from ((key, size * n) for key, n in self._terms(index.name, index.type))
-        elif x and (x.opcode == "sext" or "nneg" in x.flags or _is_exact_sum(x)):
-            yield from (term for v in x.operands for term in self._terms(v.name, v.type))
-        else:
-            yield (self.of(name), kind), 1
-
-
-def _is_exact_sum(x: Instruction) -> bool:
-    """Whether it is the sum of its operands as signed numbers, as far as an address can tell."""
-    return x.opcode == "add" and ("nsw" in x.flags or x.type == "i64")
