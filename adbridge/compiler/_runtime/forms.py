@@ -46,8 +46,10 @@ def prove(instance: Instance, code: Code, launch: Launch, bindings: Sequence[Bin
     due = {at for at in map(instance.slots.argument_of, code.only_added) if shares.get(at)}
     due |= footprint.by_warps if launch.blocks else set()
     due -= footprint.by_warps if len(met) < len(footprint.meetings) else set()
-    forms = forms_of(instance, code, Proofs(shares), bindings)[0]
-    if not (fuses := _may_fuse(footprint, forms, launch, bindings)):
+    fuses = bool(footprint.fusion.gradients) and _may_fuse(
+        footprint, forms_of(instance, code, Proofs(shares), bindings)[0], launch, bindings
+    )
+    if not fuses:
         due -= {*map(instance.slots.argument_of, footprint.fusion.gradients)}
     own = {}
     for at in due & {x.argument for x in footprint.sums}:

@@ -122,7 +122,7 @@ class Slicer:
             )
         if name not in OPERATIONS:
             return None
-        name = "add" if name == "or" and "disjoint" in x.flags else name
+        name = "add" if x.is_addition else name
         given = operands[:1] if name == "ctlz" else operands
         return self._add(name, bits, *(self.node(operand, depth) for operand in given))
 

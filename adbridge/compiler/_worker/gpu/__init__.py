@@ -6,7 +6,7 @@ sum_groups      adds up the terms of lanes that read one element, for warp_sums 
 exclusive_sums  merges the sums of which only one has a term
 fused_sums      gives an element the terms of several loops at once
 final_sums      records where the sums then go
-regions         takes a finished function back to the kernel IR, for those passes
+regions         takes a finished function back to the kernel IR, for those passes and for gathers
 tapes           makes short tapes local arrays, and joins the others
 terms           what a gather needs for each term of a sum; broadcasts spares it a warp's sum
 gathers         prints the terms as functions

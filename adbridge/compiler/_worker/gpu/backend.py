@@ -99,7 +99,7 @@ class ThreadPrinter(Printer):
         """`adjoints` has the slot of each of the `simple_atomics`, by its name."""
         super().__init__(thread, kernel)
         self._slots, self._has_waves = adjoints, bool(thread.footprint.allocations)
-        self._long = {x.slot for x in thread.long_sums}
+        self._long, self._halves = {x.slot for x in thread.long_sums}, adjoints_of_halves(thread)
         self._local, self._sizes = local_bytes(thread, kernel), launch_sizes(kernel)
         self._stored = {x.name for x in kernel if x.callee == "malloc"}
 
@@ -182,7 +182,7 @@ class ThreadPrinter(Printer):
     ) -> Expression:
         """A sum or an exchange, of a pointer and a value."""
         start, verb = f"slots.at[{slot}]", "add_to" if adds else "exchange"
-        if slot in adjoints_of_halves(self.thread):
+        if slot in self._halves:
             narrow = self.types(DTYPES[self.thread.instance.arg_at(slot).dtype].llvm)
             return call(f"{verb}_halves<{slot}, {narrow}>", kind, *operands, start)
         if slot in self._long:

@@ -15,11 +15,11 @@ from ..intrinsics.threads import (
 )
 from ..ir.nodes import Instruction
 from ..ir.types import size_of
-from ..kernel.nodes import Builder, If, Kernel, Node, Region
+from ..kernel.lower import lower_body
+from ..kernel.nodes import Builder, If, Kernel, Region, replace
 from ..kernel.uniformity import Uniformity
 from ..thread import Thread
-from .regions import put_back
-from .sum_groups import Finder, Stretch, add_total, splice, tree, with_broadcasts
+from .sum_groups import Finder, Stretch, add_total, tree, with_broadcasts
 
 _MOST_PARKED = 4096
 """Bytes of shared memory."""
@@ -31,13 +31,15 @@ def sum_by_blocks(thread: Thread) -> None:
     if not (is_known and thread.shared and (kernel := with_broadcasts(thread))):
         return
     uniformity = Uniformity(kernel, thread.function, thread.constant_parameters)
+    if uniformity.waits_apart:
+        return
     each = count + len(thread.shared)
     shared = {name for at, name in enumerate(kernel.parameter_names) if at % each >= count}
     finder, objects, has_changed = Finder(thread, kernel), Objects(kernel), False
 
     def is_of_the_block(x: Instruction) -> bool:
         is_alike = x not in uniformity.controlled and finder.address(x.address or "").is_constant
-        return is_alike and objects.touched(x) <= shared and not uniformity.waits_apart
+        return is_alike and objects.touched(x) <= shared
 
     threads, parked = block[0] * block[1] * block[2], dict[tuple[str, int], int]()
     for stretch in [*finder.stretches(kernel.body, is_of_the_block)]:
@@ -46,11 +48,11 @@ def sum_by_blocks(thread: Thread) -> None:
             _park_and_collect(kernel, stretch, block)
             parked, has_changed = parked | own, True
     if has_changed:
-        put_back(kernel, thread)
+        lower_body(kernel, thread.function)
 
 
 def _park_and_collect(kernel: Kernel, stretch: Stretch, block: Sequence[int]) -> None:
-    code, end = dict[Node, Region](), Builder(kernel, [])
+    code, end = dict[Instruction, Region](), Builder(kernel, [])
     end.effect(barrier := f"call void @{BARRIER}(i32 1)")
     x, y, z = map(end.thread_id, range(3))
     row = end.value(f"or i32 {y}, {z}")  # the first one's warps take turns to collect
@@ -62,7 +64,7 @@ def _park_and_collect(kernel: Kernel, stretch: Stretch, block: Sequence[int]) ->
         kind = group.last.type
         park = f"call void @{PARK[kind]}(i32 {number}, {kind} {total})"
         Builder(kernel, own[group.last]).effect(park)
-        code.update(own.items())
+        code |= own
         lane = end.value(f"sub i32 {rank}, {number * WARP % block[0]}")
         has_one = end.value(f"icmp ult i32 {lane}, {len(group.offsets)}")
         end.region.append(adding := If(has_one, [], []))
@@ -72,4 +74,4 @@ def _park_and_collect(kernel: Kernel, stretch: Stretch, block: Sequence[int]) ->
     region = stretch.region
     at = region.index(stretch.end) if stretch.end else len(region)
     region[at:at] = end.region
-    splice(region, code)
+    replace(region, code)

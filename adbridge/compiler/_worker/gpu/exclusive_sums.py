@@ -8,10 +8,11 @@ from typing import NamedTuple
 from ..analysis.objects import Objects
 from ..ir.nodes import Instruction
 from ..ir.types import number_of
+from ..kernel.lower import lower_body
 from ..kernel.nodes import Builder, If, Kernel, Region, phi
 from ..optimise.sums import is_sum, simple_atomics, slots_by_use
 from ..thread import Thread
-from .regions import as_kernel, put_back
+from .regions import as_kernel
 
 
 class _Taken(NamedTuple):
@@ -29,7 +30,7 @@ def merge_exclusive_sums(thread: Thread) -> None:
     if len(sums) > 1 and any(x and x.opcode in ("phi", "select") for x in terms):
         merger = _Merger(kernel := as_kernel(thread), sums)
         if merger.region(kernel.body):
-            put_back(kernel, thread)
+            lower_body(kernel, thread.function)
 
 
 class _Merger:

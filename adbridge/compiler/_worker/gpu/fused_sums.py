@@ -19,16 +19,15 @@ from ..autodiff.policy import Forward, Path
 from ..intrinsics.threads import SUMS_FUSE
 from ..ir import optimiser
 from ..ir.nodes import Instruction, Value
-from ..ir.types import number_of
 from ..kernel.induction import count_iterations, reverse_countdown
-from ..kernel.lower import lower
+from ..kernel.lower import lower, lower_body
 from ..kernel.nodes import Builder, If, Kernel, Loop, Region, phi, replace, walk
-from ..optimise.sums import simple_atomics, slots_by_use
+from ..optimise.sums import simple_atomics, slots_by_use, takes_cotangent
 from ..rewrite.numbering import ValueNumbers
 from ..rewrite.polynomials import Polynomials
 from ..rewrite.rematerialise import Declined, Rematerialiser, is_visible
 from ..thread import Thread
-from .regions import as_kernel, put_back
+from .regions import as_kernel
 
 _OF_A_BLOCK = 0, 1, 2, 6, 7, 8
 """Among a thread's ids: threadIdx and blockDim."""
@@ -40,11 +39,13 @@ def fuse_sums(thread: Thread) -> None:
     sums = {x.name: slot for x, slot in atomics.items() if slot in added}
     if len(sums) == len({*sums.values()}) or not thread.is_one_function():
         return
-    takes = (x for x in atomics if atomics[x] in exchanged and number_of(x.operands[1].name) == 0)
+    seeds = {
+        x.name: slot for x, slot in atomics.items() if slot in exchanged and takes_cotangent(x)
+    }
     count_iterations(kernel := as_kernel(thread))
     for loop in [x for x in walk(kernel.body) if isinstance(x, Loop)]:
         reverse_countdown(kernel, loop)
-    fuser = _Fuser(thread, kernel, {x.name: atomics[x] for x in takes})
+    fuser = _Fuser(thread, kernel, seeds)
     alike = defaultdict[Hashable, list[Instruction]](list)
     for x in (x for x in kernel if x.name in sums):
         alike[fuser.polynomials.of(x.address or ""), x.type, x.operation].append(x)
@@ -64,7 +65,7 @@ def fuse_sums(thread: Thread) -> None:
     if thread.fused_sums:
         replace(kernel.body, code)
         kernel.body[:0] = first.region
-        put_back(kernel, thread)
+        lower_body(kernel, thread.function)
         gradients = frozenset(sums[name] for name in thread.fused_sums)
         fusion = Fusion(gradients, frozenset(fuser.cotangents), frozenset(fuser.counts))
         thread.footprint = thread.footprint._replace(nodes=(*fuser.slicer.nodes,), fusion=fusion)

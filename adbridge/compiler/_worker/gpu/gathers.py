@@ -15,9 +15,10 @@ from ..._abi.indices import Loop as LoopStep
 from ..._abi.jobs import WARP, Gathers, Handed, Term
 from ..analysis.indices import Slicer
 from ..ir.nodes import Instruction, Value
-from ..ir.types import number_of, size_of
+from ..ir.types import size_of
 from ..kernel import simplify
 from ..kernel.induction import count_iterations, inductions
+from ..kernel.lower import lower_body
 from ..kernel.nodes import (
     Builder,
     If,
@@ -30,17 +31,15 @@ from ..kernel.nodes import (
     walk,
     zero,
 )
-from ..kernel.structurise import structurise
 from ..kernel.uniformity import Uniformity
-from ..legalise import control
 from ..optimise import lowering
-from ..optimise.sums import is_sum, simple_atomics
+from ..optimise.sums import is_sum, simple_atomics, takes_cotangent
 from ..thread import Thread
 from .backend import IDS, ThreadPrinter, slots_type
 from .broadcasts import read_as_the_sender
 from .printer.statements import helpers_for, indented
 from .printer.syntax import Expression, call, unary
-from .regions import put_back, with_forward_indices
+from .regions import as_kernel, with_forward_indices
 from .terms import Place, Slicing, hand_over, take_over
 
 _MOST_TERMS = 128
@@ -98,17 +97,13 @@ def find_terms(thread: Thread, gathered: Collection[int]) -> tuple[Gathers | Non
     is_whole = thread.is_one_function() and thread.objects().is_complete()
     if not (0 < counts.total() <= _MOST_TERMS and is_whole):
         return None, thread.footprint
-    thread.run(
-        lowering.split_sincos,
-        control.lower_switches,
-        control.drop_hints,
-        control.give_loops_one_entry,
-    )
+    thread.run(lowering.split_sincos)
+    kernel = as_kernel(thread)
     function, atomics = thread.function, simple_atomics(thread)
     slots = {x.name: slot for x, slot in atomics.items() if is_sum(x)}
     exchanges = {x: slot for x, slot in atomics.items() if not is_sum(x)}
-    seeds = {x.name: slot for x, slot in exchanges.items() if number_of(x.operands[1].name) == 0}
-    count_iterations(kernel := structurise(function))
+    seeds = {x.name: slot for x, slot in exchanges.items() if takes_cotangent(x)}
+    count_iterations(kernel)
     looping = instructions([x for x in walk(kernel.body) if isinstance(x, Loop)])
     if max(counts.values()) == 1 and not any(x.name in slots for x in looping):
         return None, thread.footprint  # where single sums collide, few elements get many terms
@@ -151,7 +146,7 @@ def find_terms(thread: Thread, gathered: Collection[int]) -> tuple[Gathers | Non
         remove(kernel.body, slices)
         hand_over(kernel, handed)
         simplify.remove_dead_code(kernel, seeds)
-        put_back(kernel, thread)
+        lower_body(kernel, thread.function)
         thread.finish_stage()
     return found if terms else None, thread.footprint._replace(nodes=tuple(slicer.nodes))
 

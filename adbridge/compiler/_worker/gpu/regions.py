@@ -18,13 +18,6 @@ def as_kernel(thread: Thread) -> Kernel:
     return structurise(thread.function)
 
 
-def put_back(kernel: Kernel, thread: Thread) -> None:
-    """The parameters keep their attributes."""
-    parameters = thread.function.parameters
-    lower(kernel, thread.function)
-    thread.function.parameters = parameters
-
-
 def with_forward_indices(kernel: Kernel, function: Function) -> Function:
     """A reversed loop that strides by the grid starts at an iteration that depends on the thread,
     which no launch could solve for. So such a loop gets the index that the kernel's own had. Gives

@@ -146,10 +146,6 @@ def add_total(build: Builder, group: Group, lane: str, total: str) -> None:
     build.copy(group.last.but(operation="fadd").with_operand(0, address).with_operand(1, total))
 
 
-def splice(region: Region, code: dict[Node, Region]) -> None:
-    region[:] = [x for node in region for x in code.get(node, [node])]
-
-
 def with_broadcasts(thread: Thread) -> Kernel | None:
     """Its kernel, if it may have any such sums."""
     by_lane = differing_by_lane(objects := thread.objects())

@@ -17,11 +17,11 @@ from ..intrinsics.threads import (
 from ..ir.nodes import Instruction
 from ..ir.types import is_integer
 from ..kernel.dependence import Dependence
-from ..kernel.nodes import Builder, If, Kernel, Node, Region
+from ..kernel.lower import lower_body
+from ..kernel.nodes import Builder, If, Kernel, Region, replace
 from ..kernel.uniformity import Uniformity
 from ..thread import Thread
-from .regions import put_back
-from .sum_groups import Finder, Group, add_total, splice, tree, with_broadcasts
+from .sum_groups import Finder, Group, add_total, tree, with_broadcasts
 
 _MOST_TESTS = 16
 
@@ -51,14 +51,14 @@ def sum_by_warps(thread: Thread) -> None:
         return meetings.setdefault(tuple(tests[name] for name in own), len(meetings))
 
     for stretch in [*finder.stretches(kernel.body, is_alike)]:
-        code = dict[Node, Region]()
+        code = dict[Instruction, Region]()
         for group in stretch.groups:
             code |= _in_either_form(kernel, group, -1 if must_look else meeting(group.last))
             thread.lanes_own_sums.update(x.name for x in group.sums if not must_look)
-        splice(stretch.region, code)
+        replace(stretch.region, code)
         has_changed = True
     if has_changed:
-        put_back(kernel, thread)
+        lower_body(kernel, thread.function)
         thread.footprint = thread.footprint._replace(nodes=(*slicer.nodes,), meetings=(*meetings,))
 
 
@@ -86,7 +86,7 @@ def _lane(build: Builder) -> str:
     return build.value(f"and i32 {rank}, {WARP - 1}")
 
 
-def _in_either_form(kernel: Kernel, group: Group, meeting: int) -> dict[Node, Region]:
+def _in_either_form(kernel: Kernel, group: Group, meeting: int) -> dict[Instruction, Region]:
     first, slot = Builder(kernel, []), kernel.parameter_names.index(group.array)
     may_look = str(len(group.sums) > 1).lower()  # one sum gains nothing from that
     given = f"i32 {meeting}, i32 {slot}, i1 {may_look}, {next(iter(group.sums)).operands[0]}"
@@ -100,4 +100,4 @@ def _in_either_form(kernel: Kernel, group: Group, meeting: int) -> dict[Node, Re
     matters = build.value(f"fcmp une {group.last.type} {total}, 0.0")
     build.region.append(adding := If(build.value(f"and i1 {has_one}, {matters}"), [], []))
     add_total(Builder(kernel, adding.then), group, lane, total)
-    return dict[Node, Region](code.items())
+    return code

@@ -121,6 +121,11 @@ class Instruction:
         return llvm_intrinsic(self.callee) if self.callee else None
 
     @property
+    def is_addition(self) -> bool:
+        """Of integers. The optimiser writes one that cannot carry as an `or`."""
+        return self.opcode == "add" or (self.opcode == "or" and "disjoint" in self.flags)
+
+    @property
     def address_position(self) -> int | None:
         return _ADDRESS_AT.get(self.opcode)
 

@@ -10,10 +10,15 @@ from .nodes import If, Kernel, Loop, Region, phi
 
 def lower(kernel: Kernel, function: Function) -> None:
     """It replaces the function's parameters and body."""
+    function.parameters = [Parameter("ptr", name) for name in kernel.parameter_names]
+    lower_body(kernel, function)
+
+
+def lower_body(kernel: Kernel, function: Function) -> None:
+    """The parameters keep their attributes."""
     lowering = _Lowering(kernel)
     lowering.region(kernel.body)
     lowering.add("ret void")
-    function.parameters = [Parameter("ptr", name) for name in kernel.parameter_names]
     function.blocks = lowering.blocks
 
 

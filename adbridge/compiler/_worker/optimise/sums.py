@@ -18,6 +18,7 @@ from ..ir.cfg import closure
 from ..ir.function import Function, Line
 from ..ir.nodes import Instruction
 from ..ir.syntax import words_in
+from ..ir.types import number_of
 from ..thread import Thread
 
 
@@ -27,6 +28,11 @@ def is_sum(x: Instruction) -> bool:
 
 def is_sum_or_exchange(x: Instruction) -> bool:
     return is_sum(x) or (x.opcode == "atomicrmw" and x.operation == "xchg")
+
+
+def takes_cotangent(x: Instruction) -> bool:
+    """Whether it reads one, and leaves zero."""
+    return x.operation == "xchg" and number_of(x.operands[1].name) == 0
 
 
 def without_atomic(x: Instruction, fresh: str) -> list[str]:

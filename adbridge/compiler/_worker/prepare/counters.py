@@ -91,7 +91,7 @@ def _chain(loop: _Loop, name: str) -> tuple[_Counter, list[Instruction]] | None:
         if name in (counter.phi.name, counter.update.name):
             return counter, []
     x = loop.inside[name]
-    is_sum = x.opcode in ("add", "sub") or (x.opcode == "or" and "disjoint" in x.flags)
+    is_sum = x.is_addition or x.opcode == "sub"
     if not (is_sum or x.opcode in ("mul", "shl", "trunc")) or x.type not in ("i32", "i64"):
         return None
     if len(changing := loop.changing(x)) != 1 or (x.opcode == "shl" and changing != [0]):

@@ -15,7 +15,7 @@ from ..ir.nodes import Instruction
 from ..kernel import simplify
 from ..kernel.barriers import has_barrier
 from ..kernel.induction import inductions
-from ..kernel.lower import lower
+from ..kernel.lower import lower_body
 from ..kernel.nodes import Builder, Kernel, Loop, Region, phi, replace, walk
 from ..kernel.structurise import structurise
 from ..kernel.uniformity import Uniformity
@@ -42,9 +42,8 @@ def cancel_own_terms(thread: Thread) -> None:
     )
     simplify.remove_dead_code(kernel)
     if changed and not Uniformity(kernel, function, thread.constant_parameters).waits_apart:
-        parameters = function.parameters
-        lower(kernel, function)
-        function.parameters, thread.module = parameters, trial.module
+        lower_body(kernel, function)
+        thread.module = trial.module
 
 
 class _Terms:
@@ -66,7 +65,7 @@ class _Terms:
         """The code that computes the rests."""
 
     def _is_sum(self, x: Instruction) -> bool:
-        return x.opcode in ("add", "sub", "sext") or (x.opcode == "or" and "disjoint" in x.flags)
+        return x.is_addition or x.opcode in ("sub", "sext")
 
     def _own_terms(self, name: str) -> Counter[str]:
         found, x = Counter[str](), self.known.get(name)

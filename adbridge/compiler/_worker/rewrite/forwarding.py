@@ -139,7 +139,7 @@ class _Array:
         if not (varying := [at for at, stride in enumerate(strides) if stride]):
             return 0
         (at, *others), last = varying, integer_of(x.operands[-1].name)
-        is_sum = x.opcode in ("add", "sub") or (x.opcode == "or" and "disjoint" in x.flags)
+        is_sum = x.is_addition or x.opcode == "sub"
         if not others and (is_sum or x.opcode in ("sext", "zext", "trunc")):
             return strides[at]
         if not others and x.opcode in ("mul", "shl") and last:

@@ -68,7 +68,7 @@ class Polynomials:
         name, (a, b), by = x.opcode, (given[0], given[-1]), integer_of(x.operands[-1].name)
         if name in ("sext", "zext", "trunc", "freeze") or (name, by) == ("and", _MODULUS - 1):
             return a
-        if name in ("add", "sub") or (name == "or" and "disjoint" in x.flags):
+        if x.is_addition or name == "sub":
             return _plus(a, b, -1 if name == "sub" else 1)
         if name == "getelementptr" and len(given) == 2:
             return _plus(a, b, self._size(x.element))

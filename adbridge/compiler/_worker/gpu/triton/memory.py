@@ -9,11 +9,11 @@ from ...._abi.checks import Place, Space
 from ...._abi.dtypes import DTYPES, WIDER
 from ...analysis.objects import Objects
 from ...ir.nodes import Instruction
-from ...ir.types import number_of, size_of
+from ...ir.types import size_of
 from ...kernel.nodes import Kernel
 from ...kernel.tiles import TileSizes
 from ...optimise.narrowing import is_halfway
-from ...optimise.sums import is_sum
+from ...optimise.sums import is_sum, takes_cotangent
 from ...thread import Thread
 from .syntax import (
     Expression,
@@ -58,7 +58,7 @@ class Memory:
         adjoints = [*filter(thread.instance.slots.is_adjoint, arrays)]
         self.only_added, self.only_exchanged = (
             frozenset(slot for slot in adjoints if all(map(test, self.accesses[slot])))
-            for test in (is_sum, _takes)
+            for test in (is_sum, takes_cotangent)
         )
         self.written = frozenset(s for s in arrays if any(x.stored for x in self.accesses[s]))
         self.guarded: set[int] = set()
@@ -207,8 +207,3 @@ class Memory:
             text = f"an index is outside '{name}'. On the CPU, the error has the line and the index"
             self._write(f"tl.device_assert({is_fine}, {text!r})")
         return offset, binary(mask, "&", inside) if mask else inside
-
-
-def _takes(x: Instruction) -> bool:
-    """Whether it reads a cotangent, and leaves zero."""
-    return x.operation == "xchg" and number_of(x.operands[1].name) == 0

@@ -44,11 +44,13 @@ def speculate(kernel: Kernel, takes_only_read: bool, switches: Mapping[str, str]
         is_read = x.opcode == "load" or (takes_only_read and x.operation == "xchg")
         return is_read or is_pure(x) or x.opcode == "phi" or x.name in switches
 
+    def is_due(loop: Loop) -> bool:
+        return all(map(is_quiet, instructions(loop.body))) and _would_gain(loop)
+
     def visit(region: Region) -> None:
         nodes, region[:] = [*region], []
         for node in nodes:
-            is_free = all(map(is_quiet, instructions([node])))
-            if is_free and isinstance(node, Loop) and _would_gain(node):
+            if isinstance(node, Loop) and is_due(node):
                 _in_two_versions(Builder(kernel, region), node, sizes, switches)
                 continue
             for inner in () if isinstance(node, Instruction) else node.regions:
